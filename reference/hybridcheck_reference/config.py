@@ -1,0 +1,123 @@
+"""A case's `config`, one class per family. Names and defaults are upstream's where upstream has one."""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, Struct
+
+MAX_TOKENS = 1 << 24
+MAX_HOST_TOKENS = 1 << 26
+
+Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
+Threshold = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
+Count = Annotated[int, Meta(ge=0, le=1 << 16)]
+
+ModelName = Literal["witness", "real"]
+
+# Poison, as 32-bit words. Both are NaN in float32 and in bfloat16.
+UNWRITTEN = 0x7FFF7FFF
+FREED = 0x7FFE7FFE
+
+
+class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What every family can set."""
+
+    recurrent: ClassVar[bool] = False
+
+    device_tokens: Tokens = 16384
+    host_pages: Count = 0
+    enable_disk_cache: bool = False
+    chunked_prefill_size: Tokens = 8192
+    batch_max_tokens: Tokens | None = None
+    max_req_total_len: Tokens | None = None
+    running_max_req_size: Annotated[int, Meta(ge=1, le=4096)] = 256
+    mtp_step: Annotated[int, Meta(ge=0, le=8)] = 0
+    pd_kv_page_size: Tokens = 1024
+
+    # Constants or environment variables upstream. At their defaults a tiny schedule never leaves the device.
+    cpu_cache_min_load_tokens: Tokens = 128
+    cpu_cache_min_prompt_tokens: Threshold = 256
+    disk_cache_prompt_limit_length: Threshold = 2048
+    token_hash_list_size: Tokens = 2048
+
+    def __post_init__(self) -> None:
+        if self.enable_disk_cache and not self.host_pages:
+            raise ValueError("the disk tier is reached through the host tier; set host_pages above 0")
+        if self.prefill_batch_tokens < self.chunked_prefill_size:
+            raise ValueError("a chunk does not fit in a batch; raise batch_max_tokens to chunked_prefill_size or more")
+        if self.host_pages * self.big_page_tokens > MAX_HOST_TOKENS:
+            raise ValueError(
+                f"{self.host_pages} host pages of {self.big_page_tokens} tokens pass the limit of {MAX_HOST_TOKENS} "
+                "tokens; lower host_pages or the page size (linear_att_page_block_num is huge by default)"
+            )
+
+    @property
+    def page_tokens(self) -> int:
+        """Prefixes are named, and hits counted, in pages of this size."""
+        raise NotImplementedError
+
+    @property
+    def big_page_tokens(self) -> int:
+        """The size of a big tree node and of a host page."""
+        return self.page_tokens
+
+    @property
+    def ssm_dtype(self) -> str:
+        return "float32"
+
+    @property
+    def prefill_batch_tokens(self) -> int:
+        return self.batch_max_tokens or 2 * self.chunked_prefill_size
+
+    @property
+    def max_request_tokens(self) -> int:
+        return self.max_req_total_len or self.device_tokens
+
+
+class FullConfig(Config, frozen=True, kw_only=True):
+    """Plain attention: KV per token, and nothing else."""
+
+    page_size: Tokens = 16
+
+    @property
+    def page_tokens(self) -> int:
+        return self.page_size
+
+
+class LinearFullConfig(Config, frozen=True, kw_only=True):
+    """Linear-attention layers between full-attention ones, as LightLLM caches them."""
+
+    recurrent: ClassVar[bool] = True
+
+    linear_att_hash_page_size: Tokens = 512
+    linear_att_page_block_num: Tokens = 10_000_000
+    linear_att_cache_size: Count = 512
+    linear_att_ssm_data_type: Literal["float32", "bfloat16"] = "float32"
+    disable_linear_att_small_page_cpu_cache: bool = False
+
+    @property
+    def page_tokens(self) -> int:
+        return self.linear_att_hash_page_size
+
+    @property
+    def big_page_tokens(self) -> int:
+        return self.linear_att_hash_page_size * self.linear_att_page_block_num
+
+    @property
+    def ssm_dtype(self) -> str:
+        return self.linear_att_ssm_data_type
+
+
+FAMILIES: dict[str, type[Config]] = {"linear_full": LinearFullConfig, "full": FullConfig}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How much state a model keeps, per layer, in 32-bit words."""
+
+    kv_layers: int
+    kv_words: int
+    linear_layers: int
+    conv_columns: int
+    conv_words: int
+    ssm_words: int

@@ -1,0 +1,169 @@
+"""What a target is asked to do, and the events in which it says what it did. Plain data, with no logic.
+
+Positions count tokens, and ranges are half-open.
+"""
+
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+Role = Literal["main", "prefill", "decode"]
+Tier = Literal["device", "host", "storage"]
+Reason = Literal["length", "abort", "error"]
+# offload: device to host. backup: host to storage. prefetch: storage to host. pd: prefill worker to decode worker.
+Link = Literal["offload", "backup", "prefetch", "pd"]
+
+
+class Request(Struct, frozen=True):
+    id: str
+    prompt: NDArray[np.int64]
+    max_new_tokens: int
+    namespace: str = ""
+    # For MTP: the right continuation, and how many drafts of each step to take from it (repeating; empty means all).
+    script: tuple[int, ...] = ()
+    accept: tuple[int, ...] = ()
+    # Per link: the extra steps that this request's transfers take (repeating), and which of them fails.
+    delay: dict[Link, tuple[int, ...]] = {}
+    fail: dict[Link, int] = {}
+
+
+class Hits(Struct, frozen=True):
+    """Tokens reused from each tier, beyond the tier before it."""
+
+    device: int = 0
+    host: int = 0
+    storage: int = 0
+
+
+class Event(Struct, frozen=True):
+    worker: Role
+
+
+class RequestEvent(Event, frozen=True):
+    request: str
+
+
+class Arrived(RequestEvent, frozen=True):
+    """The worker has the request, and has looked it up in the host and storage tiers."""
+
+
+class Matched(RequestEvent, frozen=True):
+    """The device tier put `position` tokens in place, at admission or after a pause."""
+
+    position: int
+
+
+class Loaded(RequestEvent, frozen=True):
+    """The host pages found on arrival were loaded or passed over, which leaves `position` tokens in place."""
+
+    position: int
+
+
+class Reserved(RequestEvent, frozen=True):
+    """The decode worker set aside slots for the rest of the prompt."""
+
+
+class Received(RequestEvent, frozen=True):
+    """The decode worker has the whole prompt's state."""
+
+
+class Chunk(Struct, frozen=True):
+    """One request's part of a forward pass: it took `num_slots`, rejected drafts included, and kept [start, end)."""
+
+    request: str
+    start: int
+    end: int
+    num_slots: int
+    checkpoint: Literal["big", "small"] | None = None
+
+
+class Ran(Event, frozen=True):
+    phase: Literal["prefill", "decode"]
+    chunks: list[Chunk]
+
+
+class Cells(RequestEvent, frozen=True):
+    """State as the request finds it in the cache: all of it on resuming, or what a forward pass has just written.
+
+    Each component is [row, layer, word] in 32-bit words, and its last row belongs to position `end - 1`. After a
+    forward pass, the component "logits" holds the model's output for the last positions, as one layer.
+    """
+
+    origin: Literal["resumed", "written"]
+    end: int
+    components: dict[str, NDArray[np.int32]]
+
+
+class Emitted(RequestEvent, frozen=True):
+    """Tokens reached the client."""
+
+    tokens: list[int]
+
+
+class Paused(RequestEvent, frozen=True):
+    """The request gave up its memory and kept its output."""
+
+
+class Retired(RequestEvent, frozen=True):
+    """The request will run no more. Its offload starts, if it has one."""
+
+
+class Finished(RequestEvent, frozen=True):
+    """The request gave up its memory for good. `hits` is what the worker reports to its users."""
+
+    reason: Reason
+    hits: Hits
+
+
+class Moved(RequestEvent, frozen=True):
+    """A transfer ended. One between workers also says which page it carried."""
+
+    link: Link
+    ok: bool
+    page_kind: str = ""
+    start: int = 0
+    end: int = 0
+
+
+class Flushed(Event, frozen=True):
+    """Everything unreferenced was dropped from a tier."""
+
+    tier: Tier
+
+
+class Damaged(Event, frozen=True):
+    """A bit was flipped in every file of the storage tier."""
+
+
+class Pool(Struct, frozen=True):
+    """Who holds each of a pool's slots 0..capacity-1. The free list is an owner too."""
+
+    name: str
+    capacity: int
+    owners: dict[str, Any]  # sequences of slots
+
+
+class Tally(Struct, frozen=True):
+    """A number that the cache maintains, such as a reference count, beside the same number counted afresh."""
+
+    name: str
+    recorded: int
+    counted: int
+
+
+class Entry(Struct, frozen=True):
+    """Tokens [start, end) of `request`'s prompt are cached. Any request with that prefix will do as the name."""
+
+    tier: Tier
+    request: str
+    start: int
+    end: int
+    resumable: bool = True
+
+
+class Audit(Event, frozen=True):
+    pools: list[Pool]
+    tallies: list[Tally]
+    entries: list[Entry]

@@ -1,0 +1,158 @@
+"""The device tier: chunk cuts, checkpoints, match, release, eviction and slot stealing."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import count, pairwise
+from typing import Literal
+
+from hybridcheck_reference.config import Config, LinearFullConfig
+from hybridcheck_reference.rules.prompts import Prefix, Prompt
+
+
+class Impossible(Exception):
+    """The scheduler did something that no cache with these rules could have allowed."""
+
+
+@dataclass
+class Node:
+    parent: Prefix | None
+    start: int
+    end: int
+    resumable: bool = False
+    last_used: int = 0
+
+
+@dataclass
+class Tenant:
+    """A request that has memory on the device."""
+
+    prompt: Prompt
+    held: list[Prefix] = field(default_factory=list)
+    shared: int = 0  # tokens [0, shared) are the tree's
+    allocated: int = 0  # tokens [shared, allocated) are its own
+    position: int = 0  # tokens [0, position) are in place
+    has_small_checkpoint: bool = False
+
+
+class DeviceRules:
+    def __init__(self, config: Config, big_page_tokens: int, paths: Counter[str]) -> None:
+        self.config = config
+        self.page, self.big_page = config.page_tokens, big_page_tokens
+        self.small_slots = config.linear_att_cache_size if isinstance(config, LinearFullConfig) else 0
+        self.paths = paths
+        self.nodes: dict[Prefix, Node] = {}
+        self.tenants: dict[str, Tenant] = {}
+        self._clock = count(1)
+
+    def available_tokens(self) -> int:
+        """Free tokens, and those that eviction could free."""
+        return self.config.device_tokens - self._private_tokens() - self._size(self._held())
+
+    def match(self, request: str, prompt: Prompt) -> int:
+        """Admits the request at the longest prefix that has both its KV and a checkpoint."""
+        path: list[Prefix] = []
+        position = 0
+        while True:
+            ends = [position + self.big_page] if position % self.big_page == 0 else []
+            found = [end for end in [*ends, position + self.page] if prompt.prefixes.get(end) in self.nodes]
+            if not found:
+                break
+            position = found[0]
+            path.append(prompt.prefixes[position])
+            self.nodes[path[-1]].last_used = next(self._clock)
+        while path and not self.nodes[path[-1]].resumable:
+            path.pop()
+
+        hit = self._size(set(path))
+        tenant = self.tenants[request] = Tenant(prompt, path, hit, hit, hit)
+        tail = hit % self.big_page
+        if tail and self.big_page <= self.config.max_request_tokens:
+            # The request may outgrow these small pages, so it takes a copy of them and holds only big ones.
+            if self.available_tokens() > tail:
+                self._make_room(tail)
+            else:
+                tenant.allocated = tenant.position = hit - tail
+                self.paths["tail fallback"] += 1
+            tenant.held, tenant.shared = path[: hit // self.big_page], hit - tail
+        return tenant.position
+
+    def chunk_end(self, request: str, total_tokens: int) -> int:
+        tenant = self.tenants[request]
+        end = min(total_tokens, tenant.position + self.config.chunked_prefill_size)
+        if self.config.recurrent:
+            end = min(end, (tenant.position // self.big_page + 1) * self.big_page)
+            if tenant.position < tenant.prompt.cacheable:
+                end = min(end, tenant.prompt.cacheable)
+        return end
+
+    def allocate(self, request: str, num_tokens: int) -> None:
+        self._make_room(num_tokens)
+        self.tenants[request].allocated += num_tokens
+
+    def advance(self, request: str, position: int) -> None:
+        """Tokens up to `position` are in place, and slots beyond it (rejected drafts) are free again."""
+        tenant = self.tenants[request]
+        tenant.position = tenant.allocated = position
+
+    def checkpoint(self, request: str) -> Literal["big", "small"] | None:
+        """Takes the checkpoint that is due after a prefill chunk, if any."""
+        tenant = self.tenants[request]
+        if not self.config.recurrent or tenant.position > tenant.prompt.cacheable:
+            return None
+        if tenant.position % self.big_page == 0:
+            return "big"
+        if tenant.position < tenant.prompt.cacheable:
+            return None
+        in_tree = [node for node in self.nodes.values() if node.resumable and node.end % self.big_page]
+        if len(in_tree) + sum(other.has_small_checkpoint for other in self.tenants.values()) == self.small_slots:
+            if not in_tree:
+                return None
+            min(in_tree, key=lambda node: node.last_used).resumable = False
+            self.paths["slot steal"] += 1
+        tenant.has_small_checkpoint = True
+        return "small"
+
+    def release(self, request: str) -> None:
+        """Finish, abort and pause all end here. Only now can others hit what the request computed."""
+        tenant = self.tenants.pop(request)
+        cacheable = tenant.prompt.cacheable
+        last_big = cacheable // self.big_page * self.big_page
+        if not self.config.recurrent:
+            end = min(cacheable, tenant.position // self.page * self.page)
+        elif tenant.has_small_checkpoint:
+            end = cacheable
+        else:
+            end = last_big if last_big <= tenant.position else 0
+        if end <= tenant.shared:
+            return
+
+        big_until = min(end, last_big)
+        cuts = [*range(0, big_until, self.big_page), *range(big_until, end + 1, self.page)]
+        for start, stop in pairwise(cuts):
+            new = Node(tenant.prompt.prefixes.get(start), start, stop)
+            node = self.nodes.setdefault(tenant.prompt.prefixes[stop], new)
+            node.resumable |= stop <= big_until or stop == end
+            node.last_used = next(self._clock)
+
+    def flush(self) -> None:
+        held = self._held()
+        self.nodes = {prefix: node for prefix, node in self.nodes.items() if prefix in held}
+
+    def _make_room(self, num_tokens: int) -> None:
+        """Evicts whole unreferenced leaves: those that nobody could resume from first, then the least recently used."""
+        while self.config.device_tokens - self._private_tokens() - self._size(set(self.nodes)) < num_tokens:
+            kept = self._held() | {node.parent for node in self.nodes.values()}
+            leaves = [(node.resumable, node.last_used, key) for key, node in self.nodes.items() if key not in kept]
+            if not leaves:
+                raise Impossible(f"took {num_tokens} slots when only {self.available_tokens()} could be had")
+            del self.nodes[min(leaves)[-1]]
+            self.paths["device eviction"] += 1
+
+    def _held(self) -> set[Prefix]:
+        return {prefix for tenant in self.tenants.values() for prefix in tenant.held}
+
+    def _size(self, prefixes: set[Prefix]) -> int:
+        return sum(self.nodes[prefix].end - self.nodes[prefix].start for prefix in prefixes)
+
+    def _private_tokens(self) -> int:
+        return sum(tenant.allocated - tenant.shared for tenant in self.tenants.values())

@@ -1,0 +1,32 @@
+"""Exact names for prefixes. Tokens are compared, never hashed, so a target's hash collision cannot recur here."""
+
+from dataclasses import dataclass
+
+from hybridcheck_reference.config import Config
+from hybridcheck_reference.events import Request
+
+Prefix = int
+
+
+@dataclass(frozen=True)
+class Prompt:
+    length: int
+    cacheable: int
+    prefixes: dict[int, Prefix]  # by the position where each page ends
+
+
+class Prompts(dict[str, Prompt]):
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._names: dict[tuple[Prefix | str, bytes], Prefix] = {}
+
+    def add(self, request: Request) -> None:
+        page, length = self.config.page_tokens, len(request.prompt)
+        # The last token is always computed, since its logits are needed.
+        cacheable = min((length - 1) // page, self.config.token_hash_list_size) * page
+        prefixes: dict[int, Prefix] = {}
+        for end in range(page, cacheable + 1, page):
+            before = prefixes.get(end - page, request.namespace)
+            identity = (before, request.prompt[end - page : end].tobytes())
+            prefixes[end] = self._names.setdefault(identity, len(self._names))
+        self[request.id] = Prompt(length, cacheable, prefixes)
