@@ -1,0 +1,68 @@
+"""The slot allocator and the storage that every pool is made of."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from hybridcheck_kernels import Ops
+from hybridcheck_reference.config import UNWRITTEN
+from hybridcheck_reference.events import Pool
+
+Slots = NDArray[np.int64]
+NO_SLOTS: Slots = np.empty(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    ops: Ops
+
+    def device_words(self, *shape: int) -> Tensor:
+        return torch.full(shape, UNWRITTEN, dtype=torch.int32, device=self.device)
+
+    def host_words(self, *shape: int) -> Tensor:
+        """Pinned beside a GPU, so that kernels can address it."""
+        return torch.full(shape, UNWRITTEN, dtype=torch.int32, pin_memory=self.device.type == "cuda")
+
+    def index(self, slots: ArrayLike) -> Tensor:
+        return torch.from_numpy(np.asarray(slots, np.int64)).to(self.device)
+
+
+def snapshot(words: Tensor) -> NDArray[np.int32]:
+    """A copy that later writes to the pool cannot change."""
+    return words.cpu().numpy().copy()
+
+
+class SlotAllocator:
+    """Hands slots out first in, first out, so that a freed slot keeps its poison for as long as possible."""
+
+    def __init__(self, name: str, capacity: int) -> None:
+        self.name, self.capacity = name, capacity
+        self._free: Slots = np.arange(capacity, dtype=np.int64)
+        self._returned: list[Slots] = []  # joined to `_free` only when it runs out, which keeps `free` cheap
+        self.num_free = capacity
+
+    def allocate(self, count: int) -> Slots:
+        if count > self.num_free:
+            raise MemoryError(f"{count} {self.name} are needed and {self.num_free} are free")
+        if count > len(self._free):
+            self._free, self._returned = self._all_free(), []
+        slots, self._free = self._free[:count].copy(), self._free[count:]
+        self.num_free -= count
+        return slots
+
+    def allocate_one(self) -> int:
+        return int(self.allocate(1)[0])
+
+    def free(self, slots: ArrayLike) -> None:
+        self._returned.append(np.array(slots, np.int64, ndmin=1))
+        self.num_free += len(self._returned[-1])
+
+    def ledger(self, owners: dict[str, ArrayLike]) -> Pool:
+        return Pool(self.name, self.capacity, {"the free list": self._all_free(), **owners})
+
+    def _all_free(self) -> Slots:
+        return np.concatenate([self._free, *self._returned])

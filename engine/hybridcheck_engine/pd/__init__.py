@@ -1,0 +1,1 @@
+"""Prefill/decode disaggregation: one worker computes the prompt and hands its state to another."""

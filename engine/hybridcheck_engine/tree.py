@@ -1,0 +1,106 @@
+"""The paged radix tree. Nodes are whole pages, big or small, and are never split or merged."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import count
+
+from hybridcheck_engine.memory import Slots
+from hybridcheck_engine.sequence import Sequence
+from hybridcheck_reference.events import Tally
+
+
+@dataclass(eq=False)
+class Node:
+    key: bytes
+    parent: "Node | None"
+    start: int
+    end: int
+    slots: Slots
+    origin: str  # the request that computed it
+    num_children: int = 0
+    num_holders: int = 0
+    last_used: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"node [{self.start}, {self.end}) of {self.origin}"
+
+
+class PageTree:
+    """A key names a whole prefix, so one flat table finds any child."""
+
+    def __init__(self, page_tokens: int, big_page_tokens: int) -> None:
+        self.page_tokens, self.big_page_tokens = page_tokens, big_page_tokens
+        self.nodes: dict[bytes, Node] = {}
+        self.num_tokens = 0
+        self.num_held_tokens = 0
+        self._leaves: set[Node] = set()
+        self._clock = count(1)
+
+    def is_big(self, node: Node) -> bool:
+        return node.end % self.big_page_tokens == 0
+
+    def walk(self, sequence: Sequence) -> list[Node]:
+        """The longest path that spells the prompt, preferring big pages. Marks it as used."""
+        path: list[Node] = []
+        position = 0
+        while node := self._child(sequence, position):
+            self.touch(node)
+            path.append(node)
+            position = node.end
+        return path
+
+    def add(self, sequence: Sequence, parent: Node | None, end: int) -> Node:
+        """A new leaf, which takes over the sequence's slots."""
+        start = parent.end if parent else 0
+        node = Node(sequence.keys[end], parent, start, end, sequence.slots[start:end].copy(), sequence.id)
+        self.nodes[node.key] = node
+        self.num_tokens += end - start
+        self._leaves.add(node)
+        if parent:
+            parent.num_children += 1
+            self._leaves.discard(parent)
+        return node
+
+    def pop_leaf(self, is_useful: Callable[[Node], bool]) -> Node:
+        """Removes an unheld leaf: a useless one if there is any, and the least recently used among equals."""
+        unheld = (leaf for leaf in self._leaves if not leaf.num_holders)
+        node = min(unheld, key=lambda leaf: (is_useful(leaf), leaf.last_used))
+        del self.nodes[node.key]
+        self.num_tokens -= len(node.slots)
+        self._leaves.remove(node)
+        if node.parent:
+            node.parent.num_children -= 1
+            if not node.parent.num_children:
+                self._leaves.add(node.parent)
+        return node
+
+    def touch(self, node: Node) -> None:
+        node.last_used = next(self._clock)
+
+    def hold(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            self.num_held_tokens += 0 if node.num_holders else len(node.slots)
+            node.num_holders += 1
+
+    def let_go(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            node.num_holders -= 1
+            self.num_held_tokens -= 0 if node.num_holders else len(node.slots)
+
+    def tallies(self, sequences: Iterable[Sequence]) -> list[Tally]:
+        holders = Counter(node for sequence in sequences for node in sequence.path)
+        nodes = self.nodes.values()
+        return [
+            *(Tally(f"references to {node.name}", node.num_holders, holders[node]) for node in nodes),
+            Tally("tokens in the tree", self.num_tokens, sum(len(node.slots) for node in nodes)),
+            Tally("referenced tokens", self.num_held_tokens, sum(len(node.slots) for node in holders)),
+        ]
+
+    def _child(self, sequence: Sequence, position: int) -> Node | None:
+        for size in (self.big_page_tokens, self.page_tokens):
+            node = self.nodes.get(sequence.keys.get(position + size, b""))
+            if node and node.start == position:
+                return node
+        return None

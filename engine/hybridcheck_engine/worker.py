@@ -1,0 +1,207 @@
+"""The scheduler: continuous batching with chunked prefill, pause and resume, and abort at any stage."""
+
+import numpy as np
+import torch
+
+from hybridcheck_engine import drafts
+from hybridcheck_engine.memory import snapshot
+from hybridcheck_engine.sequence import Sequence, Stage
+from hybridcheck_engine.stack import Options, Stack
+from hybridcheck_engine.store import FileStore
+from hybridcheck_engine.tiers import Tiers
+from hybridcheck_reference import events
+from hybridcheck_reference.events import Chunk, Event, Hits, Link, Request, Role, Tier
+
+# One pause often frees enough for the others, so pausing everyone who does not fit would be wasteful.
+MAX_PAUSES_PER_STEP = 2
+
+Batch = dict[Sequence, int]  # the slots that each sequence's step takes
+
+
+class Worker:
+    role: Role = "main"
+
+    def __init__(self, options: Options) -> None:
+        self.config = options.config
+        self.stack = Stack(options, self._big_page_tokens())
+        self.cache = self.stack.cache
+        store = FileStore(options.storage_folder) if options.storage_folder else None
+        self.tiers = Tiers(self.cache, self.config.host_pages, self.stack.hardware, store, self._on_moved)
+        self.sequences: dict[str, Sequence] = {}  # in order of arrival
+        self._events: list[Event] = []
+
+    def submit(self, request: Request) -> None:
+        sequence = self.sequences[request.id] = Sequence(request, self.config, self.stack.identity)
+        self.tiers.look_up(sequence)
+        self._events.append(events.Arrived(self.role, request.id))
+
+    def abort(self, request_id: str) -> None:
+        if sequence := self.sequences.get(request_id):
+            sequence.reason = sequence.reason or "abort"
+
+    def pause(self, request_id: str) -> None:
+        """Pauses a running request as if memory had run out."""
+        if (sequence := self.sequences.get(request_id)) and sequence.stage is Stage.RUNNING:
+            sequence.stage = Stage.PAUSING
+
+    def evict(self, tier: Tier) -> None:
+        if tier == "device":
+            self.cache.flush()
+        elif tier == "host":
+            self.tiers.pool.flush()
+        elif self.tiers.store:
+            self.tiers.store.clear()
+        self._events.append(events.Flushed(self.role, tier))
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        self.tiers.transfers.step()
+        self._release()
+        self._resume()
+        self._admit()
+        prefill, decode = self._schedule()
+        # The two never share a batch, because their kernels differ.
+        if prefill:
+            self._prefill(prefill)
+        if decode:
+            self._decode(decode)
+
+    def is_idle(self) -> bool:
+        return not self.sequences and not self.tiers.transfers.in_flight
+
+    def audit(self) -> None:
+        sequences = self.sequences.values()
+        pools = [*self.cache.ledgers(sequences), self.tiers.pool.ledger()]
+        tallies = self.cache.tree.tallies(sequences) + self.tiers.tallies()
+        self._events.append(events.Audit(self.role, pools, tallies, self.cache.entries() + self.tiers.pool.entries()))
+
+    def take_events(self) -> list[Event]:
+        taken, self._events = self._events, []
+        return taken
+
+    def _release(self) -> None:
+        """Memory goes only when no transfer names it, and a finished request's pages are offloaded first."""
+        for sequence in list(self.sequences.values()):
+            if sequence.reason and sequence.stage is not Stage.RETIRED and not sequence.num_in_flight:
+                sequence.stage = Stage.RETIRED
+                self._events.append(events.Retired(self.role, sequence.id))
+                self.tiers.offload(sequence)
+            if sequence.num_in_flight:
+                continue
+            if sequence.reason:
+                self.tiers.forget(sequence)
+                self.cache.release(sequence)
+                del self.sequences[sequence.id]
+                self._events.append(events.Finished(self.role, sequence.id, sequence.reason, sequence.hits))
+            elif sequence.stage is Stage.PAUSING:
+                self.cache.release(sequence)
+                sequence.stage = Stage.PAUSED
+                self._events.append(events.Paused(self.role, sequence.id))
+
+    def _resume(self) -> None:
+        for sequence in self._in_stage(Stage.PAUSED):
+            # Without counting what the others still need, two requests could pause each other for ever.
+            promised = sum(other.num_tokens - len(other.slots) for other in self._in_stage(Stage.RUNNING))
+            if sequence.num_tokens + promised > self.cache.num_available_tokens:
+                return
+            self._match(sequence)
+            self._start(sequence)
+
+    def _admit(self) -> None:
+        num_admitted = sum(sequence.stage is not Stage.WAITING for sequence in self.sequences.values())
+        ready = [sequence for sequence in self._in_stage(Stage.WAITING) if not sequence.num_in_flight]
+        for sequence in ready[: self.config.running_max_req_size - num_admitted]:
+            self._admit_one(sequence)
+
+    def _admit_one(self, sequence: Sequence) -> None:
+        self._match(sequence)
+        sequence.hits = Hits(device=sequence.position)
+        self.tiers.load(sequence)
+        self._events.append(events.Loaded(self.role, sequence.id, sequence.position))
+        self._start(sequence)
+
+    def _match(self, sequence: Sequence) -> None:
+        self.cache.match(sequence)
+        self._events.append(events.Matched(self.role, sequence.id, sequence.position))
+
+    def _start(self, sequence: Sequence) -> None:
+        sequence.stage = Stage.RUNNING
+        cells = self.cache.cells(sequence, 0)
+        self._events.append(events.Cells(self.role, sequence.id, "resumed", sequence.position, cells))
+
+    def _schedule(self) -> tuple[Batch, Batch]:
+        prefill: Batch = {}
+        decode: Batch = {}
+        room, num_pauses = self.cache.num_available_tokens, 0
+        for sequence in self._in_stage(Stage.RUNNING):
+            if self._is_decoding(sequence):
+                batch, need = decode, 1 + drafts.num_drafts(sequence, self.config.mtp_step)
+            else:
+                batch, need = prefill, self.cache.chunk_end(sequence) - sequence.position
+                if sum(prefill.values()) + need > self.config.prefill_batch_tokens:
+                    continue
+            if need <= room:
+                batch[sequence] = need
+                room -= need
+            elif num_pauses < MAX_PAUSES_PER_STEP:
+                sequence.stage = Stage.PAUSING
+                num_pauses += 1
+        return prefill, decode
+
+    def _prefill(self, batch: Batch) -> None:
+        starts = self._allocate(batch)
+        sampled = {sequence: self._forward(sequence, starts[sequence] + need, []) for sequence, need in batch.items()}
+        chunks = []
+        for sequence, need in batch.items():
+            taken = [kind.after_prefill(sequence) for kind in self.cache.kinds]
+            chunks.append(
+                Chunk(sequence.id, starts[sequence], sequence.position, need, next(filter(None, taken), None))
+            )
+        self._events.append(events.Ran(self.role, "prefill", chunks))
+        for sequence, tokens in sampled.items():
+            self._deliver(sequence, tokens if sequence.position == sequence.num_tokens else [])
+
+    def _decode(self, batch: Batch) -> None:
+        starts = self._allocate(batch)
+        sampled = {
+            sequence: self._forward(sequence, sequence.num_tokens, drafts.propose(sequence, need - 1))
+            for sequence, need in batch.items()
+        }
+        chunks = [Chunk(sequence.id, starts[sequence], sequence.position, need) for sequence, need in batch.items()]
+        self._events.append(events.Ran(self.role, "decode", chunks))
+        for sequence, tokens in sampled.items():
+            self._deliver(sequence, tokens)
+
+    def _allocate(self, batch: Batch) -> dict[Sequence, int]:
+        for sequence, need in batch.items():
+            self.cache.extend(sequence, need)
+        return {sequence: sequence.position for sequence in batch}
+
+    def _forward(self, sequence: Sequence, end: int, proposed: list[int]) -> list[int]:
+        """Computes the known tokens up to `end` and the drafts after them. Returns the sampled tokens that stand."""
+        start = sequence.position
+        tokens = np.concatenate([sequence.tokens[start:end], np.array(proposed, np.int64)])
+        output = self.stack.forward(sequence, tokens, 1 + len(proposed))
+        accepted = drafts.verify(proposed, output.tokens)
+        self.cache.advance(sequence, end + len(accepted) - 1, len(accepted))
+        cells = self.cache.cells(sequence, start) | {"logits": snapshot(output.logits)[: len(accepted), None]}
+        self._events.append(events.Cells(self.role, sequence.id, "written", sequence.position, cells))
+        return accepted
+
+    def _deliver(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Follows every forward pass; `tokens` is empty after all but the last chunk of a prefill."""
+        if tokens:
+            sequence.append(tokens)
+            self._events.append(events.Emitted(self.role, sequence.id, tokens))
+
+    def _is_decoding(self, sequence: Sequence) -> bool:
+        return sequence.position + 1 == sequence.num_tokens
+
+    def _big_page_tokens(self) -> int:
+        return self.config.big_page_tokens
+
+    def _in_stage(self, stage: Stage) -> list[Sequence]:
+        return [sequence for sequence in self.sequences.values() if sequence.stage is stage and not sequence.reason]
+
+    def _on_moved(self, sequence: Sequence, link: Link, ok: bool) -> None:
+        self._events.append(events.Moved(self.role, sequence.id, link, ok))

@@ -1,0 +1,36 @@
+"""Triton kernels, each beside a PyTorch twin with the same signature. All state is handled as 32-bit words."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Literal
+
+from torch import Tensor
+
+Backend = Literal["torch", "triton", "interpreted"]
+
+
+@dataclass(frozen=True)
+class Ops:
+    save_checkpoints: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    restore_checkpoints: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    pack_page: Callable[[Tensor, Tensor, Tensor], None]
+    unpack_page: Callable[[Tensor, Tensor, Tensor], None]
+    paged_read: Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def load_ops(backend: Backend) -> Ops:
+    """The twins, the compiled kernels, or the kernels in Triton's interpreter."""
+    if backend != "torch":
+        wanted = "1" if backend == "interpreted" else "0"
+        # Triton chooses between compiling and interpreting when it is first imported.
+        if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET", "0") != wanted:
+            raise RuntimeError(f"Triton is already imported; set TRITON_INTERPRET={wanted} before starting")
+        os.environ["TRITON_INTERPRET"] = wanted
+    suffix = "" if backend == "torch" else "_triton"
+    copies, witness = (import_module(f"{__name__}.{name}{suffix}") for name in ("copies", "witness"))
+    return Ops(
+        copies.save_checkpoints, copies.restore_checkpoints, copies.pack_page, copies.unpack_page, witness.paged_read
+    )
