@@ -1,0 +1,1 @@
+"""A correctness and regression harness for the hybrid-attention caches of LLM servers."""

@@ -1,0 +1,96 @@
+"""A schedule as plain data. Written, generated and shrunk cases are all of this one type."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from hybridcheck_reference.config import FAMILIES, MAX_TOKENS, Config, ModelName
+from hybridcheck_reference.events import Link, Tier
+from hybridcheck_reference.weights import VOCAB_SIZE
+
+FORMAT = 1
+MAX_STEPS = 100_000
+
+Mode = Literal["normal", "pd"]
+Name = Annotated[str, Meta(min_length=1, max_length=200)]
+Length = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
+Small = Annotated[int, Meta(ge=0, le=10_000)]
+
+
+class Strict(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Verbatim(Strict, frozen=True, kw_only=True):
+    """Literal token IDs, or the whole output that the reference gives for an earlier request."""
+
+    tokens: tuple[Annotated[int, Meta(ge=0, lt=VOCAB_SIZE)], ...] | None = None
+    output: Name | None = None
+
+    def __post_init__(self) -> None:
+        if (self.tokens is None) == (self.output is None):
+            raise ValueError("a segment needs one source; write [stream, length], {tokens: [...]} or {output: id}")
+
+
+Segment = tuple[Name, Length] | Verbatim
+
+
+class Expect(Strict, frozen=True, kw_only=True):
+    device: Length | None = None
+    host: Length | None = None
+    storage: Length | None = None
+
+
+class Submit(Strict, frozen=True, kw_only=True):
+    id: Name
+    prompt: tuple[Segment, ...]
+    max_new_tokens: Annotated[int, Meta(ge=1, le=10_000)]
+    namespace: str = ""
+    accept: tuple[Small, ...] = ()
+    delay: dict[Link, tuple[Small, ...]] = {}
+    fail: dict[Link, Small] = {}
+    expect: Expect | None = None
+    expect_decode: Expect | None = None
+
+
+class Action(Strict, frozen=True, kw_only=True):
+    submit: Submit | None = None
+    step: Annotated[int, Meta(ge=1, le=10_000)] | None = None
+    abort: Name | None = None
+    pause: Name | None = None
+    evict: Tier | None = None
+    damage_storage: Annotated[int, Meta(ge=0)] | None = None
+
+    def __post_init__(self) -> None:
+        if sum(value is not None for value in msgspec.structs.astuple(self)) != 1:
+            raise ValueError(f"a step does exactly one thing; give each `-` one of {', '.join(self.__struct_fields__)}")
+
+
+Step = Literal["drain"] | Action
+
+
+class Case(Strict, frozen=True, kw_only=True):
+    format: int
+    family: str
+    config: dict[str, Any] = {}
+    models: Annotated[tuple[ModelName, ...], Meta(min_length=1)] = ("witness", "real")
+    modes: Annotated[tuple[Mode, ...], Meta(min_length=1)] = ("normal", "pd")
+    requires: tuple[str, ...] = ()
+    steps: Annotated[tuple[Step, ...], Meta(max_length=MAX_STEPS)]
+
+    def settings(self) -> Config:
+        return msgspec.convert(self.config, FAMILIES[self.family])
+
+    def submits(self) -> dict[str, Submit]:
+        return {step.submit.id: step.submit for step in self.steps if isinstance(step, Action) and step.submit}
+
+
+def segment_length(segment: Segment, earlier: dict[str, Submit]) -> int:
+    if isinstance(segment, tuple):
+        return segment[1]
+    return earlier[segment.output].max_new_tokens if segment.output else len(segment.tokens or ())
+
+
+def prompt_length(submit: Submit, earlier: dict[str, Submit]) -> int:
+    return sum(segment_length(segment, earlier) for segment in submit.prompt)

@@ -1,0 +1,31 @@
+"""Checks read a run and return findings. They print nothing, and they know no target."""
+
+from collections import Counter
+
+from hybridcheck.checks.accounting import check_accounting
+from hybridcheck.checks.hits import check_expectations, check_reported_hits
+from hybridcheck.checks.policy import check_policy
+from hybridcheck.checks.progress import check_endings, check_handoffs
+from hybridcheck.checks.state import check_copies, check_state
+from hybridcheck.checks.tokens import check_tokens
+from hybridcheck.findings import Finding
+from hybridcheck.run import Run
+
+
+def check_run(run: Run, paths: Counter[str]) -> list[Finding]:
+    """The first finding with each signature, earliest first. Adds to `paths` those that the cache rules confirm."""
+    findings = [
+        *check_state(run),
+        *check_copies(run),
+        *check_tokens(run),
+        *check_accounting(run),
+        *check_expectations(run),
+        *check_reported_hits(run),
+        *check_policy(run, paths),
+        *check_handoffs(run),
+        *check_endings(run),
+    ]
+    first: dict[str, Finding] = {}
+    for finding in sorted(findings, key=lambda finding: finding.step):
+        first.setdefault(finding.signature, finding)
+    return list(first.values())

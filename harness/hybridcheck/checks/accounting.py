@@ -1,0 +1,46 @@
+"""Every slot has exactly one owner, and every count that the cache maintains equals a fresh count."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from hybridcheck.findings import Finding
+from hybridcheck.run import Run
+from hybridcheck_reference.events import Audit, Pool
+
+
+def check_accounting(run: Run) -> Iterator[Finding]:
+    """Reports the first audit that fails, since books that are wrong stay wrong."""
+    for step, audit in run.events:
+        if not isinstance(audit, Audit):
+            continue
+        problems = [problem for pool in audit.pools if (problem := _ownership_problem(pool))]
+        for tally in audit.tallies:
+            if tally.recorded != tally.counted:
+                subject = re.split(r" [\[(]", tally.name)[0]
+                problems.append(
+                    (f"count.{subject}", f"{tally.name}: recorded as {tally.recorded}, really {tally.counted}")
+                )
+        where = "" if audit.worker == "main" else f"on the {audit.worker} worker, "
+        for name, message in problems:
+            yield Finding("accounting", f"accounting.{name}".replace(" ", "-"), where + message, step)
+        if problems:
+            return
+
+
+def _ownership_problem(pool: Pool) -> tuple[str, str] | None:
+    owned = np.concatenate([np.empty(0, np.int64), *pool.owners.values()]).astype(np.int64, copy=False)
+    owned.sort()
+    if np.array_equal(owned, np.arange(pool.capacity)):
+        return None
+
+    def owners_of(slot: int) -> str:
+        return " and ".join(owner for owner, slots in pool.owners.items() for held in slots if held == slot)
+
+    for slot in owned[(owned < 0) | (owned >= pool.capacity)][:1]:
+        return f"range.{pool.name}", f"{owners_of(slot)} holds slot {slot}, but there are {pool.capacity} {pool.name}"
+    num_owners = np.bincount(owned, minlength=pool.capacity)
+    for slot in np.flatnonzero(num_owners > 1)[:1]:
+        return f"two-owners.{pool.name}", f"slot {slot} of the {pool.name} belongs to both {owners_of(slot)}"
+    return f"leak.{pool.name}", f"{(num_owners == 0).sum()} of {pool.capacity} {pool.name} leaked: nothing owns them"

@@ -1,0 +1,40 @@
+"""Hits must be those that the case expects, and those that the target reports."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from hybridcheck.case import Expect
+from hybridcheck.findings import Finding
+from hybridcheck.run import Run, who
+from hybridcheck_reference.events import Hits, Role, Tier
+
+TIERS: tuple[Tier, ...] = get_args(Tier)
+
+
+def check_expectations(run: Run) -> Iterator[Finding]:
+    for request, submit in run.case.submits().items():
+        expectations: dict[Role, Expect | None] = {"main": submit.expect, "prefill": submit.expect}
+        expectations["decode"] = submit.expect_decode
+        for role, visit in run.outcomes[request].visits.items():
+            for tier in TIERS:
+                expected, reused = getattr(expectations[role], tier, None), getattr(visit.reused, tier)
+                if expected is not None and expected != reused:
+                    message = (
+                        f"{who(request, role)} reused {reused} tokens from {tier}, and the case expects {expected}"
+                    )
+                    yield Finding("hit", f"hit.expect.{tier}", message, visit.admitted_step or visit.finished_step)
+
+
+def check_reported_hits(run: Run) -> Iterator[Finding]:
+    """Users are billed and dashboards drawn by these numbers."""
+    for request, outcome in run.outcomes.items():
+        for role, visit in outcome.visits.items():
+            if visit.finished and (reported := visit.finished.hits) != visit.reused:
+                tier = next(tier for tier in TIERS if getattr(reported, tier) != getattr(visit.reused, tier))
+                direction = "over" if getattr(reported, tier) > getattr(visit.reused, tier) else "under"
+                message = f"{who(request, role)} reports {describe(reported)}, but reused {describe(visit.reused)}"
+                yield Finding("hit", f"hit.{direction}-reported.{tier}", message, visit.finished_step)
+
+
+def describe(hits: Hits) -> str:
+    return f"device {hits.device}, host {hits.host}" + (f", storage {hits.storage}" if hits.storage else "")

@@ -1,0 +1,39 @@
+"""Every token must be the one that the reference picks after the same prefix."""
+
+from collections.abc import Iterator, Sequence
+
+from hybridcheck.findings import Finding
+from hybridcheck.run import Run
+
+CONTEXT_TOKENS = 6
+
+
+def check_tokens(run: Run) -> Iterator[Finding]:
+    model = run.oracle.model
+    for request, outcome in run.outcomes.items():
+        first = len(run.plan.requests[request].prompt)
+        logits = model.logits(run.oracle.run(request, outcome.tokens).final[first - 1 : -1])
+        due = model.pick(logits)
+        for index, token in enumerate(outcome.tokens):
+            if token == due[index]:
+                continue
+            message = f"request {request} diverges at output token {index} (position {first + index})"
+            details = side_by_side("reference", due[: index + 1], outcome.tokens, index)
+            if bound := model.bounds.get("logits"):
+                lead = logits[index, 0, due[index]] - logits[index, 0, token]
+                if lead <= 2 * bound:
+                    run.doubts.append(f"{message}, but at a near-tie: the reference's token leads by only {lead:.1e}")
+                    continue
+                details += (f"The reference's token leads by {lead:.2g}, so this is not a near-tie.",)
+            yield Finding("token", "token.reference", message, outcome.token_steps[index], details)
+            return
+
+
+def side_by_side(source: str, due: Sequence[int], tokens: Sequence[int], index: int) -> tuple[str, ...]:
+    def row(label: str, values: Sequence[int]) -> str:
+        shown = range(max(0, index - CONTEXT_TOKENS), min(len(values), index + 3))
+        return (
+            f"{label:<10}" + "".join(f"[{values[i]:4}]" if i == index else f" {values[i]:4} " for i in shown).rstrip()
+        )
+
+    return row(source, due), row("target", tokens)

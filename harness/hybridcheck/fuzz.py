@@ -1,0 +1,173 @@
+"""`fuzz`: generate schedules, shrink each distinct failure once, save it, and go on."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+import hypothesis
+import xxhash
+from hypothesis.errors import NoSuchExample
+from hypothesis.strategies import SearchStrategy
+from msgspec.structs import replace
+
+from hybridcheck.case import Case, Mode
+from hybridcheck.case_files import files_in, format_case, load_cases, validate
+from hybridcheck.documents import Invalid, write_atomically
+from hybridcheck.errors import UsageError, suggest
+from hybridcheck.paths import REQUIRED, possible_paths
+from hybridcheck.results import Report, Result, check_case
+from hybridcheck.shrink import shrink
+from hybridcheck.strategies import cases
+from hybridcheck.target import Target
+from hybridcheck.verify import Selection
+
+# Hypothesis brings the sizes down quickly and then polishes for minutes, so it gets this many runs for each finding.
+SHRINK_RUNS = 150
+# Hypothesis remembers every example of a search, so a long one is made of several.
+SCHEDULES_PER_SEARCH = 1000
+
+
+@dataclass(frozen=True)
+class Search:
+    seed: int
+    families: tuple[str, ...] = ()  # empty means all that the target supports
+    num_schedules: int | None = None  # for each family
+    budget_seconds: float | None = None  # for all of them together
+    failures: Path = Path(".hybridcheck/failures")
+
+
+class _Leave(BaseException):
+    """Gets out of Hypothesis, which would take an ordinary exception for a failing example."""
+
+
+def fuzz(target: Target, search: Search, selection: Selection) -> Report:
+    supported = target.capabilities.families
+    for family in search.families:
+        if family not in supported:
+            raise UsageError(f"this target does not support --family {family}; {suggest(family, supported)}")
+    families = search.families or supported
+    fuzzer = Fuzzer(target, search, selection)
+    report = fuzzer.report
+    report.possible_paths = possible_paths(target.capabilities, list(families), "pd" in fuzzer.modes)
+    try:
+        fuzzer.replay_saved(families)
+        for index, family in enumerate(families, 1):
+            fuzzer.explore(family, search.budget_seconds and search.budget_seconds * index / len(families))
+    except KeyboardInterrupt:
+        report.doubts.append("the search was interrupted")
+    if missed := [path for path in REQUIRED if path in report.possible_paths and not report.paths[path]]:
+        report.doubts.append(f"the search never reached {', '.join(missed)}; give it more schedules")
+    return report
+
+
+class Fuzzer:
+    def __init__(self, target: Target, search: Search, selection: Selection) -> None:
+        self.target, self.search, self.selection = target, search, selection
+        self.model = selection.models(target)[0]
+        self.modes = selection.modes(target)
+        self.report = Report(target.capabilities.description, seed=search.seed)
+        self._seen: set[str] = set()
+        self._random = Random(search.seed)
+
+    def replay_saved(self, families: tuple[str, ...]) -> None:
+        for file in load_cases(files_in(self.search.failures)):
+            if file.case.family in families and not self.target.capabilities.lacks(file.case):
+                for result in check_case(file.case, self.target, self.model, self.modes):
+                    self.report.count(result)
+                    self._keep(result, file.path)
+
+    def explore(self, family: str, deadline_seconds: float | None) -> None:
+        overrides = dict(self.selection.overrides)
+        strategy = cases(family, self.target.capabilities.features, overrides)
+        wanted = self.search.num_schedules
+        first = self.report.num_schedules
+
+        def is_over() -> bool:
+            is_late = deadline_seconds is not None and self.report.seconds >= deadline_seconds
+            return is_late or (wanted is not None and self.report.num_schedules - first >= wanted)
+
+        try:
+            while not is_over():
+                self._search_once(strategy, is_over)
+        except Invalid as invalid:
+            raise UsageError(f"--set does not suit generated {family} schedules: {invalid}") from None
+
+    def _search_once(self, strategy: SearchStrategy[Case], is_over: Callable[[], bool]) -> None:
+        """Runs until the first new finding, which Hypothesis then shrinks."""
+        failures: list[Result] = []  # all with one signature; the first is as it was found
+        signature = ""
+        runs_left = SHRINK_RUNS
+
+        def fails(case: Case) -> bool:
+            nonlocal signature, runs_left
+            if runs_left == 0 if failures else is_over():
+                raise _Leave
+            try:
+                if failures:
+                    runs_left -= 1
+                    result = self._reproduce(case, failures[0].mode, signature)
+                elif result := self._try(case):
+                    signature = next(new.signature for new in result.findings if new.signature not in self._seen)
+            except Exception as error:
+                raise _Leave from error
+            if result:
+                failures.append(result)
+            return result is not None
+
+        settings = hypothesis.settings(
+            max_examples=SCHEDULES_PER_SEARCH,
+            database=None,
+            deadline=None,
+            derandomize=False,
+            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        try:
+            with suppress(NoSuchExample):
+                hypothesis.find(strategy, fails, settings=settings, random=Random(self._random.getrandbits(64)))
+        except _Leave as leave:
+            if leave.__cause__:
+                raise leave.__cause__ from None
+        if failures:
+            self._save(failures, signature)
+
+    def _try(self, case: Case) -> Result | None:
+        """Runs a new schedule. Returns the first result with a finding that has not been reported."""
+        validate(case)
+        self.report.num_schedules += 1
+        self.selection.on_progress(f"{self.report.num_schedules} schedules, {len(self.report.results)} failures")
+        for result in check_case(case, self.target, self.model, self.modes):
+            self.report.count(result)
+            if any(finding.signature not in self._seen for finding in result.findings):
+                return result
+        return None
+
+    def _reproduce(self, case: Case, mode: Mode, signature: str) -> Result | None:
+        [result] = check_case(case, self.target, self.model, (mode,))
+        return result if any(finding.signature == signature for finding in result.findings) else None
+
+    def _save(self, failures: list[Result], signature: str) -> None:
+        self.selection.on_progress(f"shrinking {signature}")
+        best = min(reversed(failures), key=lambda result: len(result.case.steps))
+
+        def still_fails(case: Case) -> bool:
+            nonlocal best
+            result = self._reproduce(case, best.mode, signature)
+            best = result or best
+            return result is not None
+
+        shrink(best.case, still_fails)
+        best.shrunk_from_steps = len(failures[0].case.steps)
+        text = format_case(replace(best.case, models=(best.model,)))
+        path = self.search.failures / f"{xxhash.xxh3_64_hexdigest(text.encode())[:8]}.yaml"
+        write_atomically(path, f"# {signature}, in {best.mode} mode\n{text}")
+        self._keep(best, path)
+
+    def _keep(self, result: Result, path: Path) -> None:
+        result.findings = [finding for finding in result.findings if finding.signature not in self._seen]
+        if result.findings:
+            result.name, result.file = path.stem, path
+            self.report.results.append(result)
+            self._seen.update(finding.signature for finding in result.findings)

@@ -1,0 +1,74 @@
+"""The paths through a cache that a run can be seen to take. A cache that always misses gives perfect tokens too."""
+
+from collections import Counter
+
+from hybridcheck.run import Run
+from hybridcheck.target import Capabilities
+from hybridcheck_reference.config import FAMILIES
+from hybridcheck_reference.events import Finished, Moved, Paused, Ran
+
+# Each path, with the features, mode or kind of state that it needs.
+PATHS: dict[str, set[str]] = {
+    "cold": set(),
+    "device hit": set(),
+    "big-page hit": {"recurrent"},
+    "small-page hit": {"recurrent"},
+    "host restore": {"host"},
+    "disk restore": {"storage"},
+    "concurrency": set(),
+    "pause": set(),
+    "abort": set(),
+    "draft rejection": {"mtp"},
+    "device eviction": set(),
+    "host eviction": {"host"},
+    "slot steal": {"recurrent"},
+    "tail fallback": {"recurrent"},
+    "damaged file": {"storage"},
+    "failed transfer": {"fail"},
+    "reordered pages": {"pd", "delay"},
+    "decode-side hit": {"pd"},
+}
+# A search that never took one of these has not done its job.
+REQUIRED = list(PATHS)[: list(PATHS).index("draft rejection") + 1]
+
+
+def possible_paths(capabilities: Capabilities, families: list[str], has_pd: bool) -> list[str]:
+    have = {*capabilities.features, *(["pd"] * has_pd), *("recurrent" for name in families if FAMILIES[name].recurrent)}
+    return [path for path, needs in PATHS.items() if needs <= have]
+
+
+def count_paths(run: Run) -> Counter[str]:
+    """The paths that events show. The cache rules count evictions and the like, once they have confirmed them."""
+    paths: Counter[str] = Counter()
+    config = run.plan.config
+    for outcome in run.outcomes.values():
+        for role, visit in outcome.visits.items():
+            if visit.admitted_step is None:
+                continue
+            hits = visit.reused
+            if role == "decode":
+                paths["decode-side hit"] += hits.device > 0
+                continue
+            paths["cold"] += visit.loaded == 0
+            paths["device hit"] += hits.device > 0
+            paths["host restore"] += hits.host > 0
+            paths["disk restore"] += hits.storage > 0
+            if hits.device and config.recurrent:
+                paths["small-page hit" if hits.device % config.big_page_tokens else "big-page hit"] += 1
+
+    last_page: dict[str, int] = {}
+    for _, event in run.events:
+        match event:
+            case Ran(chunks=chunks):
+                paths["concurrency"] += len(chunks) > 1
+                paths["draft rejection"] += sum(chunk.num_slots > chunk.end - chunk.start for chunk in chunks)
+            case Paused():
+                paths["pause"] += 1
+            case Finished(reason="abort", worker=run.plan.decode_role):
+                paths["abort"] += 1
+            case Moved(ok=False):
+                paths["failed transfer"] += 1
+            case Moved(link="pd"):
+                paths["reordered pages"] += event.start < last_page.get(event.request, 0)
+                last_page[event.request] = event.start
+    return +paths

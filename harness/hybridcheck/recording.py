@@ -1,0 +1,56 @@
+"""`golden record` and `golden diff`: the only way that a golden changes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from deepdiff import DeepDiff
+
+from hybridcheck.case_files import load_cases
+from hybridcheck.documents import write_atomically
+from hybridcheck.errors import UsageError
+from hybridcheck.golden import FORMAT, Golden, format_golden, golden_path, orphans, read_golden, record, recording_name
+from hybridcheck.results import check_case
+from hybridcheck.target import Target
+
+
+@dataclass(frozen=True)
+class Change:
+    path: Path
+    golden: Golden | None  # None removes the file
+    lines: list[str]
+
+    def apply(self) -> None:
+        if self.golden:
+            write_atomically(self.path, format_golden(self.golden))
+        else:
+            self.path.unlink()
+
+
+def propose(paths: list[Path], drafter: Target) -> list[Change]:
+    """How the goldens differ from the reference's tokens. `drafter` supplies guesses, which cannot change them."""
+    goldens: dict[Path, Golden] = {}
+    for file in load_cases(paths):
+        if not (path := golden_path(file.path)):
+            raise UsageError(f"{file.path}: only cases in a folder called `cases` have goldens; move it into one")
+        for model in file.case.models:
+            [draft] = check_case(file.case, drafter, model, ("normal",))
+            recording = record(file, model, {answer.id: answer.tokens for answer in draft.answers})
+            goldens.setdefault(path, Golden(FORMAT, {})).recordings[recording_name(file, model)] = recording
+    changes = [Change(path, new, _differences(read_golden(path), new)) for path, new in goldens.items()]
+    for path in orphans(paths):
+        read_golden(path)  # refuses a file that is not ours to remove
+        changes.append(Change(path, None, ["its case is gone"]))
+    return [change for change in changes if change.lines]
+
+
+def _differences(old: Golden, new: Golden) -> list[str]:
+    before, after = (msgspec.to_builtins(golden.recordings) for golden in (old, new))
+    difference = DeepDiff(before, after, view="tree", zip_ordered_iterables=True, threshold_to_diff_deeper=0)
+    lines: dict[str, str] = {}  # a request's first difference stands for the rest
+    for kind, levels in difference.items():
+        for level in levels:
+            place = [str(part) for part in level.path(output_format="list")]
+            what = kind.rpartition("_")[2] if kind.endswith(("added", "removed")) else f"{level.t1} -> {level.t2}"
+            lines.setdefault(" ".join(place[:3]), f"{' '.join(place)}: {what}")
+    return list(lines.values())

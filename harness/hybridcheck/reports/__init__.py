@@ -1,0 +1,1 @@
+"""Renderings of one Report. Nothing else in the harness prints."""

@@ -1,0 +1,42 @@
+"""The report for programs."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hybridcheck.findings import Finding
+from hybridcheck.results import Report, Result
+
+FORMAT = 1
+
+
+def render_json(report: Report) -> str:
+    findings = [
+        _finding(finding, result.file) | _run_key(result) for result in report.results for finding in result.findings
+    ]
+    document = {
+        "format": FORMAT,
+        "verdict": report.verdict,
+        "target": report.target,
+        "seed": report.seed,
+        "runs": [_run_key(result) | {"requests": result.answers} for result in report.results],
+        "findings": findings + [_finding(finding, path) for path, finding in report.loose_findings],
+        "inconclusive": report.doubts,
+        "skipped": report.skipped,
+        "paths": {path: report.paths[path] for path in report.possible_paths},
+        "stats": {
+            "schedules": report.num_schedules,
+            "requests": report.num_requests,
+            "seconds": round(report.seconds, 3),
+        },
+    }
+    return msgspec.json.format(msgspec.json.encode(document)).decode() + "\n"
+
+
+def _run_key(result: Result) -> dict[str, Any]:
+    return {"case": result.name, "mode": result.mode, "model": result.model}
+
+
+def _finding(finding: Finding, file: Path | None) -> dict[str, Any]:
+    return msgspec.structs.asdict(finding) | {"case_file": str(file or "")}

@@ -1,0 +1,87 @@
+"""The report for people. It reads without colour in a CI log, and pastes into a pull request."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from hybridcheck.case_files import format_step
+from hybridcheck.findings import Finding
+from hybridcheck.results import Report, Result
+
+STEPS_SHOWN = 14
+
+
+def render_text(report: Report, replay_options: Sequence[str] = ()) -> str:
+    """`replay_options` are the options of this command that a replay needs too."""
+    lines: list[str] = []
+    alike: dict[object, list[Result]] = {}  # one case that fails in the same way in several runs is shown once
+    for result in report.results:
+        if result.findings:
+            alike.setdefault((result.file, result.name, result.findings[0].signature), []).append(result)
+    for first, *others in alike.values():
+        lines += _failure(first, others, replay_options)
+    for _, finding in report.loose_findings:
+        lines += [f"FAIL {finding.message}", *_details(finding), ""]
+    lines += [f"INCONCLUSIVE {doubt}" for doubt in report.doubts]
+    if report.skipped:
+        lines.append(f"Skipped: {'; '.join(report.skipped)}.")
+    lines += _summary(report)
+    # Names come from users' files and messages from their code; neither may drive the terminal.
+    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
+
+
+def _failure(result: Result, others: list[Result], replay_options: Sequence[str]) -> Iterator[str]:
+    # A changed token is what users notice, so it leads even if the state went wrong earlier.
+    lead, *rest = sorted(result.findings, key=lambda finding: finding.signature != "token.reference")
+    yield f"FAIL {result.name} ({result.model}, {result.mode}): {lead.message}"
+    yield from _details(lead)
+    yield ""
+    if marked := {finding.step for finding in result.findings if finding.step}:
+        yield from _schedule(result, marked)
+        yield ""
+    for finding in rest:
+        label = "First wrong state" if finding.kind == "state" else "Also"
+        yield f"  {label}{f', step {finding.step}' if finding.step else ''}: {finding.message}"
+        yield from _details(finding)
+    if others:
+        yield f"  Fails likewise with {'; '.join(f'{other.model}, {other.mode}' for other in others)}."
+    command = [
+        "hybridcheck",
+        "verify",
+        str(result.file),
+        "--model",
+        result.model,
+        "--mode",
+        result.mode,
+        *replay_options,
+    ]
+    yield f"  Replay: {shlex.join(command)}"
+    yield ""
+
+
+def _details(finding: Finding) -> list[str]:
+    return [f"    {line}" for line in finding.details]
+
+
+def _schedule(result: Result, marked: set[int]) -> Iterator[str]:
+    case = result.case
+    shrunk = f", shrunk from {result.shrunk_from_steps} steps to {len(case.steps)}" if result.shrunk_from_steps else ""
+    config = case.settings()
+    sizes = f"page {config.page_tokens}, big page {config.big_page_tokens}, chunk {config.chunked_prefill_size}"
+    yield f"  Schedule{shrunk} ({sizes}, {config.device_tokens} device tokens, {config.host_pages} host pages)"
+    steps = [*map(format_step, case.steps), "(the final drain)"]
+    last = min(max(marked), min(marked) + STEPS_SHOWN // 2)
+    for number in range(max(1, last - STEPS_SHOWN + 1), last + 1):
+        yield f"  {'>' if number in marked else ' '} {number:3}  {steps[number - 1]}"
+
+
+def _summary(report: Report) -> list[str]:
+    counts = f"{report.num_passed} runs passed" + (f", {report.num_failed} failed" if report.num_failed else "")
+    checked = f"{report.num_schedules} schedules, {report.num_requests} requests, {report.num_tokens} token IDs"
+    seed = [] if report.seed is None else [f"seed {report.seed}"]
+    headline = "; ".join([counts, checked, *seed, report.target, f"{report.seconds:.1f} s"])
+    taken = ", ".join(f"{path} {report.paths[path]}" for path in report.possible_paths if report.paths[path])
+    missed = ", ".join(path for path in report.possible_paths if not report.paths[path])
+    return [
+        f"{report.verdict.upper()}: {headline}",
+        f"Exercised: {taken or 'nothing'}." + (f" Never ran: {missed}." if missed else ""),
+    ]

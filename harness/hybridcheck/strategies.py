@@ -1,0 +1,232 @@
+"""Hypothesis strategies for schedules.
+
+A schedule is drawn as wishes that mean something whatever comes before them ("fork the second-last request near a
+big-page boundary"), and only then turned into steps. So the shrinker can delete any wish and still have a valid case.
+The first option of every choice is the plainest.
+"""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, TypeVar, get_args
+
+from hypothesis import strategies as st
+
+from hybridcheck.case import FORMAT, Action, Case, Segment, Step, Submit, Verbatim, prompt_length, segment_length
+from hybridcheck.documents import convert
+from hybridcheck.target import FEATURES, Feature
+from hybridcheck_reference.config import FAMILIES, Config
+from hybridcheck_reference.events import Link, Tier
+
+T = TypeVar("T")
+
+REACHES = 16  # lengths are drawn in this many steps up to the longest prompt, then moved to a boundary
+LINKS: tuple[Link, ...] = get_args(Link)
+
+
+def _one_of(*options: T) -> st.SearchStrategy[T]:
+    return st.sampled_from(options)
+
+
+@dataclass(frozen=True)
+class Length:
+    reach: int
+    grid: str
+    offset: int
+
+
+@dataclass(frozen=True)
+class Wish:
+    relation: str
+    parent: int  # how many requests back
+    fork: Length
+    total: Length
+    max_new_tokens: int
+    extras: dict[str, Any]
+    wait: int | None  # scheduler steps before anything else happens; None drains
+    upset: tuple[str, int, int | None] | None  # then: what happens, to which request or bit, and another wait
+
+
+_LENGTHS = _one_of(
+    *(
+        Length(reach, grid, offset)
+        for reach in range(REACHES + 1)
+        for grid in ("page", "big page", "chunk", "pd page", "none")
+        for offset in (0, 1, -1)
+    )
+)
+_WAITS = _one_of(None, None, None, None, None, 0, 0, 0, 0, 1, 1, 2, 3, 4, 6, 9, 14)
+_STEPS = st.lists(_one_of(0, 1, 2, 5), min_size=1, max_size=3).map(tuple)
+_EXTRAS: dict[Feature, tuple[str, st.SearchStrategy[Any]]] = {
+    "namespace": ("namespace", _one_of("other", "third")),
+    "delay": ("delay", _STEPS.map(lambda steps: dict.fromkeys(LINKS, steps))),
+    "fail": ("fail", _one_of(*({link: 0} for link in LINKS), {"pd": 1}, {"pd": 3})),
+}
+
+
+@st.composite
+def _configs(draw: st.DrawFn, family: str, features: frozenset[Feature]) -> dict[str, Any]:
+    """Everything but capacity, which follows from the requests. One in 16 has real sizes and upstream's thresholds."""
+    scale = draw(_one_of(*[1] * 30, 32, 64))
+    page = draw(_one_of(4, 2, 3, 5, 8)) * scale
+    config: dict[str, Any] = {"chunked_prefill_size": draw(_one_of(64, 32, 24, 16, 13, 7)) * scale}
+    if FAMILIES[family].recurrent:
+        config["linear_att_hash_page_size"] = page
+        config["linear_att_page_block_num"] = draw(_one_of(4, 2, 3, 4, 8, 8, 1, 64))
+        config["linear_att_cache_size"] = draw(_one_of(16, 4, 2, 1, 1, 0))
+        config |= draw(_one_of(*[{}] * 5, {"linear_att_ssm_data_type": "bfloat16"}))
+    else:
+        config["page_size"] = page
+    config["pd_kv_page_size"] = draw(_one_of(64, 32, 16, 11)) * scale
+    config |= draw(
+        _one_of({}, {}, {}, {"running_max_req_size": 3}, {"batch_max_tokens": config["chunked_prefill_size"]})
+    )
+    if "host" in features and (host_pages := draw(_one_of(0, 32, 32, 8, 4, 2))):
+        config["host_pages"] = host_pages
+        if scale == 1:
+            config["cpu_cache_min_load_tokens"] = draw(_one_of(1, 1, page + 1))
+            config["cpu_cache_min_prompt_tokens"] = draw(_one_of(0, 0, 4 * page))
+        if FAMILIES[family].recurrent:
+            config |= draw(_one_of(*[{}] * 7, {"disable_linear_att_small_page_cpu_cache": True}))
+        if "storage" in features and draw(st.booleans()):
+            config |= {"enable_disk_cache": True, "disk_cache_prompt_limit_length": draw(_one_of(0, 0, 4 * page))}
+    if "mtp" in features and (mtp_step := draw(_one_of(0, 0, 0, 0, 1, 2, 3))):
+        config["mtp_step"] = mtp_step
+    return config
+
+
+def _wishes(config: Config, features: frozenset[Feature]) -> st.SearchStrategy[Wish]:
+    upsets = ["abort", "abort", "device", "device", *(["pause"] * 2 * ("pause" in features))]
+    upsets += ["host"] * bool(config.host_pages) + [
+        "device host",
+        "device host",
+        "storage",
+        "damage",
+    ] * config.enable_disk_cache
+    any_upset = _one_of(*[None] * len(upsets), *upsets)
+    any_extra = _one_of(*[None] * 7, *(name for name in ("namespace", "delay", "delay", "fail") if name in features))
+
+    @st.composite
+    def wish(draw: st.DrawFn) -> Wish:
+        relation, parent = draw(_RELATIONS)
+        fork, total, max_new_tokens = draw(_LENGTHS), draw(_LENGTHS), draw(_OUTPUTS)
+        extras = {}
+        if extra := draw(any_extra):
+            key, values = _EXTRAS[extra]
+            extras[key] = draw(values)
+        if config.mtp_step:
+            extras["accept"] = draw(_STEPS)
+        wait, what = draw(_WAITS), draw(any_upset)
+        upset = (what, draw(_BITS if what == "damage" else _RECENT), draw(_WAITS)) if what else None
+        return Wish(relation, parent, fork, total, max_new_tokens, extras, wait, upset)
+
+    return wish()
+
+
+_RECENT = _one_of(0, 0, 0, 1, 2)
+_BITS = st.integers(0, 1 << 16)
+_OUTPUTS = _one_of(1, 2, 3, 4, 4, 5, 6, 8, 12)
+_RELATIONS = _one_of(
+    *(
+        (relation, parent)
+        for relation in ("repeat", "repeat", "new", "new", "prefix", "fork", "fork", "extend", "next turn")
+        for parent in (0, 0, 1, 2, 4)
+    )
+)
+
+
+class _Builder:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.steps: list[Step] = []
+        self.submits: dict[str, Submit] = {}
+        self.longest_prompt = max(96, 12 * config.page_tokens)
+
+    def add(self, wish: Wish) -> None:
+        self.submit(self._prompt(wish), wish.max_new_tokens, **wish.extras)
+        if wish.upset is None:
+            self._wait(wish.wait)
+            return
+        what, number, wait = wish.upset
+        if what in ("abort", "pause"):
+            self._wait(1 if wish.wait is None else wish.wait)  # a drain would leave nothing to upset
+            victim = self.recent(number).id
+            self.steps.append(Action(abort=victim) if what == "abort" else Action(pause=victim))
+        else:
+            self._wait(wish.wait)
+            tiers: list[Tier] = [tier for tier in get_args(Tier) if tier in what]
+            if what == "damage":
+                self.steps.append(Action(damage_storage=number))
+                tiers = ["device", "host"]
+            self.steps += [Action(evict=tier) for tier in tiers]
+        self._wait(wait)
+
+    def submit(self, prompt: tuple[Segment, ...], max_new_tokens: int, **extras: Any) -> None:
+        submit = Submit(id=f"r{len(self.submits)}", prompt=prompt, max_new_tokens=max_new_tokens, **extras)
+        self.submits[submit.id] = submit
+        self.steps.append(Action(submit=submit))
+
+    def recent(self, back: int) -> Submit:
+        return list(self.submits.values())[-1 - back % len(self.submits)]
+
+    def _wait(self, num_steps: int | None) -> None:
+        if num_steps:
+            self.steps.append(Action(step=num_steps))
+        elif num_steps is None and self.steps[-1] != "drain":
+            self.steps.append("drain")
+
+    def _prompt(self, wish: Wish) -> tuple[Segment, ...]:
+        stream, total = f"s{len(self.submits)}", self._tokens(wish.total, self.longest_prompt)
+        if wish.relation == "new" or not self.submits:
+            return ((stream, total),)
+        parent = self.recent(wish.parent)
+        length = prompt_length(parent, self.submits)
+        if wish.relation == "repeat":
+            return parent.prompt
+        if wish.relation in ("prefix", "fork"):
+            head = self._cut(parent.prompt, self._tokens(wish.fork, length))
+        else:
+            head = parent.prompt + (Verbatim(output=parent.id),) * (wish.relation == "next turn")
+        if wish.relation == "prefix":
+            return head
+        return (*head, (stream, max(1, total - sum(segment_length(segment, self.submits) for segment in head))))
+
+    def _tokens(self, length: Length, limit: int) -> int:
+        config = self.config
+        grids = {"page": config.page_tokens, "big page": config.big_page_tokens, "chunk": config.chunked_prefill_size}
+        grid = (grids | {"pd page": config.pd_kv_page_size, "none": 1})[length.grid]
+        grid = grid if grid <= limit else config.page_tokens
+        return max(1, round(limit * length.reach / REACHES / grid) * grid + length.offset)
+
+    def _cut(self, prompt: tuple[Segment, ...], num_tokens: int) -> tuple[Segment, ...]:
+        head: list[Segment] = []
+        for segment in prompt:
+            if num_tokens > 0:
+                head.append((segment[0], min(segment[1], num_tokens)) if isinstance(segment, tuple) else segment)
+            num_tokens -= segment_length(segment, self.submits)
+        return tuple(head)
+
+
+@st.composite
+def cases(
+    draw: st.DrawFn, family: str, features: frozenset[Feature] = FEATURES, overrides: dict[str, Any] | None = None
+) -> Case:
+    """Schedules that use only `features`. `overrides` fixes config keys."""
+    overrides = overrides or {}
+    values = draw(_configs(family, features)) | overrides
+    config = convert(values, FAMILIES[family])
+    builder = _Builder(config)
+    waves = st.lists(st.lists(_wishes(config, features), min_size=1, max_size=5), min_size=1, max_size=6)
+    for wish in chain.from_iterable(draw(waves)):
+        builder.add(wish)
+
+    # Damage to what is cached shows only when someone asks for it again.
+    earlier = list(builder.submits.values())
+    for back in draw(st.lists(st.integers(0, 7), max_size=4)):
+        again = earlier[-1 - back % len(earlier)]
+        builder.steps += ["drain"] * (builder.steps[-1] != "drain")
+        builder.submit(again.prompt, 4, namespace=again.namespace)
+
+    longest = max(prompt_length(submit, builder.submits) + submit.max_new_tokens for submit in builder.submits.values())
+    values["device_tokens"] = longest + longest * draw(_one_of(32, 8, 4, 2, 1, 0)) // 4
+    values |= draw(_one_of({}, {"max_req_total_len": longest}))
+    return Case(format=FORMAT, family=family, config=values | overrides, steps=tuple(builder.steps))

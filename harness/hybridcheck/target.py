@@ -1,0 +1,58 @@
+"""The target seam: what a cache under test supplies. The bundled engine uses it like any other."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from hybridcheck.case import Action, Case, Mode
+from hybridcheck.runner import Session, run_plan
+from hybridcheck.trace import Plan, Trace
+from hybridcheck_reference.config import ModelName
+
+Feature = Literal["host", "storage", "mtp", "pause", "namespace", "delay", "fail"]
+FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
+
+
+class Capabilities(Struct, frozen=True):
+    description: str  # what runs, and where; every report carries it
+    families: tuple[str, ...]
+    models: tuple[ModelName, ...]
+    modes: tuple[Mode, ...]
+    features: frozenset[Feature]
+
+    def lacks(self, case: Case) -> list[str]:
+        """What the case needs and the target cannot do."""
+        if case.family not in self.families:
+            return [f"family {case.family}"]
+        return sorted(_features_of(case) - self.features)
+
+
+class Target(ABC):
+    capabilities: Capabilities
+
+    @abstractmethod
+    def open(self, plan: Plan) -> AbstractContextManager[Session]:
+        """Empty caches with the plan's config, model and mode. Raises UsageError if they cannot be set up."""
+
+    def run(self, plan: Plan) -> Trace:
+        return run_plan(plan, self.open)
+
+    def close(self) -> None:
+        """Ends whatever the target keeps between runs."""
+        return
+
+
+def _features_of(case: Case) -> set[Feature]:
+    config, submits = case.settings(), case.submits().values()
+    used: dict[Feature, object] = {
+        "host": config.host_pages,
+        "storage": config.enable_disk_cache,
+        "mtp": config.mtp_step,
+        "pause": any(isinstance(step, Action) and step.pause for step in case.steps),
+        "namespace": any(submit.namespace for submit in submits),
+        "delay": any(submit.delay for submit in submits),
+        "fail": any(submit.fail for submit in submits),
+    }
+    return {feature for feature, is_used in used.items() if is_used}

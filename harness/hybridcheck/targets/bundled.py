@@ -1,0 +1,88 @@
+"""The bundled engine as a target."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+
+from hybridcheck.errors import UsageError
+from hybridcheck.runner import Session
+from hybridcheck.target import FEATURES, Capabilities, Target
+from hybridcheck.trace import Plan
+from hybridcheck_engine.pd.master import Master
+from hybridcheck_engine.pd.processes import DistributedMaster, ProcessPair
+from hybridcheck_engine.pd.workers import DecodeWorker, PrefillWorker
+from hybridcheck_engine.stack import Options
+from hybridcheck_engine.worker import Worker
+from hybridcheck_kernels import Backend
+from hybridcheck_reference.config import FAMILIES
+from hybridcheck_reference.events import Damaged, Event, Role
+
+OPS_NAMES = {"torch": "PyTorch ops", "triton": "Triton kernels", "interpreted": "interpreted Triton"}
+
+
+class BundledSession:
+    """The engine's own calls, and the one step that is done to an engine rather than by it."""
+
+    def __init__(self, engine: Worker | Master, storage_folder: Path | None, storage_role: Role) -> None:
+        self.engine, self.storage_folder, self._storage_role = engine, storage_folder, storage_role
+        self.submit, self.abort, self.pause, self.evict = engine.submit, engine.abort, engine.pause, engine.evict
+        self.step, self.is_idle, self.audit = engine.step, engine.is_idle, engine.audit
+        self._events: list[Event] = []
+        self._damaged: dict[Path, bytearray] = {}
+
+    def damage_storage(self, bit: int) -> None:
+        for path in self.storage_folder.iterdir() if self.storage_folder else ():
+            content = bytearray(path.read_bytes())
+            if content != self._damaged.get(path):  # a second flip could mend the file
+                content[bit // 8 % len(content)] ^= 1 << bit % 8
+                path.write_bytes(content)
+                self._damaged[path] = content
+        self._events.append(Damaged(self._storage_role))
+
+    def take_events(self) -> list[Event]:
+        taken, self._events = self._events, []
+        return taken + self.engine.take_events()
+
+
+class Bundled(Target):
+    def __init__(self, device: str = "cpu", ops: Backend | None = None, pd_processes: bool = False) -> None:
+        if device not in ("cpu", "cuda"):
+            raise UsageError(f"--device {device} is not supported; use cpu or cuda")
+        if device == "cuda" and not torch.cuda.is_available():
+            raise UsageError(
+                "--device cuda needs a GPU and a CUDA build of torch, and torch finds none; use --device cpu"
+            )
+        self.device, self.pd_processes = device, pd_processes
+        self.ops: Backend = ops or ("triton" if device == "cuda" else "torch")
+        if self.ops == "triton" and device == "cpu":
+            raise UsageError("compiled Triton needs --device cuda; on a CPU use --ops interpreted")
+        where = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+        description = f"bundled engine, {OPS_NAMES[self.ops]} on {where}" + ", PD in two processes" * pd_processes
+        self.capabilities = Capabilities(description, tuple(FAMILIES), ("witness", "real"), ("normal", "pd"), FEATURES)
+        self._pair: ProcessPair | None = None
+
+    @contextmanager
+    def open(self, plan: Plan) -> Iterator[Session]:
+        with (
+            tempfile.TemporaryDirectory(prefix="hybridcheck-")
+            if plan.config.enable_disk_cache
+            else nullcontext() as name
+        ):
+            folder = Path(name) if name else None
+            options = Options(plan.config, plan.model, self.device, self.ops, folder)
+            engine = Worker(options) if plan.mode == "normal" else self._master(options)
+            yield BundledSession(engine, folder, plan.prefill_role)
+
+    def close(self) -> None:
+        if self._pair:
+            self._pair.close()
+
+    def _master(self, options: Options) -> Master:
+        if not self.pd_processes:
+            return Master(PrefillWorker(options), DecodeWorker(options))
+        if not self._pair or not self._pair.is_open:
+            self._pair = ProcessPair(self.device)
+        return DistributedMaster(self._pair, options)
