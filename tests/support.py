@@ -5,8 +5,8 @@ import torch
 
 from hybridcheck.case import Case
 from hybridcheck.case_files import load_cases, validate
+from hybridcheck.checker import Checker
 from hybridcheck.oracle import Oracle
-from hybridcheck.results import check_case
 from hybridcheck.run import Run
 from hybridcheck.targets.bundled import Bundled
 from hybridcheck.trace import Plan
@@ -41,7 +41,7 @@ def bundled_case(name):
 
 
 def check(case, model="witness", mode="normal", target=None):
-    [result] = check_case(case, target or Bundled(), model, (mode,))
+    [result] = Checker(target or Bundled()).check(case, model, (mode,))
     return result
 
 

@@ -51,6 +51,10 @@ def changing_tokens(original, *arguments):
     return output._replace(tokens=[token ^ 1 for token in output.tokens])
 
 
+def changing_first_token(original, worker):
+    return [dataclasses.replace(page, first_token=page.first_token and 1) for page in original(worker)]
+
+
 def losing_conv(original, live, sequence, *arguments):
     original(live, sequence, *arguments)
     live.read(sequence)[0].zero_()
@@ -111,6 +115,7 @@ def not_waiting(original, tiers, sequence):
 
 FAULTS = {
     "token.reference": (REPEAT, Stack, "forward", changing_tokens),
+    "token.first-token-handoff": (REPEAT, PrefillWorker, "take_pages", changing_first_token),
     "token.count": (REPEAT, Sequence, "append", stopping_early),
     "state.resumed.kv": (REPEAT, FullKV, "duplicate", skip),
     "state.resumed.conv": (REPEAT, LinearState, "restore", losing_conv),
@@ -129,8 +134,8 @@ FAULTS = {
     "hit.resumable.device": (REPEAT, Recurrent, "publish", skip),
     "hit.chunk": (REPEAT, Recurrent, "cut", lambda original, kind, sequence, end: end),
     "hit.checkpoint": (REPEAT, Recurrent, "_find_small_slot", skip),
-    "hit.over-reported.device": (REPEAT, Worker, "take_events", altering(Finished, hits=Hits(36))),
-    "hit.under-reported.host": (FROM_HOST, Worker, "take_events", altering(Finished, hits=Hits())),
+    "hit.reported.device.too-high": (REPEAT, Worker, "take_events", altering(Finished, hits=Hits(36))),
+    "hit.reported.host.too-low": (FROM_HOST, Worker, "take_events", altering(Finished, hits=Hits())),
     "hit.split": (FROM_DISK, Worker, "take_events", altering(Finished, hits=Hits(host=36))),
     "hit.prefetch-verdict": (DAMAGED, FileStore, "load", loading_unchecked),
     "hit.backup-verdict": (FROM_DISK, FileStore, "dump", fail),
@@ -143,7 +148,7 @@ FAULTS = {
     "accounting.count.references-to-node": (REPEAT, PageTree, "let_go", skip),
     "accounting.count.references-to-host-page": (FROM_HOST, HostPool, "unpin", skip),
     "accounting.handoff": (REPEAT, PrefillWorker, "take_pages", sending_twice),
-    "crash.OSError.test_checks.py:fail": (REPEAT, Coordinator, "release", fail),
+    "crash.OSError.test_checks.py:fail.95c2": (REPEAT, Coordinator, "release", fail),
     "crash.ended.error": (REPEAT, Sequence, "append", giving_up),
     "hang.no-progress": (REPEAT, Worker, "step", pausing_for_ever),
     "hang.lost": (REPEAT, Worker, "submit", skip),

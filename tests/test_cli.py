@@ -55,7 +55,7 @@ def test_a_failure_leads_with_the_token_and_gives_the_state_and_a_replay(cli, mo
     assert status == 1
     assert output.startswith("FAIL my case (witness, normal): request b diverges at output token 0 (position 39)\n")
     assert "First wrong state, step 4: request b resumed at 36 from wrong kv for position 32, layer 0" in output
-    assert "verify 'my case.yaml' --model witness --mode normal --set linear_att_cache_size=2\n" in output
+    assert "verify --set linear_att_cache_size=2 'my case.yaml' --model witness --mode normal\n" in output
 
 
 def test_a_required_path_that_never_ran_is_inconclusive(cli):

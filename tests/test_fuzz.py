@@ -59,7 +59,7 @@ def test_each_of_two_faults_is_reported_once_shrunk_saved_and_replayed_first(cli
     assert status == 1
     assert len(files) == len(report()["findings"])
     assert report()["stats"]["schedules"] == 150
-    for signature in ("accounting.leak.big-checkpoints", "hit.under-reported.host"):
+    for signature in ("accounting.leak.big-checkpoints", "hit.reported.host.too-low"):
         [saved] = load_cases([Path(files[signature])])
         assert len(saved.case.steps) <= 5
         assert f"Replay: hybridcheck verify {saved.path} " in output

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hybridcheck_engine.memory import SlotAllocator
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_reference.config import FREED
+from hybridcheck_reference.config import FREED, UNWRITTEN
 from hybridcheck_reference.events import Entry, Pool, Tally
 
 
@@ -48,6 +48,7 @@ class HostPool:
                         break
                     self._drop(next(iter(self._unpinned)))
                 self.pages[key] = HostPage(key, self.allocator.allocate_one(), start, end, sequence.id)
+                self.records[self.pages[key].slot].fill_(UNWRITTEN)  # or a tail's padding would depend on its slot
             page = self.pages[key]
             page.num_pins += 1
             self._unpinned.pop(page, None)

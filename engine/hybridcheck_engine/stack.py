@@ -29,6 +29,7 @@ class Options:
     device: str = "cpu"
     backend: Backend = "torch"
     storage_folder: Path | None = None
+    with_pages: bool = False
 
 
 class Stack:

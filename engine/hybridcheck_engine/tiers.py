@@ -5,31 +5,25 @@ from itertools import chain, pairwise, takewhile
 
 from torch import Tensor
 
-from hybridcheck_engine.coordinator import Coordinator
 from hybridcheck_engine.host_pool import HostPage, HostPool
 from hybridcheck_engine.kinds.base import StateKind
-from hybridcheck_engine.memory import Hardware
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.store import Store
+from hybridcheck_engine.stack import Options, Stack
+from hybridcheck_engine.store import FileStore, Store
 from hybridcheck_engine.transfers import Transfers
-from hybridcheck_reference.events import Hits, Link, Tally
+from hybridcheck_reference.events import Arrived, Event, Hits, Link, Moved, Role, Stored, Tally, Tier
 
 
 class Tiers:
     """A host record is each kind's page in turn, padded to 16 bytes. Storage keeps the same bytes and key."""
 
-    def __init__(
-        self,
-        cache: Coordinator,
-        num_pages: int,
-        hardware: Hardware,
-        store: Store | None,
-        on_moved: Callable[[Sequence, Link, bool], None],
-    ) -> None:
-        self.cache, self.config, self.store, self._on_moved = cache, cache.config, store, on_moved
-        self._part_words = [kind.page_words(self.config.big_page_tokens) for kind in cache.kinds]
+    def __init__(self, stack: Stack, options: Options, role: Role, emit: Callable[[Event], None]) -> None:
+        self.cache, self.config, self.role, self._emit = stack.cache, options.config, role, emit
+        self.store: Store | None = FileStore(options.storage_folder) if options.storage_folder else None
+        self._with_pages = options.with_pages
+        self._part_words = [kind.page_words(self.config.big_page_tokens) for kind in self.cache.kinds]
         self._part_words.append(-sum(self._part_words) % 4)
-        self.pool = HostPool(hardware.host_words(num_pages, sum(self._part_words)))
+        self.pool = HostPool(stack.hardware.host_words(self.config.host_pages, sum(self._part_words)))
         self.transfers = Transfers()
         self._found: dict[Sequence, list[HostPage]] = {}  # pinned from arrival to admission
         self._fetched: dict[Sequence, list[HostPage]] = {}  # likewise, and following those
@@ -40,6 +34,7 @@ class Tiers:
         spans = self._spans(sequence)
         on_host = list(takewhile(lambda span: self.pool.is_ready(sequence.keys[span[1]]), spans))
         self._found[sequence] = self.pool.pin(sequence, on_host)
+        self._emit(Arrived(self.role, sequence.id, on_host[-1][1] if on_host else 0))
         if store := self.store:
             stored = takewhile(lambda span: store.lookup(sequence.keys[span[1]]), spans[len(on_host) :])
             self._prefetch(sequence, store, self.pool.pin(sequence, stored))
@@ -75,6 +70,7 @@ class Tiers:
             if not page.ready:
                 for kind, part in self._parts(page):
                     kind.pack(sequence, page.start, page.end, part)
+                self._show(sequence, "host", page)
 
         def finish(ok: bool) -> None:
             if ok and self.store and spans[-1][1] >= self.config.disk_cache_prompt_limit_length:
@@ -92,6 +88,7 @@ class Tiers:
         def write(page: HostPage) -> None:
             if not store.lookup(page.key):
                 store.dump(page.key, self._bytes(page))
+                self._show(sequence, "storage", page)
 
         self._move(sequence, "backup", pages, write, lambda ok: self.pool.unpin(pages))
 
@@ -133,10 +130,14 @@ class Tiers:
                 page.ready |= ok
             sequence.num_in_flight -= waits
             del self._moving[sequence, link]
-            self._on_moved(sequence, link, ok)
+            self._emit(Moved(self.role, sequence.id, link, ok))
             finish(ok)
 
         self.transfers.start(sequence.request, link, end)
+
+    def _show(self, sequence: Sequence, tier: Tier, page: HostPage) -> None:
+        if self._with_pages:
+            self._emit(Stored(self.role, sequence.id, tier, page.end, bytes(self._bytes(page))))
 
     def _spans(self, sequence: Sequence) -> list[tuple[int, int]]:
         end = sequence.num_cacheable_tokens

@@ -7,10 +7,9 @@ from hybridcheck_engine import drafts
 from hybridcheck_engine.memory import snapshot
 from hybridcheck_engine.sequence import Sequence, Stage
 from hybridcheck_engine.stack import Options, Stack
-from hybridcheck_engine.store import FileStore
 from hybridcheck_engine.tiers import Tiers
 from hybridcheck_reference import events
-from hybridcheck_reference.events import Chunk, Event, Hits, Link, Request, Role, Tier
+from hybridcheck_reference.events import Chunk, Event, Hits, Request, Role, Tier
 
 # One pause often frees enough for the others, so pausing everyone who does not fit would be wasteful.
 MAX_PAUSES_PER_STEP = 2
@@ -25,15 +24,13 @@ class Worker:
         self.config = options.config
         self.stack = Stack(options, self._big_page_tokens())
         self.cache = self.stack.cache
-        store = FileStore(options.storage_folder) if options.storage_folder else None
-        self.tiers = Tiers(self.cache, self.config.host_pages, self.stack.hardware, store, self._on_moved)
         self.sequences: dict[str, Sequence] = {}  # in order of arrival
         self._events: list[Event] = []
+        self.tiers = Tiers(self.stack, options, self.role, self._events.append)
 
     def submit(self, request: Request) -> None:
         sequence = self.sequences[request.id] = Sequence(request, self.config, self.stack.identity)
         self.tiers.look_up(sequence)
-        self._events.append(events.Arrived(self.role, request.id))
 
     def abort(self, request_id: str) -> None:
         if sequence := self.sequences.get(request_id):
@@ -76,7 +73,8 @@ class Worker:
         self._events.append(events.Audit(self.role, pools, tallies, self.cache.entries() + self.tiers.pool.entries()))
 
     def take_events(self) -> list[Event]:
-        taken, self._events = self._events, []
+        taken = self._events.copy()
+        self._events.clear()
         return taken
 
     def _release(self) -> None:
@@ -202,6 +200,3 @@ class Worker:
 
     def _in_stage(self, stage: Stage) -> list[Sequence]:
         return [sequence for sequence in self.sequences.values() if sequence.stage is stage and not sequence.reason]
-
-    def _on_moved(self, sequence: Sequence, link: Link, ok: bool) -> None:
-        self._events.append(events.Moved(self.role, sequence.id, link, ok))

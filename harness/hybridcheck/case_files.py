@@ -23,6 +23,7 @@ class CaseFile:
     path: Path
     case: Case
     line: int | None = None
+    has_golden: bool = True  # if it is in a folder that has goldens
 
     @property
     def name(self) -> str:
@@ -35,9 +36,12 @@ def bundled_cases() -> Path:
     return package / "bundled/cases" if (package / "bundled").is_dir() else package.parents[1] / "cases"
 
 
+def is_case_file(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and path.is_file()
+
+
 def files_in(folder: Path) -> list[Path]:
-    found = (path for path in folder.rglob("*") if path.suffix.lower() in SUFFIXES and path.is_file())
-    return sorted(path for path in found if not path.name.startswith("."))
+    return sorted(filter(is_case_file, folder.rglob("*")))
 
 
 def load_cases(paths: Iterable[Path], overrides: Mapping[str, Any] = {}) -> list[CaseFile]:

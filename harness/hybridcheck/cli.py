@@ -6,7 +6,7 @@ import secrets
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -17,12 +17,12 @@ from typer import Argument, Option
 from hybridcheck.errors import UsageError
 
 if TYPE_CHECKING:
+    from hybridcheck.fuzz import Search
     from hybridcheck.results import Report
-    from hybridcheck.target import Target
-    from hybridcheck.verify import Selection
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 DEFAULT_SCHEDULES = 300
+FAILURES = Path(".hybridcheck/failures")
 
 app = typer.Typer(
     help="Check an LLM server's hybrid-attention cache: tokens, state, hits and slot accounting.",
@@ -35,7 +35,9 @@ app = typer.Typer(
 Paths = Annotated[
     list[Path] | None, Argument(help="Case files or folders. Default: the bundled cases.", show_default=False)
 ]
-TargetName = Annotated[str, Option("--target", help="The cache under test: bundled.")]
+TARGETS = "bundled, lightllm:PATH or module:factory"
+TargetName = Annotated[str, Option("--target", help=f"The cache under test: {TARGETS}.")]
+Python = Annotated[str | None, Option(help="The interpreter for a target's own code. Default: this one.")]
 Model = Annotated[
     Literal["witness", "real"] | None, Option(help="Default: all that the target has; fuzz takes the witness.")
 ]
@@ -44,7 +46,13 @@ Device = Annotated[str, Option(help="cpu or cuda.")]
 Ops = Annotated[Literal["torch", "triton", "interpreted"] | None, Option(help="Default: torch on cpu, triton on cuda.")]
 PdProcesses = Annotated[bool, Option("--pd-processes", help="Run PD as two processes, over torch.distributed.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config key. Repeatable.")]
+KnownFile = Annotated[Path | None, Option("--known", help="A file of accepted findings, which then fail nothing.")]
 JsonFile = Annotated[Path | None, Option("--json", help="Also write the report to this file.")]
+Families = Annotated[list[str] | None, Option("--family", help="Repeatable. Default: all that the target has.")]
+Seed = Annotated[int | None, Option(help="Default: a fresh one.")]
+Schedules = Annotated[int | None, Option(min=1, help=f"For each family. Default: {DEFAULT_SCHEDULES}.")]
+Budget = Annotated[str | None, Option(help="Search for this long instead, such as 60s, 5m or 2h.")]
+Failures = Annotated[Path, Option(help="Shrunk cases go here, and replay first.")]
 
 
 class GoldenAction(StrEnum):
@@ -56,48 +64,65 @@ class GoldenAction(StrEnum):
 def verify(
     paths: Paths = None,
     target: TargetName = "bundled",
+    python: Python = None,
     model: Model = None,
     mode: Mode = None,
     device: Device = "cpu",
     ops: Ops = None,
     pd_processes: PdProcesses = False,
     settings: Settings = None,
+    known: KnownFile = None,
     json_file: JsonFile = None,
 ) -> None:
     """Run cases against the reference and their goldens."""
-    from hybridcheck.verify import verify
-
-    _run(lambda cache, selection: verify(cache, paths or [], selection), **locals())
+    _run([target], paths or [], None, locals())
 
 
 @app.command()
 def fuzz(
-    family: Annotated[list[str] | None, Option(help="Repeatable. Default: all that the target has.")] = None,
-    seed: Annotated[int | None, Option(help="Default: a fresh one.")] = None,
-    schedules: Annotated[int | None, Option(min=1, help=f"For each family. Default: {DEFAULT_SCHEDULES}.")] = None,
-    budget: Annotated[str | None, Option(help="Search for this long instead, such as 60s, 5m or 2h.")] = None,
-    failures: Annotated[Path, Option(help="Shrunk cases go here, and replay first.")] = Path(".hybridcheck/failures"),
+    families: Families = None,
+    seed: Seed = None,
+    schedules: Schedules = None,
+    budget: Budget = None,
+    failures: Failures = FAILURES,
     target: TargetName = "bundled",
+    python: Python = None,
     model: Model = None,
     mode: Mode = None,
     device: Device = "cpu",
     ops: Ops = None,
     pd_processes: PdProcesses = False,
     settings: Settings = None,
+    known: KnownFile = None,
     json_file: JsonFile = None,
 ) -> None:
     """Generate schedules; shrink and save those that fail."""
-    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", ".hybridcheck/hypothesis")
-    from hybridcheck.fuzz import Search, fuzz
+    _run([target], None, _search(locals()), locals())
 
-    search = Search(
-        secrets.randbelow(1_000_000) if seed is None else seed,
-        tuple(family or ()),
-        schedules or (None if budget else DEFAULT_SCHEDULES),
-        _seconds(budget) if budget else None,
-        failures,
-    )
-    _run(lambda cache, selection: fuzz(cache, search, selection), **locals())
+
+@app.command()
+def compare(
+    a: Annotated[str, Argument(help=f"The baseline: {TARGETS}.")],
+    b: Annotated[str, Argument(help="The target that should behave just as it does.")],
+    paths: Annotated[list[Path] | None, Argument(help="Default: the bundled cases, then a search.")] = None,
+    families: Families = None,
+    seed: Seed = None,
+    schedules: Schedules = None,
+    budget: Budget = None,
+    failures: Failures = FAILURES,
+    python: Python = None,
+    model: Model = None,
+    mode: Mode = None,
+    device: Device = "cpu",
+    ops: Ops = None,
+    pd_processes: PdProcesses = False,
+    settings: Settings = None,
+    known: KnownFile = None,
+    json_file: JsonFile = None,
+) -> None:
+    """Run the same cases and generated schedules on two targets. Any difference is a finding."""
+    searches = not paths or schedules or budget
+    _run([a, b], paths or [], _search(locals()) if searches else None, locals())
 
 
 @app.command()
@@ -130,29 +155,61 @@ def main() -> None:
         sys.exit(2)
 
 
-def _run(command: Callable[["Target", "Selection"], "Report"], **options: Any) -> None:
+def _search(options: dict[str, Any]) -> "Search":
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", ".hybridcheck/hypothesis")
+    from hybridcheck.fuzz import Search
+
+    return Search(
+        secrets.randbelow(1_000_000) if options["seed"] is None else options["seed"],
+        tuple(options["families"] or ()),
+        options["schedules"] or (None if options["budget"] else DEFAULT_SCHEDULES),
+        _seconds(options["budget"]) if options["budget"] else None,
+        options["failures"],
+    )
+
+
+def _run(names: list[str], paths: list[Path] | None, search: "Search | None", options: dict[str, Any]) -> None:
+    """Runs the cases if `paths` is a list, and then the search if there is one, on one target or on two."""
+    from hybridcheck.checker import Checker
+    from hybridcheck.comparison import Comparison
+    from hybridcheck.fuzz import fuzz
+    from hybridcheck.known import load_known
+    from hybridcheck.results import Report
+    from hybridcheck.targets import open_target
+    from hybridcheck.verify import Selection, verify
+
+    overrides = dict(map(_setting, options["settings"] or ()))
+    known = load_known(options["known"]) if options["known"] else []
+    how = {name: options[name] for name in ("python", "device", "ops", "pd_processes")}
+    with ExitStack() as stack, _progress() as show:
+        first, *others = (stack.enter_context(closing(open_target(name, **how))) for name in names)
+        checker = Comparison(first, *others) if others else Checker(first)
+        selection = Selection(options["model"], options["mode"], overrides, show)
+        report = Report(checker.capabilities, known)
+        if paths is not None:
+            verify(checker, paths, selection, report)
+        if search:
+            fuzz(checker, search, selection, report)
+    _finish(report, _replay(names, options), options["json_file"])
+
+
+def _finish(report: "Report", replay: list[str], json_file: Path | None) -> None:
     from hybridcheck.documents import write_atomically
     from hybridcheck.reports.json_report import render_json
     from hybridcheck.reports.terminal import render_text
-    from hybridcheck.targets.bundled import Bundled
-    from hybridcheck.verify import Selection
 
-    if options["target"] != "bundled":
-        raise UsageError(f"--target {options['target']} is not known; use bundled")
-    overrides = dict(map(_setting, options["settings"] or ()))
-    with closing(Bundled(options["device"], options["ops"], options["pd_processes"])) as target, _progress() as show:
-        report = command(target, Selection(options["model"], options["mode"], overrides, show))
-    typer.echo(render_text(report, _replay_options(options)))
-    if options["json_file"]:
-        write_atomically(options["json_file"], render_json(report))
+    typer.echo(render_text(report, replay))
+    if json_file:
+        write_atomically(json_file, render_json(report))
     raise typer.Exit(EXIT_STATUS[report.verdict])
 
 
-def _replay_options(options: dict[str, Any]) -> list[str]:
-    words = [word for setting in options["settings"] or () for word in ("--set", setting)]
-    for name, default in (("target", "bundled"), ("device", "cpu"), ("ops", None)):
-        if options[name] != default:
-            words += [f"--{name}", options[name]]
+def _replay(names: list[str], options: dict[str, Any]) -> list[str]:
+    words = ["compare", *names] if len(names) > 1 else ["verify"]
+    for name, default in (("target", "bundled"), ("python", None), ("device", "cpu"), ("ops", None), ("known", None)):
+        if options.get(name, default) != default:
+            words += [f"--{name}", str(options[name])]
+    words += [word for setting in options["settings"] or () for word in ("--set", setting)]
     return words + ["--pd-processes"] * options["pd_processes"]
 
 

@@ -73,6 +73,18 @@ def read_documents(path: Path) -> list[Document]:
     return [_parse_json(path, text, None) if path.suffix.lower() == ".json" else _parse_yaml(path, text)]
 
 
+def load_file(path: Path, kind: type[T], newest_format: int) -> T:
+    """A file that holds one versioned document."""
+    documents = read_documents(path)
+    if len(documents) != 1:
+        raise UsageError(f"{path}: there are {len(documents)} documents here; keep exactly one")
+    try:
+        check_format(documents[0].data, newest_format)
+        return convert(documents[0].data, kind)
+    except Invalid as invalid:
+        raise documents[0].error(invalid) from None
+
+
 def check_format(data: Any, newest: int) -> None:
     """Comes before any other check, since a newer format may have other keys."""
     version = data.get("format") if isinstance(data, dict) else None

@@ -14,17 +14,18 @@ from msgspec.structs import replace
 
 from hybridcheck.case import Case, Mode
 from hybridcheck.case_files import files_in, format_case, load_cases, validate
+from hybridcheck.checker import Checker
 from hybridcheck.documents import Invalid, write_atomically
 from hybridcheck.errors import UsageError, suggest
 from hybridcheck.paths import REQUIRED, possible_paths
-from hybridcheck.results import Report, Result, check_case
+from hybridcheck.results import Report, Result
 from hybridcheck.shrink import shrink
 from hybridcheck.strategies import cases
-from hybridcheck.target import Target
 from hybridcheck.verify import Selection
 
-# Hypothesis brings the sizes down quickly and then polishes for minutes, so it gets this many runs for each finding.
+# Hypothesis brings the sizes down quickly and then polishes for minutes, so it gets only this for each finding.
 SHRINK_RUNS = 150
+SHRINK_SECONDS = 8
 # Hypothesis remembers every example of a search, so a long one is made of several.
 SCHEDULES_PER_SEARCH = 1000
 
@@ -42,45 +43,43 @@ class _Leave(BaseException):
     """Gets out of Hypothesis, which would take an ordinary exception for a failing example."""
 
 
-def fuzz(target: Target, search: Search, selection: Selection) -> Report:
-    supported = target.capabilities.families
+def fuzz(checker: Checker, search: Search, selection: Selection, report: Report) -> None:
+    supported = checker.capabilities.families
     for family in search.families:
         if family not in supported:
             raise UsageError(f"this target does not support --family {family}; {suggest(family, supported)}")
     families = search.families or supported
-    fuzzer = Fuzzer(target, search, selection)
-    report = fuzzer.report
-    report.possible_paths = possible_paths(target.capabilities, list(families), "pd" in fuzzer.modes)
+    fuzzer = Fuzzer(checker, search, selection, report)
+    report.seed, started = search.seed, report.seconds
     try:
         fuzzer.replay_saved(families)
         for index, family in enumerate(families, 1):
-            fuzzer.explore(family, search.budget_seconds and search.budget_seconds * index / len(families))
+            report.possible_paths.update(possible_paths(checker.capabilities, family, fuzzer.modes))
+            fuzzer.explore(family, search.budget_seconds and started + search.budget_seconds * index / len(families))
     except KeyboardInterrupt:
         report.doubts.append("the search was interrupted")
-    if missed := [path for path in REQUIRED if path in report.possible_paths and not report.paths[path]]:
+    if missed := [path for path in REQUIRED if report.path_counts.get(path) == 0]:
         report.doubts.append(f"the search never reached {', '.join(missed)}; give it more schedules")
-    return report
 
 
 class Fuzzer:
-    def __init__(self, target: Target, search: Search, selection: Selection) -> None:
-        self.target, self.search, self.selection = target, search, selection
-        self.model = selection.models(target)[0]
-        self.modes = selection.modes(target)
-        self.report = Report(target.capabilities.description, seed=search.seed)
-        self._seen: set[str] = set()
+    def __init__(self, checker: Checker, search: Search, selection: Selection, report: Report) -> None:
+        self.checker, self.search, self.selection, self.report = checker, search, selection, report
+        self.model = selection.models(checker)[0]
+        self.modes = selection.modes(checker)
+        self._seen = {finding.signature for result in report.results for finding in result.findings}
         self._random = Random(search.seed)
 
     def replay_saved(self, families: tuple[str, ...]) -> None:
         for file in load_cases(files_in(self.search.failures)):
-            if file.case.family in families and not self.target.capabilities.lacks(file.case):
-                for result in check_case(file.case, self.target, self.model, self.modes):
+            if file.case.family in families and not self.checker.capabilities.lacks(file.case):
+                for result in self.checker.check(file.case, self.model, self.modes):
                     self.report.count(result)
                     self._keep(result, file.path)
 
     def explore(self, family: str, deadline_seconds: float | None) -> None:
         overrides = dict(self.selection.overrides)
-        strategy = cases(family, self.target.capabilities.features, overrides)
+        strategy = cases(family, self.checker.capabilities.features, overrides)
         wanted = self.search.num_schedules
         first = self.report.num_schedules
 
@@ -98,11 +97,12 @@ class Fuzzer:
         """Runs until the first new finding, which Hypothesis then shrinks."""
         failures: list[Result] = []  # all with one signature; the first is as it was found
         signature = ""
-        runs_left = SHRINK_RUNS
+        runs_left, found_at = SHRINK_RUNS, 0.0
 
         def fails(case: Case) -> bool:
-            nonlocal signature, runs_left
-            if runs_left == 0 if failures else is_over():
+            nonlocal signature, runs_left, found_at
+            is_shrunk = not runs_left or self.report.seconds > found_at + SHRINK_SECONDS
+            if is_shrunk if failures else is_over():
                 raise _Leave
             try:
                 if failures:
@@ -110,6 +110,7 @@ class Fuzzer:
                     result = self._reproduce(case, failures[0].mode, signature)
                 elif result := self._try(case):
                     signature = next(new.signature for new in result.findings if new.signature not in self._seen)
+                    found_at = self.report.seconds
             except Exception as error:
                 raise _Leave from error
             if result:
@@ -138,14 +139,15 @@ class Fuzzer:
         validate(case)
         self.report.num_schedules += 1
         self.selection.on_progress(f"{self.report.num_schedules} schedules, {len(self.report.results)} failures")
-        for result in check_case(case, self.target, self.model, self.modes):
+        for result in self.checker.check(case, self.model, self.modes):
             self.report.count(result)
             if any(finding.signature not in self._seen for finding in result.findings):
                 return result
         return None
 
     def _reproduce(self, case: Case, mode: Mode, signature: str) -> Result | None:
-        [result] = check_case(case, self.target, self.model, (mode,))
+        [result] = self.checker.check(case, self.model, (mode,))
+        result.excuse(self.report.known)
         return result if any(finding.signature == signature for finding in result.findings) else None
 
     def _save(self, failures: list[Result], signature: str) -> None:

@@ -15,7 +15,7 @@ from msgspec import Struct
 from hybridcheck.case import Case
 from hybridcheck.case_files import CaseFile, files_in
 from hybridcheck.checks.tokens import side_by_side
-from hybridcheck.documents import Invalid, check_format, convert, read_documents
+from hybridcheck.documents import load_file
 from hybridcheck.errors import UsageError
 from hybridcheck.findings import Finding
 from hybridcheck.oracle import Oracle, reference_model
@@ -52,14 +52,7 @@ def recording_name(file: CaseFile, model: ModelName) -> str:
 
 
 def read_golden(path: Path) -> Golden:
-    if not path.exists():
-        return Golden(FORMAT, {})
-    [document] = read_documents(path)
-    try:
-        check_format(document.data, FORMAT)
-        return convert(document.data, Golden)
-    except Invalid as invalid:
-        raise document.error(invalid) from None
+    return load_file(path, Golden, FORMAT) if path.exists() else Golden(FORMAT, {})
 
 
 def format_golden(golden: Golden) -> str:
@@ -92,7 +85,7 @@ def record(file: CaseFile, model: ModelName, guesses: dict[str, list[int]]) -> R
 
 
 def check_golden(file: CaseFile, result: Result) -> Iterator[Finding]:
-    if not (path := golden_path(file.path)):
+    if not (file.has_golden and (path := golden_path(file.path))):
         return
     recording = read_golden(path).recordings.get(recording_name(file, result.model))
     fix = ("Review the case, then run `hybridcheck golden record` on it.",)

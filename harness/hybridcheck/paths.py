@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from hybridcheck.case import Mode
 from hybridcheck.run import Run
 from hybridcheck.target import Capabilities
 from hybridcheck_reference.config import FAMILIES
@@ -11,20 +12,20 @@ from hybridcheck_reference.events import Finished, Moved, Paused, Ran
 PATHS: dict[str, set[str]] = {
     "cold": set(),
     "device hit": set(),
-    "big-page hit": {"recurrent"},
-    "small-page hit": {"recurrent"},
+    "big-page hit": {"recurrent", "policy"},
+    "small-page hit": {"recurrent", "policy"},
     "host restore": {"host"},
     "disk restore": {"storage"},
     "concurrency": set(),
     "pause": set(),
     "abort": set(),
     "draft rejection": {"mtp"},
-    "device eviction": set(),
-    "host eviction": {"host"},
-    "slot steal": {"recurrent"},
-    "tail fallback": {"recurrent"},
+    "device eviction": {"policy"},
+    "host eviction": {"host", "policy"},
+    "slot steal": {"recurrent", "policy"},
+    "tail fallback": {"recurrent", "policy"},
     "damaged file": {"storage"},
-    "failed transfer": {"fail"},
+    "failed transfer": {"lost-page"},
     "reordered pages": {"pd", "delay"},
     "decode-side hit": {"pd"},
 }
@@ -32,8 +33,9 @@ PATHS: dict[str, set[str]] = {
 REQUIRED = list(PATHS)[: list(PATHS).index("draft rejection") + 1]
 
 
-def possible_paths(capabilities: Capabilities, families: list[str], has_pd: bool) -> list[str]:
-    have = {*capabilities.features, *(["pd"] * has_pd), *("recurrent" for name in families if FAMILIES[name].recurrent)}
+def possible_paths(capabilities: Capabilities, family: str, modes: tuple[Mode, ...]) -> list[str]:
+    traits = {"pd": "pd" in modes, "recurrent": FAMILIES[family].recurrent, "policy": capabilities.follows_policy}
+    have = {*capabilities.features, *(trait for trait, holds in traits.items() if holds)}
     return [path for path, needs in PATHS.items() if needs <= have]
 
 

@@ -7,10 +7,10 @@ import msgspec
 from deepdiff import DeepDiff
 
 from hybridcheck.case_files import load_cases
+from hybridcheck.checker import Checker
 from hybridcheck.documents import write_atomically
 from hybridcheck.errors import UsageError
 from hybridcheck.golden import FORMAT, Golden, format_golden, golden_path, orphans, read_golden, record, recording_name
-from hybridcheck.results import check_case
 from hybridcheck.target import Target
 
 
@@ -34,7 +34,7 @@ def propose(paths: list[Path], drafter: Target) -> list[Change]:
         if not (path := golden_path(file.path)):
             raise UsageError(f"{file.path}: only cases in a folder called `cases` have goldens; move it into one")
         for model in file.case.models:
-            [draft] = check_case(file.case, drafter, model, ("normal",))
+            [draft] = Checker(drafter).check(file.case, model, ("normal",))
             recording = record(file, model, {answer.id: answer.tokens for answer in draft.answers})
             goldens.setdefault(path, Golden(FORMAT, {})).recordings[recording_name(file, model)] = recording
     changes = [Change(path, new, _differences(read_golden(path), new)) for path, new in goldens.items()]

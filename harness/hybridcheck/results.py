@@ -1,20 +1,16 @@
-"""Running one case on one target, and the report that such results add up to."""
+"""The result of one run, and the report that results add up to."""
 
 import time
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from hybridcheck.case import Case, Mode
-from hybridcheck.checks import check_run
 from hybridcheck.findings import Finding
-from hybridcheck.oracle import Oracle
-from hybridcheck.paths import count_paths
-from hybridcheck.run import Run
-from hybridcheck.target import Target
-from hybridcheck.trace import Plan
+from hybridcheck.known import Known
+from hybridcheck.paths import PATHS
+from hybridcheck.target import Capabilities
 from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.events import Hits
 
@@ -42,31 +38,35 @@ class Result:
     name: str = ""
     file: Path | None = None
     shrunk_from_steps: int | None = None
+    excused: list[tuple[Finding, str]] = field(default_factory=list)
+
+    def excuse(self, known: list[Known]) -> None:
+        for entry in known:
+            self.excused += [(finding, entry.reason) for finding in self.findings if entry.covers(finding, self.name)]
+            self.findings = [finding for finding in self.findings if not entry.covers(finding, self.name)]
 
 
-def check_case(case: Case, target: Target, model: ModelName, modes: tuple[Mode, ...]) -> Iterator[Result]:
-    """One result per mode. Each is held to the reference, token by token, so the modes are held to each other."""
-    oracle = Oracle(case, model)
-    for mode in modes:
-        plan = Plan(oracle.config, model, mode, case.steps, oracle.requests)
-        run = Run(case, plan, oracle, target.run(plan))
-        paths = count_paths(run)
-        findings = check_run(run, paths)
-        answers = [
-            Answer(id_, outcome.tokens, run.reused(id_, plan.prefill_role)) for id_, outcome in run.outcomes.items()
-        ]
-        yield Result(case, model, mode, answers, findings, run.doubts, +paths)
+@dataclass
+class Excused:
+    """A finding that does not fail the run: the first of its signature, and how often it came."""
+
+    finding: Finding
+    reason: str
+    count: int = 0
 
 
 @dataclass
 class Report:
-    target: str
+    target: Capabilities
+    known: list[Known] = field(default_factory=list)
+    fired: set[Known] = field(default_factory=set)
+    excused: dict[str, Excused] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)  # a search keeps only those with findings
     loose_findings: list[tuple[Path, Finding]] = field(default_factory=list)  # about files, not runs
     skipped: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     paths: Counter[str] = field(default_factory=Counter)
-    possible_paths: list[str] = field(default_factory=list)
+    possible_paths: set[str] = field(default_factory=set)
     seed: int | None = None
     num_schedules: int = 0
     num_passed: int = 0
@@ -76,11 +76,24 @@ class Report:
     started: float = field(default_factory=time.monotonic)
 
     def count(self, result: Result) -> None:
+        """Takes the known findings out of the result, and adds the rest of it to the totals."""
+        result.excuse(self.known)
+        for finding, reason in result.excused:
+            self.excused.setdefault(finding.signature, Excused(finding, reason)).count += 1
+            self.fired.update(entry for entry in self.known if entry.covers(finding, result.name))
         self.paths += result.paths
         self.num_failed += bool(result.findings)
         self.num_passed += not result.findings and not result.doubts
         self.num_requests += len(result.answers)
         self.num_tokens += sum(len(answer.tokens) for answer in result.answers)
+
+    @property
+    def path_counts(self) -> dict[str, int]:
+        return {path: self.paths[path] for path in PATHS if path in self.possible_paths}
+
+    @property
+    def silent_entries(self) -> list[Known]:
+        return [entry for entry in self.known if entry not in self.fired]
 
     @property
     def seconds(self) -> float:

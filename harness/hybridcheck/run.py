@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from hybridcheck.case import Case
 from hybridcheck.oracle import Oracle
 from hybridcheck.trace import Plan, Trace
-from hybridcheck_reference.events import Emitted, Finished, Hits, Loaded, Matched, Role
+from hybridcheck_reference.events import Arrived, Emitted, Finished, Hits, Loaded, Matched, Role
 
 
 @dataclass
@@ -15,6 +15,8 @@ class Visit:
     admitted_step: int | None = None
     matched: int = 0  # at its first admission
     loaded: int = 0
+    found_on_host: int = 0
+    resumed: list[int] = field(default_factory=list)  # what it matched after each pause
     finished: Finished | None = None
     finished_step: int = 0
 
@@ -43,14 +45,18 @@ class Run:
             if isinstance(event, Emitted):
                 self.outcomes[event.request].tokens += event.tokens
                 self.outcomes[event.request].token_steps += [step] * len(event.tokens)
-            elif isinstance(event, Matched | Loaded | Finished):
+            elif isinstance(event, Arrived | Matched | Loaded | Finished):
                 visit = self.outcomes[event.request].visits.setdefault(event.worker, Visit())
                 if isinstance(event, Finished):
                     visit.finished, visit.finished_step = event, step
+                elif isinstance(event, Arrived):
+                    visit.found_on_host = event.host_tokens
                 elif isinstance(event, Loaded):
                     visit.loaded = event.position
                 elif visit.admitted_step is None:
                     visit.admitted_step, visit.matched, visit.loaded = step, event.position, event.position
+                else:
+                    visit.resumed.append(event.position)
 
     def reused(self, request: str, role: Role) -> Hits:
         return self.outcomes[request].visits.get(role, Visit()).reused

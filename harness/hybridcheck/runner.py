@@ -1,15 +1,16 @@
 """Plays a schedule against a target and records what happens. It judges nothing but crashes and hangs."""
 
 import traceback
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
 from hybridcheck.case import Action, Step, Submit
-from hybridcheck.errors import UsageError
+from hybridcheck.errors import AdapterFault, TargetFault, UsageError
 from hybridcheck.findings import Finding
-from hybridcheck.trace import Frame, Plan, Trace
+from hybridcheck.trace import Frame, Plan
 from hybridcheck_reference.events import Event, Finished, Moved, Ran, Request, Tier
 
 # Steps that a scheduler may idle for reasons of its own. LightLLM looks at paused requests every 100.
@@ -48,22 +49,24 @@ class Stopped(Exception):
         self.finding = finding
 
 
-def run_plan(plan: Plan, open_session: Callable[[Plan], AbstractContextManager[Session]]) -> Trace:
-    runner = Runner(plan)
+def run_plan(
+    plan: Plan, open_session: Callable[[Plan], AbstractContextManager[Session]], record: Callable[[Frame], None]
+) -> Finding | None:
+    """Gives each frame to `record` as it ends. Returns the crash or hang that cut the run short, if any."""
+    runner = Runner(plan, record)
     try:
         with ExitStack() as stack:
             with runner.blaming_target():
                 session = stack.enter_context(open_session(plan))
             runner.play(session)
     except Stopped as stopped:
-        runner.trace.failure = stopped.finding
-    return runner.trace
+        return stopped.finding
+    return None
 
 
 class Runner:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.trace = Trace()
+    def __init__(self, plan: Plan, record: Callable[[Frame], None]) -> None:
+        self.plan, self._record = plan, record
         self._step = 0
         self._furthest: dict[tuple[str, str], int] = {}
         # A paused request may recompute a token at a time before it gets any further than it was.
@@ -74,6 +77,7 @@ class Runner:
     def play(self, session: Session) -> None:
         steps: list[Step] = [*self.plan.steps, "drain"]
         for self._step, step in enumerate(steps, 1):
+            self._record(Frame(self._step, []))  # so that the step is known even if the target's process dies
             match step:
                 case Action(submit=Submit(id=request_id)):
                     self._call(session, session.submit, self.plan.requests[request_id])
@@ -98,8 +102,10 @@ class Runner:
         """Wraps the target's code and none of ours, so that a fault in the harness is never a finding."""
         try:
             yield
-        except UsageError:
+        except (UsageError, AdapterFault):
             raise
+        except TargetFault as fault:
+            raise Stopped(Finding("crash", f"crash.{fault.name}", str(fault), self._step)) from fault
         except Exception as error:
             raise Stopped(_crash(error, self._step)) from error
 
@@ -109,7 +115,7 @@ class Runner:
                 method(*arguments)
             finally:
                 if events := session.take_events():
-                    self.trace.frames.append(Frame(self._step, events))
+                    self._record(Frame(self._step, events))
         return events
 
     def _tick(self, session: Session) -> list[Event]:
@@ -151,5 +157,8 @@ def _crash(error: Exception, step: int) -> Finding:
     frames = traceback.extract_tb(error.__traceback__)
     place = f"{Path(frames[-1].filename).name}:{frames[-1].name}"
     name = type(error).__name__
-    details = tuple(f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line}" for frame in frames[-3:])
-    return Finding("crash", f"crash.{name}.{place}", f"{name} in {place}: {error}".removesuffix(": "), step, details)
+    theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parent)]
+    details = tuple(f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line}" for frame in theirs[-3:])
+    # The line's text tells two assertions in one function apart, and outlives edits that its number would not.
+    signature = f"crash.{name}.{place}.{zlib.crc32(str(frames[-1].line).encode()) % 0x10000:04x}"
+    return Finding("crash", signature, f"{name} in {place}: {error}".removesuffix(": "), step, details)

@@ -68,5 +68,7 @@ def _plainer(submit: Submit) -> Iterator[Submit]:
     for name in submit.__struct_fields__:
         if getattr(submit, name) != getattr(plain, name):
             yield replace(submit, **{name: getattr(plain, name)})
+    if len(submit.delay) > 1:
+        yield from (replace(submit, delay={link: steps}) for link, steps in submit.delay.items())
     if len(submit.prompt) > 1:
         yield replace(submit, prompt=submit.prompt[:-1])

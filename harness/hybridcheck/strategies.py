@@ -59,14 +59,17 @@ _STEPS = st.lists(_one_of(0, 1, 2, 5), min_size=1, max_size=3).map(tuple)
 _EXTRAS: dict[Feature, tuple[str, st.SearchStrategy[Any]]] = {
     "namespace": ("namespace", _one_of("other", "third")),
     "delay": ("delay", _STEPS.map(lambda steps: dict.fromkeys(LINKS, steps))),
-    "fail": ("fail", _one_of(*({link: 0} for link in LINKS), {"pd": 1}, {"pd": 3})),
+    "lost-page": ("fail", _one_of({"pd": 0}, {"pd": 1}, {"pd": 3})),
+    "failed-copy": ("fail", _one_of(*({link: 0} for link in LINKS if link != "pd"))),
 }
 
 
 @st.composite
 def _configs(draw: st.DrawFn, family: str, features: frozenset[Feature]) -> dict[str, Any]:
-    """Everything but capacity, which follows from the requests. One in 16 has real sizes and upstream's thresholds."""
-    scale = draw(_one_of(*[1] * 30, 32, 64))
+    """Everything but capacity, which follows from the requests. Some have real sizes and upstream's thresholds."""
+    host_pages = draw(_one_of(0, 32, 32, 8, 4, 2)) if "host" in features else 0
+    is_pinned = host_pages and "thresholds" not in features  # then tiny pages would never be loaded
+    scale = draw(_one_of(8, 8, 16, 32, 64) if is_pinned else _one_of(*[1] * 30, 32, 64))
     page = draw(_one_of(4, 2, 3, 5, 8)) * scale
     config: dict[str, Any] = {"chunked_prefill_size": draw(_one_of(64, 32, 24, 16, 13, 7)) * scale}
     if FAMILIES[family].recurrent:
@@ -80,7 +83,7 @@ def _configs(draw: st.DrawFn, family: str, features: frozenset[Feature]) -> dict
     config |= draw(
         _one_of({}, {}, {}, {"running_max_req_size": 3}, {"batch_max_tokens": config["chunked_prefill_size"]})
     )
-    if "host" in features and (host_pages := draw(_one_of(0, 32, 32, 8, 4, 2))):
+    if host_pages:
         config["host_pages"] = host_pages
         if scale == 1:
             config["cpu_cache_min_load_tokens"] = draw(_one_of(1, 1, page + 1))
@@ -103,7 +106,7 @@ def _wishes(config: Config, features: frozenset[Feature]) -> st.SearchStrategy[W
         "damage",
     ] * config.enable_disk_cache
     any_upset = _one_of(*[None] * len(upsets), *upsets)
-    any_extra = _one_of(*[None] * 7, *(name for name in ("namespace", "delay", "delay", "fail") if name in features))
+    any_extra = _one_of(*[None] * 8, *(name for name in ("delay", *_EXTRAS) if name in features))
 
     @st.composite
     def wish(draw: st.DrawFn) -> Wish:
@@ -228,5 +231,7 @@ def cases(
 
     longest = max(prompt_length(submit, builder.submits) + submit.max_new_tokens for submit in builder.submits.values())
     values["device_tokens"] = longest + longest * draw(_one_of(32, 8, 4, 2, 1, 0)) // 4
+    if not config.recurrent:  # a cache of whole blocks needs room for the last one, and may keep one for padding
+        values["device_tokens"] += -values["device_tokens"] % config.page_tokens + config.page_tokens
     values |= draw(_one_of({}, {"max_req_total_len": longest}))
     return Case(format=FORMAT, family=family, config=values | overrides, steps=tuple(builder.steps))

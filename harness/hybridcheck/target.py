@@ -11,8 +11,10 @@ from hybridcheck.runner import Session, run_plan
 from hybridcheck.trace import Plan, Trace
 from hybridcheck_reference.config import ModelName
 
-Feature = Literal["host", "storage", "mtp", "pause", "namespace", "delay", "fail"]
+# thresholds: the config keys that are constants upstream. lost-page: `fail` on the pd link. failed-copy: on the others.
+Feature = Literal["host", "storage", "thresholds", "mtp", "pause", "namespace", "delay", "lost-page", "failed-copy"]
 FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
+THRESHOLDS = ("cpu_cache_min_load_tokens", "cpu_cache_min_prompt_tokens", "token_hash_list_size")
 
 
 class Capabilities(Struct, frozen=True):
@@ -21,6 +23,9 @@ class Capabilities(Struct, frozen=True):
     models: tuple[ModelName, ...]
     modes: tuple[Mode, ...]
     features: frozenset[Feature]
+    # Whether it is held to docs/policy.md. If not, its hits must be safe, and the longest while memory is ample.
+    follows_policy: bool = True
+    untested: str = ""  # what the way it is run leaves out; every report carries this too
 
     def lacks(self, case: Case) -> list[str]:
         """What the case needs and the target cannot do."""
@@ -37,7 +42,9 @@ class Target(ABC):
         """Empty caches with the plan's config, model and mode. Raises UsageError if they cannot be set up."""
 
     def run(self, plan: Plan) -> Trace:
-        return run_plan(plan, self.open)
+        trace = Trace()
+        trace.failure = run_plan(plan, self.open, trace.frames.append)
+        return trace
 
     def close(self) -> None:
         """Ends whatever the target keeps between runs."""
@@ -46,6 +53,7 @@ class Target(ABC):
 
 def _features_of(case: Case) -> set[Feature]:
     config, submits = case.settings(), case.submits().values()
+    defaults = type(config)()
     used: dict[Feature, object] = {
         "host": config.host_pages,
         "storage": config.enable_disk_cache,
@@ -53,6 +61,8 @@ def _features_of(case: Case) -> set[Feature]:
         "pause": any(isinstance(step, Action) and step.pause for step in case.steps),
         "namespace": any(submit.namespace for submit in submits),
         "delay": any(submit.delay for submit in submits),
-        "fail": any(submit.fail for submit in submits),
+        "lost-page": any("pd" in submit.fail for submit in submits),
+        "failed-copy": any(set(submit.fail) - {"pd"} for submit in submits),
+        "thresholds": any(getattr(config, key) != getattr(defaults, key) for key in THRESHOLDS),
     }
     return {feature for feature, is_used in used.items() if is_used}

@@ -18,6 +18,7 @@ class Plan(Struct, frozen=True):
     mode: Mode
     steps: tuple[Step, ...]
     requests: dict[str, Request]
+    with_pages: bool = False  # whether to send Stored events
 
     @property
     def prefill_role(self) -> Role:

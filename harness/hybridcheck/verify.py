@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 from hybridcheck.case import Mode
 from hybridcheck.case_files import CaseFile, bundled_cases, load_cases
+from hybridcheck.checker import Checker
 from hybridcheck.errors import UsageError
 from hybridcheck.findings import Finding
 from hybridcheck.golden import check_golden, orphans
 from hybridcheck.paths import possible_paths
-from hybridcheck.results import Report, check_case
-from hybridcheck.target import Target
+from hybridcheck.results import Report
 from hybridcheck_reference.config import ModelName
 
 T = TypeVar("T")
@@ -28,53 +28,54 @@ class Selection:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     on_progress: Callable[[str], None] = lambda message: None
 
-    def models(self, target: Target) -> tuple[ModelName, ...]:
-        return _narrow("--model", self.model, target.capabilities.models)
+    def models(self, checker: Checker) -> tuple[ModelName, ...]:
+        return _narrow("--model", self.model, checker.capabilities.models)
 
-    def modes(self, target: Target) -> tuple[Mode, ...]:
-        return _narrow("--mode", self.mode, target.capabilities.modes)
+    def modes(self, checker: Checker) -> tuple[Mode, ...]:
+        return _narrow("--mode", self.mode, checker.capabilities.modes)
 
 
-def verify(target: Target, paths: list[Path], selection: Selection) -> Report:
+def verify(checker: Checker, paths: list[Path], selection: Selection, report: Report) -> None:
     """With no paths, the bundled cases, less those that the target cannot run."""
-    report = Report(target.capabilities.description)
     folders = paths or [bundled_cases()]
     files = load_cases(folders, selection.overrides)
+    if not paths and not checker.capabilities.follows_policy:
+        files = [file for file in files if not file.case.settings().recurrent]  # their hits are that policy's
     for file in files:
-        selection.on_progress(file.name)
-        if reason := _verify_case(file, target, selection, report):
-            report.skipped.append(f"{file.name} ({reason})")
-            if file.path in paths:
-                report.doubts.append(f"{file.name} did not run: {reason}")
+        verify_case(checker, file, selection, report, is_named=file.path in paths)
     if not report.results and not report.doubts:
         report.doubts.append("none of the cases can run on this target")
-
-    for path in orphans(folders):
+    for path in orphans(folders) if checker.uses_goldens else ():
         fix = ("Restore the case, or run `hybridcheck golden record` on its folder.",)
-        report.loose_findings.append(
-            (path, Finding("token", "token.golden.orphan", f"{path} has no case", details=fix))
-        )
-    families = [result.case.family for result in report.results]
-    report.possible_paths = possible_paths(target.capabilities, families, "pd" in selection.modes(target))
-    return report
+        finding = Finding("token", "token.golden.orphan", f"{path} has no case", details=fix)
+        report.loose_findings.append((path, finding))
 
 
-def _verify_case(file: CaseFile, target: Target, selection: Selection, report: Report) -> str | None:
+def verify_case(checker: Checker, file: CaseFile, selection: Selection, report: Report, is_named: bool = False) -> None:
+    """A case that cannot run is skipped, which is inconclusive if the user asked for it by name."""
+    selection.on_progress(file.name)
+    if reason := _run_case(file, checker, selection, report):
+        report.skipped.append(f"{file.name} ({reason})")
+        report.doubts += [f"{file.name} did not run: {reason}"] * is_named
+
+
+def _run_case(file: CaseFile, checker: Checker, selection: Selection, report: Report) -> str | None:
     """Returns the reason if the case cannot run."""
     case = file.case
-    if lacking := target.capabilities.lacks(case):
+    if lacking := checker.capabilities.lacks(case):
         return f"needs {', '.join(lacking)}"
-    models = [model for model in selection.models(target) if model in case.models]
-    modes = tuple(mode for mode in selection.modes(target) if mode in case.modes)
+    models = [model for model in selection.models(checker) if model in case.models]
+    modes = tuple(mode for mode in selection.modes(checker) if mode in case.modes)
     if not models or not modes:
         return f"only for {', '.join(case.modes if models else case.models)}"
 
     report.num_schedules += 1
+    report.possible_paths.update(possible_paths(checker.capabilities, case.family, modes))
     taken: Counter[str] = Counter()
     for model in models:
-        for result in check_case(case, target, model, modes):
+        for result in checker.check(case, model, modes):
             result.name, result.file = file.name, file.path
-            if not selection.overrides:  # a golden belongs to the config in the file
+            if checker.uses_goldens and not selection.overrides:  # a golden belongs to the config in the file
                 result.findings += check_golden(file, result)
             report.results.append(result)
             report.count(result)

@@ -48,6 +48,8 @@ class RequestEvent(Event, frozen=True):
 class Arrived(RequestEvent, frozen=True):
     """The worker has the request, and has looked it up in the host and storage tiers."""
 
+    host_tokens: int = 0  # how far the pages found on the host reach
+
 
 class Matched(RequestEvent, frozen=True):
     """The device tier put `position` tokens in place, at admission or after a pause."""
@@ -67,6 +69,10 @@ class Reserved(RequestEvent, frozen=True):
 
 class Received(RequestEvent, frozen=True):
     """The decode worker has the whole prompt's state."""
+
+
+class Discarded(RequestEvent, frozen=True):
+    """The decode worker gave back the slots that it had set aside, some time before it releases the request."""
 
 
 class Chunk(Struct, frozen=True):
@@ -125,6 +131,14 @@ class Moved(RequestEvent, frozen=True):
     page_kind: str = ""
     start: int = 0
     end: int = 0
+
+
+class Stored(RequestEvent, frozen=True):
+    """The bytes of a page that was just written to a tier. Only sent when the plan asks for pages."""
+
+    tier: Tier
+    end: int
+    content: bytes
 
 
 class Flushed(Event, frozen=True):

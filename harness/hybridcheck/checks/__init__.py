@@ -3,6 +3,7 @@
 from collections import Counter
 
 from hybridcheck.checks.accounting import check_accounting
+from hybridcheck.checks.any_policy import check_any_policy
 from hybridcheck.checks.hits import check_expectations, check_reported_hits
 from hybridcheck.checks.policy import check_policy
 from hybridcheck.checks.progress import check_endings, check_handoffs
@@ -12,7 +13,7 @@ from hybridcheck.findings import Finding
 from hybridcheck.run import Run
 
 
-def check_run(run: Run, paths: Counter[str]) -> list[Finding]:
+def check_run(run: Run, paths: Counter[str], follows_policy: bool) -> list[Finding]:
     """The first finding with each signature, earliest first. Adds to `paths` those that the cache rules confirm."""
     findings = [
         *check_state(run),
@@ -21,7 +22,7 @@ def check_run(run: Run, paths: Counter[str]) -> list[Finding]:
         *check_accounting(run),
         *check_expectations(run),
         *check_reported_hits(run),
-        *check_policy(run, paths),
+        *(check_policy(run, paths) if follows_policy else check_any_policy(run)),
         *check_handoffs(run),
         *check_endings(run),
     ]

@@ -5,7 +5,7 @@ from typing import get_args
 
 from hybridcheck.case import Expect
 from hybridcheck.findings import Finding
-from hybridcheck.run import Run, who
+from hybridcheck.run import Run, Visit, who
 from hybridcheck_reference.events import Hits, Role, Tier
 
 TIERS: tuple[Tier, ...] = get_args(Tier)
@@ -29,11 +29,21 @@ def check_reported_hits(run: Run) -> Iterator[Finding]:
     """Users are billed and dashboards drawn by these numbers."""
     for request, outcome in run.outcomes.items():
         for role, visit in outcome.visits.items():
-            if visit.finished and (reported := visit.finished.hits) != visit.reused:
-                tier = next(tier for tier in TIERS if getattr(reported, tier) != getattr(visit.reused, tier))
-                direction = "over" if getattr(reported, tier) > getattr(visit.reused, tier) else "under"
-                message = f"{who(request, role)} reports {describe(reported)}, but reused {describe(visit.reused)}"
-                yield Finding("hit", f"hit.{direction}-reported.{tier}", message, visit.finished_step)
+            reported = visit.finished.hits if visit.finished else visit.reused
+            for tier in TIERS:
+                if getattr(reported, tier) != getattr(visit.reused, tier):
+                    cause, details = _explain(visit, reported, tier)
+                    message = f"{who(request, role)} reports {describe(reported)}, but reused {describe(visit.reused)}"
+                    yield Finding("hit", f"hit.reported.{tier}.{cause}", message, visit.finished_step, details)
+
+
+def _explain(visit: Visit, reported: Hits, tier: Tier) -> tuple[str, tuple[str, ...]]:
+    """Names a miscount by where its number comes from, so that accepting one does not hide the others."""
+    if tier == "device" and reported.device in visit.resumed:
+        return "after-pause", ("That is what it matched on resuming after a pause.",)
+    if tier == "host" and not visit.reused.host and reported.host == visit.found_on_host - visit.matched:
+        return "not-loaded", ("That is what was found on the host, although it was not loaded.",)
+    return "too-high" if getattr(reported, tier) > getattr(visit.reused, tier) else "too-low", ()
 
 
 def describe(hits: Hits) -> str:

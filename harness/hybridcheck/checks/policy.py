@@ -67,6 +67,8 @@ class Lockstep:
                 rules.device.allocate(request, self.prompts[request].length - rules.device.tenants[request].position)
             case events.Received(request=request):
                 rules.device.advance(request, self.prompts[request].length)
+            case events.Discarded(request=request):
+                rules.device.advance(request, rules.device.tenants[request].position)
             case events.Retired(request=request):
                 rules.retire(request)
             case events.Paused(request=request):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from hybridcheck.findings import Finding
 from hybridcheck.run import Run
+from hybridcheck_reference.events import Cells
 
 CONTEXT_TOKENS = 6
 
@@ -25,8 +26,20 @@ def check_tokens(run: Run) -> Iterator[Finding]:
                     run.doubts.append(f"{message}, but at a near-tie: the reference's token leads by only {lead:.1e}")
                     continue
                 details += (f"The reference's token leads by {lead:.2g}, so this is not a near-tie.",)
+            if index == 0 and _prefill_token(run, request) == due[0]:
+                details += ("The prefill worker computed the right token, so it changed on its way to decode.",)
+                yield Finding("token", "token.first-token-handoff", message, outcome.token_steps[0], details)
+                continue
             yield Finding("token", "token.reference", message, outcome.token_steps[index], details)
             return
+
+
+def _prefill_token(run: Run, request: str) -> int | None:
+    model, length = run.oracle.model, len(run.plan.requests[request].prompt)
+    for _, event in run.events:
+        if isinstance(event, Cells) and (event.worker, event.request, event.end) == ("prefill", request, length):
+            return model.pick(model.decode("logits", event.components["logits"]))[-1]
+    return None
 
 
 def side_by_side(source: str, due: Sequence[int], tokens: Sequence[int], index: int) -> tuple[str, ...]:

@@ -18,13 +18,19 @@ def render_json(report: Report) -> str:
     document = {
         "format": FORMAT,
         "verdict": report.verdict,
-        "target": report.target,
+        "target": report.target.description,
+        "untested": report.target.untested,
         "seed": report.seed,
         "runs": [_run_key(result) | {"requests": result.answers} for result in report.results],
         "findings": findings + [_finding(finding, path) for path, finding in report.loose_findings],
+        "excused": [
+            msgspec.structs.asdict(item.finding) | {"reason": item.reason, "count": item.count}
+            for item in report.excused.values()
+        ],
+        "known_but_not_seen": report.silent_entries,
         "inconclusive": report.doubts,
         "skipped": report.skipped,
-        "paths": {path: report.paths[path] for path in report.possible_paths},
+        "paths": report.path_counts,
         "stats": {
             "schedules": report.num_schedules,
             "requests": report.num_requests,

@@ -10,18 +10,23 @@ from hybridcheck.results import Report, Result
 STEPS_SHOWN = 14
 
 
-def render_text(report: Report, replay_options: Sequence[str] = ()) -> str:
-    """`replay_options` are the options of this command that a replay needs too."""
+def render_text(report: Report, replay: Sequence[str] = ("verify",)) -> str:
+    """`replay` is the command that runs a case file again, with the options that it needs."""
     lines: list[str] = []
     alike: dict[object, list[Result]] = {}  # one case that fails in the same way in several runs is shown once
     for result in report.results:
         if result.findings:
             alike.setdefault((result.file, result.name, result.findings[0].signature), []).append(result)
     for first, *others in alike.values():
-        lines += _failure(first, others, replay_options)
+        lines += _failure(first, others, replay)
     for _, finding in report.loose_findings:
         lines += [f"FAIL {finding.message}", *_details(finding), ""]
     lines += [f"INCONCLUSIVE {doubt}" for doubt in report.doubts]
+    for signature, item in report.excused.items():
+        lines += [f"EXCUSED {signature}, in {item.count} runs: {item.reason}", f"    {item.finding.message}"]
+    lines += [f"NOT SEEN {entry.signature} is listed as known, but did not fire." for entry in report.silent_entries]
+    if report.target.untested:
+        lines.append(f"Not tested: {report.target.untested}.")
     if report.skipped:
         lines.append(f"Skipped: {'; '.join(report.skipped)}.")
     lines += _summary(report)
@@ -29,7 +34,7 @@ def render_text(report: Report, replay_options: Sequence[str] = ()) -> str:
     return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
 
 
-def _failure(result: Result, others: list[Result], replay_options: Sequence[str]) -> Iterator[str]:
+def _failure(result: Result, others: list[Result], replay: Sequence[str]) -> Iterator[str]:
     # A changed token is what users notice, so it leads even if the state went wrong earlier.
     lead, *rest = sorted(result.findings, key=lambda finding: finding.signature != "token.reference")
     yield f"FAIL {result.name} ({result.model}, {result.mode}): {lead.message}"
@@ -44,16 +49,8 @@ def _failure(result: Result, others: list[Result], replay_options: Sequence[str]
         yield from _details(finding)
     if others:
         yield f"  Fails likewise with {'; '.join(f'{other.model}, {other.mode}' for other in others)}."
-    command = [
-        "hybridcheck",
-        "verify",
-        str(result.file),
-        "--model",
-        result.model,
-        "--mode",
-        result.mode,
-        *replay_options,
-    ]
+    command = ["hybridcheck", *replay, str(result.file), "--model", result.model, "--mode", result.mode]
+    yield f"  Signatures: {', '.join(finding.signature for finding in result.findings)}"
     yield f"  Replay: {shlex.join(command)}"
     yield ""
 
@@ -78,9 +75,9 @@ def _summary(report: Report) -> list[str]:
     counts = f"{report.num_passed} runs passed" + (f", {report.num_failed} failed" if report.num_failed else "")
     checked = f"{report.num_schedules} schedules, {report.num_requests} requests, {report.num_tokens} token IDs"
     seed = [] if report.seed is None else [f"seed {report.seed}"]
-    headline = "; ".join([counts, checked, *seed, report.target, f"{report.seconds:.1f} s"])
-    taken = ", ".join(f"{path} {report.paths[path]}" for path in report.possible_paths if report.paths[path])
-    missed = ", ".join(path for path in report.possible_paths if not report.paths[path])
+    headline = "; ".join([counts, checked, *seed, report.target.description, f"{report.seconds:.1f} s"])
+    taken = ", ".join(f"{path} {count}" for path, count in report.path_counts.items() if count)
+    missed = ", ".join(path for path, count in report.path_counts.items() if not count)
     return [
         f"{report.verdict.upper()}: {headline}",
         f"Exercised: {taken or 'nothing'}." + (f" Never ran: {missed}." if missed else ""),

@@ -72,7 +72,7 @@ class Bundled(Target):
             else nullcontext() as name
         ):
             folder = Path(name) if name else None
-            options = Options(plan.config, plan.model, self.device, self.ops, folder)
+            options = Options(plan.config, plan.model, self.device, self.ops, folder, plan.with_pages)
             engine = Worker(options) if plan.mode == "normal" else self._master(options)
             yield BundledSession(engine, folder, plan.prefill_role)
 

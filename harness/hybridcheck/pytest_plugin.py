@@ -1,0 +1,84 @@
+"""The pytest plugin. pytest loads it in every suite, so it imports the harness only when a suite asks for it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from hybridcheck.case_files import CaseFile
+    from hybridcheck.testing import Bench
+
+SETTINGS = {
+    "target": "the cache under test: bundled (the default), lightllm:PATH or module:factory",
+    "python": "the interpreter for the target's own code",
+    "known": "a file of accepted findings",
+}
+BENCH = pytest.StashKey["Bench"]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("hybridcheck_cases", "files and folders whose cases are collected as tests", type="paths")
+    group = parser.getgroup("hybridcheck")
+    for name, description in SETTINGS.items():
+        parser.addini(f"hybridcheck_{name}", description)
+        group.addoption(f"--hybridcheck-{name}", help=description)
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if any(file_path.is_relative_to(path.resolve()) for path in parent.config.getini("hybridcheck_cases")):
+        from hybridcheck.case_files import is_case_file
+
+        if is_case_file(file_path):
+            return CaseCollector.from_parent(parent, path=file_path)
+    return None
+
+
+@pytest.fixture(scope="session")
+def hybridcheck_target(pytestconfig: pytest.Config) -> "Bench":
+    """The configured target, started once in each pytest process."""
+    return _bench(pytestconfig)
+
+
+class CaseCollector(pytest.File):
+    def collect(self) -> Iterator[pytest.Item]:
+        from hybridcheck.case_files import load_cases
+        from hybridcheck.errors import UsageError
+
+        try:
+            files = load_cases([self.path])
+        except UsageError as error:
+            raise self.CollectError(str(error)) from None
+        return (CaseItem.from_parent(self, name=file.name, file=file) for file in files)
+
+
+class CaseItem(pytest.Item):
+    def __init__(self, *, file: "CaseFile", **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.file = file
+
+    def runtest(self) -> None:
+        if reason := _bench(self.config).verify(self.file):
+            pytest.skip(reason)
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        from hybridcheck.errors import UsageError
+
+        is_ours = isinstance(excinfo.value, AssertionError | UsageError)
+        return str(excinfo.value) if is_ours else super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, (self.file.line or 1) - 1, self.name
+
+
+def _bench(config: pytest.Config) -> "Bench":
+    if BENCH not in config.stash:
+        from hybridcheck.testing import Bench
+
+        given = {
+            name: config.getoption(f"hybridcheck_{name}") or config.getini(f"hybridcheck_{name}") for name in SETTINGS
+        }
+        config.stash[BENCH] = Bench(**{name: value for name, value in given.items() if value})
+        config.add_cleanup(config.stash[BENCH].close)
+    return config.stash[BENCH]
