@@ -27,3 +27,11 @@ def cli(tmp_path, monkeypatch, capsys):
         return stop.value.code, "".join(capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def outside_code(monkeypatch):
+    """Lets a child process import the example adapter and `outside_caches`."""
+    from support import EXAMPLE, ROOT
+
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(EXAMPLE), str(ROOT / "tests")]))

@@ -12,6 +12,7 @@ from hybridcheck.targets.bundled import Bundled
 from hybridcheck.trace import Plan
 
 ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "examples/block_cache"
 DEVICE, KERNELS = ("cuda", "triton") if torch.cuda.is_available() else ("cpu", "interpreted")
 
 # Pages of 4 tokens, big pages of 16.

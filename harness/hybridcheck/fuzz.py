@@ -26,8 +26,9 @@ from hybridcheck.verify import Selection
 # Hypothesis brings the sizes down quickly and then polishes for minutes, so it gets only this for each finding.
 SHRINK_RUNS = 150
 SHRINK_SECONDS = 8
-# Hypothesis remembers every example of a search, so a long one is made of several.
-SCHEDULES_PER_SEARCH = 1000
+# A run is made of many short searches. Hypothesis spends a tenth of each on tiny examples, all at its start.
+SCHEDULES_PER_SEARCH = 100
+VARIATIONS = 1
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Fuzzer:
         self.model = selection.models(checker)[0]
         self.modes = selection.modes(checker)
         self._seen = {finding.signature for result in report.results for finding in result.findings}
+        self._geometries: list[dict[str, object]] = []
         self._random = Random(search.seed)
 
     def replay_saved(self, families: tuple[str, ...]) -> None:
@@ -137,6 +139,13 @@ class Fuzzer:
     def _try(self, case: Case) -> Result | None:
         """Runs a new schedule. Returns the first result with a finding that has not been reported."""
         validate(case)
+        # Hypothesis follows each fresh example with several variations on it, which would mostly cost time.
+        geometry = {
+            key: value for key, value in case.config.items() if key not in ("device_tokens", "max_req_total_len")
+        }
+        self._geometries = [*self._geometries[-VARIATIONS:], geometry]
+        if self._geometries.count(geometry) > VARIATIONS and not self.selection.overrides:
+            return None
         self.report.num_schedules += 1
         self.selection.on_progress(f"{self.report.num_schedules} schedules, {len(self.report.results)} failures")
         for result in self.checker.check(case, self.model, self.modes):

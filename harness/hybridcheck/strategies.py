@@ -224,14 +224,15 @@ def cases(
 
     # Damage to what is cached shows only when someone asks for it again.
     earlier = list(builder.submits.values())
-    for back in draw(st.lists(st.integers(0, 7), max_size=4)):
+    flushes: list[tuple[Tier, ...]] = [(), *[("device",)] * 2 * bool(config.host_pages)]
+    flushes += [("device", "host")] * config.enable_disk_cache
+    for back, tiers in draw(st.lists(st.tuples(st.integers(0, 7), _one_of(*flushes)), max_size=4)):
         again = earlier[-1 - back % len(earlier)]
         builder.steps += ["drain"] * (builder.steps[-1] != "drain")
+        builder.steps += [Action(evict=tier) for tier in tiers]
         builder.submit(again.prompt, 4, namespace=again.namespace)
 
     longest = max(prompt_length(submit, builder.submits) + submit.max_new_tokens for submit in builder.submits.values())
     values["device_tokens"] = longest + longest * draw(_one_of(32, 8, 4, 2, 1, 0)) // 4
-    if not config.recurrent:  # a cache of whole blocks needs room for the last one, and may keep one for padding
-        values["device_tokens"] += -values["device_tokens"] % config.page_tokens + config.page_tokens
     values |= draw(_one_of({}, {"max_req_total_len": longest}))
     return Case(format=FORMAT, family=family, config=values | overrides, steps=tuple(builder.steps))

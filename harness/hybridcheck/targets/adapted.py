@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from hybridcheck.adapter import Bytes, CacheAdapter
@@ -61,7 +62,10 @@ class Scheduler:
         self._state_words = self._window_words + layout.linear_layers * layout.ssm_words
         self.jobs: dict[str, Job] = {}
         self._events: list[Event] = []
-        cache.reset(plan.config, 4 * layout.kv_layers * layout.kv_words, 4 * self._state_words)
+        # A cache of whole pages needs room for a request's last one, and may keep one for padding.
+        capacity, page = self.config.device_tokens, self.config.page_tokens
+        config = replace(self.config, device_tokens=capacity + -capacity % page + page)
+        cache.reset(config, 4 * layout.kv_layers * layout.kv_words, 4 * self._state_words)
 
     def submit(self, request: Request) -> None:
         self.jobs[request.id] = Job(request, request.prompt.tolist())

@@ -19,7 +19,7 @@ from hybridcheck.trace import Frame, Plan, Trace
 PACKAGES = ("hybridcheck", "hybridcheck_engine", "hybridcheck_kernels", "hybridcheck_reference")
 START_SECONDS = 300
 SILENCE_SECONDS = 120
-LOG_LINES = 8
+LOG_LINES = 20
 
 
 class Child(Target):

@@ -1,0 +1,9 @@
+# The defects that are open at LightLLM 87881ae7. docs/findings.md describes them.
+format: 1
+known:
+  - signature: token.first-token-handoff
+    reason: The first token is queued as a view of a buffer that later prefill passes overwrite.
+  - signature: hit.reported.device.after-pause
+    reason: Resuming after a pause overwrites prompt_cache_len.
+  - signature: hit.reported.host.not-loaded
+    reason: cpu_prompt_cache_len is set before the load is decided.

@@ -1,0 +1,121 @@
+"""`--target module:factory`: the cache adapter seam, and the child process that outside code runs in."""
+
+import json
+import os
+import sys
+import venv
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from hybridcheck.case import Case
+from hybridcheck.targets import child, open_target
+from support import EXAMPLE, check, make_case, submit
+
+pytestmark = pytest.mark.usefixtures("outside_code")
+
+LITERAL = {"tokens": [1, 2, 3, 4]}
+STEPS = [
+    {"submit": {"id": "a", "prompt": [["A", 4], LITERAL, ["A", 4]], "max_new_tokens": 2}},
+    {"submit": {"id": "b", "prompt": [["B", 4], ["b", 4]], "max_new_tokens": 2}},
+    "drain",
+    {"submit": {"id": "c", "prompt": [["B", 4], LITERAL, ["c", 1]], "max_new_tokens": 2}},
+    submit("d", 8, "B", namespace="other"),
+    submit("e", 4, "B"),
+    "drain",
+    {"evict": "device"},
+]
+PLAIN = msgspec.convert(
+    {"format": 1, "family": "full", "config": {"page_size": 4, "device_tokens": 256}, "steps": STEPS}, Case
+)
+
+
+def findings(name, case=PLAIN):
+    with closing(open_target(name)) as target:
+        return check(case, target=target).findings
+
+
+def test_the_example_is_short_and_passes_its_cases_and_a_search(cli):
+    assert len((EXAMPLE / "block_adapter.py").read_text().splitlines()) < 100
+    assert findings("block_adapter:BlockAdapter") == []
+    assert cli("verify", "--target", "block_adapter:BlockAdapter")[0] == 0
+    assert cli("fuzz", "--target", "block_adapter:BlockAdapter", "--seed", 0, "--schedules", 60)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "signature"),
+    [
+        ("Forgetful", "hit.lost.device"),
+        ("Unchained", "state.resumed.kv"),
+        ("Saltless", "hit.undue.device"),
+        ("Greedy", "crash.hit-out-of-range"),
+        ("Leaky", "accounting.leak.blocks"),
+        ("Short", "crash.read-size"),
+    ],
+)
+def test_a_fault_in_an_adapted_cache_is_found(name, signature):
+    assert signature in [finding.signature for finding in findings(f"outside_caches:{name}")]
+
+
+def test_an_adapter_can_keep_recurrent_state_by_its_own_policy(cli):
+    assert cli("fuzz", "--target", "outside_caches:Hybrid", "--seed", 0, "--schedules", 30, "--json", "r.json")[0] in (
+        0,
+        3,
+    )
+    assert json.loads(Path("r.json").read_text())["paths"]["device hit"]
+    stale = findings("outside_caches:StaleHybrid", make_case(submit("a", 14), "drain", submit("b", 14)))
+    assert "The cell holds request a's conv for position 5, layer 0." in stale[0].details
+
+
+def test_a_process_that_dies_is_a_finding_with_its_signal_and_the_next_run_is_unharmed():
+    with closing(open_target("outside_caches:Dying")) as target:
+        [finding] = check(PLAIN, target=target).findings
+        assert (finding.kind, finding.message, finding.step) == ("crash", "the target's process ended with SIGSEGV", 8)
+        assert any("outside_caches.py" in line for line in finding.details)
+        assert check(msgspec.structs.replace(PLAIN, steps=PLAIN.steps[:-1]), target=target).findings == []
+
+
+def test_a_process_that_stops_answering_is_a_hang_and_is_ended(monkeypatch):
+    with closing(open_target("outside_caches:Stuck")) as target:
+        process_id, receive = target._process.pid, target._receive
+
+        def give_up_at_the_flush(seconds):
+            if getattr(message := receive(seconds), "step", 0) == 8:
+                monkeypatch.setattr(child, "SILENCE_SECONDS", 0)
+            return message
+
+        monkeypatch.setattr(target, "_receive", give_up_at_the_flush)
+        assert [finding.signature for finding in check(PLAIN, target=target).findings] == ["hang.silent"]
+        with pytest.raises(ProcessLookupError):
+            os.kill(process_id, 0)
+
+
+def test_outside_code_is_never_imported_into_the_harness():
+    findings("block_adapter:BlockAdapter")
+    assert "block_adapter" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--target", "nonsense"], "use bundled, lightllm:PATH or module:factory"),
+        (["--target", "absent:make"], "No module named 'absent'"),
+        (["--target", "block_adapter:absent"], "has no attribute 'absent'"),
+        (["--target", "builtins:dict"], "return a CacheAdapter or a Target"),
+        (["--target", "block_adapter:BlockAdapter", "--mode", "pd"], "does not support --mode pd"),
+        (["--target", "block_adapter:BlockAdapter", "--python", "absent"], "--python absent cannot be run"),
+    ],
+)
+def test_a_target_that_cannot_be_set_up_exits_2(cli, arguments, words):
+    status, output = cli("verify", *arguments)
+    assert (status, len(output.splitlines())) == (2, 1)
+    assert words in output
+
+
+def test_another_interpreter_gets_our_packages_but_not_our_dependencies(cli):
+    venv.create("bare")
+    status, output = cli("verify", "--target", "block_adapter:BlockAdapter", "--python", "bare/bin/python")
+    assert status == 2
+    assert "No module named 'msgspec'" in output
