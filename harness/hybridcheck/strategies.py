@@ -224,7 +224,7 @@ def cases(
 
     # Damage to what is cached shows only when someone asks for it again.
     earlier = list(builder.submits.values())
-    flushes: list[tuple[Tier, ...]] = [(), *[("device",)] * 2 * bool(config.host_pages)]
+    flushes: list[tuple[Tier, ...]] = [(), ("device",), ("device",)] if config.host_pages else [()]
     flushes += [("device", "host")] * config.enable_disk_cache
     for back, tiers in draw(st.lists(st.tuples(st.integers(0, 7), _one_of(*flushes)), max_size=4)):
         again = earlier[-1 - back % len(earlier)]
