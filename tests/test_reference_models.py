@@ -6,7 +6,8 @@ import torch
 
 from hybridcheck_reference.config import FullConfig, LinearFullConfig
 from hybridcheck_reference.qwen import Qwen
-from hybridcheck_reference.weights import VOCAB_SIZE, hashed_words, qwen_shape, qwen_weights
+from hybridcheck_reference.weights import VOCAB_SIZE, hashed_words
+from hybridcheck_reference.weights.qwen import qwen_shape, qwen_weights
 from hybridcheck_reference.witness import Witness
 
 CONFIG = LinearFullConfig()

@@ -17,7 +17,8 @@ from hybridcheck_engine.models.witness import PagedWitness
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_kernels import Backend, load_ops
 from hybridcheck_reference.config import Config, LinearFullConfig, ModelName
-from hybridcheck_reference.weights import qwen_layout, witness_layout
+from hybridcheck_reference.weights.qwen import qwen_layout
+from hybridcheck_reference.weights.witness import witness_layout
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,18 @@ class LinearFullConfig(Config, frozen=True, kw_only=True):
         return self.linear_att_ssm_data_type
 
 
+class DeepseekV4Config(Config, frozen=True, kw_only=True):
+    """A sliding window beside compressed entries, as SGLang caches them."""
+
+    page_size: Tokens = 256
+    sliding_window: Annotated[int, Meta(ge=2, le=MAX_TOKENS)] = 128
+    compress_ratios: tuple[Tokens, Tokens] = (4, 128)  # of the overlapping C4 layers, and of the C128 layers
+
+    @property
+    def page_tokens(self) -> int:
+        return self.page_size
+
+
 FAMILIES: dict[str, type[Config]] = {"linear_full": LinearFullConfig, "full": FullConfig}
 
 
@@ -121,3 +133,16 @@ class Layout:
     conv_columns: int
     conv_words: int
     ssm_words: int
+
+
+@dataclass(frozen=True)
+class Component:
+    """One sort of row that DeepSeek-V4 stores. A row is its data and then its block scales, in 32-bit words."""
+
+    layers: int
+    data_words: int
+    scale_words: int = 0
+
+    @property
+    def words(self) -> int:
+        return self.data_words + self.scale_words

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,12 @@ class Pass:
     num_tokens: int
     components: dict[str, Array]
     final: Array  # [token, ...]: the input of the output head
+    strides: Mapping[str, int] = field(default_factory=dict)  # tokens per row, where that is not 1
 
     def rows(self, component: str, end: int, count: int) -> Array:
-        """The `count` rows that end with position `end - 1`."""
-        cells = self.components[component]
-        stop = len(cells) - self.num_tokens + end
+        """The last `count` rows that exist after `end` tokens."""
+        cells, stride = self.components[component], self.strides.get(component, 1)
+        stop = len(cells) - self.num_tokens // stride + end // stride
         return cells[stop - count : stop]
 
 

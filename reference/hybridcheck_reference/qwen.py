@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from hybridcheck_reference.config import Config
 from hybridcheck_reference.model import Array, Model, Pass
-from hybridcheck_reference.weights import qwen_shape, qwen_weights
+from hybridcheck_reference.weights.qwen import qwen_shape, qwen_weights
 
 # Worst-element bounds by the dtype of the SSM cache. docs/checks.md gives the measurements behind them.
 BOUNDS = {"float32": 2e-4, "bfloat16": 0.25}

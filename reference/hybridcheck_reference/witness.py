@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from hybridcheck_reference.config import Config
 from hybridcheck_reference.model import Array, Model, Pass
-from hybridcheck_reference.weights import VOCAB_SIZE, Words, witness_layout, witness_weights
+from hybridcheck_reference.weights import VOCAB_SIZE, Words
+from hybridcheck_reference.weights.witness import witness_layout, witness_weights
 
 
 def mix(x: Words) -> Words:

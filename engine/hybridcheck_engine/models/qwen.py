@@ -7,7 +7,7 @@ from torch.nn import functional
 from hybridcheck_engine.memory import Hardware
 from hybridcheck_engine.models import Output, Step
 from hybridcheck_reference.config import Config
-from hybridcheck_reference.weights import qwen_shape, qwen_weights
+from hybridcheck_reference.weights.qwen import qwen_shape, qwen_weights
 
 SCAN_BLOCK_TOKENS = 64
 

@@ -8,7 +8,8 @@ from hybridcheck_engine.memory import Hardware
 from hybridcheck_engine.models import Output, Step
 from hybridcheck_kernels.witness import mix
 from hybridcheck_reference.config import Layout
-from hybridcheck_reference.weights import VOCAB_SIZE, witness_weights
+from hybridcheck_reference.weights import VOCAB_SIZE
+from hybridcheck_reference.weights.witness import witness_weights
 
 
 class PagedWitness:

@@ -10,7 +10,7 @@ from hybridcheck_engine.models import Step
 from hybridcheck_engine.models.witness import PagedWitness
 from hybridcheck_kernels import load_ops
 from hybridcheck_reference.config import Config
-from hybridcheck_reference.weights import witness_layout
+from hybridcheck_reference.weights.witness import witness_layout
 
 Components = dict[str, NDArray[np.int32]]
 Recurrent = tuple[Tensor, Tensor] | None

@@ -1,64 +1,15 @@
-"""The shapes and weights of the models.
+"""A tiny Qwen3.5."""
 
-Every value comes from an integer hash of its name and index, because a library's random stream may change between
-versions and goldens must not.
-"""
-
-import math
-import zlib
 from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
-from numpy.typing import NDArray
-
 from hybridcheck_reference.config import Config, Layout
-
-Words = NDArray[np.uint32]
-
-VOCAB_SIZE = 4096
-
-
-def hashed_words(name: str, *shape: int, start: int = 0) -> Words:
-    """Words `start`, `start + 1`, ... of the endless stream called `name` (SplitMix64's finalizer)."""
-    x = np.arange(start, start + math.prod(shape), dtype=np.uint64) + np.uint64(zlib.crc32(name.encode()) << 32)
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x = (x ^ (x >> np.uint64(shift))) * np.uint64(multiplier)
-    return (x >> np.uint64(32)).astype(np.uint32).reshape(shape)
-
-
-def witness_layout(config: Config) -> Layout:
-    return Layout(
-        kv_layers=2 + (config.mtp_step > 0),  # the draft model's layer follows the main ones
-        kv_words=4,
-        linear_layers=4 if config.recurrent else 0,
-        conv_columns=3,
-        conv_words=4,
-        ssm_words=8 if config.ssm_dtype == "float32" else 4,
-    )
-
-
-@cache
-def witness_weights(layout: Layout) -> dict[str, Words]:
-    """A scale is odd, so that multiplying by it loses no bit."""
-    shapes = {
-        "input": (2,),
-        "kv": (layout.kv_layers, layout.kv_words),
-        "read": (layout.kv_layers, layout.kv_words),
-        "conv": (layout.linear_layers, layout.conv_words),
-        "tap": (layout.conv_columns + 1, layout.linear_layers, layout.conv_words),
-        "ssm": (layout.linear_layers, layout.ssm_words),
-    }
-    weights = {f"{name}_scale": hashed_words(f"{name}_scale", *shape) | np.uint32(1) for name, shape in shapes.items()}
-    weights |= {f"{name}_bias": hashed_words(f"{name}_bias", *shapes[name]) for name in ("kv", "conv", "ssm")}
-    # A KV row's first word is the prefix sum itself, so a cached run can pick the sum up from the last row.
-    weights["kv_scale"][0, 0], weights["kv_bias"][0, 0] = 1, 0
-    return weights
+from hybridcheck_reference.weights import VOCAB_SIZE, Weights
 
 
 @dataclass(frozen=True)
 class QwenShape:
-    """A tiny Qwen3.5. Sizes that could be confused with each other differ."""
+    """Sizes that could be confused with each other differ."""
 
     layer_types: tuple[str, ...]
     hidden: int = 64
@@ -98,17 +49,10 @@ def qwen_layout(config: Config) -> Layout:
 
 
 @cache
-def qwen_weights(shape: QwenShape) -> dict[str, NDArray[np.float32]]:
-    """Keyed as transformers keys them. Decay is slow and attention is sharp, so that old state still matters."""
-    weights: dict[str, NDArray[np.float32]] = {}
-
-    def uniform(name: str, *size: int, low: float, high: float) -> None:
-        weights[name] = (low + (high - low) * (hashed_words(name, *size) / 2.0**32)).astype(np.float32)
-
-    def matrix(name: str, outputs: int, inputs: int) -> None:
-        limit = math.sqrt(3 / inputs)  # keeps the input's variance
-        uniform(f"{name}.weight", outputs, inputs, low=-limit, high=limit)
-
+def qwen_weights(shape: QwenShape) -> Weights:
+    """Decay is slow and attention is sharp, so that old state still matters."""
+    weights = Weights()
+    uniform, matrix = weights.uniform, weights.matrix
     uniform("model.embed_tokens.weight", VOCAB_SIZE, shape.hidden, low=-1, high=1)
     uniform("model.norm.weight", shape.hidden, low=-0.2, high=0.2)
     matrix("lm_head", VOCAB_SIZE, shape.hidden)

@@ -1,0 +1,37 @@
+"""The witness's sizes and constants."""
+
+from functools import cache
+
+import numpy as np
+
+from hybridcheck_reference.config import Config, Layout
+from hybridcheck_reference.weights import Words, hashed_words
+
+
+def witness_layout(config: Config) -> Layout:
+    return Layout(
+        kv_layers=2 + (config.mtp_step > 0),  # the draft model's layer follows the main ones
+        kv_words=4,
+        linear_layers=4 if config.recurrent else 0,
+        conv_columns=3,
+        conv_words=4,
+        ssm_words=8 if config.ssm_dtype == "float32" else 4,
+    )
+
+
+@cache
+def witness_weights(layout: Layout) -> dict[str, Words]:
+    """A scale is odd, so that multiplying by it loses no bit."""
+    shapes = {
+        "input": (2,),
+        "kv": (layout.kv_layers, layout.kv_words),
+        "read": (layout.kv_layers, layout.kv_words),
+        "conv": (layout.linear_layers, layout.conv_words),
+        "tap": (layout.conv_columns + 1, layout.linear_layers, layout.conv_words),
+        "ssm": (layout.linear_layers, layout.ssm_words),
+    }
+    weights = {f"{name}_scale": hashed_words(f"{name}_scale", *shape) | np.uint32(1) for name, shape in shapes.items()}
+    weights |= {f"{name}_bias": hashed_words(f"{name}_bias", *shapes[name]) for name in ("kv", "conv", "ssm")}
+    # A KV row's first word is the prefix sum itself, so a cached run can pick the sum up from the last row.
+    weights["kv_scale"][0, 0], weights["kv_bias"][0, 0] = 1, 0
+    return weights
