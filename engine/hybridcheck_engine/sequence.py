@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from hybridcheck_engine.memory import NO_SLOTS
-from hybridcheck_reference.config import Config
+from hybridcheck_reference.config import MAX_TOKENS, Config, LightLLMConfig
 from hybridcheck_reference.events import Hits, Reason, Request
 
 if TYPE_CHECKING:
@@ -29,13 +29,14 @@ class Sequence:
         self.num_prompt_tokens = self.num_tokens = len(request.prompt)
         self.tokens = np.concatenate([request.prompt, np.zeros(request.max_new_tokens, np.int64)])
 
-        # A key names a whole prefix. The last token has none, because it is always computed.
-        self.keys: dict[int, bytes] = {}
-        page = config.page_tokens
-        running = xxhash.xxh3_128(xxhash.xxh3_128_digest(f"{identity}\0{request.namespace}".encode()))
-        for end in range(page, self.num_prompt_tokens, page)[: config.token_hash_list_size]:
-            running.update(request.prompt[end - page : end].tobytes())
-            self.keys[end] = running.digest()
+        self.keys: dict[int, bytes] = {}  # by where a page ends; a key names the whole prefix
+        self._page_tokens = page = config.page_tokens
+        self._hash = xxhash.xxh3_128(xxhash.xxh3_128_digest(f"{identity}\0{request.namespace}".encode()))
+        self._caches_output = not isinstance(config, LightLLMConfig)
+        if isinstance(config, LightLLMConfig):  # the last token gets no key, because it is always computed
+            self._add_keys(min(self.num_tokens - 1, config.token_hash_list_size * page))
+        else:
+            self._add_keys(self.num_tokens)
         self.num_cacheable_tokens = len(self.keys) * page
 
         self.stage = Stage.WAITING
@@ -44,6 +45,10 @@ class Sequence:
         self.slots = NO_SLOTS  # by position; the first `num_shared_tokens` are the tree's
         self.path: list[Node] = []  # the nodes that it holds
         self.position = 0  # tokens whose state is in place
+        self.anchor: Node | None = None  # the last of them at admission
+        self.branch_point = 0  # how far its tokens matched, whether or not it could resume there
+        self.num_counted_tokens = 0  # the nodes up to here have counted it as a hit
+        self.storage_start = MAX_TOKENS  # what it loads from here on was fetched for it from storage
         self.num_verify_steps = 0
         self.num_in_flight = 0  # transfers that must end before its memory can go
 
@@ -58,5 +63,13 @@ class Sequence:
     def append(self, tokens: list[int]) -> None:
         self.tokens[self.num_tokens : self.num_tokens + len(tokens)] = tokens
         self.num_tokens += len(tokens)
+        if self._caches_output:
+            self._add_keys(self.num_tokens)
         if self.num_output_tokens == self.request.max_new_tokens:
             self.reason = self.reason or "length"
+
+    def _add_keys(self, limit: int) -> None:
+        page = self._page_tokens
+        for end in range((len(self.keys) + 1) * page, limit + 1, page):
+            self._hash.update(self.tokens[end - page : end].tobytes())
+            self.keys[end] = self._hash.digest()

@@ -1,24 +1,35 @@
 """Puts a family together: its kinds of state, and the model that reads and writes them."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from hybridcheck_engine.coordinator import Coordinator
+from hybridcheck_engine.eager_coordinator import EagerCoordinator
 from hybridcheck_engine.kinds.base import StateKind
+from hybridcheck_engine.kinds.compressed import Compressed
 from hybridcheck_engine.kinds.full_kv import FullKV
 from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.kinds.recurrent import Recurrent
-from hybridcheck_engine.memory import Hardware, Slots
-from hybridcheck_engine.models import Output, PagedModel, Step
+from hybridcheck_engine.kinds.request_ring import RequestRing
+from hybridcheck_engine.kinds.rows import RowKind, SequenceRows
+from hybridcheck_engine.kinds.window import Window
+from hybridcheck_engine.memory import Hardware
+from hybridcheck_engine.models import Output, RowStep, Step
+from hybridcheck_engine.models.deepseek_v4 import PagedDeepseekV4
 from hybridcheck_engine.models.qwen import PagedQwen
+from hybridcheck_engine.models.v4_witness import PagedV4Witness
 from hybridcheck_engine.models.witness import PagedWitness
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_kernels import Backend, load_ops
-from hybridcheck_reference.config import Config, LinearFullConfig, ModelName
+from hybridcheck_reference.config import MAX_TOKENS, Config, DeepseekV4Config, LinearFullConfig, ModelName
+from hybridcheck_reference.events import Role
+from hybridcheck_reference.weights.deepseek_v4 import v4_layout, v4_shape
 from hybridcheck_reference.weights.qwen import qwen_layout
-from hybridcheck_reference.weights.witness import witness_layout
+from hybridcheck_reference.weights.witness import V4_WITNESS_LAYOUT, witness_layout
 
 
 @dataclass(frozen=True)
@@ -29,19 +40,34 @@ class Options:
     model: ModelName
     device: str = "cpu"
     backend: Backend = "torch"
-    storage_folder: Path | None = None
+    storage_folder: Path | None = None  # each worker keeps its blocks in a folder of its own below it
     with_pages: bool = False
 
 
-class Stack:
-    def __init__(self, options: Options, big_page_tokens: int) -> None:
-        config = options.config
-        self.hardware = hardware = Hardware(torch.device(options.device), load_ops(options.backend))
+class Stack(ABC):
+    cache: Coordinator
+    identity: str  # pages with other bytes get other keys
+
+    def __init__(self, options: Options, role: Role) -> None:
+        self.role = role
+        self.hardware = Hardware(torch.device(options.device), load_ops(options.backend))
+
+    @abstractmethod
+    def forward(self, sequence: Sequence, tokens: Tensor, num_candidates: int) -> Output:
+        """Runs `tokens`, for which the sequence's last slots have been allocated."""
+
+
+class KVStack(Stack):
+    """KV for every token, with or without recurrent layers."""
+
+    def __init__(self, options: Options, role: Role) -> None:
+        super().__init__(options, role)
+        config, hardware = options.config, self.hardware
+        # Only the state after the whole prompt reaches a decode worker, so a big page there would lack its checkpoint.
+        big_page_tokens = 2 * MAX_TOKENS if role == "decode" and config.recurrent else config.big_page_tokens
         layout = witness_layout(config) if options.model == "witness" else qwen_layout(config)
-        self.identity = f"{options.model} {layout} {big_page_tokens}"  # pages with other bytes get other keys
-        self.model: PagedModel = (
-            PagedWitness(layout, hardware) if options.model == "witness" else PagedQwen(config, hardware)
-        )
+        self.identity = f"{options.model} {layout} {big_page_tokens}"
+        self.model = PagedWitness(layout, hardware) if options.model == "witness" else PagedQwen(config, hardware)
         self.kv = FullKV(layout, config.device_tokens, hardware)
         self.live: LinearState | None = None
         kinds: list[StateKind] = [self.kv]
@@ -50,11 +76,30 @@ class Stack:
             kinds.append(Recurrent(config, big_page_tokens, self.live))
         self.cache = Coordinator(config, big_page_tokens, kinds)
 
-    def forward(self, sequence: Sequence, tokens: Slots, num_candidates: int) -> Output:
-        """Runs `tokens`, for which the sequence's last slots have been allocated."""
+    def forward(self, sequence: Sequence, tokens: Tensor, num_candidates: int) -> Output:
         recurrent = self.live.read(sequence) if self.live else None
-        index = self.hardware.index
-        output = self.model.forward(Step(index(tokens), index(sequence.slots), self.kv.rows, recurrent, num_candidates))
+        slots = self.hardware.index(sequence.slots)
+        output = self.model.forward(Step(tokens, slots, self.kv.rows, recurrent, num_candidates))
         if self.live and output.recurrent:
             self.live.write(sequence, *output.recurrent)
         return output
+
+
+class V4Stack(Stack):
+    def __init__(self, config: DeepseekV4Config, options: Options, role: Role) -> None:
+        super().__init__(options, role)
+        hardware, is_witness = self.hardware, options.model == "witness"
+        layout = V4_WITNESS_LAYOUT if is_witness else v4_layout(v4_shape(config))
+        self.identity = f"{options.model} {layout} {v4_shape(config)} {config.page_tokens} {config.mtp_step}"
+        self.model = (PagedV4Witness if is_witness else PagedDeepseekV4)(config, hardware.device)
+        kinds: list[RowKind] = [
+            Compressed(config, layout, hardware),
+            Window(config, layout, hardware, is_cached=role != "decode"),
+            RequestRing(config, layout, hardware),
+        ]
+        self.kind_of = {name: kind for kind in kinds for name in kind.pools}
+        self.cache = EagerCoordinator(config, [*kinds], is_anchored=config.anchored_walk in ("always", role))
+
+    def forward(self, sequence: Sequence, tokens: Tensor, num_candidates: int) -> Output:
+        rows = SequenceRows(self.kind_of, sequence)
+        return self.model.forward(RowStep(tokens, sequence.position, rows, num_candidates))

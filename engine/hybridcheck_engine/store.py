@@ -26,6 +26,7 @@ class FileStore:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        folder.mkdir(exist_ok=True)
 
     def lookup(self, block_id: bytes) -> bool:
         return self._path(block_id).exists()

@@ -17,6 +17,7 @@ class Transfer:
 class Transfers:
     def __init__(self) -> None:
         self.in_flight: list[Transfer] = []
+        self.num_steps = 0
 
     def start(self, request: Request, link: Link, finish: Callable[[bool], None], ordinal: int = 0) -> None:
         """`ordinal` counts the request's transfers on that link."""
@@ -24,6 +25,7 @@ class Transfers:
         self.in_flight.append(Transfer(delays[ordinal % len(delays)], request.fail.get(link) != ordinal, finish))
 
     def step(self) -> None:
+        self.num_steps += 1
         due = [transfer for transfer in self.in_flight if not transfer.steps_left]
         self.in_flight = [transfer for transfer in self.in_flight if transfer.steps_left]
         for transfer in self.in_flight:

@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import count
 
 from hybridcheck_engine.memory import Slots
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_reference.events import Tally
+from hybridcheck_reference.events import Request, Tally
 
 
 @dataclass(eq=False)
@@ -17,14 +16,15 @@ class Node:
     start: int
     end: int
     slots: Slots
-    origin: str  # the request that computed it
+    origin: Request  # the request that computed it
     num_children: int = 0
     num_holders: int = 0
+    num_hits: int = 0
     last_used: int = 0
 
     @property
     def name(self) -> str:
-        return f"node [{self.start}, {self.end}) of {self.origin}"
+        return f"node [{self.start}, {self.end}) of {self.origin.id}"
 
 
 class PageTree:
@@ -36,16 +36,16 @@ class PageTree:
         self.num_tokens = 0
         self.num_held_tokens = 0
         self._leaves: set[Node] = set()
-        self._clock = count(1)
+        self.num_visits = 0  # of any node by any walk, which also serves as the clock
 
     def is_big(self, node: Node) -> bool:
         return node.end % self.big_page_tokens == 0
 
-    def walk(self, sequence: Sequence) -> list[Node]:
-        """The longest path that spells the prompt, preferring big pages. Marks it as used."""
+    def walk(self, sequence: Sequence, limit: int, anchor: Node | None = None) -> list[Node]:
+        """The longest path from below `anchor` that spells the tokens, preferring big pages. Marks it as used."""
         path: list[Node] = []
-        position = 0
-        while node := self._child(sequence, position):
+        position = anchor.end if anchor else 0
+        while (node := self._child(sequence, position)) and node.end <= limit:
             self.touch(node)
             path.append(node)
             position = node.end
@@ -54,7 +54,7 @@ class PageTree:
     def add(self, sequence: Sequence, parent: Node | None, end: int) -> Node:
         """A new leaf, which takes over the sequence's slots."""
         start = parent.end if parent else 0
-        node = Node(sequence.keys[end], parent, start, end, sequence.slots[start:end].copy(), sequence.id)
+        node = Node(sequence.keys[end], parent, start, end, sequence.slots[start:end].copy(), sequence.request)
         self.nodes[node.key] = node
         self.num_tokens += end - start
         self._leaves.add(node)
@@ -77,7 +77,8 @@ class PageTree:
         return node
 
     def touch(self, node: Node) -> None:
-        node.last_used = next(self._clock)
+        self.num_visits += 1
+        node.last_used = self.num_visits
 
     def hold(self, nodes: list[Node]) -> None:
         for node in nodes:
@@ -89,8 +90,8 @@ class PageTree:
             node.num_holders -= 1
             self.num_held_tokens -= 0 if node.num_holders else len(node.slots)
 
-    def tallies(self, sequences: Iterable[Sequence]) -> list[Tally]:
-        holders = Counter(node for sequence in sequences for node in sequence.path)
+    def tallies(self, held_paths: Iterable[list[Node]]) -> list[Tally]:
+        holders = Counter(node for path in held_paths for node in path)
         nodes = self.nodes.values()
         return [
             *(Tally(f"references to {node.name}", node.num_holders, holders[node]) for node in nodes),

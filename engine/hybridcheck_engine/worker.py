@@ -6,9 +6,12 @@ import torch
 from hybridcheck_engine import drafts
 from hybridcheck_engine.memory import snapshot
 from hybridcheck_engine.sequence import Sequence, Stage
-from hybridcheck_engine.stack import Options, Stack
-from hybridcheck_engine.tiers import Tiers
+from hybridcheck_engine.stack import KVStack, Options, Stack, V4Stack
+from hybridcheck_engine.tiers.base import Tiers
+from hybridcheck_engine.tiers.cpu_cache import CpuCache
+from hybridcheck_engine.tiers.hicache import HiCache
 from hybridcheck_reference import events
+from hybridcheck_reference.config import DeepseekV4Config, LightLLMConfig
 from hybridcheck_reference.events import Chunk, Event, Hits, Request, Role, Tier
 
 # One pause often frees enough for the others, so pausing everyone who does not fit would be wasteful.
@@ -21,12 +24,19 @@ class Worker:
     role: Role = "main"
 
     def __init__(self, options: Options) -> None:
-        self.config = options.config
-        self.stack = Stack(options, self._big_page_tokens())
-        self.cache = self.stack.cache
+        self.config = config = options.config
         self.sequences: dict[str, Sequence] = {}  # in order of arrival
         self._events: list[Event] = []
-        self.tiers = Tiers(self.stack, options, self.role, self._events.append)
+        self.stack: Stack
+        self.tiers: Tiers
+        if isinstance(config, DeepseekV4Config):
+            self.stack = V4Stack(config, options, self.role)
+            self.tiers = HiCache(config, self.stack, options, self._events.append)
+        else:
+            assert isinstance(config, LightLLMConfig)
+            self.stack = KVStack(options, self.role)
+            self.tiers = CpuCache(config, self.stack, options, self._events.append)
+        self.cache = self.stack.cache
 
     def submit(self, request: Request) -> None:
         sequence = self.sequences[request.id] = Sequence(request, self.config, self.stack.identity)
@@ -45,7 +55,8 @@ class Worker:
         if tier == "device":
             self.cache.flush()
         elif tier == "host":
-            self.tiers.pool.flush()
+            for pool in self.tiers.pools:
+                pool.flush()
         elif self.tiers.store:
             self.tiers.store.clear()
         self._events.append(events.Flushed(self.role, tier))
@@ -68,9 +79,11 @@ class Worker:
 
     def audit(self) -> None:
         sequences = self.sequences.values()
-        pools = [*self.cache.ledgers(sequences), self.tiers.pool.ledger()]
-        tallies = self.cache.tree.tallies(sequences) + self.tiers.tallies()
-        self._events.append(events.Audit(self.role, pools, tallies, self.cache.entries() + self.tiers.pool.entries()))
+        pools = [*self.cache.ledgers(sequences), *(pool.ledger() for pool in self.tiers.pools)]
+        tallies = self.cache.tree.tallies([*(sequence.path for sequence in sequences), *self.tiers.held_paths])
+        tallies += [tally for kind in self.cache.kinds for tally in kind.tallies()] + self.tiers.tallies()
+        entries = self.cache.entries() + [entry for pool in self.tiers.pools for entry in pool.entries()]
+        self._events.append(events.Audit(self.role, pools, tallies, entries))
 
     def take_events(self) -> list[Event]:
         taken = self._events.copy()
@@ -99,15 +112,15 @@ class Worker:
     def _resume(self) -> None:
         for sequence in self._in_stage(Stage.PAUSED):
             # Without counting what the others still need, two requests could pause each other for ever.
-            promised = sum(other.num_tokens - len(other.slots) for other in self._in_stage(Stage.RUNNING))
-            if sequence.num_tokens + promised > self.cache.num_available_tokens:
+            promised = sum(map(self.cache.peak_demand, self._in_stage(Stage.RUNNING)))
+            if (self.cache.peak_demand(sequence) + promised > self.cache.room()).any():
                 return
             self._match(sequence)
             self._start(sequence)
 
     def _admit(self) -> None:
         num_admitted = sum(sequence.stage is not Stage.WAITING for sequence in self.sequences.values())
-        ready = [sequence for sequence in self._in_stage(Stage.WAITING) if not sequence.num_in_flight]
+        ready = [sequence for sequence in self._in_stage(Stage.WAITING) if not self.tiers.is_waiting(sequence)]
         for sequence in ready[: self.config.running_max_req_size - num_admitted]:
             self._admit_one(sequence)
 
@@ -130,7 +143,7 @@ class Worker:
     def _schedule(self) -> tuple[Batch, Batch]:
         prefill: Batch = {}
         decode: Batch = {}
-        room, num_pauses = self.cache.num_available_tokens, 0
+        room, num_pauses = self.cache.room(), 0
         for sequence in self._in_stage(Stage.RUNNING):
             if self._is_decoding(sequence):
                 batch, need = decode, 1 + drafts.num_drafts(sequence, self.config.mtp_step)
@@ -138,10 +151,11 @@ class Worker:
                 batch, need = prefill, self.cache.chunk_end(sequence) - sequence.position
                 if sum(prefill.values()) + need > self.config.prefill_batch_tokens:
                     continue
-            if need <= room:
+            demand = self.cache.demand(sequence, sequence.position + need)
+            if (demand <= room).all():
                 batch[sequence] = need
-                room -= need
-            elif num_pauses < MAX_PAUSES_PER_STEP:
+                room -= demand
+            elif num_pauses < MAX_PAUSES_PER_STEP and not self.tiers.held_paths:  # a copy's end may make room
                 sequence.stage = Stage.PAUSING
                 num_pauses += 1
         return prefill, decode
@@ -149,12 +163,10 @@ class Worker:
     def _prefill(self, batch: Batch) -> None:
         starts = self._allocate(batch)
         sampled = {sequence: self._forward(sequence, starts[sequence] + need, []) for sequence, need in batch.items()}
-        chunks = []
-        for sequence, need in batch.items():
-            taken = [kind.after_prefill(sequence) for kind in self.cache.kinds]
-            chunks.append(
-                Chunk(sequence.id, starts[sequence], sequence.position, need, next(filter(None, taken), None))
-            )
+        chunks = [
+            Chunk(sequence.id, starts[sequence], sequence.position, need, self.cache.after_prefill(sequence))
+            for sequence, need in batch.items()
+        ]
         self._events.append(events.Ran(self.role, "prefill", chunks))
         for sequence, tokens in sampled.items():
             self._deliver(sequence, tokens if sequence.position == sequence.num_tokens else [])
@@ -169,6 +181,7 @@ class Worker:
         self._events.append(events.Ran(self.role, "decode", chunks))
         for sequence, tokens in sampled.items():
             self._deliver(sequence, tokens)
+            self.cache.after_decode(sequence)
 
     def _allocate(self, batch: Batch) -> dict[Sequence, int]:
         for sequence, need in batch.items():
@@ -179,7 +192,7 @@ class Worker:
         """Computes the known tokens up to `end` and the drafts after them. Returns the sampled tokens that stand."""
         start = sequence.position
         tokens = np.concatenate([sequence.tokens[start:end], np.array(proposed, np.int64)])
-        output = self.stack.forward(sequence, tokens, 1 + len(proposed))
+        output = self.stack.forward(sequence, self.stack.hardware.index(tokens), 1 + len(proposed))
         accepted = drafts.verify(proposed, output.tokens)
         self.cache.advance(sequence, end + len(accepted) - 1, len(accepted))
         cells = self.cache.cells(sequence, start) | {"logits": snapshot(output.logits)[: len(accepted), None]}
@@ -193,10 +206,9 @@ class Worker:
             self._events.append(events.Emitted(self.role, sequence.id, tokens))
 
     def _is_decoding(self, sequence: Sequence) -> bool:
-        return sequence.position + 1 == sequence.num_tokens
-
-    def _big_page_tokens(self) -> int:
-        return self.config.big_page_tokens
+        """Where the end of a prefill inserts the prompt, its last token is a prefill even on its own."""
+        is_prompt_end = self.config.windowed and not sequence.num_output_tokens
+        return sequence.position + 1 == sequence.num_tokens and not is_prompt_end
 
     def _in_stage(self, stage: Stage) -> list[Sequence]:
         return [sequence for sequence in self.sequences.values() if sequence.stage is stage and not sequence.reason]

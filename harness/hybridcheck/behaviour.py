@@ -8,7 +8,7 @@ from hybridcheck.findings import Kind
 from hybridcheck.run import Run, who
 from hybridcheck_reference import events
 from hybridcheck_reference.events import Event, Role
-from hybridcheck_reference.rules.prompts import Prefix, Prompts
+from hybridcheck_reference.rules.prompts import Prefix
 
 ASPECTS: dict[str, Kind] = {
     "tokens": "token",
@@ -36,10 +36,9 @@ class Behaviour:
     def __init__(self, run: Run) -> None:
         self.values: dict[str, dict[str, list[object]]] = {aspect: defaultdict(list) for aspect in ASPECTS}
         self.moments: dict[tuple[str, str], list[Moment]] = defaultdict(list)
-        self._prompts = Prompts(run.plan.config)
+        self._prompts = run.prompts()
         self._first_with: dict[Prefix, str] = {}
         for request in run.plan.requests.values():
-            self._prompts.add(request)
             for prefix in self._prompts[request.id].prefixes.values():
                 self._first_with.setdefault(prefix, request.id)
         self._cached: dict[Role, set[tuple[str, str]]] = defaultdict(set)
@@ -79,8 +78,8 @@ class Behaviour:
             tier = f"the {entry.tier} tier" + ("" if audit.worker == "main" else f" of the {audit.worker} worker")
             name = self._name(entry.request, entry.end)
             if entry.tier == "device" or entry.resumable:
-                cached.add((tier, f"{name} [{entry.start}, {entry.end})"))
-            if entry.tier == "device" and entry.resumable:
+                cached.add((tier, f"{name} {'window ' * (entry.page_kind == 'swa')}[{entry.start}, {entry.end})"))
+            if (entry.tier, entry.page_kind) == ("device", "kv") and entry.resumable:
                 cached.add((tier, f"{name} checkpoint {entry.end}"))
         before, self._cached[audit.worker] = self._cached[audit.worker], cached
         for aspect, changed in (("evictions", before - cached), ("insertions", cached - before)):

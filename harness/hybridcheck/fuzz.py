@@ -29,6 +29,7 @@ SHRINK_SECONDS = 8
 # A run is made of many short searches. Hypothesis spends a tenth of each on tiny examples, all at its start.
 SCHEDULES_PER_SEARCH = 100
 VARIATIONS = 1
+CAPACITIES = ("device_tokens", "window_tokens", "max_req_total_len")  # they follow from the requests
 
 
 @dataclass(frozen=True)
@@ -140,9 +141,7 @@ class Fuzzer:
         """Runs a new schedule. Returns the first result with a finding that has not been reported."""
         validate(case)
         # Hypothesis follows each fresh example with several variations on it, which would mostly cost time.
-        geometry = {
-            key: value for key, value in case.config.items() if key not in ("device_tokens", "max_req_total_len")
-        }
+        geometry = {key: value for key, value in case.config.items() if key not in CAPACITIES}
         self._geometries = [*self._geometries[-VARIATIONS:], geometry]
         if self._geometries.count(geometry) > VARIATIONS and not self.selection.overrides:
             return None

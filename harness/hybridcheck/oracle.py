@@ -7,18 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybridcheck.case import Case, Segment
-from hybridcheck_reference.config import Config, ModelName
+from hybridcheck_reference.config import Config, DeepseekV4Config, ModelName
+from hybridcheck_reference.deepseek_v4 import DeepseekV4
 from hybridcheck_reference.events import Request
 from hybridcheck_reference.model import Model, Pass
 from hybridcheck_reference.qwen import Qwen
 from hybridcheck_reference.weights import VOCAB_SIZE, hashed_words
-from hybridcheck_reference.witness import Witness
+from hybridcheck_reference.witness import V4Witness, Witness
 
 Tokens = NDArray[np.int64]
 
 
 @lru_cache(maxsize=8)
 def reference_model(config: Config, name: ModelName) -> Model:
+    if isinstance(config, DeepseekV4Config):
+        return V4Witness(config) if name == "witness" else DeepseekV4(config)
     return Witness(config) if name == "witness" else Qwen(config)
 
 

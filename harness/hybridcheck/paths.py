@@ -24,17 +24,29 @@ PATHS: dict[str, set[str]] = {
     "host eviction": {"host", "policy"},
     "slot steal": {"recurrent", "policy"},
     "tail fallback": {"recurrent", "policy"},
+    "window eviction": {"windowed", "policy"},
+    "branch point": {"windowed", "rules"},
+    "tombstone revived": {"windowed", "rules"},
     "damaged file": {"storage"},
     "failed transfer": {"lost-page"},
     "reordered pages": {"pd", "delay"},
     "decode-side hit": {"pd"},
+    "decode-side host restore": {"pd", "windowed", "host"},
+    "decode-side disk restore": {"pd", "windowed", "storage"},
+    "broken promise": {"pd", "windowed", "storage", "policy"},
 }
 # A search that never took one of these has not done its job.
 REQUIRED = list(PATHS)[: list(PATHS).index("draft rejection") + 1]
 
 
 def possible_paths(capabilities: Capabilities, family: str, modes: tuple[Mode, ...]) -> list[str]:
-    traits = {"pd": "pd" in modes, "recurrent": FAMILIES[family].recurrent, "policy": capabilities.follows_policy}
+    traits = {
+        "pd": "pd" in modes,
+        "recurrent": FAMILIES[family].recurrent,
+        "windowed": FAMILIES[family].windowed,
+        "policy": capabilities.follows_policy,
+        "rules": capabilities.follows_policy or family in capabilities.follows_until_eviction,
+    }
     have = {*capabilities.features, *(trait for trait, holds in traits.items() if holds)}
     return [path for path, needs in PATHS.items() if needs <= have]
 
@@ -50,6 +62,8 @@ def count_paths(run: Run) -> Counter[str]:
             hits = visit.reused
             if role == "decode":
                 paths["decode-side hit"] += hits.device > 0
+                paths["decode-side host restore"] += hits.host > 0
+                paths["decode-side disk restore"] += hits.storage > 0
                 continue
             paths["cold"] += visit.loaded == 0
             paths["device hit"] += hits.device > 0
@@ -70,7 +84,7 @@ def count_paths(run: Run) -> Counter[str]:
                 paths["abort"] += 1
             case Moved(ok=False):
                 paths["failed transfer"] += 1
-            case Moved(link="pd"):
+            case Moved(link="pd", page_kind="kv" | "linear_att_state"):
                 paths["reordered pages"] += event.start < last_page.get(event.request, 0)
                 last_page[event.request] = event.start
     return +paths

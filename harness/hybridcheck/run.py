@@ -6,6 +6,7 @@ from hybridcheck.case import Case
 from hybridcheck.oracle import Oracle
 from hybridcheck.trace import Plan, Trace
 from hybridcheck_reference.events import Arrived, Emitted, Finished, Hits, Loaded, Matched, Role
+from hybridcheck_reference.rules.prompts import Prompts
 
 
 @dataclass
@@ -52,11 +53,17 @@ class Run:
                 elif isinstance(event, Arrived):
                     visit.found_on_host = event.host_tokens
                 elif isinstance(event, Loaded):
-                    visit.loaded = event.position
+                    visit.loaded = visit.loaded if visit.resumed else event.position
                 elif visit.admitted_step is None:
                     visit.admitted_step, visit.matched, visit.loaded = step, event.position, event.position
                 else:
                     visit.resumed.append(event.position)
+
+    def prompts(self) -> Prompts:
+        prompts = Prompts(self.plan.config)
+        for name, request in self.plan.requests.items():
+            prompts.add(request, self.outcomes[name].tokens)
+        return prompts
 
     def reused(self, request: str, role: Role) -> Hits:
         return self.outcomes[request].visits.get(role, Visit()).reused

@@ -55,7 +55,7 @@ def _without(case: Case, start: int, end: int) -> Case:
 def _simplifications(case: Case) -> Iterator[Case]:
     for key in case.config:
         # Capacity and page sizes default to real sizes, which would make the case slower and no clearer.
-        if not key.endswith(("_size", "_num", "device_tokens")):
+        if not key.endswith(("_size", "_num", "device_tokens", "sliding_window", "compress_ratios")):
             yield replace(case, config={other: value for other, value in case.config.items() if other != key})
     for index, step in enumerate(case.steps):
         if isinstance(step, Action) and step.submit:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hybridcheck.case import FORMAT, Action, Case, Segment, Step, Submit, Verbatim, prompt_length, segment_length
 from hybridcheck.documents import convert
 from hybridcheck.target import FEATURES, Feature
-from hybridcheck_reference.config import FAMILIES, Config
+from hybridcheck_reference.config import FAMILIES, Config, DeepseekV4Config
 from hybridcheck_reference.events import Link, Tier
 
 T = TypeVar("T")
@@ -68,33 +68,70 @@ _EXTRAS: dict[Feature, tuple[str, st.SearchStrategy[Any]]] = {
 def _configs(draw: st.DrawFn, family: str, features: frozenset[Feature]) -> dict[str, Any]:
     """Everything but capacity, which follows from the requests. Some have real sizes and upstream's thresholds."""
     host_pages = draw(_one_of(0, 32, 32, 8, 4, 2)) if "host" in features else 0
-    is_pinned = host_pages and "thresholds" not in features  # then tiny pages would never be loaded
-    scale = draw(_one_of(8, 8, 16, 32, 64) if is_pinned else _one_of(*[1] * 30, 32, 64))
-    page = draw(_one_of(4, 2, 3, 5, 8)) * scale
-    config: dict[str, Any] = {"chunked_prefill_size": draw(_one_of(64, 32, 24, 16, 13, 7)) * scale}
-    if FAMILIES[family].recurrent:
-        config["linear_att_hash_page_size"] = page
-        config["linear_att_page_block_num"] = draw(_one_of(4, 2, 3, 4, 8, 8, 1, 64))
-        config["linear_att_cache_size"] = draw(_one_of(16, 4, 2, 1, 1, 0))
-        config |= draw(_one_of(*[{}] * 5, {"linear_att_ssm_data_type": "bfloat16"}))
+    has_storage = bool(host_pages) and "storage" in features and draw(st.booleans())
+    if FAMILIES[family].windowed:
+        scale, config = draw(_sglang_keys(bool(host_pages), has_storage, features))
     else:
-        config["page_size"] = page
+        scale, config = draw(_lightllm_keys(family, bool(host_pages), has_storage, features))
+    config["chunked_prefill_size"] = draw(_one_of(64, 32, 24, 16, 13, 7)) * scale
     config["pd_kv_page_size"] = draw(_one_of(64, 32, 16, 11)) * scale
     config |= draw(
         _one_of({}, {}, {}, {"running_max_req_size": 3}, {"batch_max_tokens": config["chunked_prefill_size"]})
     )
     if host_pages:
         config["host_pages"] = host_pages
-        if scale == 1:
-            config["cpu_cache_min_load_tokens"] = draw(_one_of(1, 1, page + 1))
-            config["cpu_cache_min_prompt_tokens"] = draw(_one_of(0, 0, 4 * page))
-        if FAMILIES[family].recurrent:
-            config |= draw(_one_of(*[{}] * 7, {"disable_linear_att_small_page_cpu_cache": True}))
-        if "storage" in features and draw(st.booleans()):
-            config |= {"enable_disk_cache": True, "disk_cache_prompt_limit_length": draw(_one_of(0, 0, 4 * page))}
     if "mtp" in features and (mtp_step := draw(_one_of(0, 0, 0, 0, 1, 2, 3))):
         config["mtp_step"] = mtp_step
     return config
+
+
+@st.composite
+def _lightllm_keys(
+    draw: st.DrawFn, family: str, has_host: bool, has_storage: bool, features: frozenset[Feature]
+) -> tuple[int, dict[str, Any]]:
+    is_pinned = has_host and "thresholds" not in features  # then tiny pages would never be loaded
+    scale = draw(_one_of(8, 8, 16, 32, 64) if is_pinned else _one_of(*[1] * 30, 32, 64))
+    page = draw(_one_of(4, 2, 3, 5, 8)) * scale
+    config: dict[str, Any] = {}
+    if FAMILIES[family].recurrent:
+        config["linear_att_hash_page_size"] = page
+        config["linear_att_page_block_num"] = draw(_one_of(4, 2, 3, 4, 8, 8, 1, 64))
+        config["linear_att_cache_size"] = draw(_one_of(16, 4, 2, 1, 1, 0))
+        config |= draw(_one_of(*[{}] * 5, {"linear_att_ssm_data_type": "bfloat16"}))
+        if has_host:
+            config |= draw(_one_of(*[{}] * 7, {"disable_linear_att_small_page_cpu_cache": True}))
+    else:
+        config["page_size"] = page
+    if has_host and scale == 1:
+        config["cpu_cache_min_load_tokens"] = draw(_one_of(1, 1, page + 1))
+        config["cpu_cache_min_prompt_tokens"] = draw(_one_of(0, 0, 4 * page))
+    if has_storage:
+        config |= {"enable_disk_cache": True, "disk_cache_prompt_limit_length": draw(_one_of(0, 0, 4 * page))}
+    return scale, config
+
+
+@st.composite
+def _sglang_keys(
+    draw: st.DrawFn, has_host: bool, has_storage: bool, features: frozenset[Feature]
+) -> tuple[int, dict[str, Any]]:
+    is_pinned = has_host and "tiny-host-pages" not in features
+    config: dict[str, Any] = {}
+    scale, page = 32, 256
+    if not is_pinned and draw(_one_of(*[True] * 24, False)):
+        page, *ratios = draw(_one_of((8, 2, 8), (4, 2, 4), (8, 2, 4), (8, 4, 8), (6, 2, 3), (12, 3, 6), (16, 4, 16)))
+        window = draw(_one_of(page // 2, page // 2, page, 2, page - 1, page + 1, 2 * page + 3))
+        scale, config = 1, {"page_size": page, "sliding_window": window, "compress_ratios": ratios}
+    if "anchors" in features:
+        config |= draw(_one_of({}, {}, {"anchored_walk": "always"}, {"anchored_walk": "never"}))
+    if has_host:
+        config |= draw(
+            _one_of({}, {}, *({"hicache_write_policy": p} for p in ("write_back", "write_through_selective")))
+        )
+    if has_storage:
+        config["hicache_storage_backend"] = "file"
+        config["hicache_storage_prefetch_policy"] = draw(_one_of("wait_complete", "timeout", "best_effort"))
+        config["prefetch_threshold"] = draw(_one_of(page, page, 2 * page + 1))
+    return scale, config
 
 
 def _wishes(config: Config, features: frozenset[Feature]) -> st.SearchStrategy[Wish]:
@@ -104,7 +141,7 @@ def _wishes(config: Config, features: frozenset[Feature]) -> st.SearchStrategy[W
         "device host",
         "storage",
         "damage",
-    ] * config.enable_disk_cache
+    ] * config.has_storage
     any_upset = _one_of(*[None] * len(upsets), *upsets)
     any_extra = _one_of(*[None] * 8, *(name for name in ("delay", *_EXTRAS) if name in features))
 
@@ -196,7 +233,9 @@ class _Builder:
     def _tokens(self, length: Length, limit: int) -> int:
         config = self.config
         grids = {"page": config.page_tokens, "big page": config.big_page_tokens, "chunk": config.chunked_prefill_size}
-        grid = (grids | {"pd page": config.pd_kv_page_size, "none": 1})[length.grid]
+        if isinstance(config, DeepseekV4Config):  # it has no big pages, and other boundaries instead
+            grids["big page"] = (*config.compress_ratios, config.sliding_window)[length.reach % 3]
+        grid = (grids | {"pd page": config.pd_page_tokens, "none": 1})[length.grid]
         grid = grid if grid <= limit else config.page_tokens
         return max(1, round(limit * length.reach / REACHES / grid) * grid + length.offset)
 
@@ -225,7 +264,7 @@ def cases(
     # Damage to what is cached shows only when someone asks for it again.
     earlier = list(builder.submits.values())
     flushes: list[tuple[Tier, ...]] = [(), ("device",), ("device",)] if config.host_pages else [()]
-    flushes += [("device", "host")] * config.enable_disk_cache
+    flushes += [("device", "host")] * config.has_storage
     for back, tiers in draw(st.lists(st.tuples(st.integers(0, 7), _one_of(*flushes)), max_size=4)):
         again = earlier[-1 - back % len(earlier)]
         builder.steps += ["drain"] * (builder.steps[-1] != "drain")
@@ -235,4 +274,6 @@ def cases(
     longest = max(prompt_length(submit, builder.submits) + submit.max_new_tokens for submit in builder.submits.values())
     values["device_tokens"] = longest + longest * draw(_one_of(32, 8, 4, 2, 1, 0)) // 4
     values |= draw(_one_of({}, {"max_req_total_len": longest}))
+    if isinstance(config, DeepseekV4Config) and (spare_pages := draw(_one_of(None, None, 12, 5, 2, 0))) is not None:
+        values["window_tokens"] = config.sliding_window + (2 + spare_pages) * config.page_size + config.mtp_step
     return Case(format=FORMAT, family=family, config=values | overrides, steps=tuple(builder.steps))

@@ -12,7 +12,20 @@ from hybridcheck.trace import Plan, Trace
 from hybridcheck_reference.config import ModelName
 
 # thresholds: the config keys that are constants upstream. lost-page: `fail` on the pd link. failed-copy: on the others.
-Feature = Literal["host", "storage", "thresholds", "mtp", "pause", "namespace", "delay", "lost-page", "failed-copy"]
+# anchors: `anchored_walk`. tiny-host-pages: a host tier for DeepSeek-V4 at other than its real geometry.
+Feature = Literal[
+    "host",
+    "storage",
+    "thresholds",
+    "mtp",
+    "pause",
+    "namespace",
+    "delay",
+    "lost-page",
+    "failed-copy",
+    "anchors",
+    "tiny-host-pages",
+]
 FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
 THRESHOLDS = ("cpu_cache_min_load_tokens", "cpu_cache_min_prompt_tokens", "token_hash_list_size")
 
@@ -26,6 +39,7 @@ class Capabilities(Struct, frozen=True):
     # Whether it is held to docs/policy.md. If not, its hits must be safe, and the longest while memory is ample.
     follows_policy: bool = True
     untested: str = ""  # what the way it is run leaves out; every report carries this too
+    follows_until_eviction: tuple[str, ...] = ()  # families in which it is held to the policy while memory is ample
 
     def lacks(self, case: Case) -> list[str]:
         """What the case needs and the target cannot do."""
@@ -54,15 +68,21 @@ class Target(ABC):
 def _features_of(case: Case) -> set[Feature]:
     config, submits = case.settings(), case.submits().values()
     defaults = type(config)()
+
+    def is_changed(*keys: str) -> bool:
+        return any(getattr(config, key, None) != getattr(defaults, key, None) for key in keys)
+
     used: dict[Feature, object] = {
         "host": config.host_pages,
-        "storage": config.enable_disk_cache,
+        "storage": config.has_storage,
         "mtp": config.mtp_step,
         "pause": any(isinstance(step, Action) and step.pause for step in case.steps),
         "namespace": any(submit.namespace for submit in submits),
         "delay": any(submit.delay for submit in submits),
         "lost-page": any("pd" in submit.fail for submit in submits),
         "failed-copy": any(set(submit.fail) - {"pd"} for submit in submits),
-        "thresholds": any(getattr(config, key) != getattr(defaults, key) for key in THRESHOLDS),
+        "thresholds": is_changed(*THRESHOLDS),
+        "anchors": is_changed("anchored_walk"),
+        "tiny-host-pages": config.windowed and config.host_pages and is_changed("page_size", "compress_ratios"),
     }
     return {feature for feature, is_used in used.items() if is_used}

@@ -3,11 +3,13 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from importlib import import_module
 from typing import Literal
 
 from torch import Tensor
+
+from hybridcheck_kernels.fp8 import Format
 
 Backend = Literal["torch", "triton", "interpreted"]
 
@@ -19,6 +21,10 @@ class Ops:
     pack_page: Callable[[Tensor, Tensor, Tensor], None]
     unpack_page: Callable[[Tensor, Tensor, Tensor], None]
     paged_read: Callable[[Tensor, Tensor, Tensor], Tensor]
+    gather_rows: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    scatter_rows: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
+    store_fp8: Callable[[Tensor, Tensor, Tensor, Tensor, Format, Tensor], None]
+    load_fp8: Callable[[Tensor, Tensor, Tensor, Tensor, Format], Tensor]
 
 
 def load_ops(backend: Backend) -> Ops:
@@ -30,7 +36,5 @@ def load_ops(backend: Backend) -> Ops:
             raise RuntimeError(f"Triton is already imported; set TRITON_INTERPRET={wanted} before starting")
         os.environ["TRITON_INTERPRET"] = wanted
     suffix = "" if backend == "torch" else "_triton"
-    copies, witness = (import_module(f"{__name__}.{name}{suffix}") for name in ("copies", "witness"))
-    return Ops(
-        copies.save_checkpoints, copies.restore_checkpoints, copies.pack_page, copies.unpack_page, witness.paged_read
-    )
+    modules = [import_module(f"{__name__}.{name}{suffix}") for name in ("copies", "witness", "sidecars", "fp8")]
+    return Ops(*(next(vars(module)[op.name] for module in modules if op.name in vars(module)) for op in fields(Ops)))

@@ -17,16 +17,18 @@ ModelName = Literal["witness", "real"]
 # Poison, as 32-bit words. Both are NaN in float32 and in bfloat16.
 UNWRITTEN = 0x7FFF7FFF
 FREED = 0x7FFE7FFE
+TORN = 0x7FFD7FFD  # stands for a row of which only some bytes changed, where an adapter cannot return the bytes
 
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What every family can set."""
 
     recurrent: ClassVar[bool] = False
+    windowed: ClassVar[bool] = False
+    storage_switch: ClassVar[str]  # the setting that turns the storage tier on
 
     device_tokens: Tokens = 16384
     host_pages: Count = 0
-    enable_disk_cache: bool = False
     chunked_prefill_size: Tokens = 8192
     batch_max_tokens: Tokens | None = None
     max_req_total_len: Tokens | None = None
@@ -34,14 +36,8 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     mtp_step: Annotated[int, Meta(ge=0, le=8)] = 0
     pd_kv_page_size: Tokens = 1024
 
-    # Constants or environment variables upstream. At their defaults a tiny schedule never leaves the device.
-    cpu_cache_min_load_tokens: Tokens = 128
-    cpu_cache_min_prompt_tokens: Threshold = 256
-    disk_cache_prompt_limit_length: Threshold = 2048
-    token_hash_list_size: Tokens = 2048
-
     def __post_init__(self) -> None:
-        if self.enable_disk_cache and not self.host_pages:
+        if self.has_storage and not self.host_pages:
             raise ValueError("the disk tier is reached through the host tier; set host_pages above 0")
         if self.prefill_batch_tokens < self.chunked_prefill_size:
             raise ValueError("a chunk does not fit in a batch; raise batch_max_tokens to chunked_prefill_size or more")
@@ -62,6 +58,18 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return self.page_tokens
 
     @property
+    def pd_page_tokens(self) -> int:
+        return self.pd_kv_page_size
+
+    @property
+    def chunk_tokens(self) -> int:
+        return self.chunked_prefill_size
+
+    @property
+    def has_storage(self) -> bool:
+        raise NotImplementedError
+
+    @property
     def ssm_dtype(self) -> str:
         return "float32"
 
@@ -74,7 +82,25 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return self.max_req_total_len or self.device_tokens
 
 
-class FullConfig(Config, frozen=True, kw_only=True):
+class LightLLMConfig(Config, frozen=True, kw_only=True):
+    """The families that follow LightLLM's policy."""
+
+    storage_switch: ClassVar[str] = "enable_disk_cache: true"
+
+    enable_disk_cache: bool = False
+
+    # Constants or environment variables upstream. At their defaults a tiny schedule never leaves the device.
+    cpu_cache_min_load_tokens: Tokens = 128
+    cpu_cache_min_prompt_tokens: Threshold = 256
+    disk_cache_prompt_limit_length: Threshold = 2048
+    token_hash_list_size: Tokens = 2048
+
+    @property
+    def has_storage(self) -> bool:
+        return self.enable_disk_cache
+
+
+class FullConfig(LightLLMConfig, frozen=True, kw_only=True):
     """Plain attention: KV per token, and nothing else."""
 
     page_size: Tokens = 16
@@ -84,7 +110,7 @@ class FullConfig(Config, frozen=True, kw_only=True):
         return self.page_size
 
 
-class LinearFullConfig(Config, frozen=True, kw_only=True):
+class LinearFullConfig(LightLLMConfig, frozen=True, kw_only=True):
     """Linear-attention layers between full-attention ones, as LightLLM caches them."""
 
     recurrent: ClassVar[bool] = True
@@ -111,16 +137,69 @@ class LinearFullConfig(Config, frozen=True, kw_only=True):
 class DeepseekV4Config(Config, frozen=True, kw_only=True):
     """A sliding window beside compressed entries, as SGLang caches them."""
 
+    windowed: ClassVar[bool] = True
+    storage_switch: ClassVar[str] = "hicache_storage_backend: file"
+
     page_size: Tokens = 256
     sliding_window: Annotated[int, Meta(ge=2, le=MAX_TOKENS)] = 128
     compress_ratios: tuple[Tokens, Tokens] = (4, 128)  # of the overlapping C4 layers, and of the C128 layers
+    window_tokens: Tokens | None = None
+    hicache_write_policy: Literal["write_through", "write_through_selective", "write_back"] = "write_through"
+    hicache_storage_backend: Literal["file"] | None = None
+    hicache_storage_prefetch_policy: Literal["best_effort", "wait_complete", "timeout"] = "timeout"
+    prefetch_threshold: Tokens = 256
+    anchored_walk: Literal["decode", "always", "never"] = "decode"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fine, coarse = self.compress_ratios
+        if fine >= coarse:
+            raise ValueError(f"compress_ratios are {fine} and {coarse}; give the smaller one first, as in [4, 128]")
+        if self.page_size % fine or self.page_size % coarse:
+            raise ValueError(
+                f"a page of {self.page_size} tokens would split a compressed entry; make page_size a multiple of both "
+                f"compress_ratios ({fine} and {coarse})"
+            )
+        if (missing := 1 + self.mtp_step - self._spare_window_tokens) > 0:
+            needed = (self.num_window_pages - -missing // self.page_size) * self.page_size
+            raise ValueError(f"one request's window does not fit in its pool; set window_tokens to {needed} or more")
 
     @property
     def page_tokens(self) -> int:
         return self.page_size
 
+    @property
+    def pd_page_tokens(self) -> int:
+        return -(-self.pd_kv_page_size // self.page_size) * self.page_size
 
-FAMILIES: dict[str, type[Config]] = {"linear_full": LinearFullConfig, "full": FullConfig}
+    @property
+    def chunk_tokens(self) -> int:
+        return min(self.chunked_prefill_size, self._spare_window_tokens)
+
+    @property
+    def has_storage(self) -> bool:
+        return self.hicache_storage_backend is not None
+
+    @property
+    def num_window_pages(self) -> int:
+        """Left unset, the pool is too large ever to run out before the Full slots do."""
+        return -(-(self.window_tokens or self._ample_window_tokens) // self.page_size)
+
+    @property
+    def _ample_window_tokens(self) -> int:
+        return self.device_tokens + self.sliding_window + 2 * self.page_size + self.mtp_step
+
+    @property
+    def _spare_window_tokens(self) -> int:
+        """What is left for a step beside the window and the page that is being filled."""
+        return (self.num_window_pages + -self.sliding_window // self.page_size - 1) * self.page_size
+
+
+FAMILIES: dict[str, type[Config]] = {
+    "linear_full": LinearFullConfig,
+    "deepseek_v4": DeepseekV4Config,
+    "full": FullConfig,
+}
 
 
 @dataclass(frozen=True)

@@ -58,13 +58,15 @@ class Matched(RequestEvent, frozen=True):
 
 
 class Loaded(RequestEvent, frozen=True):
-    """The host pages found on arrival were loaded or passed over, which leaves `position` tokens in place."""
+    """The host pages that were found or promised were loaded or passed over, which leaves `position` tokens in place."""
 
     position: int
 
 
 class Reserved(RequestEvent, frozen=True):
     """The decode worker set aside slots for the rest of the prompt."""
+
+    promised: int | None = None  # `decode_prefix_len`, where it can be more than the device hit
 
 
 class Received(RequestEvent, frozen=True):
@@ -93,8 +95,8 @@ class Ran(Event, frozen=True):
 class Cells(RequestEvent, frozen=True):
     """State as the request finds it in the cache: all of it on resuming, or what a forward pass has just written.
 
-    Each component is [row, layer, word] in 32-bit words, and its last row belongs to position `end - 1`. After a
-    forward pass, the component "logits" holds the model's output for the last positions, as one layer.
+    Each component is [row, layer, word] in 32-bit words, and its last row is the last that exists after `end` tokens.
+    After a forward pass, the component "logits" holds the model's output for the last positions, as one layer.
     """
 
     origin: Literal["resumed", "written"]
@@ -131,6 +133,7 @@ class Moved(RequestEvent, frozen=True):
     page_kind: str = ""
     start: int = 0
     end: int = 0
+    ordinal: int = 0  # counts the request's transfers on a link to or from the host
 
 
 class Stored(RequestEvent, frozen=True):
@@ -145,6 +148,10 @@ class Flushed(Event, frozen=True):
     """Everything unreferenced was dropped from a tier."""
 
     tier: Tier
+
+
+class Evicted(Event, frozen=True):
+    """The cache ran short of room. Only sent by targets whose audits do not list what is cached."""
 
 
 class Damaged(Event, frozen=True):
@@ -175,6 +182,7 @@ class Entry(Struct, frozen=True):
     start: int
     end: int
     resumable: bool = True
+    page_kind: str = "kv"  # "swa" for a window page, which is cached apart from its Full page
 
 
 class Audit(Event, frozen=True):

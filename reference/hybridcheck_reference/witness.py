@@ -7,10 +7,10 @@ that a position reads always changes that position's output word.
 import numpy as np
 from numpy.typing import NDArray
 
-from hybridcheck_reference.config import Config
+from hybridcheck_reference.config import Config, DeepseekV4Config
 from hybridcheck_reference.model import Array, Model, Pass
 from hybridcheck_reference.weights import VOCAB_SIZE, Words
-from hybridcheck_reference.weights.witness import witness_layout, witness_weights
+from hybridcheck_reference.weights.witness import v4_witness_weights, witness_layout, witness_weights
 
 
 def mix(x: Words) -> Words:
@@ -27,11 +27,32 @@ def running_total(x: Words) -> Words:
     return x.cumsum(0, dtype=np.uint32)
 
 
+def ordinals(count: int) -> Words:
+    return np.arange(1, count + 1, dtype=np.uint32)[:, None, None]
+
+
 def after_zeros(x: Words, num_rows: int) -> Words:
     return np.concatenate([np.zeros((num_rows, *x.shape[1:]), np.uint32), x])
 
 
-class Witness(Model):
+class IntegerModel(Model):
+    def logits(self, final: Array) -> Array:
+        return final[:, None, None]
+
+    def pick(self, logits: Array) -> list[int]:
+        return [word % VOCAB_SIZE for word in logits.ravel().tolist()]
+
+    def decode(self, component: str, words: NDArray[np.int32]) -> Array:
+        return words.view(np.uint32)
+
+    def _prefix_sums(self, tokens: NDArray[np.int64]) -> Words:
+        """[token, 1, 1]: a word that depends on every token so far and on its place."""
+        token_scale, ordinal_scale = self.weights["input_scale"]
+        inputs = tokens.astype(np.uint32) * token_scale + ordinals(len(tokens))[:, 0, 0] * ordinal_scale
+        return running_total(mix(inputs))[:, None, None]
+
+
+class Witness(IntegerModel):
     def __init__(self, config: Config) -> None:
         self.layout = witness_layout(config)
         self.weights = witness_weights(self.layout)
@@ -39,9 +60,7 @@ class Witness(Model):
 
     def run(self, tokens: NDArray[np.int64]) -> Pass:
         w, count = self.weights, len(tokens)
-        ordinal = np.arange(1, count + 1, dtype=np.uint32)
-        prefix = running_total(mix(tokens.astype(np.uint32) * w["input_scale"][0] + ordinal * w["input_scale"][1]))
-        prefix, ordinal = prefix[:, None, None], ordinal[:, None, None]
+        prefix, ordinal = self._prefix_sums(tokens), ordinals(count)
 
         # Full attention: a sum over all rows so far, which also depends on where each row was found.
         kv = prefix * w["kv_scale"] + w["kv_bias"]
@@ -59,11 +78,36 @@ class Witness(Model):
 
         return Pass(count, components, mix(output))
 
-    def logits(self, final: Array) -> Array:
-        return final[:, None, None]
 
-    def pick(self, logits: Array) -> list[int]:
-        return [word % VOCAB_SIZE for word in logits.ravel().tolist()]
+class V4Witness(IntegerModel):
+    def __init__(self, config: DeepseekV4Config) -> None:
+        fine, coarse = config.compress_ratios
+        self.window, self.ratios = config.sliding_window, {"c4": fine, "key": fine, "c128": coarse}
+        self.weights = v4_witness_weights()
+        self.bounds = {}
 
-    def decode(self, component: str, words: NDArray[np.int32]) -> Array:
-        return words.view(np.uint32)
+    def run(self, tokens: NDArray[np.int64]) -> Pass:
+        count, prefix = len(tokens), self._prefix_sums(tokens)
+        cells = {"window": self._project("window", prefix)}
+        so_far = running_total(total(self._read("window", cells), (1, 2)))
+        output = so_far - after_zeros(so_far, self.window)[:count]
+
+        for name, ratio in self.ratios.items():
+            ring, num_entries = f"{name}_ring", count // ratio
+            cells[ring] = self._project(ring, prefix)
+            raw = self._read(ring, cells)[: num_entries * ratio]
+            groups = total(raw.reshape(num_entries, ratio, *raw.shape[1:]), 1)
+            if name != "c128":  # an entry pools the A halves of the group before with the B halves of its own
+                a, b = np.split(groups, 2, axis=2)
+                groups = after_zeros(a, 1)[:num_entries] + b
+            cells[name] = self._project(name, mix(total(groups, 2))[:, :, None])
+            # The indexer could choose any entry, so all that are complete are read.
+            visible = after_zeros(running_total(total(self._read(name, cells), (1, 2))), 1)
+            output = output + visible[np.arange(1, count + 1) // ratio]
+        return Pass(count, cells, mix(output), self.ratios)
+
+    def _project(self, name: str, x: Words) -> Words:
+        return np.asarray(x * self.weights[f"{name}_scale"] + self.weights[f"{name}_bias"])
+
+    def _read(self, name: str, cells: dict[str, Words]) -> Words:
+        return mix(cells[name] + ordinals(len(cells[name])) * self.weights[f"{name}_read"])

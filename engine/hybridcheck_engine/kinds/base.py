@@ -1,6 +1,7 @@
 """What a kind of state tells the rest of the engine. The defaults suit state that is kept per token."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -10,15 +11,24 @@ from torch import Tensor
 from hybridcheck_engine.memory import Slots
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.tree import Node
-from hybridcheck_reference.events import Pool
+from hybridcheck_reference.events import Entry, Pool, Tally
 
 
 class StateKind(ABC):
-    # How PD sends it: in pages as the prompt is computed, or as one page at the end.
     page_kind: str
-    per_token: bool
+    per_token: bool  # whether it comes with the token slots. PD sends such state as it is computed, and the rest last
+    is_cached = True  # whether it ever enters the tree
+    before_eviction: Callable[["StateKind", Node], None] = staticmethod(lambda kind, node: None)
 
     # The tree
+
+    def has(self, node: Node) -> bool:
+        """Whether the node has a page of this kind."""
+        return True
+
+    def first_needed(self, end: int) -> int:
+        """Resuming at `end` needs this kind's pages from there on."""
+        return 0
 
     def can_resume(self, node: Node) -> bool:
         """Whether a request could continue from the node's end."""
@@ -41,6 +51,41 @@ class StateKind(ABC):
         return
 
     def evict(self, node: Node) -> None:
+        return
+
+    def pin(self, node: Node) -> None:
+        """Keeps the page of a held node until `unpin`, if it could be evicted on its own."""
+        return
+
+    def unpin(self, node: Node) -> None:
+        return
+
+    # A pool of its own that can run out, counted in pages
+
+    has_own_pool = False
+
+    def supply(self) -> int:
+        """What is free, or could be evicted."""
+        return 0
+
+    def demand(self, sequence: Sequence, end: int) -> int:
+        """What the sequence's next step takes, if it runs to `end`."""
+        return 0
+
+    def peak_demand(self, sequence: Sequence) -> int:
+        """The most that it will come to need beyond what it has, on its way through the tokens known so far."""
+        return 0
+
+    def extend(self, sequence: Sequence) -> None:
+        """Allocates what goes with the slots that the sequence has just been given."""
+        return
+
+    def slide(self, sequence: Sequence, position: int) -> None:
+        """Gives up what lies too far before `position`, the last that was computed."""
+        return
+
+    def skip_to(self, sequence: Sequence, position: int) -> None:
+        """The tokens before `position` will be copied in rather than computed, so it needs only what that one reads."""
         return
 
     # Token slots
@@ -81,6 +126,13 @@ class StateKind(ABC):
     def unpack(self, sequence: Sequence, start: int, end: int, page: Tensor) -> None:
         """The inverse. Leaves alone the tokens that the sequence already has in place."""
 
+    def pack_node(self, node: Node, page: Tensor) -> None:
+        raise NotImplementedError
+
+    def last_pages(self, num_tokens: int) -> list[tuple[int, int]]:
+        """The spans that PD sends once the whole prompt is computed."""
+        return []
+
     # Inspection
 
     @abstractmethod
@@ -88,4 +140,11 @@ class StateKind(ABC):
         """The state of positions [start, sequence.position), as the model would read it."""
 
     def ledgers(self) -> list[Pool]:
+        return []
+
+    def tallies(self) -> list[Tally]:
+        return []
+
+    def entries(self) -> list[Entry]:
+        """Its pages in the tree, if they can be evicted apart from their nodes."""
         return []

@@ -116,6 +116,9 @@ class Recurrent(StateKind):
         if self._is_big_checkpoint(sequence, end):
             self.big.records[self.big.allocate(sequence, end)].copy_(page)
 
+    def last_pages(self, num_tokens: int) -> list[tuple[int, int]]:
+        return [(num_tokens, num_tokens)]
+
     def cells(self, sequence: Sequence, start: int) -> dict[str, NDArray[np.int32]]:
         return self.live.cells(sequence)
 

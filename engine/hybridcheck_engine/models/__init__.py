@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from hybridcheck_kernels.fp8 import Format
+
 
 class Step(NamedTuple):
     """One request's share of a forward pass. Tensors are 32-bit words unless they are indexes."""
@@ -18,8 +20,27 @@ class Step(NamedTuple):
 class Output(NamedTuple):
     logits: Tensor  # [candidate, word]
     tokens: list[int]
-    recurrent: tuple[Tensor, Tensor] | None  # the window and the new columns, and [layer, candidate, word]
+    recurrent: tuple[Tensor, Tensor] | None = None  # the window and the new columns, and [layer, candidate, word]
 
 
-class PagedModel(Protocol):
-    def forward(self, step: Step) -> Output: ...
+class Rows(Protocol):
+    """A request's rows of each DeepSeek-V4 component, numbered from its first token or entry."""
+
+    def read(self, name: str, start: int, end: int, layers: slice = ...) -> Tensor:
+        """[layer, row, word]"""
+
+    def write(self, name: str, start: int, rows: Tensor, layers: slice = ...) -> None: ...
+
+    def load(self, name: str, layer: int, start: int, end: int, form: Format) -> Tensor:
+        """[row, dim], dequantised."""
+
+    def store(self, name: str, layer: int, start: int, form: Format, values: Tensor) -> None: ...
+
+
+class RowStep(NamedTuple):
+    """A `Step` of DeepSeek-V4."""
+
+    tokens: Tensor
+    start: int
+    rows: Rows
+    num_candidates: int

@@ -11,7 +11,7 @@ from hybridcheck_engine.sequence import Sequence, Stage
 from hybridcheck_engine.stack import Options
 from hybridcheck_engine.worker import Worker
 from hybridcheck_reference import events
-from hybridcheck_reference.config import MAX_TOKENS
+from hybridcheck_reference.config import LightLLMConfig
 from hybridcheck_reference.events import Hits, Request
 
 
@@ -63,7 +63,7 @@ class PrefillWorker(PairedWorker):
 
     def _deliver(self, sequence: Sequence, tokens: list[int]) -> None:
         """Queues every complete page, cached ones too, and after the last chunk all that is left."""
-        size, start, end = self.config.pd_kv_page_size, self._sent_until[sequence.id], sequence.position
+        size, start, end = self.config.pd_page_tokens, self._sent_until[sequence.id], sequence.position
         if not tokens:
             end = start + max(0, end - start) // size * size
         pages = [
@@ -74,7 +74,7 @@ class PrefillWorker(PairedWorker):
         ]
         self._sent_until[sequence.id] = end
         if tokens:
-            pages += [Page(sequence.id, kind.page_kind, end, end) for kind in self.cache.kinds if not kind.per_token]
+            pages += [Page(sequence.id, k.page_kind, *span) for k in self.cache.kinds for span in k.last_pages(end)]
             pages[-1] = replace(pages[-1], first_token=tokens[0])
             sequence.append(tokens)
         sequence.num_in_flight += len(pages)
@@ -88,12 +88,14 @@ class DecodeWorker(PairedWorker):
     role = "decode"
 
     def __init__(self, options: Options) -> None:
-        config = structs.replace(options.config, host_pages=0, enable_disk_cache=False)
-        super().__init__(replace(options, config=config, storage_folder=None))
+        if isinstance(options.config, LightLLMConfig):  # whose host tier is on the prefill worker only
+            options = replace(options, config=structs.replace(options.config, host_pages=0, enable_disk_cache=False))
+        super().__init__(options)
+        self._first_tokens: dict[Sequence, int] = {}  # from the last page's landing until the request starts
         self._reserved: list[tuple[Request, int]] = []
 
     def take_reserved(self) -> list[tuple[Request, int]]:
-        """The requests that now wait for pages, each with the position that it already has."""
+        """The requests that now wait for pages, each with its `decode_prefix_len`."""
         reserved, self._reserved = self._reserved, []
         return reserved
 
@@ -110,26 +112,43 @@ class DecodeWorker(PairedWorker):
         sequence.num_in_flight -= 1
         if first_token is None:
             sequence.reason = sequence.reason or "error"
-        elif not sequence.reason:
-            sequence.position = sequence.num_prompt_tokens
-            self._events.append(events.Received(self.role, request_id))
-            self._start(sequence)
-            self._deliver(sequence, [first_token])
+        else:
+            self._first_tokens[sequence] = first_token
+            self._begin(sequence)
+
+    def _resume(self) -> None:
+        for sequence in list(self._first_tokens):
+            self._begin(sequence)
+        super()._resume()
+
+    def _begin(self, sequence: Sequence) -> None:
+        """Starts to decode once the promised prefix is there too. If some has vanished, the prompt is computed here."""
+        if self.tiers.is_waiting(sequence) and not sequence.reason:
+            return
+        first_token = self._first_tokens.pop(sequence)
+        if sequence.reason:
+            return
+        if not self.tiers.redeem(sequence):
+            sequence.stage = Stage.PAUSING
+            return
+        sequence.position = sequence.num_prompt_tokens
+        self.cache.after_handoff(sequence)
+        self._events.append(events.Received(self.role, sequence.id))
+        self._start(sequence)
+        self._deliver(sequence, [first_token])
 
     def _admit_one(self, sequence: Sequence) -> None:
-        if sequence.num_prompt_tokens > self.cache.num_available_tokens:
+        if (self.cache.peak_demand(sequence) > self.cache.room()).any():
             return
-        self._match(sequence)
+        self.cache.match_for_handoff(sequence)
         sequence.hits = Hits(device=sequence.position)
+        self._events.append(events.Matched(self.role, sequence.id, sequence.position))
         if self._is_decoding(sequence):  # the prefill worker would have nothing to add
             self._start(sequence)
             return
-        self.cache.extend(sequence, sequence.num_prompt_tokens - sequence.position)
+        self.cache.reserve(sequence)
+        promised = self.tiers.promise(sequence)
         sequence.stage = Stage.RECEIVING
         sequence.num_in_flight += 1
-        self._events.append(events.Reserved(self.role, sequence.id))
-        self._reserved.append((sequence.request, sequence.position))
-
-    def _big_page_tokens(self) -> int:
-        # Only the state after the whole prompt arrives here, so a big page would lack its checkpoint.
-        return 2 * MAX_TOKENS if self.config.recurrent else self.config.big_page_tokens
+        self._events.append(events.Reserved(self.role, sequence.id, promised))
+        self._reserved.append((sequence.request, promised))

@@ -11,9 +11,10 @@ from hybridcheck.checks.state import check_copies, check_state
 from hybridcheck.checks.tokens import check_tokens
 from hybridcheck.findings import Finding
 from hybridcheck.run import Run
+from hybridcheck.target import Capabilities
 
 
-def check_run(run: Run, paths: Counter[str], follows_policy: bool) -> list[Finding]:
+def check_run(run: Run, paths: Counter[str], capabilities: Capabilities) -> list[Finding]:
     """The first finding with each signature, earliest first. Adds to `paths` those that the cache rules confirm."""
     findings = [
         *check_state(run),
@@ -22,7 +23,8 @@ def check_run(run: Run, paths: Counter[str], follows_policy: bool) -> list[Findi
         *check_accounting(run),
         *check_expectations(run),
         *check_reported_hits(run),
-        *(check_policy(run, paths) if follows_policy else check_any_policy(run)),
+        *(check_policy(run, paths) if capabilities.follows_policy else check_any_policy(run)),
+        *(check_policy(run, paths, True) if run.case.family in capabilities.follows_until_eviction else ()),
         *check_handoffs(run),
         *check_endings(run),
     ]

@@ -7,7 +7,7 @@ import numpy as np
 from hybridcheck.findings import Finding
 from hybridcheck.oracle import Tokens
 from hybridcheck.run import Run, who
-from hybridcheck_reference.events import Finished, Flushed, Matched, Ran
+from hybridcheck_reference.events import Finished, Flushed, Loaded, Matched, Ran
 
 
 def check_any_policy(run: Run) -> Iterator[Finding]:
@@ -31,13 +31,16 @@ def check_any_policy(run: Run) -> Iterator[Finding]:
                 kept[name] = len(requests[name].prompt)
             case Flushed():
                 kept.clear()
+            case Loaded(request=name, position=position) if position > (limit := longest(name, computed)):
+                message = f"{who(name, event.worker)} loads {position} tokens, but only {limit} were ever computed"
+                yield Finding("hit", "hit.undue.host", message, step)
             case Matched(request=name, position=position):
                 subject, length = who(name, event.worker), len(requests[name].prompt)
                 if position > (limit := longest(name, computed)):
                     message = f"{subject} resumes at {position}, but only {limit} of its tokens were ever computed"
                     yield Finding("hit", "hit.undue.device", message, step)
-                # Where a recurrent state can be resumed is the cache's own choice.
-                due = 0 if config.recurrent else min(longest(name, kept), length - 1) // page * page
+                # Where a recurrent state or a window can be resumed is the cache's own choice.
+                due = 0 if config.recurrent or config.windowed else min(longest(name, kept), length - 1) // page * page
                 if demand <= config.device_tokens and position < due:
                     message = f"{subject} resumes at {position}, and {due} is due since nothing had to be evicted"
                     yield Finding("hit", "hit.lost.device", message, step)

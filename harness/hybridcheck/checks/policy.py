@@ -3,14 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from hybridcheck.checks.hits import describe
 from hybridcheck.findings import Finding, Kind
 from hybridcheck.run import Run, who
 from hybridcheck_reference import events
+from hybridcheck_reference.config import MAX_TOKENS, Config, DeepseekV4Config, LightLLMConfig
 from hybridcheck_reference.events import Event, Role, Tier
-from hybridcheck_reference.rules.cache import CacheRules
-from hybridcheck_reference.rules.device import Impossible
+from hybridcheck_reference.rules.base import Impossible, Rules
+from hybridcheck_reference.rules.lightllm.cache import LightLLMRules
 from hybridcheck_reference.rules.prompts import Prefix, Prompts
+from hybridcheck_reference.rules.sglang.cache import SGLangRules
 
 
 class Departure(Exception):
@@ -19,19 +23,17 @@ class Departure(Exception):
         self.name, self.kind = name, kind
 
 
-def check_policy(run: Run, paths: Counter[str]) -> Iterator[Finding]:
+def check_policy(run: Run, paths: Counter[str], until_eviction: bool = False) -> Iterator[Finding]:
     """Reports the first departure only: after it, the two caches no longer hold the same things."""
-    prompts = Prompts(run.plan.config)
-    for request in run.plan.requests.values():
-        prompts.add(request)
     seen: Counter[str] = Counter()
-    workers = {role: Lockstep(run, role, prompts, seen) for role in {run.plan.prefill_role, run.plan.decode_role}}
+    prompts, follower = run.prompts(), AmpleLockstep if until_eviction else Lockstep
+    workers = {role: follower(run, role, prompts, seen) for role in {run.plan.prefill_role, run.plan.decode_role}}
     step = 0
     try:
         for step, event in run.events:  # noqa: B007 (the handler names the step)
             workers[event.worker].follow(event)
-        if not run.trace.failure:
-            workers[run.plan.prefill_role].finish()
+        for worker in workers.values() if not run.trace.failure else ():
+            worker.finish()
     except Departure as departure:
         yield Finding(departure.kind, f"{departure.kind}.{departure.name}", str(departure), step)
     except Impossible as impossible:
@@ -43,8 +45,13 @@ def check_policy(run: Run, paths: Counter[str]) -> Iterator[Finding]:
 class Lockstep:
     def __init__(self, run: Run, role: Role, prompts: Prompts, paths: Counter[str]) -> None:
         self.requests, self.role, self.prompts = run.plan.requests, role, prompts
-        self.rules = CacheRules(run.plan.config, role, prompts, paths)
-        self.num_tokens = {request: prompt.length for request, prompt in prompts.items()}
+        config = self._config(run.plan.config)
+        self.rules: Rules
+        if isinstance(config, DeepseekV4Config):
+            self.rules = SGLangRules(config, role, prompts, paths)
+        else:
+            assert isinstance(config, LightLLMConfig)
+            self.rules = LightLLMRules(config, role, prompts, paths)
 
     def follow(self, event: Event) -> None:
         rules = self.rules
@@ -56,7 +63,7 @@ class Lockstep:
             case events.Ran():
                 self._run(event)
             case events.Emitted(request=request):
-                self.num_tokens[request] += len(event.tokens)
+                rules.num_tokens[request] += len(event.tokens)
             case events.Arrived(request=request):
                 rules.arrive(request)
             case events.Matched(request=request):
@@ -64,15 +71,17 @@ class Lockstep:
             case events.Loaded(request=request):
                 self._compare_hit("host", event, rules.load(request))
             case events.Reserved(request=request):
-                rules.device.allocate(request, self.prompts[request].length - rules.device.tenants[request].position)
+                if event.promised not in (None, due := rules.reserve(request)):
+                    message = f"{who(request, self.role)} is promised {event.promised} tokens, and {due} are due"
+                    raise Departure("promise", message)
             case events.Received(request=request):
-                rules.device.advance(request, self.prompts[request].length)
+                rules.receive(request)
             case events.Discarded(request=request):
-                rules.device.advance(request, rules.device.tenants[request].position)
+                rules.advance(request, rules.position(request))
             case events.Retired(request=request):
                 rules.retire(request)
             case events.Paused(request=request):
-                rules.release(request)
+                rules.release(request, is_complete=False)
             case events.Finished():
                 self._finish_request(event)
             case events.Moved() if event.link != "pd":
@@ -80,11 +89,14 @@ class Lockstep:
             case events.Flushed(tier=tier):
                 rules.flush(tier)
             case events.Damaged():
-                rules.damage_storage()
+                rules.host.damage()
 
     def finish(self) -> None:
-        for request, link in self.rules.host.in_flight:
+        for request, link, _ in self.rules.host.in_flight:
             raise Departure(f"missing-{link}", f"the {link} that {who(request, self.role)} was due never happened")
+
+    def _config(self, config: Config) -> Config:
+        return config
 
     def _compare_hit(self, tier: Tier, event: events.Matched | events.Loaded, due: int) -> None:
         if event.position != due:
@@ -93,21 +105,17 @@ class Lockstep:
 
     def _run(self, batch: events.Ran) -> None:
         """All of a batch's slots are taken before any checkpoint is, so eviction comes before stealing."""
-        device = self.rules.device
+        rules = self.rules
         for chunk in batch.chunks:
-            start = device.tenants[chunk.request].position
-            end = (
-                device.chunk_end(chunk.request, self.num_tokens[chunk.request])
-                if batch.phase == "prefill"
-                else chunk.end
-            )
+            start = rules.position(chunk.request)
+            end = rules.chunk_end(chunk.request) if batch.phase == "prefill" else chunk.end
             if (chunk.start, chunk.end) != (start, end):
                 subject = who(chunk.request, self.role)
                 raise Departure("chunk", f"{subject} ran [{chunk.start}, {chunk.end}), and [{start}, {end}) is due")
-            device.allocate(chunk.request, chunk.num_slots)
+            rules.allocate(chunk.request, chunk.num_slots)
         for chunk in batch.chunks:
-            device.advance(chunk.request, chunk.end)
-            due = device.checkpoint(chunk.request) if batch.phase == "prefill" else None
+            rules.advance(chunk.request, chunk.end)
+            due = (rules.after_prefill if batch.phase == "prefill" else rules.after_decode)(chunk.request)
             if chunk.checkpoint != due:
                 took, wanted = (f"a {size}" if size else "no" for size in (chunk.checkpoint, due))
                 subject = who(chunk.request, self.role)
@@ -116,36 +124,36 @@ class Lockstep:
 
     def _settle(self, moved: events.Moved) -> None:
         subject = f"the {moved.link} of {who(moved.request, self.role)}"
-        if (moved.request, moved.link) not in self.rules.host.in_flight:
+        if (transfer := (moved.request, moved.link, moved.ordinal)) not in self.rules.host.in_flight:
             raise Departure(f"undue-{moved.link}", f"{subject} was not due")
-        due = self.rules.host.settle(moved.request, moved.link, self.requests[moved.request].fail.get(moved.link) != 0)
+        due = self.rules.settle(transfer, self.requests[moved.request].fail.get(moved.link) != moved.ordinal)
         if moved.ok != due:
             verdict = "succeeded, although it was made to fail" if moved.ok else "failed for no reason in the schedule"
             raise Departure(f"{moved.link}-verdict", f"{subject} {verdict}")
 
     def _finish_request(self, event: events.Finished) -> None:
         subject = who(event.request, self.role)
-        if (event.request, "offload") in self.rules.host.in_flight:
+        if isinstance(self.rules, LightLLMRules) and (event.request, "offload", 0) in self.rules.host.in_flight:
             raise Departure("unfinished-offload", f"{subject} gave up its memory with its offload still due")
         due = self.rules.hits.get(event.request, events.Hits())
         if event.hits.storage != due.storage:
             raise Departure("split", f"{subject} reports {describe(event.hits)}, and {describe(due)} is due")
-        self.rules.release(event.request)
+        self.rules.release(event.request, event.reason == "length")
 
     def _compare_contents(self, audit: events.Audit) -> None:
         due = self.rules.contents()
-        held = {(entry.tier, self._prefix(entry)): entry.resumable for entry in audit.entries}
+        held = {(entry.tier, entry.page_kind, self._prefix(entry)): entry.resumable for entry in audit.entries}
         if held == due:
             return
         # What is missing comes first: it is the hit that users lose.
-        tier, prefix = key = next(key for key in [*due, *held] if held.get(key) != due.get(key))
+        tier, kind, prefix = key = next(key for key in [*due, *held] if held.get(key) != due.get(key))
         request, end = next(
             (request, end)
             for request, prompt in self.prompts.items()
             for end, name in prompt.prefixes.items()
             if name == prefix
         )
-        page = f"request {request}'s page that ends at {end}"
+        page = f"request {request}'s {'window page' if kind == 'swa' else 'page'} that ends at {end}"
         where = f"the {tier} tier" if self.role == "main" else f"the {self.role} worker's {tier} tier"
         if key not in held:
             raise Departure(f"dropped.{tier}", f"{where} lacks {page}, which the policy keeps")
@@ -162,3 +170,23 @@ class Lockstep:
             )
             raise Departure(f"misplaced.{entry.tier}", message)
         return prefix
+
+
+class AmpleLockstep(Lockstep):
+    """For a cache whose copies end at once and whose victims are its own choice: it is followed until it picks one."""
+
+    is_lost = False
+
+    def follow(self, event: Event) -> None:
+        # Upstream keeps the host copy of a node that is on the device, and has no checksum to notice damage by.
+        spares_some = isinstance(event, events.Flushed) and event.tier == "host" and self.rules.device_contents()
+        self.is_lost |= bool(spares_some) or isinstance(event, events.Evicted | events.Damaged)
+        if not self.is_lost and not isinstance(event, events.Audit):
+            super().follow(event)
+            while self.rules.host.in_flight:
+                self.rules.settle(next(iter(self.rules.host.in_flight)), ok=True)
+
+    def _config(self, config: Config) -> Config:
+        assert isinstance(config, DeepseekV4Config)
+        ample = replace(config, chunked_prefill_size=config.chunk_tokens, device_tokens=MAX_TOKENS, window_tokens=None)
+        return replace(ample, host_pages=MAX_TOKENS // config.page_size if config.host_pages else 0)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from hybridcheck.case import Action
 from hybridcheck.findings import Finding
 from hybridcheck.run import Run, Visit
+from hybridcheck_reference.config import Config, DeepseekV4Config
 from hybridcheck_reference.events import Moved, Received
 
 
@@ -35,16 +36,26 @@ def check_endings(run: Run) -> Iterator[Finding]:
 
 def check_handoffs(run: Run) -> Iterator[Finding]:
     landed: dict[str, list[tuple[str, int, int]]] = {}
-    size = run.plan.config.pd_kv_page_size
     for step, event in run.events:
         if isinstance(event, Moved) and event.link == "pd" and event.ok:
             landed.setdefault(event.request, []).append((event.page_kind, event.start, event.end))
         elif isinstance(event, Received):
-            first = run.reused(event.request, "decode").device
-            length = len(run.plan.requests[event.request].prompt)
-            due = [("kv", start, min(start + size, length)) for start in range(first, length, size)]
-            due += [("linear_att_state", length, length)] * run.plan.config.recurrent
+            first = run.outcomes[event.request].visits["decode"].loaded
+            due = sorted(_pages_due(run.plan.config, first, len(run.plan.requests[event.request].prompt)))
             if (pages := sorted(landed.get(event.request, []))) != due:
                 message = f"request {event.request} began to decode on other pages than its prompt needs"
                 details = (f"{label:<8}{pages}" for label, pages in (("due", due), ("landed", pages)))
                 yield Finding("accounting", "accounting.handoff", message, step, tuple(details))
+
+
+def _pages_due(config: Config, first: int, length: int) -> Iterator[tuple[str, int, int]]:
+    """With the `first` tokens that the decode worker restored itself, these tile the prompt."""
+    size = config.pd_page_tokens
+    yield from (("kv", start, min(start + size, length)) for start in range(first, length, size))
+    if config.recurrent:
+        yield "linear_att_state", length, length
+    if isinstance(config, DeepseekV4Config):
+        tail_start = max(0, length - 1 - max(config.sliding_window, config.page_size))
+        yield "swa", tail_start - tail_start % config.page_size, length
+        if length % config.compress_ratios[1]:
+            yield "c128_ring", length, length

@@ -8,11 +8,16 @@ from numpy.typing import NDArray
 
 from hybridcheck.findings import Finding
 from hybridcheck.run import Run, who
-from hybridcheck_reference.config import FREED, UNWRITTEN
+from hybridcheck_reference.config import FREED, TORN, UNWRITTEN
 from hybridcheck_reference.events import Cells
-from hybridcheck_reference.model import Array
+from hybridcheck_reference.model import Array, Pass
 
-FILLERS = {UNWRITTEN: "memory that was never written", FREED: "memory that had been freed", 0: "zeros"}
+FILLERS = {
+    UNWRITTEN: "memory that was never written",
+    FREED: "memory that had been freed",
+    TORN: "a row of which some bytes have changed",
+    0: "zeros",
+}
 
 
 def check_state(run: Run) -> Iterator[Finding]:
@@ -31,7 +36,7 @@ def check_state(run: Run) -> Iterator[Finding]:
             values, bound = model.decode(component, words), model.bounds.get(component)
             wrong = values != due if bound is None else ~(np.abs(values - due) <= bound)  # NaN is wrong too
             if wrong.any():
-                yield _finding(run, step, event, component, wrong, due)
+                yield _finding(run, step, event, component, wrong, due, reference)
                 return
 
 
@@ -44,23 +49,28 @@ def check_copies(run: Run) -> Iterator[Finding]:
         if not isinstance(event, Cells) or not event.end:
             continue
         for component, words in event.components.items():
+            if component.endswith("_ring"):  # a chunk shows only its last ring rows, and leaves others in each page
+                continue
             rows = [hash(row.tobytes()) for row in words]
             if event.origin == "written":
                 written.update(rows)
             elif not written.issuperset(rows):
-                position = event.end - len(rows) + next(i for i, row in enumerate(rows) if row not in written)
+                back = len(rows) - next(i for i, row in enumerate(rows) if row not in written)
+                reference = run.oracle.run(event.request, run.outcomes[event.request].tokens)
                 message = (
-                    f"{who(event.request, event.worker)} resumed from {_cell_name(component, position)} whose bytes no "
-                    "forward pass wrote, so a copy changed them"
+                    f"{who(event.request, event.worker)} resumed from "
+                    f"{_cell_name(reference, component, event.end, back)} whose bytes no forward pass wrote, so a copy changed them"
                 )
                 yield Finding("state", f"state.copied.{component}", message, step)
                 return
 
 
-def _finding(run: Run, step: int, event: Cells, component: str, wrong: NDArray[Any], due: Array) -> Finding:
+def _finding(
+    run: Run, step: int, event: Cells, component: str, wrong: NDArray[Any], due: Array, reference: Pass
+) -> Finding:
     model, words = run.oracle.model, event.components[component]
     row, layer, _ = np.argwhere(wrong)[0]
-    cell = _cell_name(component, event.end - len(words) + row)
+    cell = _cell_name(reference, component, event.end, len(words) - row)
     subject = who(event.request, event.worker)
     if component == "logits":
         message = f"{subject} computed wrong {cell} although all that it wrote is right, so it read something wrong"
@@ -77,7 +87,12 @@ def _finding(run: Run, step: int, event: Cells, component: str, wrong: NDArray[A
     return Finding("state", f"state.{event.origin}.{component}", message, step, tuple(details))
 
 
-def _cell_name(component: str, position: int) -> str:
+def _cell_name(reference: Pass, component: str, end: int, back: int) -> str:
+    """The row that lies `back` rows before the end of `end` tokens."""
+    stride = reference.strides.get(component, 1)
+    position = end // stride - back
+    if component in reference.strides:
+        return f"{component} entry {position} (positions {position * stride} to {(position + 1) * stride - 1})"
     if component == "ssm":
         return f"ssm state at {position + 1}"  # a checkpoint is named for the tokens that it has consumed
     return f"{component} for position {position}"
@@ -95,9 +110,7 @@ def _identify(run: Run, component: str, words: NDArray[np.int32], due: Array) ->
         cells = reference.components[component]
         same = cells == values if bound is None else np.abs(cells - values) <= bound
         for row, layer in np.argwhere(same.all(2))[:1]:
-            return (
-                f"request {request}'s {_cell_name(component, row + reference.num_tokens - len(cells))}, layer {layer}"
-            )
+            return f"request {request}'s {_cell_name(reference, component, reference.num_tokens, len(cells) - row)}, layer {layer}"
     if bound is None:
         return f"the right value but for {np.unpackbits((values ^ due).view(np.uint8)).sum()} of {32 * len(words)} bits"
     return None

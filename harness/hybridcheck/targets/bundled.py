@@ -26,21 +26,21 @@ OPS_NAMES = {"torch": "PyTorch ops", "triton": "Triton kernels", "interpreted": 
 class BundledSession:
     """The engine's own calls, and the one step that is done to an engine rather than by it."""
 
-    def __init__(self, engine: Worker | Master, storage_folder: Path | None, storage_role: Role) -> None:
-        self.engine, self.storage_folder, self._storage_role = engine, storage_folder, storage_role
+    def __init__(self, engine: Worker | Master, storage_folder: Path | None, roles: set[Role]) -> None:
+        self.engine, self.storage_folder, self._roles = engine, storage_folder, roles
         self.submit, self.abort, self.pause, self.evict = engine.submit, engine.abort, engine.pause, engine.evict
         self.step, self.is_idle, self.audit = engine.step, engine.is_idle, engine.audit
         self._events: list[Event] = []
         self._damaged: dict[Path, bytearray] = {}
 
     def damage_storage(self, bit: int) -> None:
-        for path in self.storage_folder.iterdir() if self.storage_folder else ():
+        for path in self.storage_folder.glob("*/*") if self.storage_folder else ():
             content = bytearray(path.read_bytes())
             if content != self._damaged.get(path):  # a second flip could mend the file
                 content[bit // 8 % len(content)] ^= 1 << bit % 8
                 path.write_bytes(content)
                 self._damaged[path] = content
-        self._events.append(Damaged(self._storage_role))
+        self._events += map(Damaged, sorted(self._roles))
 
     def take_events(self) -> list[Event]:
         taken, self._events = self._events, []
@@ -66,15 +66,11 @@ class Bundled(Target):
 
     @contextmanager
     def open(self, plan: Plan) -> Iterator[Session]:
-        with (
-            tempfile.TemporaryDirectory(prefix="hybridcheck-")
-            if plan.config.enable_disk_cache
-            else nullcontext() as name
-        ):
+        with tempfile.TemporaryDirectory(prefix="hybridcheck-") if plan.config.has_storage else nullcontext() as name:
             folder = Path(name) if name else None
             options = Options(plan.config, plan.model, self.device, self.ops, folder, plan.with_pages)
             engine = Worker(options) if plan.mode == "normal" else self._master(options)
-            yield BundledSession(engine, folder, plan.prefill_role)
+            yield BundledSession(engine, folder, {plan.prefill_role, plan.decode_role})
 
     def close(self) -> None:
         if self._pair:

@@ -1,8 +1,11 @@
 """Exact names for prefixes. Tokens are compared, never hashed, so a target's hash collision cannot recur here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hybridcheck_reference.config import Config
+import numpy as np
+
+from hybridcheck_reference.config import Config, LightLLMConfig
 from hybridcheck_reference.events import Request
 
 Prefix = int
@@ -11,6 +14,7 @@ Prefix = int
 @dataclass(frozen=True)
 class Prompt:
     length: int
+    final_length: int  # with all of its output
     cacheable: int
     prefixes: dict[int, Prefix]  # by the position where each page ends
 
@@ -20,13 +24,15 @@ class Prompts(dict[str, Prompt]):
         self.config = config
         self._names: dict[tuple[Prefix | str, bytes], Prefix] = {}
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, output: Sequence[int] = ()) -> None:
         page, length = self.config.page_tokens, len(request.prompt)
-        # The last token is always computed, since its logits are needed.
-        cacheable = min((length - 1) // page, self.config.token_hash_list_size) * page
+        tokens = np.concatenate([request.prompt, np.array(output, np.int64)])
+        cacheable = len(tokens) // page * page
+        if isinstance(self.config, LightLLMConfig):  # neither output, nor the last token, whose logits are needed
+            cacheable = min((length - 1) // page, self.config.token_hash_list_size) * page
         prefixes: dict[int, Prefix] = {}
         for end in range(page, cacheable + 1, page):
             before = prefixes.get(end - page, request.namespace)
-            identity = (before, request.prompt[end - page : end].tobytes())
+            identity = (before, tokens[end - page : end].tobytes())
             prefixes[end] = self._names.setdefault(identity, len(self._names))
-        self[request.id] = Prompt(length, cacheable, prefixes)
+        self[request.id] = Prompt(length, length + request.max_new_tokens, cacheable, prefixes)

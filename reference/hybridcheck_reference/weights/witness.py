@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from hybridcheck_reference.config import Config, Layout
+from hybridcheck_reference.config import Component, Config, Layout
 from hybridcheck_reference.weights import Words, hashed_words
 
 
@@ -34,4 +34,27 @@ def witness_weights(layout: Layout) -> dict[str, Words]:
     weights |= {f"{name}_bias": hashed_words(f"{name}_bias", *shapes[name]) for name in ("kv", "conv", "ssm")}
     # A KV row's first word is the prefix sum itself, so a cached run can pick the sum up from the last row.
     weights["kv_scale"][0, 0], weights["kv_bias"][0, 0] = 1, 0
+    return weights
+
+
+V4_WITNESS_LAYOUT = {
+    "window": Component(4, 3, 1),
+    "c4": Component(2, 3, 1),
+    "key": Component(2, 2, 1),
+    "c128": Component(1, 3, 1),
+    "c4_ring": Component(2, 4),  # half A, then half B
+    "key_ring": Component(2, 2),
+    "c128_ring": Component(1, 2),
+}
+
+
+@cache
+def v4_witness_weights() -> dict[str, Words]:
+    weights = {"input_scale": hashed_words("input_scale", 2) | np.uint32(1)}
+    for name, component in V4_WITNESS_LAYOUT.items():
+        for part in ("scale", "read", "bias"):
+            weights[f"{name}_{part}"] = hashed_words(f"{name}_{part}", component.layers, component.words) | np.uint32(
+                part != "bias"
+            )
+    weights["window_scale"][0, 0], weights["window_bias"][0, 0] = 1, 0  # as for a KV row
     return weights

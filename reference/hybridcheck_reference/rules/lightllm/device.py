@@ -6,11 +6,8 @@ from itertools import count, pairwise
 from typing import Literal
 
 from hybridcheck_reference.config import Config, LinearFullConfig
+from hybridcheck_reference.rules.base import Impossible
 from hybridcheck_reference.rules.prompts import Prefix, Prompt
-
-
-class Impossible(Exception):
-    """The scheduler did something that no cache with these rules could have allowed."""
 
 
 @dataclass
@@ -88,11 +85,6 @@ class DeviceRules:
     def allocate(self, request: str, num_tokens: int) -> None:
         self._make_room(num_tokens)
         self.tenants[request].allocated += num_tokens
-
-    def advance(self, request: str, position: int) -> None:
-        """Tokens up to `position` are in place, and slots beyond it (rejected drafts) are free again."""
-        tenant = self.tenants[request]
-        tenant.position = tenant.allocated = position
 
     def checkpoint(self, request: str) -> Literal["big", "small"] | None:
         """Takes the checkpoint that is due after a prefill chunk, if any."""

@@ -1,0 +1,118 @@
+"""What DeepSeek-V4's kinds of state share: several components whose pages are allocated, moved and freed together."""
+
+from abc import abstractmethod
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from hybridcheck_engine.kinds.base import StateKind
+from hybridcheck_engine.memory import Hardware, Slots, snapshot
+from hybridcheck_engine.paged_rows import PagedRows
+from hybridcheck_engine.sequence import Sequence
+from hybridcheck_engine.tree import Node
+from hybridcheck_kernels.fp8 import Format
+from hybridcheck_reference.config import FREED, Component, DeepseekV4Config
+
+
+class RowKind(StateKind):
+    def __init__(
+        self,
+        config: DeepseekV4Config,
+        layout: dict[str, Component],
+        rows_per_page: dict[str, int],
+        num_pages: int,
+        hardware: Hardware,
+    ) -> None:
+        self.page_tokens, self.hardware = config.page_tokens, hardware
+        self.pools = {name: PagedRows(layout[name], rows, num_pages, hardware) for name, rows in rows_per_page.items()}
+        self._page_words = [len(pool.words) * pool.page_words for pool in self.pools.values()]
+
+    @abstractmethod
+    def locate(self, name: str, sequence: Sequence, start: int, end: int) -> tuple[Slots, Slots]:
+        """The page and the offset of each of the component's rows [start, end)."""
+
+    @abstractmethod
+    def pages(self, sequence: Sequence, start: int, end: int) -> ArrayLike:
+        """The pages that hold tokens [start, end)."""
+
+    @abstractmethod
+    def live_rows(self, name: str, sequence: Sequence, start: int) -> tuple[int, int]:
+        """The rows that tokens [start, sequence.position) made, less those that are gone again."""
+
+    def page_of(self, node: Node) -> int:
+        raise NotImplementedError
+
+    def read(self, name: str, sequence: Sequence, start: int, end: int, layers: slice = slice(None)) -> Tensor:
+        pool, places = self.pools[name], map(self.hardware.index, self.locate(name, sequence, start, end))
+        return self.hardware.ops.gather_rows(pool.data[layers], pool.scales[layers], *places)
+
+    def write(self, name: str, sequence: Sequence, start: int, rows: Tensor, layers: slice = slice(None)) -> None:
+        pool, index = self.pools[name], self.hardware.index
+        pages, offsets = self.locate(name, sequence, start, start + rows.shape[1])
+        if name.endswith("_ring") and len(pages) > pool.rows_per_page:  # the last write to each place wins
+            kept = len(pages) - 1 - np.unique((pages * pool.rows_per_page + offsets)[::-1], return_index=True)[1]
+            pages, offsets, rows = pages[kept], offsets[kept], rows.index_select(1, index(kept))
+        self.hardware.ops.scatter_rows(pool.data[layers], pool.scales[layers], index(pages), index(offsets), rows)
+
+    def page_words(self, num_tokens: int) -> int:
+        return max(1, -(-num_tokens // self.page_tokens)) * sum(self._page_words)
+
+    def pack(self, sequence: Sequence, start: int, end: int, page: Tensor) -> None:
+        for arguments in self._copies(self.pages(sequence, start, end), page):
+            self.hardware.ops.pack_page(*arguments)
+
+    def unpack(self, sequence: Sequence, start: int, end: int, page: Tensor) -> None:
+        for arguments in self._copies(self.pages(sequence, start, end), page):
+            self.hardware.ops.unpack_page(*arguments)
+
+    def pack_node(self, node: Node, page: Tensor) -> None:
+        for arguments in self._copies([self.page_of(node)], page):
+            self.hardware.ops.pack_page(*arguments)
+
+    def cells(self, sequence: Sequence, start: int) -> dict[str, NDArray[np.int32]]:
+        spans = {name: self.live_rows(name, sequence, start) for name in self.pools}
+        return {
+            name: snapshot(self.read(name, sequence, first, last)).swapaxes(0, 1)
+            for name, (first, last) in spans.items()
+            if first < last
+        }
+
+    def poison_pages(self, pages: ArrayLike) -> None:
+        index = self.hardware.index(pages)
+        for pool in self.pools.values():
+            pool.words.index_fill_(1, index, FREED)
+
+    def _copies(self, pages: ArrayLike, record: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """A record is [page, component, layer, word]."""
+        index = self.hardware.index(pages)
+        parts = record.view(len(index), -1).split_with_sizes(self._page_words, dim=1)
+        return [
+            (pool.words, index, part.view(len(index), -1, pool.page_words))
+            for pool, part in zip(self.pools.values(), parts, strict=True)
+        ]
+
+
+class SequenceRows:
+    """One request's rows of every component, as a model sees them."""
+
+    def __init__(self, kind_of: dict[str, RowKind], sequence: Sequence) -> None:
+        self._kind_of, self._sequence = kind_of, sequence
+
+    def read(self, name: str, start: int, end: int, layers: slice = slice(None)) -> Tensor:
+        return self._kind_of[name].read(name, self._sequence, start, end, layers)
+
+    def write(self, name: str, start: int, rows: Tensor, layers: slice = slice(None)) -> None:
+        self._kind_of[name].write(name, self._sequence, start, rows, layers)
+
+    def load(self, name: str, layer: int, start: int, end: int, form: Format) -> Tensor:
+        return self._kind_of[name].hardware.ops.load_fp8(*self._place(name, layer, start, end), form)
+
+    def store(self, name: str, layer: int, start: int, form: Format, values: Tensor) -> None:
+        place = self._place(name, layer, start, start + len(values))
+        self._kind_of[name].hardware.ops.store_fp8(*place, form, values.float())
+
+    def _place(self, name: str, layer: int, start: int, end: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        kind = self._kind_of[name]
+        pages, offsets = map(kind.hardware.index, kind.locate(name, self._sequence, start, end))
+        return kind.pools[name].data[layer], kind.pools[name].scales[layer], pages, offsets

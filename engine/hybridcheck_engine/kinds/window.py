@@ -1,0 +1,188 @@
+"""Sliding-window pages, each with the two C4 rings of its last tokens. A node that has none is a tombstone."""
+
+from collections import Counter
+from itertools import chain
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hybridcheck_engine.kinds.rows import RowKind
+from hybridcheck_engine.memory import Hardware, SlotAllocator, Slots
+from hybridcheck_engine.sequence import Sequence
+from hybridcheck_engine.tree import Node
+from hybridcheck_reference.config import Component, DeepseekV4Config
+from hybridcheck_reference.events import Entry, Pool, Tally
+
+
+class Window(RowKind):
+    """A page lives while a node owns it or someone refers to it, and can be evicted while only a node does."""
+
+    page_kind = "swa"
+    per_token = False
+    has_own_pool = True
+
+    def __init__(
+        self, config: DeepseekV4Config, layout: dict[str, Component], hardware: Hardware, *, is_cached: bool
+    ) -> None:
+        self._ratio, page = config.compress_ratios[0], config.page_tokens
+        ring_rows = 2 * self._ratio + config.mtp_step  # or a rejected draft could overwrite a row still needed
+        rows = {"window": page, "c4_ring": ring_rows, "key_ring": ring_rows}
+        super().__init__(config, layout, rows, config.num_window_pages, hardware)
+        self.is_cached = is_cached
+        self._kept_tokens = max(config.sliding_window, page)
+        self._kept_pages = self._pages_for(self._kept_tokens)
+        self._peak_pages = self._kept_pages + 1 + self._pages_for(config.chunk_tokens)
+        self._allocator = SlotAllocator("window pages", config.num_window_pages)
+        self._in_tree: dict[Node, int] = {}  # least recently used first
+        self._owned: set[int] = set()  # the same pages
+        self._references: Counter[int] = Counter()
+        self._tables: dict[Sequence, dict[int, int]] = {}  # by the page's number in the sequence
+        self._first: dict[Sequence, int] = {}  # the first page that is not retired
+        self._pinned: list[int] = []
+
+    # The tree
+
+    def has(self, node: Node) -> bool:
+        return node in self._in_tree
+
+    def first_needed(self, end: int) -> int:
+        return max(0, end - self._kept_pages * self.page_tokens)
+
+    def can_resume(self, node: Node) -> bool:
+        first = self.first_needed(node.end)
+        while self.has(node) and node.parent and node.start > first:
+            node = node.parent
+        return self.has(node)
+
+    def resume(self, sequence: Sequence, node: Node | None) -> None:
+        self._tables[sequence] = {}
+        self.skip_to(sequence, node.end if node else 0)
+
+    def skip_to(self, sequence: Sequence, position: int) -> None:
+        self._retire(sequence, self._tail_page(position))
+        for node in sequence.path[self._first[sequence] :]:
+            if self.has(node):
+                self._use(sequence, node)
+
+    def slide(self, sequence: Sequence, position: int) -> None:
+        self._retire(sequence, max(self._first[sequence], position // self.page_tokens - self._kept_pages))
+
+    def publish(self, sequence: Sequence, node: Node) -> None:
+        page = self._tables[sequence].get(node.start // self.page_tokens)
+        if self.is_cached and page is not None:
+            self._owned.add(self._in_tree.setdefault(node, page))
+            self._use(sequence, node)
+
+    def release(self, sequence: Sequence) -> None:
+        self._first.pop(sequence, None)
+        for page in self._tables.pop(sequence, {}).values():
+            self._let_go(page)
+
+    def evict(self, node: Node) -> None:
+        if self.has(node):
+            self.before_eviction(self, node)
+            page = self._in_tree.pop(node)
+            self._owned.remove(page)
+            self._free(page)
+
+    def pin(self, node: Node) -> None:
+        self._pinned.append(self._in_tree[node])
+        self._references[self._in_tree[node]] += 1
+
+    def unpin(self, node: Node) -> None:
+        self._pinned.remove(self._in_tree[node])
+        self._let_go(self._in_tree[node])
+
+    # The pool
+
+    def supply(self) -> int:
+        return self._allocator.capacity - len(self._references)
+
+    def demand(self, sequence: Sequence, end: int) -> int:
+        return self._pages_for(end) - self._pages_for(len(sequence.slots))
+
+    def peak_demand(self, sequence: Sequence) -> int:
+        most = min(self._peak_pages, self._pages_for(sequence.num_tokens))
+        return max(0, most - len(self._tables.get(sequence, ())))
+
+    def extend(self, sequence: Sequence) -> None:
+        table = self._tables[sequence]
+        for number in range(self._first[sequence], self._pages_for(len(sequence.slots))):
+            if number not in table:
+                if not self._allocator.num_free:
+                    self.evict(next(node for node, page in self._in_tree.items() if page not in self._references))
+                table[number] = self._allocator.allocate_one()
+                self._references[table[number]] += 1
+
+    def accept(self, sequence: Sequence, num_accepted: int) -> None:
+        table = self._tables[sequence]
+        for number in [number for number in table if number >= self._pages_for(sequence.position)]:
+            self._let_go(table.pop(number))
+
+    # Rows and pages
+
+    def locate(self, name: str, sequence: Sequence, start: int, end: int) -> tuple[Slots, Slots]:
+        numbers, offsets = divmod(np.arange(start, end), self.page_tokens)
+        pages = np.asarray(self.pages(sequence, start, end), np.int64)[numbers - start // self.page_tokens]
+        return pages, offsets % self.pools[name].rows_per_page
+
+    def pages(self, sequence: Sequence, start: int, end: int) -> ArrayLike:
+        return [self._tables[sequence][number] for number in range(start // self.page_tokens, self._pages_for(end))]
+
+    def live_rows(self, name: str, sequence: Sequence, start: int) -> tuple[int, int]:
+        end = sequence.position
+        first = self._first[sequence] * self.page_tokens if name == "window" else (end // self._ratio - 1) * self._ratio
+        return max(start, first), end
+
+    def page_of(self, node: Node) -> int:
+        return self._in_tree[node]
+
+    def last_pages(self, num_tokens: int) -> list[tuple[int, int]]:
+        return [(self._tail_page(num_tokens - 1) * self.page_tokens, num_tokens)]
+
+    # Inspection
+
+    def ledgers(self) -> list[Pool]:
+        owners: dict[str, ArrayLike] = {node.name: [page] for node, page in self._in_tree.items()}
+        for sequence, table in self._tables.items():
+            owners[f"request {sequence.id}"] = np.array([p for p in table.values() if p not in self._owned], np.int64)
+        return [self._allocator.ledger(owners)]
+
+    def tallies(self) -> list[Tally]:
+        counted = Counter(chain(self._pinned, *(table.values() for table in self._tables.values())))
+        pages = counted | self._references
+        return [Tally(f"references to window page [{page}]", self._references[page], counted[page]) for page in pages]
+
+    def entries(self) -> list[Entry]:
+        return [Entry("device", node.origin.id, node.start, node.end, True, self.page_kind) for node in self._in_tree]
+
+    def _pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_tokens)
+
+    def _tail_page(self, position: int) -> int:
+        return max(0, position - self._kept_tokens) // self.page_tokens
+
+    def _retire(self, sequence: Sequence, first: int) -> None:
+        table, self._first[sequence] = self._tables[sequence], first
+        for number in [number for number in table if number < first]:
+            self._let_go(table.pop(number))
+
+    def _use(self, sequence: Sequence, node: Node) -> None:
+        """Points the sequence at the node's page, in place of any copy of its own."""
+        page = self._in_tree[node] = self._in_tree.pop(node)
+        table, number = self._tables[sequence], node.start // self.page_tokens
+        self._references[page] += 1
+        if number in table:
+            self._let_go(table[number])
+        table[number] = page
+
+    def _let_go(self, page: int) -> None:
+        self._references[page] -= 1
+        if not self._references[page]:
+            del self._references[page]
+            if page not in self._owned:
+                self._free(page)
+
+    def _free(self, page: int) -> None:
+        self.poison_pages([page])
+        self._allocator.free(page)

@@ -1,0 +1,91 @@
+"""Fixed-size records in host memory, pinned while in use and otherwise replaced in least-recently-used order."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import xxhash
+from torch import Tensor
+
+from hybridcheck_engine.kinds.base import StateKind
+from hybridcheck_engine.memory import Hardware, SlotAllocator
+from hybridcheck_reference.config import FREED, UNWRITTEN, Config
+from hybridcheck_reference.events import Entry, Pool
+
+
+@dataclass(eq=False)
+class HostPage:
+    pool: "HostPool"
+    key: bytes
+    slot: int
+    start: int
+    end: int
+    origin: str
+    ready: bool = False
+    num_pins: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"host page [{self.start}, {self.end}) of {self.origin}"
+
+    @property
+    def content(self) -> memoryview:
+        return self.pool.records[self.slot].numpy().data.cast("B")
+
+    def parts(self) -> list[tuple[StateKind, Tensor]]:
+        parts = self.pool.records[self.slot].split_with_sizes(self.pool.part_words)
+        return list(zip(self.pool.kinds, parts[:-1], strict=True))
+
+
+class HostPool:
+    """A record is each kind's page in turn, padded to 16 bytes. Storage keeps the same bytes."""
+
+    def __init__(self, kinds: list[StateKind], config: Config, hardware: Hardware) -> None:
+        self.kinds, self.page_kind = kinds, kinds[0].page_kind
+        self.part_words = [kind.page_words(config.big_page_tokens) for kind in kinds]
+        self.part_words.append(-sum(self.part_words) % 4)
+        self.records = hardware.host_words(config.host_pages, sum(self.part_words))
+        self.allocator = SlotAllocator("host pages" if kinds[0].per_token else "host window pages", config.host_pages)
+        self.pages: dict[bytes, HostPage] = {}
+        self._unpinned: dict[HostPage, None] = {}  # oldest first
+
+    def block_id(self, key: bytes) -> bytes:
+        return xxhash.xxh3_128_digest(key + self.page_kind.encode())
+
+    def is_ready(self, key: bytes) -> bool:
+        return key in self.pages and self.pages[key].ready
+
+    def pin(self, key: bytes, start: int, end: int, origin: str) -> HostPage | None:
+        """None if there is no room. A new page is not ready."""
+        if key not in self.pages:
+            if not self.allocator.num_free:
+                if not self._unpinned:
+                    return None
+                self._drop(next(iter(self._unpinned)))
+            self.pages[key] = HostPage(self, key, self.allocator.allocate_one(), start, end, origin)
+            self.records[self.pages[key].slot].fill_(UNWRITTEN)  # or a tail's padding would depend on its slot
+        page = self.pages[key]
+        page.num_pins += 1
+        self._unpinned.pop(page, None)
+        return page
+
+    def unpin(self, page: HostPage) -> None:
+        page.num_pins -= 1
+        if not page.num_pins:
+            self._unpinned[page] = None
+            if not page.ready:
+                self._drop(page)
+
+    def flush(self) -> None:
+        for page in list(self._unpinned):
+            self._drop(page)
+
+    def ledger(self) -> Pool:
+        return self.allocator.ledger({page.name: [page.slot] for page in self.pages.values()})
+
+    def entries(self) -> Iterable[Entry]:
+        return (Entry("host", p.origin, p.start, p.end, p.ready, self.page_kind) for p in self.pages.values())
+
+    def _drop(self, page: HostPage) -> None:
+        del self.pages[page.key], self._unpinned[page]
+        self.records[page.slot].fill_(FREED)
+        self.allocator.free(page.slot)

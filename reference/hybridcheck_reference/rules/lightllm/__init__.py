@@ -1,0 +1,1 @@
+"""The policy of the `linear_full` and `full` families."""

@@ -1,0 +1,1 @@
+"""The policy of the `deepseek_v4` family."""
