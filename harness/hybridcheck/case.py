@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hybridcheck_reference.config import FAMILIES, MAX_TOKENS, Config, ModelName
-from hybridcheck_reference.events import Link, Tier
+from hybridcheck_reference.events import Link, StoredComponent, Tier
 from hybridcheck_reference.weights import VOCAB_SIZE
 
 FORMAT = 1
@@ -61,6 +61,7 @@ class Action(Strict, frozen=True, kw_only=True):
     pause: Name | None = None
     evict: Tier | None = None
     damage_storage: Annotated[int, Meta(ge=0)] | None = None
+    lose_storage: StoredComponent | None = None
 
     def __post_init__(self) -> None:
         if sum(value is not None for value in msgspec.structs.astuple(self)) != 1:

@@ -85,7 +85,11 @@ def validate(case: Case) -> None:
                 earlier[submit.id] = submit
             case Action(abort=str(name)) | Action(pause=str(name)) if name not in earlier:
                 raise Invalid(("steps", index), f"no request `{name}` has been submitted; submit it first")
-            case Action(evict="storage") | Action(damage_storage=int()) if not config.has_storage:
+            case Action(lose_storage=str()) if not config.windowed:
+                raise Invalid(("steps", index), "this family stores whole pages; use `evict: storage`")
+            case Action(evict="storage") | Action(damage_storage=int()) | Action(lose_storage=str()) if (
+                not config.has_storage
+            ):
                 raise Invalid(("steps", index), f"there is no storage tier; set `{config.storage_switch}`")
     if not earlier:
         raise Invalid(("steps",), "there is no request to check; add a `submit` step")

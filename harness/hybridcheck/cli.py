@@ -35,7 +35,7 @@ app = typer.Typer(
 Paths = Annotated[
     list[Path] | None, Argument(help="Case files or folders. Default: the bundled cases.", show_default=False)
 ]
-TARGETS = "bundled, lightllm:PATH or module:factory"
+TARGETS = "bundled, lightllm:PATH, sglang or module:factory"
 TargetName = Annotated[str, Option("--target", help=f"The cache under test: {TARGETS}.")]
 Python = Annotated[str | None, Option(help="The interpreter for a target's own code. Default: this one.")]
 Model = Annotated[

@@ -102,6 +102,7 @@ def _in_common(a: Capabilities, b: Capabilities) -> Capabilities:
         a.features & b.features,
         a.follows_policy and b.follows_policy,
         "; ".join(dict.fromkeys(filter(None, (a.untested, b.untested)))),
+        family_features={family: a.features_in(family) & b.features_in(family) for family in a.families},
     )
     if not (both.families and both.models and both.modes):
         raise UsageError("these two targets have no family, model and mode in common; compare like with like")

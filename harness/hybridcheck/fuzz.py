@@ -82,7 +82,7 @@ class Fuzzer:
 
     def explore(self, family: str, deadline_seconds: float | None) -> None:
         overrides = dict(self.selection.overrides)
-        strategy = cases(family, self.checker.capabilities.features, overrides)
+        strategy = cases(family, self.checker.capabilities.features_in(family), overrides)
         wanted = self.search.num_schedules
         first = self.report.num_schedules
 

@@ -47,7 +47,7 @@ def possible_paths(capabilities: Capabilities, family: str, modes: tuple[Mode, .
         "policy": capabilities.follows_policy,
         "rules": capabilities.follows_policy or family in capabilities.follows_until_eviction,
     }
-    have = {*capabilities.features, *(trait for trait, holds in traits.items() if holds)}
+    have = {*capabilities.features_in(family), *(trait for trait, holds in traits.items() if holds)}
     return [path for path, needs in PATHS.items() if needs <= have]
 
 

@@ -5,13 +5,13 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from hybridcheck.case import Action, Step, Submit
 from hybridcheck.errors import AdapterFault, TargetFault, UsageError
 from hybridcheck.findings import Finding
 from hybridcheck.trace import Frame, Plan
-from hybridcheck_reference.events import Event, Finished, Moved, Ran, Request, Tier
+from hybridcheck_reference.events import Event, Finished, Moved, Ran, Request, StoredComponent, Tier
 
 # Steps that a scheduler may idle for reasons of its own. LightLLM looks at paused requests every 100.
 IDLE_STEPS = 256
@@ -42,6 +42,11 @@ class Session(Protocol):
         """Adds an Audit event for each worker."""
 
     def take_events(self) -> list[Event]: ...
+
+
+class V4Session(Session, Protocol):
+    def lose_storage(self, component: StoredComponent) -> None:
+        """Deletes every file of the storage tier that holds the component."""
 
 
 class Stopped(Exception):
@@ -93,6 +98,8 @@ class Runner:
                     self._call(session, session.audit)
                 case Action(damage_storage=int(bit)):
                     self._call(session, session.damage_storage, bit)
+                case Action(lose_storage=str(component)):
+                    self._call(session, cast(V4Session, session).lose_storage, component)
                 case "drain":
                     self._drain(session)
         self._call(session, session.audit)

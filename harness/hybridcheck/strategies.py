@@ -15,12 +15,13 @@ from hybridcheck.case import FORMAT, Action, Case, Segment, Step, Submit, Verbat
 from hybridcheck.documents import convert
 from hybridcheck.target import FEATURES, Feature
 from hybridcheck_reference.config import FAMILIES, Config, DeepseekV4Config
-from hybridcheck_reference.events import Link, Tier
+from hybridcheck_reference.events import Link, StoredComponent, Tier
 
 T = TypeVar("T")
 
 REACHES = 16  # lengths are drawn in this many steps up to the longest prompt, then moved to a boundary
 LINKS: tuple[Link, ...] = get_args(Link)
+COMPONENTS: tuple[StoredComponent, ...] = get_args(StoredComponent)
 
 
 def _one_of(*options: T) -> st.SearchStrategy[T]:
@@ -142,6 +143,7 @@ def _wishes(config: Config, features: frozenset[Feature]) -> st.SearchStrategy[W
         "storage",
         "damage",
     ] * config.has_storage
+    upsets += ["lose"] * (config.has_storage and config.windowed)
     any_upset = _one_of(*[None] * len(upsets), *upsets)
     any_extra = _one_of(*[None] * 8, *(name for name in ("delay", *_EXTRAS) if name in features))
 
@@ -156,7 +158,7 @@ def _wishes(config: Config, features: frozenset[Feature]) -> st.SearchStrategy[W
         if config.mtp_step:
             extras["accept"] = draw(_STEPS)
         wait, what = draw(_WAITS), draw(any_upset)
-        upset = (what, draw(_BITS if what == "damage" else _RECENT), draw(_WAITS)) if what else None
+        upset = (what, draw(_BITS if what in ("damage", "lose") else _RECENT), draw(_WAITS)) if what else None
         return Wish(relation, parent, fork, total, max_new_tokens, extras, wait, upset)
 
     return wish()
@@ -194,8 +196,9 @@ class _Builder:
         else:
             self._wait(wish.wait)
             tiers: list[Tier] = [tier for tier in get_args(Tier) if tier in what]
-            if what == "damage":
-                self.steps.append(Action(damage_storage=number))
+            if what in ("damage", "lose"):
+                component = COMPONENTS[number % len(COMPONENTS)]
+                self.steps.append(Action(damage_storage=number) if what == "damage" else Action(lose_storage=component))
                 tiers = ["device", "host"]
             self.steps += [Action(evict=tier) for tier in tiers]
         self._wait(wait)

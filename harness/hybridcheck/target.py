@@ -40,12 +40,16 @@ class Capabilities(Struct, frozen=True):
     follows_policy: bool = True
     untested: str = ""  # what the way it is run leaves out; every report carries this too
     follows_until_eviction: tuple[str, ...] = ()  # families in which it is held to the policy while memory is ample
+    family_features: dict[str, frozenset[Feature]] = {}  # what it can do only in some families
+
+    def features_in(self, family: str) -> frozenset[Feature]:
+        return self.features | self.family_features.get(family, frozenset())
 
     def lacks(self, case: Case) -> list[str]:
         """What the case needs and the target cannot do."""
         if case.family not in self.families:
             return [f"family {case.family}"]
-        return sorted(_features_of(case) - self.features)
+        return sorted(_features_of(case) - self.features_in(case.family))
 
 
 class Target(ABC):

@@ -28,7 +28,8 @@ class Bench:
     def cases(self, family: str | None = None) -> SearchStrategy[Case]:
         """Generated schedules that this target can run, for its first family unless one is named."""
         capabilities = self._checker.capabilities
-        return cases(family or capabilities.families[0], capabilities.features)
+        family = family or capabilities.families[0]
+        return cases(family, capabilities.features_in(family))
 
     def check(self, case: Case) -> None:
         """Asserts that a case passes with the witness. A failure gives the report, and the case as a file's text."""

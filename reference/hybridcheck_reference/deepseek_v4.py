@@ -6,10 +6,11 @@ from numpy.typing import NDArray
 from hybridcheck_reference import fp8
 from hybridcheck_reference.config import DeepseekV4Config
 from hybridcheck_reference.model import Array, Model, Pass
-from hybridcheck_reference.qwen import QUERIES_PER_BLOCK, sigmoid, silu
+from hybridcheck_reference.qwen import sigmoid, silu
 from hybridcheck_reference.weights.deepseek_v4 import v4_layout, v4_shape, v4_weights
 
 BOUND = 1e-8  # FP8 rounding and top-k are discontinuous, so both sides run in float64 and must choose alike
+QUERIES_PER_BLOCK = 32  # keeps the score matrices small; the result does not depend on it
 
 
 def softmax(x: Array, axis: int) -> Array:
@@ -23,7 +24,10 @@ def best(scores: Array, count: int) -> Array:
     The indexer needs that rule: its ReLU makes some scores exactly 0.
     """
     chosen = np.zeros(scores.shape, dtype=bool)
-    np.put_along_axis(chosen, np.argsort(-scores, axis=1, kind="stable")[:, :count], True, axis=1)
+    left, rows = scores.copy(), np.arange(len(scores))
+    for _ in range(min(count, scores.shape[1])):
+        first_highest = left.argmax(1)
+        chosen[rows, first_highest], left[rows, first_highest] = True, -np.inf
     return chosen
 
 
@@ -146,8 +150,8 @@ class DeepseekV4(Model):
         scores = np.zeros((len(x), len(keys)))
         for start in range(0, len(x), QUERIES_PER_BLOCK):
             end = start + QUERIES_PER_BLOCK
-            matches = np.maximum(query[start:end] @ keys[: end // s.c4_ratio].T, 0)
-            scores[start:end, : end // s.c4_ratio] = np.einsum("th,the->te", weight[start:end], matches)
+            matches = query[start:end] @ keys[: end // s.c4_ratio].T
+            scores[start:end, : end // s.c4_ratio] = (weight[start:end, None] @ matches.clip(0, out=matches))[:, 0]
         return scores
 
     def _stored(self, rows: Array) -> Array:

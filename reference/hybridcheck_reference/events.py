@@ -14,6 +14,8 @@ Tier = Literal["device", "host", "storage"]
 Reason = Literal["length", "abort", "error"]
 # offload: device to host. backup: host to storage. prefetch: storage to host. pd: prefill worker to decode worker.
 Link = Literal["offload", "backup", "prefetch", "pd"]
+StoredComponent = Literal["c4", "key", "c128", "window", "c4_ring", "key_ring"]
+PAGE_KINDS = {"c4": "kv", "key": "kv", "c128": "kv", "window": "swa", "c4_ring": "swa", "key_ring": "swa"}
 
 
 class Request(Struct, frozen=True):
@@ -49,6 +51,7 @@ class Arrived(RequestEvent, frozen=True):
     """The worker has the request, and has looked it up in the host and storage tiers."""
 
     host_tokens: int = 0  # how far the pages found on the host reach
+    promised: int | None = None  # how far the cache would tell a prefill worker that its tiers reach, if it is asked
 
 
 class Matched(RequestEvent, frozen=True):
@@ -156,6 +159,12 @@ class Evicted(Event, frozen=True):
 
 class Damaged(Event, frozen=True):
     """A bit was flipped in every file of the storage tier."""
+
+
+class Lost(Event, frozen=True):
+    """Every file of the storage tier that held this component was deleted."""
+
+    component: StoredComponent
 
 
 class Pool(Struct, frozen=True):

@@ -1,10 +1,8 @@
 """Models that keep nothing between calls: all that they know of earlier tokens, they read from the cache."""
 
-from typing import NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
-
-from hybridcheck_kernels.fp8 import Format
 
 
 class Step(NamedTuple):
@@ -26,21 +24,19 @@ class Output(NamedTuple):
 class Rows(Protocol):
     """A request's rows of each DeepSeek-V4 component, numbered from its first token or entry."""
 
-    def read(self, name: str, start: int, end: int, layers: slice = ...) -> Tensor:
+    def read(self, name: str, start: int, end: int) -> Tensor:
         """[layer, row, word]"""
 
-    def write(self, name: str, start: int, rows: Tensor, layers: slice = ...) -> None: ...
-
-    def load(self, name: str, layer: int, start: int, end: int, form: Format) -> Tensor:
-        """[row, dim], dequantised."""
-
-    def store(self, name: str, layer: int, start: int, form: Format, values: Tensor) -> None: ...
+    def write(self, name: str, start: int, rows: Tensor) -> None: ...
 
 
-class RowStep(NamedTuple):
+R = TypeVar("R", bound=Rows, covariant=True)
+
+
+class RowStep(NamedTuple, Generic[R]):
     """A `Step` of DeepSeek-V4."""
 
     tokens: Tensor
     start: int
-    rows: Rows
+    rows: R
     num_candidates: int

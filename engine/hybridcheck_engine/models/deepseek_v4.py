@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, float64, int32
 from torch.nn import functional
 
+from hybridcheck_engine.kinds.rows import SequenceRows
 from hybridcheck_engine.models import Output, RowStep
 from hybridcheck_kernels.fp8 import Format
 from hybridcheck_reference.config import DeepseekV4Config
 from hybridcheck_reference.weights.deepseek_v4 import V4Shape, v4_shape, v4_weights
 
-QUERY_BLOCK_TOKENS = 128
+QUERY_BLOCK_TOKENS = 32
 
 
 def frequencies(shape: V4Shape, is_compressed: bool) -> Tensor:
@@ -36,7 +37,7 @@ class PagedDeepseekV4:
         signs = [[(-1) ** (i & j).bit_count() for j in range(s.index_dim)] for i in range(s.index_dim)]
         self._hadamard = torch.tensor(signs, dtype=float64, device=device) / math.sqrt(s.index_dim)
 
-    def forward(self, step: RowStep) -> Output:
+    def forward(self, step: RowStep[SequenceRows]) -> Output:
         streams = self.weights["model.embed_tokens.weight"][step.tokens, None].expand(-1, self.shape.streams, -1)
         for index in range(len(self.shape.ratios)):
             layer = f"model.layers.{index}"
@@ -50,7 +51,7 @@ class PagedDeepseekV4:
         logits = self._linear(self._norm(x, "model.norm"), "lm_head")
         return Output(logits.view(int32), logits.argmax(1).tolist())
 
-    def _attend(self, x: Tensor, index: int, step: RowStep) -> Tensor:
+    def _attend(self, x: Tensor, index: int, step: RowStep[SequenceRows]) -> Tensor:
         s, name, ratio = self.shape, f"model.layers.{index}.self_attn", self.shape.ratios[index]
         start, end = step.start, step.start + len(x)
         positions = torch.arange(start, end, device=x.device)
@@ -75,17 +76,18 @@ class PagedDeepseekV4:
             block = slice(low, low + QUERY_BLOCK_TOKENS)
             near = slice(max(0, start + low - s.window + 1 - first), start + block.stop - first)
             age = positions[block, None] - torch.arange(first, end, device=x.device)[near]
-            rows = torch.cat([window[near], entries])
-            mask = torch.cat([(age >= 0) & (age < s.window), chosen[block]], dim=1)
+            wanted = chosen[block].any(0).nonzero()[:, 0]
+            rows = torch.cat([window[near], entries[wanted]])
+            mask = torch.cat([(age >= 0) & (age < s.window), chosen[block, wanted]], dim=1)
             scores = (query[block] @ rows.T / math.sqrt(s.head_dim)).masked_fill(~mask[:, None], -math.inf)
-            total = scores.logsumexp(2).logaddexp(self.weights[f"{name}.sinks"])
-            attended[block] = (scores - total[..., None]).exp() @ rows
+            sinks = self.weights[f"{name}.sinks"].expand(len(scores), -1)[..., None]
+            attended[block] = torch.cat([scores, sinks], dim=2).softmax(2)[..., :-1] @ rows
 
         groups = self._rope(attended, -positions, ratio).view(len(x), s.output_groups, -1)
         down = self.weights[f"{name}.o_a_proj.weight"].view(s.output_groups, s.output_rank, -1)
         return self._linear(torch.einsum("tgi,gri->tgr", groups, down).flatten(1), f"{name}.o_b_proj")
 
-    def _compress(self, x: Tensor, index: int, component: str, name: str, step: RowStep) -> Tensor:
+    def _compress(self, x: Tensor, index: int, component: str, name: str, step: RowStep[SequenceRows]) -> Tensor:
         """Stores the entries that the new tokens complete, and returns all entries as they are read back."""
         ratio, ring, overlaps = self.shape.ratios[index], f"{component}_ring", component != "c128"
         layer = self.shape.ratios[:index].count(ratio)
@@ -111,9 +113,9 @@ class PagedDeepseekV4:
         return step.rows.load(component, layer, 0, last, form)
 
     def _choose(
-        self, x: Tensor, latent: Tensor, index: int, positions: Tensor, visible: Tensor, step: RowStep
+        self, x: Tensor, latent: Tensor, index: int, positions: Tensor, visible: Tensor, step: RowStep[SequenceRows]
     ) -> Tensor:
-        """[token, entry]: the indexer's best. Among equal scores the lowest index wins."""
+        """[token, entry]: of the visible entries, the indexer's best. Among equal scores the lowest index wins."""
         s, name = self.shape, f"model.layers.{index}.self_attn.compressor.indexer"
         keys = self._compress(x, index, "key", name, step)
         query = self._linear(latent, f"{name}.q_b_proj").view(len(x), s.index_heads, -1)
@@ -122,8 +124,10 @@ class PagedDeepseekV4:
         head_weights = self._linear(x, f"{name}.scorer.weights_proj")[:, None]
         blocks = zip(torch.split(head_weights, QUERY_BLOCK_TOKENS), torch.split(query, QUERY_BLOCK_TOKENS), strict=True)
         scores = torch.cat([weights @ (block @ keys.T).relu_() for weights, block in blocks])[:, 0]
-        order = scores.masked_fill(~visible, -math.inf).argsort(dim=1, descending=True, stable=True)
-        return torch.zeros_like(visible).scatter(1, order[:, : s.index_topk], True)
+        scores.masked_fill_(~visible, -math.inf)
+        for _ in range(min(s.index_topk, len(keys))):  # `topk` makes no promise about ties, and `argmax` does
+            scores.scatter_(1, scores.argmax(1, keepdim=True), -math.inf)
+        return scores.isneginf()
 
     def _experts(self, x: Tensor, layer: str) -> Tensor:
         """Every expert runs, since there are few, and those not chosen get no weight."""

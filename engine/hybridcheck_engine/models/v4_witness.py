@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, int32
 
-from hybridcheck_engine.models import Output, RowStep
+from hybridcheck_engine.models import Output, Rows, RowStep
 from hybridcheck_engine.models.witness import prefix_sums, sample
 from hybridcheck_kernels.witness import mix
 from hybridcheck_reference.config import DeepseekV4Config
@@ -21,7 +21,7 @@ class PagedV4Witness:
         }
         self._input_scales = tuple(self._weights["input_scale"][0])
 
-    def forward(self, step: RowStep) -> Output:
+    def forward(self, step: RowStep[Rows]) -> Output:
         rows, start, end = step.rows, step.start, step.start + len(step.tokens)
         prefix = prefix_sums(step.tokens, start, *self._input_scales)
         if start:
@@ -42,7 +42,7 @@ class PagedV4Witness:
             outputs.append(torch.cat(visible).sum(dtype=int32))
         return sample(torch.stack(outputs))
 
-    def _compress(self, name: str, step: RowStep, raw: Tensor) -> None:
+    def _compress(self, name: str, step: RowStep[Rows], raw: Tensor) -> None:
         """Writes the entries that the new raw rows complete. The ring is read before they overwrite it."""
         ring, ratio, overlaps = f"{name}_ring", self._ratios[name], name != "c128"
         first, last = step.start // ratio, (step.start + len(step.tokens)) // ratio

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import xxhash
 from torch import Tensor
 
 from hybridcheck_engine.kinds.base import StateKind
@@ -49,7 +48,8 @@ class HostPool:
         self._unpinned: dict[HostPage, None] = {}  # oldest first
 
     def block_id(self, key: bytes) -> bytes:
-        return xxhash.xxh3_128_digest(key + self.page_kind.encode())
+        """The first byte is the first letter of the kind."""
+        return self.page_kind[:1].encode() + key[1:]
 
     def is_ready(self, key: bytes) -> bool:
         return key in self.pages and self.pages[key].ready

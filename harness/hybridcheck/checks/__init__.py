@@ -7,7 +7,7 @@ from hybridcheck.checks.any_policy import check_any_policy
 from hybridcheck.checks.hits import check_expectations, check_reported_hits
 from hybridcheck.checks.policy import check_policy
 from hybridcheck.checks.progress import check_endings, check_handoffs
-from hybridcheck.checks.state import check_copies, check_state
+from hybridcheck.checks.state import DAMAGE_SERVED, check_copies, check_state
 from hybridcheck.checks.tokens import check_tokens
 from hybridcheck.findings import Finding
 from hybridcheck.run import Run
@@ -28,6 +28,9 @@ def check_run(run: Run, paths: Counter[str], capabilities: Capabilities) -> list
         *check_handoffs(run),
         *check_endings(run),
     ]
+    if any(finding.signature == DAMAGE_SERVED for finding in findings):
+        # Wrong tokens follow from it, and accepting their signature as known would hide every other wrong token.
+        findings = [finding for finding in findings if finding.signature != "token.reference"]
     first: dict[str, Finding] = {}
     for finding in sorted(findings, key=lambda finding: finding.step):
         first.setdefault(finding.signature, finding)

@@ -90,6 +90,8 @@ class Lockstep:
                 rules.flush(tier)
             case events.Damaged():
                 rules.host.damage()
+            case events.Lost(component=component):
+                rules.host.lose(events.PAGE_KINDS[component])
 
     def finish(self) -> None:
         for request, link, _ in self.rules.host.in_flight:
@@ -175,16 +177,37 @@ class Lockstep:
 class AmpleLockstep(Lockstep):
     """For a cache whose copies end at once and whose victims are its own choice: it is followed until it picks one."""
 
-    is_lost = False
+    is_off_track = False
+    has_lost_files = False
 
     def follow(self, event: Event) -> None:
-        # Upstream keeps the host copy of a node that is on the device, and has no checksum to notice damage by.
-        spares_some = isinstance(event, events.Flushed) and event.tier == "host" and self.rules.device_contents()
-        self.is_lost |= bool(spares_some) or isinstance(event, events.Evicted | events.Damaged)
-        if not self.is_lost and not isinstance(event, events.Audit):
-            super().follow(event)
-            while self.rules.host.in_flight:
-                self.rules.settle(next(iter(self.rules.host.in_flight)), ok=True)
+        self.is_off_track = self.is_off_track or not self._can_follow(event)
+        if self.is_off_track or isinstance(event, events.Audit):
+            return
+        self.has_lost_files |= isinstance(event, events.Lost)
+        if isinstance(event, events.Arrived) and event.promised:
+            self._compare_promise(event.request, event.promised)
+        super().follow(event)
+        while self.rules.host.in_flight:
+            self.rules.settle(next(iter(self.rules.host.in_flight)), ok=True)
+
+    def _can_follow(self, event: Event) -> bool:
+        match event:
+            case events.Evicted() | events.Damaged():
+                return False
+            case events.Flushed(tier="host"):  # upstream spares the host copy of a node that is on the device
+                return not self.rules.device_contents()
+            case (
+                events.Matched() | events.Ran() | events.Finished()
+            ):  # whether it writes lost files again is its choice
+                return not self.has_lost_files
+        return True
+
+    def _compare_promise(self, request: str, promised: int) -> None:
+        assert isinstance(self.rules, SGLangRules)
+        if promised > (restorable := self.rules.restorable(request)):
+            message = f"the storage tier promises request {request} {promised} tokens, and can restore {restorable}"
+            raise Departure("over-promise", message)
 
     def _config(self, config: Config) -> Config:
         assert isinstance(config, DeepseekV4Config)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from hybridcheck.findings import Finding
 from hybridcheck.run import Run, who
 from hybridcheck_reference.config import FREED, TORN, UNWRITTEN
-from hybridcheck_reference.events import Cells
+from hybridcheck_reference.events import Cells, Damaged
 from hybridcheck_reference.model import Array, Pass
 
 FILLERS = {
@@ -18,6 +18,8 @@ FILLERS = {
     TORN: "a row of which some bytes have changed",
     0: "zeros",
 }
+
+DAMAGE_SERVED = "state.damaged-file"
 
 
 def check_state(run: Run) -> Iterator[Finding]:
@@ -84,7 +86,19 @@ def _finding(
             details.append(f"The cell holds {content}.")
     if bound := model.bounds.get(component):
         details.append(f"Largest error {np.abs(model.decode(component, words) - due).max():.1e}, bound {bound:.0e}.")
+    is_damaged = any(isinstance(earlier, Damaged) and when <= step for when, earlier in run.events)
+    if is_damaged and event.origin == "resumed" and _is_one_flip(words[wrong.any(2)], due[wrong.any(2)]):
+        details.append("A bit had been flipped in the storage tier's files, and they were restored as a hit.")
+        return Finding("state", DAMAGE_SERVED, message, step, tuple(details))
     return Finding("state", f"state.{event.origin}.{component}", message, step, tuple(details))
+
+
+def _is_one_flip(words: NDArray[np.int32], due: Array) -> bool:
+    """Whether each of these wrong rows of the witness is wrong by no more than a flipped bit could make it."""
+    if due.dtype != np.uint32:
+        return False
+    num_bits = np.unpackbits((words.view(np.uint32) ^ due).view(np.uint8), axis=1).sum(1)
+    return bool(((num_bits == 1) | (words == TORN).all(1)).all())
 
 
 def _cell_name(reference: Pass, component: str, end: int, back: int) -> str:

@@ -14,13 +14,13 @@ def open_target(
     ops: Literal["torch", "triton", "interpreted"] | None = None,
     pd_processes: bool = False,
 ) -> Target:
-    """`bundled`, `lightllm:PATH` or `module:factory`. Outside code runs in a child process. Close it after use."""
+    """`bundled`, `lightllm:PATH`, `sglang` or `module:factory`. Outside code runs in a child process. Close it after use."""
     if name == "bundled":
         from hybridcheck.targets.bundled import Bundled
 
         return Bundled(device, ops, pd_processes)
-    if not all(name.partition(":")):
-        raise UsageError(f"the target `{name}` is not known; use bundled, lightllm:PATH or module:factory")
+    if name != "sglang" and not all(name.partition(":")):
+        raise UsageError(f"the target `{name}` is not known; use bundled, lightllm:PATH, sglang or module:factory")
     if (device, ops, pd_processes) != ("cpu", None, False):
         raise UsageError(f"--device, --ops and --pd-processes are for the bundled engine; drop them for {name}")
     from hybridcheck.targets.child import Child

@@ -10,6 +10,7 @@ import torch
 from hybridcheck.errors import UsageError
 from hybridcheck.runner import Session
 from hybridcheck.target import FEATURES, Capabilities, Target
+from hybridcheck.targets.damage import Damage
 from hybridcheck.trace import Plan
 from hybridcheck_engine.pd.master import Master
 from hybridcheck_engine.pd.processes import DistributedMaster, ProcessPair
@@ -18,33 +19,36 @@ from hybridcheck_engine.stack import Options
 from hybridcheck_engine.worker import Worker
 from hybridcheck_kernels import Backend
 from hybridcheck_reference.config import FAMILIES
-from hybridcheck_reference.events import Damaged, Event, Role
+from hybridcheck_reference.events import PAGE_KINDS, Damaged, Event, Lost, Role, StoredComponent
 
 OPS_NAMES = {"torch": "PyTorch ops", "triton": "Triton kernels", "interpreted": "interpreted Triton"}
 
 
 class BundledSession:
-    """The engine's own calls, and the one step that is done to an engine rather than by it."""
+    """The engine's own calls, and the steps that are done to an engine rather than by it."""
 
     def __init__(self, engine: Worker | Master, storage_folder: Path | None, roles: set[Role]) -> None:
         self.engine, self.storage_folder, self._roles = engine, storage_folder, roles
         self.submit, self.abort, self.pause, self.evict = engine.submit, engine.abort, engine.pause, engine.evict
         self.step, self.is_idle, self.audit = engine.step, engine.is_idle, engine.audit
         self._events: list[Event] = []
-        self._damaged: dict[Path, bytearray] = {}
+        self._damage = Damage()
 
     def damage_storage(self, bit: int) -> None:
-        for path in self.storage_folder.glob("*/*") if self.storage_folder else ():
-            content = bytearray(path.read_bytes())
-            if content != self._damaged.get(path):  # a second flip could mend the file
-                content[bit // 8 % len(content)] ^= 1 << bit % 8
-                path.write_bytes(content)
-                self._damaged[path] = content
+        self._damage.flip(self._files("*"), bit)
         self._events += map(Damaged, sorted(self._roles))
+
+    def lose_storage(self, component: StoredComponent) -> None:
+        for path in self._files(f"{PAGE_KINDS[component][:1].encode().hex()}*"):
+            path.unlink()
+        self._events += (Lost(role, component) for role in sorted(self._roles))
 
     def take_events(self) -> list[Event]:
         taken, self._events = self._events, []
         return taken + self.engine.take_events()
+
+    def _files(self, pattern: str) -> list[Path]:
+        return list(self.storage_folder.glob(f"*/{pattern}")) if self.storage_folder else []
 
 
 class Bundled(Target):

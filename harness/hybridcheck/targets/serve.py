@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from hybridcheck.adapter import CacheAdapter
+from hybridcheck.adapter import Adapter
 from hybridcheck.errors import AdapterFault, UsageError
 from hybridcheck.runner import run_plan
 from hybridcheck.target import Target
@@ -21,15 +21,19 @@ def load(name: str) -> Target:
         from hybridcheck.targets.lightllm import LightLLM
 
         return LightLLM(Path(rest).expanduser())
+    if module == "sglang":
+        from hybridcheck.targets.sglang import open_sglang
+
+        return open_sglang(rest or "rust")
     try:
         made = getattr(import_module(module), rest)()
     except Exception as error:
         fix = "name a module that can be imported from here, and a factory in it that takes no arguments"
         raise UsageError(f"the target {name} cannot be loaded ({type(error).__name__}: {error}); {fix}") from None
-    if isinstance(made, CacheAdapter):
+    if isinstance(made, Adapter):
         from hybridcheck.targets.adapted import Adapted
 
-        return Adapted(made, name)
+        return Adapted([made], name)
     if not isinstance(made, Target):
         raise UsageError(f"{name} returned a {type(made).__name__}; return a CacheAdapter or a Target")
     return made

@@ -70,6 +70,10 @@ class HostPages:
     def damage(self) -> None:
         self.stored.update(dict.fromkeys(self.stored, False))
 
+    def lose(self, page_kind: str) -> None:
+        for key in [key for key in self.stored if key[0] == page_kind]:
+            del self.stored[key]
+
     def _read_files(self, keys: list[Key]) -> bool:
         """Reading stops at the first missing or damaged file, and a damaged one is deleted."""
         for key in keys:

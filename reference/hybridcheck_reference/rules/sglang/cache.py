@@ -16,6 +16,7 @@ from hybridcheck_reference.rules.sglang.device import Tenant, WindowDevice
 class Progress:
     position: int  # in tokens; the rest is in pages
     branch_point: int
+    is_first: bool  # whether this is the request's first admission
     counted: int = 0  # the nodes before this have counted the request as a hit
 
 
@@ -55,7 +56,7 @@ class SGLangRules(Rules):
         tenant.shared = tenant.allocated = hit
         tenant.anchor = hit if self.config.anchored_walk in ("always", self.role) else 0
         self.device.move_window(tenant, hit if is_handoff else max(0, hit - self.device.window_pages))
-        self.progress[request] = Progress(hit * self.page, matched)
+        self.progress[request] = Progress(hit * self.page, matched, request not in self.hits)
         self.hits.setdefault(request, Hits(device=hit * self.page))
         return hit * self.page
 
@@ -146,6 +147,10 @@ class SGLangRules(Rules):
             self.claims[request].is_fetched = ok
         return ok
 
+    def restorable(self, request: str) -> int:
+        """How far all tiers together have the request's Full pages, which is the most that may be promised."""
+        return self._reach(request, self._limit(request), with_storage=True)[0] * self.page
+
     def flush_device(self) -> None:
         self.device.flush()
 
@@ -204,7 +209,7 @@ class SGLangRules(Rules):
         progress = self.progress[request]
         start, progress.position = progress.position, end * self.page
         storage = max(0, progress.position - max(start, claim.fetch_start * self.page)) * claim.is_fetched
-        if self.num_tokens[request] == self.prompts[request].length:
+        if progress.is_first:
             self.hits[request] = Hits(start, progress.position - start - storage, storage)
 
     def _needs(self, request: str, end: int) -> list[Key]:
