@@ -25,13 +25,32 @@ TINY = {
 HOST = {"host_pages": 8, "cpu_cache_min_load_tokens": 1, "cpu_cache_min_prompt_tokens": 0}
 DISK = HOST | {"enable_disk_cache": True, "disk_cache_prompt_limit_length": 0}
 
+TINY_V4 = {
+    "page_size": 8,
+    "sliding_window": 4,
+    "compress_ratios": [2, 8],
+    "chunked_prefill_size": 16,
+    "device_tokens": 256,
+}
+REAL_V4 = {"page_size": 256, "sliding_window": 128, "compress_ratios": [4, 128]}
+HICACHE = {"host_pages": 16, "hicache_storage_backend": "file", "prefetch_threshold": 8}
+COLD_TIERS = [{"evict": "device"}, {"evict": "host"}]
+
 
 def submit(name, length, stream="A", max_new_tokens=4, **more):
     return {"submit": {"id": name, "prompt": [[stream, length]], "max_new_tokens": max_new_tokens, **more}}
 
 
 def make_case(*steps, **config):
-    case = msgspec.convert({"format": 1, "family": "linear_full", "config": TINY | config, "steps": steps}, Case)
+    return _case("linear_full", TINY | config, steps)
+
+
+def make_v4_case(*steps, **config):
+    return _case("deepseek_v4", TINY_V4 | config, steps)
+
+
+def _case(family, config, steps):
+    case = msgspec.convert({"format": 1, "family": family, "config": config, "steps": steps}, Case)
     validate(case)
     return case
 
@@ -58,6 +77,15 @@ def play(case, model="witness", mode="normal", target=None):
 
 def events_of(run, kind):
     return [event for _, event in run.events if isinstance(event, kind)]
+
+
+def flip(words, bit):
+    """Flips one bit of a tensor of words, which may be a view."""
+    index, rest = [], bit // 32
+    for size in words.shape:
+        rest, position = divmod(rest, size)
+        index.append(position)
+    words[tuple(index)] ^= (1 << bit % 32) - (1 << 32) * (bit % 32 == 31)
 
 
 def wrap(monkeypatch, owner, name, replacement):

@@ -6,19 +6,10 @@ from hypothesis import strategies as st
 
 from hybridcheck_engine.pd.workers import PrefillWorker
 from hybridcheck_engine.worker import Worker
-from support import DISK, HOST, check, make_case, submit, wrap
+from support import DISK, HOST, check, flip, make_case, submit, wrap
 
 REPEAT = [submit("a", 39), "drain"]
 bits = st.integers(0, 2**40)
-
-
-def flip(words, bit):
-    """Flips one bit of a tensor of words, which may be a view."""
-    index, rest = [], bit // 32
-    for size in words.shape:
-        rest, position = divmod(rest, size)
-        index.append(position)
-    words[tuple(index)] ^= (1 << bit % 32) - (1 << 32) * (bit % 32 == 31)
 
 
 def deepest(worker):
@@ -40,7 +31,7 @@ def host_part(kind_index):
         pages = list(worker.tiers.pool.pages.values())
         # A restore reads every page's KV, but resumes from the last page's state alone.
         page = pages[choice % len(pages)] if kind_index == 0 else pages[-1]
-        kind, words = worker.tiers._parts(page)[kind_index]
+        kind, words = page.parts()[kind_index]
         return words[: kind.page_words(page.end - page.start)]
 
     return part

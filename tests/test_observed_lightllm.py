@@ -9,7 +9,7 @@ from hybridcheck.case import Action
 from hybridcheck.case_files import load_cases
 from hybridcheck.oracle import Oracle
 from hybridcheck_reference.events import Hits, Ran
-from hybridcheck_reference.rules.cache import CacheRules
+from hybridcheck_reference.rules.lightllm.cache import LightLLMRules
 from hybridcheck_reference.rules.prompts import Prompts
 from support import ROOT, check, events_of, make_case, play
 
@@ -47,7 +47,9 @@ def by_the_rules(case):
     """Each request's hits and chunk ends, from the rules alone. Requests run one at a time."""
     oracle = Oracle(case, "witness")
     prompts = Prompts(oracle.config)
-    rules = CacheRules(oracle.config, "main", prompts, Counter())
+    for each in oracle.requests.values():
+        prompts.add(each)
+    rules = LightLLMRules(oracle.config, "main", prompts, Counter())
     answers = {}
     for step, following in zip(case.steps, [*case.steps[1:], "drain"], strict=True):
         if step == Action(evict="device"):
@@ -55,24 +57,23 @@ def by_the_rules(case):
         if step == "drain" or not step.submit:
             continue
         name = step.submit.id
-        prompts.add(oracle.requests[name])
         rules.arrive(name)
         rules.match(name)
         position, length, ends = rules.load(name), prompts[name].length, []
         steps_left = getattr(following, "step", None) or length  # a request is stepped only to be aborted
         while position < length + step.submit.max_new_tokens - 1 and steps_left:
             is_prefill = position < length - 1
-            end = rules.device.chunk_end(name, length) if is_prefill else position + 1
-            rules.device.allocate(name, end - position)
-            rules.device.advance(name, end)
+            end = rules.chunk_end(name) if is_prefill else position + 1
+            rules.allocate(name, end - position)
+            rules.advance(name, end)
             if is_prefill:
-                rules.device.checkpoint(name)
+                rules.after_prefill(name)
                 ends.append(end)
             position, steps_left = end, steps_left - 1
         rules.retire(name)
         if rules.host.in_flight:
-            rules.host.settle(name, "offload", ok=True)
-        rules.release(name)
+            rules.settle((name, "offload", 0), ok=True)
+        rules.release(name, is_complete=True)
         answers[name] = (rules.hits[name], ends)
     return answers
 

@@ -22,7 +22,7 @@ class Reuse(NamedTuple):
     device: int
     host: int = 0
     storage: int = 0
-    promised: int | None = None  # how far the cache said beforehand that its tiers reach
+    promised: int = 0  # what the storage tier said beforehand that it could add
 
 
 class Adapter(ABC):

@@ -27,7 +27,7 @@ PATHS: dict[str, set[str]] = {
     "window eviction": {"windowed", "policy"},
     "branch point": {"windowed", "rules"},
     "tombstone revived": {"windowed", "rules"},
-    "damaged file": {"storage"},
+    "damaged file": {"storage", "policy"},
     "failed transfer": {"lost-page"},
     "reordered pages": {"pd", "delay"},
     "decode-side hit": {"pd"},

@@ -69,6 +69,8 @@ _EXTRAS: dict[Feature, tuple[str, st.SearchStrategy[Any]]] = {
 def _configs(draw: st.DrawFn, family: str, features: frozenset[Feature]) -> dict[str, Any]:
     """Everything but capacity, which follows from the requests. Some have real sizes and upstream's thresholds."""
     host_pages = draw(_one_of(0, 32, 32, 8, 4, 2)) if "host" in features else 0
+    if FAMILIES[family].windowed and "tiny-host-pages" not in features and draw(st.booleans()):
+        host_pages = 0  # or nearly every schedule would have the real geometry
     has_storage = bool(host_pages) and "storage" in features and draw(st.booleans())
     if FAMILIES[family].windowed:
         scale, config = draw(_sglang_keys(bool(host_pages), has_storage, features))
@@ -143,7 +145,7 @@ def _wishes(config: Config, features: frozenset[Feature]) -> st.SearchStrategy[W
         "storage",
         "damage",
     ] * config.has_storage
-    upsets += ["lose"] * (config.has_storage and config.windowed)
+    upsets += ["lose"] * 2 * (config.has_storage and config.windowed)
     any_upset = _one_of(*[None] * len(upsets), *upsets)
     any_extra = _one_of(*[None] * 8, *(name for name in ("delay", *_EXTRAS) if name in features))
 

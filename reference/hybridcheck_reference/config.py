@@ -174,7 +174,7 @@ class DeepseekV4Config(Config, frozen=True, kw_only=True):
 
     @property
     def chunk_tokens(self) -> int:
-        return min(self.chunked_prefill_size, self._spare_window_tokens)
+        return min(self.chunked_prefill_size, self._spare_window_tokens if self.window_tokens else MAX_TOKENS)
 
     @property
     def has_storage(self) -> bool:

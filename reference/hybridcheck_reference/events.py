@@ -51,7 +51,7 @@ class Arrived(RequestEvent, frozen=True):
     """The worker has the request, and has looked it up in the host and storage tiers."""
 
     host_tokens: int = 0  # how far the pages found on the host reach
-    promised: int | None = None  # how far the cache would tell a prefill worker that its tiers reach, if it is asked
+    promised: int = 0  # how many tokens the storage tier says that it can add, if it is asked before it is read
 
 
 class Matched(RequestEvent, frozen=True):

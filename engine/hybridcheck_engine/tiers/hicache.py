@@ -79,6 +79,7 @@ class HiCache(Tiers):
         if end - start < self.config.prefetch_threshold or not (found := self._pin(sequence, end)):
             return start
         self._found[sequence] = found
+        storage_start = self._full_reach(sequence, limit)  # as upstream, a window alone does not make it a storage hit
         pages = [page for page in found if not page.ready]
         for page in pages:
             page.num_pins += 1
@@ -89,7 +90,7 @@ class HiCache(Tiers):
         def finish(ok: bool) -> None:
             self._unpin(pages)
             if self._deadlines.pop(sequence, None) is not None and ok:
-                sequence.storage_start = start
+                sequence.storage_start = storage_start
 
         self._move(sequence.request, "prefetch", pages, self._read, finish)
         return end

@@ -4,7 +4,7 @@ from collections import Counter
 
 from hybridcheck.checks.accounting import check_accounting
 from hybridcheck.checks.any_policy import check_any_policy
-from hybridcheck.checks.hits import check_expectations, check_reported_hits
+from hybridcheck.checks.hits import check_expectations, check_promises, check_reported_hits
 from hybridcheck.checks.policy import check_policy
 from hybridcheck.checks.progress import check_endings, check_handoffs
 from hybridcheck.checks.state import DAMAGE_SERVED, check_copies, check_state
@@ -25,6 +25,7 @@ def check_run(run: Run, paths: Counter[str], capabilities: Capabilities) -> list
         *check_reported_hits(run),
         *(check_policy(run, paths) if capabilities.follows_policy else check_any_policy(run)),
         *(check_policy(run, paths, True) if run.case.family in capabilities.follows_until_eviction else ()),
+        *check_promises(run),
         *check_handoffs(run),
         *check_endings(run),
     ]

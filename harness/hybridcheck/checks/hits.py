@@ -6,7 +6,7 @@ from typing import get_args
 from hybridcheck.case import Expect
 from hybridcheck.findings import Finding
 from hybridcheck.run import Run, Visit, who
-from hybridcheck_reference.events import Hits, Role, Tier
+from hybridcheck_reference.events import PAGE_KINDS, Arrived, Finished, Flushed, Hits, Lost, Ran, Role, Tier
 
 TIERS: tuple[Tier, ...] = get_args(Tier)
 
@@ -35,6 +35,23 @@ def check_reported_hits(run: Run) -> Iterator[Finding]:
                     cause, details = _explain(visit, reported, tier)
                     message = f"{who(request, role)} reports {describe(reported)}, but reused {describe(visit.reused)}"
                     yield Finding("hit", f"hit.reported.{tier}.{cause}", message, visit.finished_step, details)
+
+
+def check_promises(run: Run) -> Iterator[Finding]:
+    """A prefill worker does not send what a decode worker says it has, so storage must count only whole pages."""
+    writes_on_eviction = getattr(run.plan.config, "hicache_write_policy", None) == "write_back"
+    lacking = ""  # what no page in storage has, for as long as nothing can have been stored since
+    for step, event in run.events:
+        match event:
+            case Lost(component=component) if PAGE_KINDS[component] == "kv" and not writes_on_eviction:
+                lacking = f"its {component} file"
+            case Flushed(tier="storage") if not writes_on_eviction:
+                lacking = "any file"
+            case Ran() | Finished():
+                lacking = ""
+            case Arrived(request=request, promised=promised) if promised and lacking:
+                message = f"storage promises {who(request, event.worker)} {promised} tokens, and can restore none"
+                yield Finding("hit", "hit.over-promise", message, step, (f"No stored page has {lacking}.",))
 
 
 def _explain(visit: Visit, reported: Hits, tier: Tier) -> tuple[str, tuple[str, ...]]:

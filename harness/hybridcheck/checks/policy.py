@@ -178,36 +178,18 @@ class AmpleLockstep(Lockstep):
     """For a cache whose copies end at once and whose victims are its own choice: it is followed until it picks one."""
 
     is_off_track = False
-    has_lost_files = False
 
     def follow(self, event: Event) -> None:
         self.is_off_track = self.is_off_track or not self._can_follow(event)
-        if self.is_off_track or isinstance(event, events.Audit):
-            return
-        self.has_lost_files |= isinstance(event, events.Lost)
-        if isinstance(event, events.Arrived) and event.promised:
-            self._compare_promise(event.request, event.promised)
-        super().follow(event)
-        while self.rules.host.in_flight:
-            self.rules.settle(next(iter(self.rules.host.in_flight)), ok=True)
+        if not self.is_off_track and not isinstance(event, events.Audit):
+            super().follow(event)
+            while self.rules.host.in_flight:
+                self.rules.settle(next(iter(self.rules.host.in_flight)), ok=True)
 
     def _can_follow(self, event: Event) -> bool:
-        match event:
-            case events.Evicted() | events.Damaged():
-                return False
-            case events.Flushed(tier="host"):  # upstream spares the host copy of a node that is on the device
-                return not self.rules.device_contents()
-            case (
-                events.Matched() | events.Ran() | events.Finished()
-            ):  # whether it writes lost files again is its choice
-                return not self.has_lost_files
-        return True
-
-    def _compare_promise(self, request: str, promised: int) -> None:
-        assert isinstance(self.rules, SGLangRules)
-        if promised > (restorable := self.rules.restorable(request)):
-            message = f"the storage tier promises request {request} {promised} tokens, and can restore {restorable}"
-            raise Departure("over-promise", message)
+        if isinstance(event, events.Flushed) and event.tier == "host":
+            return not self.rules.device_contents()  # upstream spares the host copy of a node that is on the device
+        return not isinstance(event, events.Evicted | events.Damaged | events.Lost)
 
     def _config(self, config: Config) -> Config:
         assert isinstance(config, DeepseekV4Config)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from hybridcheck.case_files import format_step
 from hybridcheck.findings import Finding
 from hybridcheck.results import Report, Result
+from hybridcheck_reference.config import DeepseekV4Config
 
 STEPS_SHOWN = 14
 
@@ -63,7 +64,12 @@ def _schedule(result: Result, marked: set[int]) -> Iterator[str]:
     case = result.case
     shrunk = f", shrunk from {result.shrunk_from_steps} steps to {len(case.steps)}" if result.shrunk_from_steps else ""
     config = case.settings()
-    sizes = f"page {config.page_tokens}, big page {config.big_page_tokens}, chunk {config.chunked_prefill_size}"
+    span = (
+        f"window {config.sliding_window}"
+        if isinstance(config, DeepseekV4Config)
+        else f"big page {config.big_page_tokens}"
+    )
+    sizes = f"page {config.page_tokens}, {span}, chunk {config.chunk_tokens}"
     yield f"  Schedule{shrunk} ({sizes}, {config.device_tokens} device tokens, {config.host_pages} host pages)"
     steps = [*map(format_step, case.steps), "(the final drain)"]
     last = min(max(marked), min(marked) + STEPS_SHOWN // 2)

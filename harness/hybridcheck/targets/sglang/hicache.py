@@ -59,7 +59,7 @@ class HiCache:
         """Prefetches to the host, matches again and loads to the device."""
         cache = self.cache
         req.init_next_round_input(cache)
-        promised = self._prefetch(req) if cache.enable_storage else None
+        promised = self._prefetch(req) if cache.enable_storage else 0
         fetched = cache.pop_prefetch_loaded_tokens(req.cache_request_handle)
         req.init_next_round_input(cache)
         device, loaded = req.prefix_len, 0
@@ -91,15 +91,15 @@ class HiCache:
             atexit.unregister(self.cache.shutdown)
         self._folder.cleanup()
 
-    def _prefetch(self, req: Req) -> int | None:
-        """Returns what a decode worker would promise: the hit so far, and what storage says that it can add."""
+    def _prefetch(self, req: Req) -> int:
+        """Returns what storage says that it can add, which is the L3 term of a decode worker's promise."""
         cache, node, tokens = self.cache, req.last_host_node, req.full_untruncated_fill_ids
         if not (cache.is_backuped(node) or cache.is_root(node)):
-            return None
-        matched: int = req.prefix_len + req.host_hit_length
+            return 0
+        matched = req.prefix_len + req.host_hit_length
         query = (node, tokens[matched:-1], cache.get_last_hash_value(node))
         context = {"matched_prefix_tokens": tokens[:matched], "extra_key": req.extra_key}
-        promised = matched + int(cache.query_storage_hit_length(*query, **context))
+        promised = int(cache.query_storage_hit_length(*query, **context))
         cache.prefetch_from_storage(req.cache_request_handle, *query, **context)
         self._wait("a prefetch", lambda: cache.check_prefetch_progress(req.cache_request_handle))
         return promised

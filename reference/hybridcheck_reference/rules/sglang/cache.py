@@ -27,7 +27,7 @@ class Claim:
     keys: list[Key] = field(default_factory=list)
     end: int = 0
     fetch: Transfer | None = None
-    fetch_start: int = 0
+    fetch_start: int = 0  # the first Full page that is fetched
     is_fetched: bool = False
 
 
@@ -147,10 +147,6 @@ class SGLangRules(Rules):
             self.claims[request].is_fetched = ok
         return ok
 
-    def restorable(self, request: str) -> int:
-        """How far all tiers together have the request's Full pages, which is the most that may be promised."""
-        return self._reach(request, self._limit(request), with_storage=True)[0] * self.page
-
     def flush_device(self) -> None:
         self.device.flush()
 
@@ -200,10 +196,10 @@ class SGLangRules(Rules):
             self._unpin(keys)
 
     def _prefetch(self, request: str, limit: int) -> None:
-        start, end = (self._reach(request, limit, with_storage)[1] for with_storage in (False, True))
+        (full, start), (_, end) = self._reach(request, limit), self._reach(request, limit, with_storage=True)
         if (end - start) * self.page >= self.config.prefetch_threshold and (keys := self._pin(request, end)):
             missing = [key for key in keys if not self.host.is_ready(key) and self.host.pin(key)]
-            self.claims[request] = Claim(keys, end, self.host.start(request, "prefetch", missing), start)
+            self.claims[request] = Claim(keys, end, self.host.start(request, "prefetch", missing), full)
 
     def _restore(self, request: str, end: int, claim: Claim) -> None:
         progress = self.progress[request]

@@ -1,0 +1,7 @@
+# What SGLang 1.0.1 is known to do. docs/findings.md describes both.
+format: 1
+known:
+  - signature: hit.over-promise
+    reason: query_storage_hit_length looks at base keys only.
+  - signature: state.damaged-file
+    reason: The file backend has no checksum.

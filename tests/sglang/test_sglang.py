@@ -1,0 +1,110 @@
+"""The harness against the real SGLang 1.0.1, on a CPU."""
+
+import json
+import os
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from hybridcheck.case_files import load_cases
+from hybridcheck.targets import open_target
+from support import COLD_TIERS, REAL_V4, ROOT, check, make_v4_case, signatures, submit
+
+PYTHON = os.environ.get("SGLANG_PYTHON", "")
+pytestmark = [pytest.mark.sglang, pytest.mark.skipif(not PYTHON, reason="run `make test-sglang`")]
+
+REAL = REAL_V4 | {
+    "chunked_prefill_size": 512,
+    "device_tokens": 2048,
+    "host_pages": 16,
+    "hicache_storage_backend": "file",
+}
+OBSERVED = load_cases([ROOT / "tests/observed/sglang_cases.jsonl"])
+PLACES = [f"{name} {part}" for name in ("window", "c4", "key", "c128") for part in ("data", "scales")]
+PLACES += ["c4_ring data", "key_ring data"]
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(core, marks=pytest.mark.xdist_group(core)) for core in ("rust", "python")]
+)
+def sglang(request):
+    with closing(open_target(f"sglang:{request.param}", PYTHON)) as target:
+        yield target
+
+
+@pytest.fixture(scope="module")
+def corrupted():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+        with closing(open_target("corrupted:target", PYTHON)) as target:
+            yield target
+
+
+@pytest.mark.parametrize("file", OBSERVED, ids=lambda file: file.name)
+def test_it_gives_the_observed_hits(sglang, file):
+    assert not check(file.case, target=sglang).findings
+
+
+@pytest.mark.parametrize(
+    ("name", "signature"), [("over_promise", "hit.over-promise"), ("flipped_bit", "state.damaged-file")]
+)
+def test_each_finding_shows_there_and_not_on_the_bundled_engine(sglang, name, signature):
+    [file] = load_cases([ROOT / f"findings/sglang/{name}.yaml"])
+    assert signatures(file.case, target=sglang) == [signature]
+    assert signatures(file.case) == []
+
+
+@pytest.mark.parametrize("component", ["c4", "key", "c128", "window", "c4_ring", "key_ring"])
+def test_a_missing_file_is_a_clean_miss(sglang, component):
+    steps = [
+        submit("a", 600),
+        "drain",
+        *COLD_TIERS,
+        {"lose_storage": component},
+        submit("b", 600, expect={"storage": 0}),
+    ]
+    assert set(signatures(make_v4_case(*steps, **REAL), target=sglang)) <= {"hit.over-promise"}
+
+
+@pytest.mark.xdist_group("corrupted")
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("tier", ["device", "host", "storage"])
+def test_a_flipped_bit_is_reported(corrupted, tier, place):
+    evictions = COLD_TIERS[: ["device", "host", "storage"].index(tier)]
+    case = make_v4_case(
+        submit("a", 600), "drain", *evictions, submit(f"{tier} {place}", 600, expect={tier: 512}), **REAL
+    )
+    assert signatures(case, target=corrupted) == [f"state.resumed.{place.split()[0]}", "token.reference"]
+
+
+@pytest.mark.xdist_group("corrupted")
+def test_a_flipped_bit_in_a_running_requests_c128_ring_is_reported(corrupted):
+    case = make_v4_case(
+        submit("a", 125, max_new_tokens=8), {"step": 1}, submit("device c128_ring data", 1, "B"), **REAL
+    )
+    assert "state.written.c128" in signatures(case, target=corrupted)
+
+
+@pytest.mark.parametrize("name", ["sglang", "sglang:python"])
+def test_the_bundled_cases_and_a_search_raise_no_false_alarm(cli, name):
+    options = [
+        "--target",
+        name,
+        "--python",
+        PYTHON,
+        "--known",
+        ROOT / "examples/sglang_known.yaml",
+        "--json",
+        "out.json",
+    ]
+    assert cli("verify", *options)[0] == 0
+    status, output = cli("fuzz", "--seed", 0, "--schedules", 60, *options)
+    assert status == 0, output
+    assert json.loads(Path("out.json").read_text())["paths"]["branch point"] > 0
+
+
+def test_an_interpreter_without_sglang_is_named(cli):
+    status, output = cli("verify", "--target", "sglang", "--python", sys.executable)
+    assert (status, "has no sglang" in output) == (2, True)
