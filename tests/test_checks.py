@@ -8,7 +8,6 @@ import torch
 
 from hybridcheck.checks import policy
 from hybridcheck_engine.coordinator import Coordinator
-from hybridcheck_engine.host_pool import HostPool
 from hybridcheck_engine.kinds.full_kv import FullKV
 from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.kinds.recurrent import Recurrent
@@ -18,7 +17,8 @@ from hybridcheck_engine.pd.workers import PrefillWorker
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.stack import Stack
 from hybridcheck_engine.store import FileStore
-from hybridcheck_engine.tiers import Tiers
+from hybridcheck_engine.tiers.cpu_cache import CpuCache
+from hybridcheck_engine.tiers.host_pool import HostPool
 from hybridcheck_engine.tree import PageTree
 from hybridcheck_engine.worker import Worker
 from hybridcheck_reference.events import Finished, Hits
@@ -139,8 +139,8 @@ FAULTS = {
     "hit.split": (FROM_DISK, Worker, "take_events", altering(Finished, hits=Hits(host=36))),
     "hit.prefetch-verdict": (DAMAGED, FileStore, "load", loading_unchecked),
     "hit.backup-verdict": (FROM_DISK, FileStore, "dump", fail),
-    "hit.missing-backup": (make_case(submit("a", 39), **DISK), Tiers, "_back_up", skip),
-    "hit.unfinished-offload": (FROM_HOST, Tiers, "offload", not_waiting),
+    "hit.missing-backup": (make_case(submit("a", 39), **DISK), CpuCache, "_back_up", skip),
+    "hit.unfinished-offload": (FROM_HOST, CpuCache, "offload", not_waiting),
     "accounting.leak.KV-slots": (REPEAT, Coordinator, "_free", skip),
     "accounting.leak.request-rows": (REPEAT, SlotAllocator, "free", skip),
     "accounting.two-owners.KV-slots": (REPEAT, SlotAllocator, "free", freeing_twice),

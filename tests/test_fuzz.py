@@ -10,7 +10,7 @@ from hybridcheck.shrink import shrink
 from hybridcheck.strategies import cases
 from hybridcheck.target import Capabilities
 from hybridcheck_engine.kinds.recurrent import Recurrent
-from hybridcheck_engine.tiers import Tiers
+from hybridcheck_engine.tiers.cpu_cache import CpuCache
 from support import make_case, submit, wrap
 
 FUZZ = ["fuzz", "--family", "linear_full", "--seed", 1, "--json", "report.json"]
@@ -53,7 +53,7 @@ def test_a_seed_gives_the_same_search(cli):
 
 def test_each_of_two_faults_is_reported_once_shrunk_saved_and_replayed_first(cli, monkeypatch):
     wrap(monkeypatch, Recurrent, "release", leak_big_checkpoints)
-    wrap(monkeypatch, Tiers, "load", misreport)
+    wrap(monkeypatch, CpuCache, "load", misreport)
     status, output = cli(*FUZZ, "--schedules", 150, "--mode", "normal")
     files = {finding["signature"]: finding["case_file"] for finding in report()["findings"]}
     assert status == 1
@@ -75,7 +75,7 @@ def test_an_interrupted_search_keeps_what_it_has(cli, monkeypatch):
             raise KeyboardInterrupt
         return original(fuzzer, case)
 
-    wrap(monkeypatch, Tiers, "load", misreport)
+    wrap(monkeypatch, CpuCache, "load", misreport)
     wrap(monkeypatch, Fuzzer, "_try", interrupt)
     assert cli(*FUZZ)[0] == 1
     assert report()["inconclusive"][0] == "the search was interrupted"

@@ -100,7 +100,7 @@ def test_outside_code_is_never_imported_into_the_harness():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--target", "nonsense"], "use bundled, lightllm:PATH or module:factory"),
+        (["--target", "nonsense"], "use bundled, lightllm:PATH, sglang or module:factory"),
         (["--target", "absent:make"], "No module named 'absent'"),
         (["--target", "block_adapter:absent"], "has no attribute 'absent'"),
         (["--target", "builtins:dict"], "return a CacheAdapter or a Target"),
