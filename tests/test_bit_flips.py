@@ -31,7 +31,7 @@ def host_part(kind_index):
         pages = list(worker.tiers.pool.pages.values())
         # A restore reads every page's KV, but resumes from the last page's state alone.
         page = pages[choice % len(pages)] if kind_index == 0 else pages[-1]
-        kind, words = page.parts()[kind_index]
+        kind, [words] = page.parts()[kind_index]
         return words[: kind.page_words(page.end - page.start)]
 
     return part

@@ -15,8 +15,8 @@ from hybridcheck_engine.memory import SlotAllocator
 from hybridcheck_engine.models.qwen import PagedQwen
 from hybridcheck_engine.pd.workers import PrefillWorker
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.stack import Stack
-from hybridcheck_engine.store import FileStore
+from hybridcheck_engine.stack import KVStack
+from hybridcheck_engine.store.posix import PosixStage
 from hybridcheck_engine.tiers.cpu_cache import CpuCache
 from hybridcheck_engine.tiers.host_pool import HostPool
 from hybridcheck_engine.tree import PageTree
@@ -103,8 +103,9 @@ def sending_twice(original, worker):
     return pages * 2
 
 
-def loading_unchecked(original, store, block, target):
-    target[:] = store._path(block).read_bytes()[: len(target)]
+def loading_unchecked(original, *arguments):
+    original(*arguments)
+    return True
 
 
 def not_waiting(original, tiers, sequence):
@@ -114,13 +115,13 @@ def not_waiting(original, tiers, sequence):
 
 
 FAULTS = {
-    "token.reference": (REPEAT, Stack, "forward", changing_tokens),
+    "token.reference": (REPEAT, KVStack, "forward", changing_tokens),
     "token.first-token-handoff": (REPEAT, PrefillWorker, "take_pages", changing_first_token),
     "token.count": (REPEAT, Sequence, "append", stopping_early),
     "state.resumed.kv": (REPEAT, FullKV, "duplicate", skip),
     "state.resumed.conv": (REPEAT, LinearState, "restore", losing_conv),
     "state.written.conv": (REPEAT, LinearState, "write", skip),
-    "state.written.logits": (REPEAT, Stack, "forward", reading_in_reverse),
+    "state.written.logits": (REPEAT, KVStack, "forward", reading_in_reverse),
     "hit.lost.device": (REPEAT, PageTree, "walk", lambda original, *arguments: []),
     "hit.lost.host": (FROM_HOST, HostPool, "is_ready", skip),
     "hit.dropped.device": (CROWDED, Coordinator, "extend", evicting_early),
@@ -137,8 +138,8 @@ FAULTS = {
     "hit.reported.device.too-high": (REPEAT, Worker, "take_events", altering(Finished, hits=Hits(36))),
     "hit.reported.host.too-low": (FROM_HOST, Worker, "take_events", altering(Finished, hits=Hits())),
     "hit.split": (FROM_DISK, Worker, "take_events", altering(Finished, hits=Hits(host=36))),
-    "hit.prefetch-verdict": (DAMAGED, FileStore, "load", loading_unchecked),
-    "hit.backup-verdict": (FROM_DISK, FileStore, "dump", fail),
+    "hit.prefetch-verdict": (DAMAGED, PosixStage, "_read_shard", loading_unchecked),
+    "hit.backup-verdict": (FROM_DISK, PosixStage, "write", fail),
     "hit.missing-backup": (make_case(submit("a", 39), **DISK), CpuCache, "_back_up", skip),
     "hit.unfinished-offload": (FROM_HOST, CpuCache, "offload", not_waiting),
     "accounting.leak.KV-slots": (REPEAT, Coordinator, "_free", skip),

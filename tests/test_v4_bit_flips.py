@@ -69,7 +69,7 @@ def test_on_the_device(component, part, bit):
 @given(bit=bits)
 def test_on_the_host(component, part, bit):
     def corrupt(worker):
-        flip(last_row(worker, host_page(worker, component).parts()[0][1], component, part), bit)
+        flip(last_row(worker, host_page(worker, component).parts()[0][1][0], component, part), bit)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         flip_before_b(monkeypatch, corrupt)
@@ -81,7 +81,7 @@ def test_on_the_host(component, part, bit):
 def test_in_storage_the_checksum_refuses_it_and_the_prompt_is_recomputed(monkeypatch, component, part):
     def damage(original, session, bit):
         page = host_page(session.engine, component)
-        record = page.parts()[0][1]
+        record = page.parts()[0][1][0]
         offset = last_row(session.engine, record, component, part).storage_offset() - record.storage_offset()
         original(session, 32 * offset)
 

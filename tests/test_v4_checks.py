@@ -32,17 +32,14 @@ def forgetting_the_branch_point(original, cache, sequence):
     return original(cache, sequence)
 
 
+def resuming_from_a_tombstone(original, cache, sequence):
+    cache._admit(sequence, cache.tree.walk(sequence, sequence.num_tokens - 1))
+
+
 FAULTS = {
-    "hit.undue.device": (BRANCH, "normal", Window, "can_resume", lambda *arguments: True),
-    "hit.dropped.device": (BRANCH, "normal", EagerCoordinator, "after_prefill", forgetting_the_branch_point),
+    "hit.undue.device": (BRANCH, "normal", EagerCoordinator, "match", resuming_from_a_tombstone),
     "hit.kept.device": (FROM_HOST, "normal", EagerCoordinator, "flush", skip),
-    "hit.resumable.device": (
-        REPEAT,
-        "normal",
-        Window,
-        "slide",
-        lambda slide, kind, who, last: slide(kind, who, last + 8),
-    ),
+    "hit.resumable.device": (BRANCH, "normal", EagerCoordinator, "after_prefill", forgetting_the_branch_point),
     "hit.dropped.host": (FROM_HOST, "normal", HiCache, "_write_through", skip),
     "hit.promise": (FROM_STORAGE, "pd", HiCache, "promise", lambda promise, *arguments: promise(*arguments) + 8),
     "state.resumed.c4": (FROM_HOST, "normal", Compressed, "unpack", skip),

@@ -6,13 +6,14 @@ from hybridcheck_engine.coordinator import Coordinator, slots_of
 from hybridcheck_engine.kinds.base import StateKind
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.tree import Node
-from hybridcheck_reference.config import Config
+from hybridcheck_reference.config import SGLangConfig
+from hybridcheck_reference.events import Role
 
 
 class EagerCoordinator(Coordinator):
-    def __init__(self, config: Config, kinds: list[StateKind], *, is_anchored: bool) -> None:
+    def __init__(self, config: SGLangConfig, kinds: list[StateKind], role: Role) -> None:
         super().__init__(config, config.page_tokens, kinds, unit_tokens=config.page_tokens)
-        self.is_anchored = is_anchored
+        self.is_anchored = config.anchored_walk in ("always", role)
         self.after_insert: Callable[[Sequence, list[Node]], None] = lambda sequence, walked: None
 
     def match(self, sequence: Sequence) -> None:
@@ -28,7 +29,9 @@ class EagerCoordinator(Coordinator):
 
     def tail_start(self, sequence: Sequence) -> int:
         """Where the first page begins that a handoff must bring in any case."""
-        return min(start for kind in self.kinds for start, _ in kind.last_pages(sequence.num_prompt_tokens))
+        length = sequence.num_prompt_tokens
+        last_page = (length - 1) // self.unit_tokens * self.unit_tokens
+        return min([last_page, *(start for kind in self.kinds for start, _ in kind.last_pages(length))])
 
     def skip_to(self, sequence: Sequence, end: int) -> None:
         """Shares all that the tree has of the first `end` tokens and allocates the rest, for the caller to fill."""

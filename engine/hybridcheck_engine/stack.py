@@ -1,8 +1,10 @@
 """Puts a family together: its kinds of state, and the model that reads and writes them."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from hybridcheck_engine.eager_coordinator import EagerCoordinator
 from hybridcheck_engine.kinds.base import StateKind
 from hybridcheck_engine.kinds.compressed import Compressed
 from hybridcheck_engine.kinds.full_kv import FullKV
+from hybridcheck_engine.kinds.latent import Latent
 from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.kinds.recurrent import Recurrent
 from hybridcheck_engine.kinds.request_ring import RequestRing
@@ -20,14 +23,18 @@ from hybridcheck_engine.kinds.window import Window
 from hybridcheck_engine.memory import Hardware
 from hybridcheck_engine.models import Output, RowStep, Step
 from hybridcheck_engine.models.deepseek_v4 import PagedDeepseekV4
+from hybridcheck_engine.models.mla import PagedMla
 from hybridcheck_engine.models.qwen import PagedQwen
 from hybridcheck_engine.models.v4_witness import PagedV4Witness
 from hybridcheck_engine.models.witness import PagedWitness
 from hybridcheck_engine.sequence import Sequence
+from hybridcheck_engine.store import HostPoolStore
 from hybridcheck_kernels import Backend, load_ops
-from hybridcheck_reference.config import MAX_TOKENS, Config, DeepseekV4Config, LinearFullConfig, ModelName
+from hybridcheck_reference.config import MAX_TOKENS, Config, DeepseekV4Config, LinearFullConfig, MlaConfig, ModelName
 from hybridcheck_reference.events import Role
+from hybridcheck_reference.store import Store, StoreSpec
 from hybridcheck_reference.weights.deepseek_v4 import v4_layout, v4_shape
+from hybridcheck_reference.weights.mla import MlaShape, mla_layout
 from hybridcheck_reference.weights.qwen import qwen_layout
 from hybridcheck_reference.weights.witness import V4_WITNESS_LAYOUT, witness_layout
 
@@ -42,10 +49,13 @@ class Options:
     backend: Backend = "torch"
     storage_folder: Path | None = None  # each worker keeps its blocks in a folder of its own below it
     with_pages: bool = False
+    open_store: Callable[[StoreSpec], Store] = HostPoolStore
+    store_options: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Stack(ABC):
     cache: Coordinator
+    model: object
     identity: str  # pages with other bytes get other keys
 
     def __init__(self, options: Options, role: Role) -> None:
@@ -58,18 +68,31 @@ class Stack(ABC):
 
 
 class KVStack(Stack):
-    """KV for every token, with or without recurrent layers."""
+    """A row for every token, of keys and values or of MLA's latents, with or without recurrent layers."""
+
+    model: PagedWitness | PagedQwen | PagedMla
+    kv: FullKV
+    live: LinearState | None = None
 
     def __init__(self, options: Options, role: Role) -> None:
         super().__init__(options, role)
         config, hardware = options.config, self.hardware
+        if options.model == "witness":
+            layout = witness_layout(config)
+            self.model = PagedWitness(layout, hardware)
+        elif isinstance(config, MlaConfig):
+            layout, self.model = mla_layout(MlaShape()), PagedMla(hardware)
+        else:
+            layout, self.model = qwen_layout(config), PagedQwen(config, hardware)
+
         # Only the state after the whole prompt reaches a decode worker, so a big page there would lack its checkpoint.
         big_page_tokens = 2 * MAX_TOKENS if role == "decode" and config.recurrent else config.big_page_tokens
-        layout = witness_layout(config) if options.model == "witness" else qwen_layout(config)
         self.identity = f"{options.model} {layout} {big_page_tokens}"
-        self.model = PagedWitness(layout, hardware) if options.model == "witness" else PagedQwen(config, hardware)
+        if isinstance(config, MlaConfig):
+            self.kv = Latent(config, layout, hardware)
+            self.cache = EagerCoordinator(config, [self.kv], role)
+            return
         self.kv = FullKV(layout, config.device_tokens, hardware)
-        self.live: LinearState | None = None
         kinds: list[StateKind] = [self.kv]
         if isinstance(config, LinearFullConfig):
             self.live = LinearState(config, layout, hardware)
@@ -86,6 +109,8 @@ class KVStack(Stack):
 
 
 class V4Stack(Stack):
+    model: PagedV4Witness | PagedDeepseekV4
+
     def __init__(self, config: DeepseekV4Config, options: Options, role: Role) -> None:
         super().__init__(options, role)
         hardware, is_witness = self.hardware, options.model == "witness"
@@ -98,7 +123,7 @@ class V4Stack(Stack):
             RequestRing(config, layout, hardware),
         ]
         self.kind_of = {name: kind for kind in kinds for name in kind.pools}
-        self.cache = EagerCoordinator(config, [*kinds], is_anchored=config.anchored_walk in ("always", role))
+        self.cache = EagerCoordinator(config, [*kinds], role)
 
     def forward(self, sequence: Sequence, tokens: Tensor, num_candidates: int) -> Output:
         rows = SequenceRows(self.kind_of, sequence)

@@ -11,7 +11,7 @@ from hybridcheck_engine.tiers.base import Tiers
 from hybridcheck_engine.tiers.cpu_cache import CpuCache
 from hybridcheck_engine.tiers.hicache import HiCache
 from hybridcheck_reference import events
-from hybridcheck_reference.config import DeepseekV4Config, LightLLMConfig
+from hybridcheck_reference.config import DeepseekV4Config, LightLLMConfig, SGLangConfig
 from hybridcheck_reference.events import Chunk, Event, Hits, Request, Role, Tier
 
 # One pause often frees enough for the others, so pausing everyone who does not fit would be wasteful.
@@ -29,12 +29,13 @@ class Worker:
         self._events: list[Event] = []
         self.stack: Stack
         self.tiers: Tiers
-        if isinstance(config, DeepseekV4Config):
-            self.stack = V4Stack(config, options, self.role)
+        self.stack = (
+            V4Stack(config, options, self.role) if isinstance(config, DeepseekV4Config) else KVStack(options, self.role)
+        )
+        if isinstance(config, SGLangConfig):
             self.tiers = HiCache(config, self.stack, options, self._events.append)
         else:
             assert isinstance(config, LightLLMConfig)
-            self.stack = KVStack(options, self.role)
             self.tiers = CpuCache(config, self.stack, options, self._events.append)
         self.cache = self.stack.cache
 
@@ -57,9 +58,17 @@ class Worker:
         elif tier == "host":
             for pool in self.tiers.pools:
                 pool.flush()
-        elif self.tiers.store:
-            self.tiers.store.clear()
+        elif self.tiers.storage:
+            self.tiers.storage.clear()
         self._events.append(events.Flushed(self.role, tier))
+
+    def restart_storage(self) -> None:
+        if self.tiers.storage:
+            self.tiers.storage.restart()
+
+    def close(self) -> None:
+        if self.tiers.storage:
+            self.tiers.storage.close()
 
     @torch.inference_mode()
     def step(self) -> None:
@@ -207,7 +216,7 @@ class Worker:
 
     def _is_decoding(self, sequence: Sequence) -> bool:
         """Where the end of a prefill inserts the prompt, its last token is a prefill even on its own."""
-        is_prompt_end = self.config.windowed and not sequence.num_output_tokens
+        is_prompt_end = isinstance(self.config, SGLangConfig) and not sequence.num_output_tokens
         return sequence.position + 1 == sequence.num_tokens and not is_prompt_end
 
     def _in_stage(self, stage: Stage) -> list[Sequence]:

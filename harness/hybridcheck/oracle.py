@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybridcheck.case import Case, Segment
-from hybridcheck_reference.config import Config, DeepseekV4Config, ModelName
+from hybridcheck_reference.config import Config, DeepseekV4Config, MlaConfig, ModelName
 from hybridcheck_reference.deepseek_v4 import DeepseekV4
 from hybridcheck_reference.events import Request
+from hybridcheck_reference.mla import Mla
 from hybridcheck_reference.model import Model, Pass
 from hybridcheck_reference.qwen import Qwen
 from hybridcheck_reference.weights import VOCAB_SIZE, hashed_words
@@ -22,7 +23,9 @@ Tokens = NDArray[np.int64]
 def reference_model(config: Config, name: ModelName) -> Model:
     if isinstance(config, DeepseekV4Config):
         return V4Witness(config) if name == "witness" else DeepseekV4(config)
-    return Witness(config) if name == "witness" else Qwen(config)
+    if name == "witness":
+        return Witness(config)
+    return Mla() if isinstance(config, MlaConfig) else Qwen(config)
 
 
 class Oracle:

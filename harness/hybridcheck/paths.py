@@ -5,7 +5,7 @@ from collections import Counter
 from hybridcheck.case import Mode
 from hybridcheck.run import Run
 from hybridcheck.target import Capabilities
-from hybridcheck_reference.config import FAMILIES
+from hybridcheck_reference.config import FAMILIES, SGLangConfig
 from hybridcheck_reference.events import Finished, Moved, Paused, Ran
 
 # Each path, with the features, mode or kind of state that it needs.
@@ -31,9 +31,9 @@ PATHS: dict[str, set[str]] = {
     "failed transfer": {"lost-page"},
     "reordered pages": {"pd", "delay"},
     "decode-side hit": {"pd"},
-    "decode-side host restore": {"pd", "windowed", "host"},
-    "decode-side disk restore": {"pd", "windowed", "storage"},
-    "broken promise": {"pd", "windowed", "storage", "policy"},
+    "decode-side host restore": {"pd", "hicache", "host"},
+    "decode-side disk restore": {"pd", "hicache", "storage"},
+    "broken promise": {"pd", "hicache", "storage", "policy"},
 }
 # A search that never took one of these has not done its job.
 REQUIRED = list(PATHS)[: list(PATHS).index("draft rejection") + 1]
@@ -44,6 +44,7 @@ def possible_paths(capabilities: Capabilities, family: str, modes: tuple[Mode, .
         "pd": "pd" in modes,
         "recurrent": FAMILIES[family].recurrent,
         "windowed": FAMILIES[family].windowed,
+        "hicache": issubclass(FAMILIES[family], SGLangConfig),
         "policy": capabilities.follows_policy,
         "rules": capabilities.follows_policy or family in capabilities.follows_until_eviction,
     }

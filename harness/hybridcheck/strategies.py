@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hybridcheck.case import FORMAT, Action, Case, Segment, Step, Submit, Verbatim, prompt_length, segment_length
 from hybridcheck.documents import convert
 from hybridcheck.target import FEATURES, Feature
-from hybridcheck_reference.config import FAMILIES, Config, DeepseekV4Config
+from hybridcheck_reference.config import FAMILIES, Config, DeepseekV4Config, HostLayout, SGLangConfig
 from hybridcheck_reference.events import Link, StoredComponent, Tier
 
 T = TypeVar("T")
@@ -72,8 +72,8 @@ def _configs(draw: st.DrawFn, family: str, features: frozenset[Feature]) -> dict
     if FAMILIES[family].windowed and "tiny-host-pages" not in features and draw(st.booleans()):
         host_pages = 0  # or nearly every schedule would have the real geometry
     has_storage = bool(host_pages) and "storage" in features and draw(st.booleans())
-    if FAMILIES[family].windowed:
-        scale, config = draw(_sglang_keys(bool(host_pages), has_storage, features))
+    if issubclass(FAMILIES[family], SGLangConfig):
+        scale, config = draw(_sglang_keys(family, bool(host_pages), has_storage, features))
     else:
         scale, config = draw(_lightllm_keys(family, bool(host_pages), has_storage, features))
     config["chunked_prefill_size"] = draw(_one_of(64, 32, 24, 16, 13, 7)) * scale
@@ -115,12 +115,17 @@ def _lightllm_keys(
 
 @st.composite
 def _sglang_keys(
-    draw: st.DrawFn, has_host: bool, has_storage: bool, features: frozenset[Feature]
+    draw: st.DrawFn, family: str, has_host: bool, has_storage: bool, features: frozenset[Feature]
 ) -> tuple[int, dict[str, Any]]:
     is_pinned = has_host and "tiny-host-pages" not in features
     config: dict[str, Any] = {}
     scale, page = 32, 256
-    if not is_pinned and draw(_one_of(*[True] * 24, False)):
+    if not FAMILIES[family].windowed:
+        scale, page = draw(_one_of(*[(1, page) for page in (4, 2, 1, 3, 5, 8)] * 4, (8, 64)))
+        config["page_size"] = page
+        if has_host:
+            config["hicache_mem_layout"] = draw(_one_of(*get_args(HostLayout)))
+    elif not is_pinned and draw(_one_of(*[True] * 24, False)):
         page, *ratios = draw(_one_of((8, 2, 8), (4, 2, 4), (8, 2, 4), (8, 4, 8), (6, 2, 3), (12, 3, 6), (16, 4, 16)))
         window = draw(_one_of(page // 2, page // 2, page, 2, page - 1, page + 1, 2 * page + 3))
         scale, config = 1, {"page_size": page, "sliding_window": window, "compress_ratios": ratios}

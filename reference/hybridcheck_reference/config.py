@@ -13,6 +13,7 @@ Threshold = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 Count = Annotated[int, Meta(ge=0, le=1 << 16)]
 
 ModelName = Literal["witness", "real"]
+HostLayout = Literal["page_first", "page_first_direct", "page_first_kv_split"]
 
 # Poison, as 32-bit words. Both are NaN in float32 and in bfloat16.
 UNWRITTEN = 0x7FFF7FFF
@@ -134,21 +135,46 @@ class LinearFullConfig(LightLLMConfig, frozen=True, kw_only=True):
         return self.linear_att_ssm_data_type
 
 
-class DeepseekV4Config(Config, frozen=True, kw_only=True):
-    """A sliding window beside compressed entries, as SGLang caches them."""
+class SGLangConfig(Config, frozen=True, kw_only=True):
+    """The families that follow SGLang's policy."""
 
-    windowed: ClassVar[bool] = True
     storage_switch: ClassVar[str] = "hicache_storage_backend: file"
 
-    page_size: Tokens = 256
-    sliding_window: Annotated[int, Meta(ge=2, le=MAX_TOKENS)] = 128
-    compress_ratios: tuple[Tokens, Tokens] = (4, 128)  # of the overlapping C4 layers, and of the C128 layers
-    window_tokens: Tokens | None = None
+    page_size: Tokens = 64
     hicache_write_policy: Literal["write_through", "write_through_selective", "write_back"] = "write_through"
     hicache_storage_backend: Literal["file"] | None = None
     hicache_storage_prefetch_policy: Literal["best_effort", "wait_complete", "timeout"] = "timeout"
     prefetch_threshold: Tokens = 256
     anchored_walk: Literal["decode", "always", "never"] = "decode"
+
+    @property
+    def page_tokens(self) -> int:
+        return self.page_size
+
+    @property
+    def pd_page_tokens(self) -> int:
+        return -(-self.pd_kv_page_size // self.page_size) * self.page_size
+
+    @property
+    def has_storage(self) -> bool:
+        return self.hicache_storage_backend is not None
+
+
+class MlaConfig(SGLangConfig, frozen=True, kw_only=True):
+    """Multi-head latent attention: one latent and one rotary key for each token and layer."""
+
+    hicache_mem_layout: HostLayout = "page_first"
+
+
+class DeepseekV4Config(SGLangConfig, frozen=True, kw_only=True):
+    """A sliding window beside compressed entries."""
+
+    windowed: ClassVar[bool] = True
+
+    page_size: Tokens = 256
+    sliding_window: Annotated[int, Meta(ge=2, le=MAX_TOKENS)] = 128
+    compress_ratios: tuple[Tokens, Tokens] = (4, 128)  # of the overlapping C4 layers, and of the C128 layers
+    window_tokens: Tokens | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -165,20 +191,8 @@ class DeepseekV4Config(Config, frozen=True, kw_only=True):
             raise ValueError(f"one request's window does not fit in its pool; set window_tokens to {needed} or more")
 
     @property
-    def page_tokens(self) -> int:
-        return self.page_size
-
-    @property
-    def pd_page_tokens(self) -> int:
-        return -(-self.pd_kv_page_size // self.page_size) * self.page_size
-
-    @property
     def chunk_tokens(self) -> int:
         return min(self.chunked_prefill_size, self._spare_window_tokens if self.window_tokens else MAX_TOKENS)
-
-    @property
-    def has_storage(self) -> bool:
-        return self.hicache_storage_backend is not None
 
     @property
     def num_window_pages(self) -> int:
@@ -198,6 +212,7 @@ class DeepseekV4Config(Config, frozen=True, kw_only=True):
 FAMILIES: dict[str, type[Config]] = {
     "linear_full": LinearFullConfig,
     "deepseek_v4": DeepseekV4Config,
+    "mla": MlaConfig,
     "full": FullConfig,
 }
 
@@ -208,10 +223,11 @@ class Layout:
 
     kv_layers: int
     kv_words: int
-    linear_layers: int
-    conv_columns: int
-    conv_words: int
-    ssm_words: int
+    linear_layers: int = 0
+    conv_columns: int = 0
+    conv_words: int = 0
+    ssm_words: int = 0
+    rotary_words: int = 0  # in MLA, the last of a row's words; the rest are the latent
 
 
 @dataclass(frozen=True)

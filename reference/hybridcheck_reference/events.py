@@ -61,7 +61,7 @@ class Matched(RequestEvent, frozen=True):
 
 
 class Loaded(RequestEvent, frozen=True):
-    """The host pages that were found or promised were loaded or passed over, which leaves `position` tokens in place."""
+    """The host pages that were found or promised were loaded or passed over. `position` tokens are now in place."""
 
     position: int
 

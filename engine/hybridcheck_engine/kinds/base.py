@@ -126,8 +126,17 @@ class StateKind(ABC):
     def unpack(self, sequence: Sequence, start: int, end: int, page: Tensor) -> None:
         """The inverse. Leaves alone the tokens that the sequence already has in place."""
 
-    def pack_node(self, node: Node, page: Tensor) -> None:
+    host_layout = "page_first"
+
+    def host_words(self, num_tokens: int) -> list[int]:
+        """The size of each tensor of a host page."""
+        return [self.page_words(num_tokens)]
+
+    def to_host(self, node: Node, tensors: list[Tensor]) -> None:
         raise NotImplementedError
+
+    def from_host(self, sequence: Sequence, start: int, end: int, tensors: list[Tensor]) -> None:
+        self.unpack(sequence, start, end, *tensors)
 
     def last_pages(self, num_tokens: int) -> list[tuple[int, int]]:
         """The spans that PD sends once the whole prompt is computed."""

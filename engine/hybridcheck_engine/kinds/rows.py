@@ -66,8 +66,8 @@ class RowKind(StateKind):
         for arguments in self._copies(self.pages(sequence, start, end), page):
             self.hardware.ops.unpack_page(*arguments)
 
-    def pack_node(self, node: Node, page: Tensor) -> None:
-        for arguments in self._copies([self.page_of(node)], page):
+    def to_host(self, node: Node, tensors: list[Tensor]) -> None:
+        for arguments in self._copies([self.page_of(node)], *tensors):
             self.hardware.ops.pack_page(*arguments)
 
     def cells(self, sequence: Sequence, start: int) -> dict[str, NDArray[np.int32]]:

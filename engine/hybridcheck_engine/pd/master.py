@@ -38,6 +38,14 @@ class Master:
         self.prefill.evict(tier)
         self.decode.evict(tier)
 
+    def restart_storage(self) -> None:
+        self.prefill.restart_storage()
+        self.decode.restart_storage()
+
+    def close(self) -> None:
+        self.prefill.close()
+        self.decode.close()
+
     def step(self) -> None:
         self.transfers.step()
         # The decode worker's slots stay reserved until no page can land in them, even after a failure or an abort.

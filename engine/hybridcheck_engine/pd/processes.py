@@ -126,3 +126,7 @@ class DistributedMaster(Master):
 
     def carry(self, page: Page) -> None:
         self._pair.call_both("carry", page)
+
+    def close(self) -> None:
+        if self._pair.is_open:
+            super().close()

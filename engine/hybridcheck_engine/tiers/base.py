@@ -8,8 +8,8 @@ from itertools import chain
 from hybridcheck_engine.kinds.base import StateKind
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.stack import Options, Stack
-from hybridcheck_engine.store import FileStore, Store
 from hybridcheck_engine.tiers.host_pool import HostPage, HostPool
+from hybridcheck_engine.tiers.storage import Storage
 from hybridcheck_engine.transfers import Transfers
 from hybridcheck_engine.tree import Node
 from hybridcheck_reference.events import Event, Link, Moved, Request, Stored, Tally, Tier
@@ -19,12 +19,12 @@ class Tiers(ABC):
     def __init__(
         self, stack: Stack, options: Options, emit: Callable[[Event], None], groups: list[list[StateKind]]
     ) -> None:
-        """The kinds of each group share a host record."""
+        """The kinds of each group share a host page."""
         self.role, self._emit, self._with_pages = stack.role, emit, options.with_pages
-        self.store: Store | None = None
-        if options.storage_folder and options.config.has_storage:
-            self.store = FileStore(options.storage_folder / self.role)
         self.pools = [HostPool(kinds, options.config, stack.hardware) for kinds in groups]
+        self.storage: Storage | None = None
+        if options.storage_folder and options.config.has_storage:
+            self.storage = Storage(options.storage_folder / self.role, self.pools, stack, options)
         self.transfers = Transfers()
         self.held_paths: list[list[Node]] = []  # by copies that are still reading them
         self._found: dict[Sequence, list[HostPage]] = {}  # pinned from arrival to admission
@@ -68,23 +68,23 @@ class Tiers(ABC):
             page.pool.unpin(page)
 
     def _is_stored(self, pool: HostPool, key: bytes) -> bool:
-        return self.store is not None and self.store.lookup(pool.block_id(key))
+        return self.storage is not None and self.storage.has(pool, key)
 
     def _back_up(self, request: Request, pages: list[HostPage]) -> None:
         """Inherits the pins."""
-        if not (store := self.store):
+        if not (storage := self.storage):
             return self._unpin(pages)
 
         def write(page: HostPage) -> None:
             if not self._is_stored(page.pool, page.key):
-                store.dump(page.pool.block_id(page.key), page.content)
+                storage.dump(page)
                 self._show(request, "storage", page)
 
         return self._move(request, "backup", pages, write, lambda ok: self._unpin(pages))
 
     def _read(self, page: HostPage) -> None:
-        if self.store and not page.ready:
-            self.store.load(page.pool.block_id(page.key), page.content)
+        if self.storage and not page.ready:
+            self.storage.load(page)
 
     def _move(
         self,
@@ -115,4 +115,6 @@ class Tiers(ABC):
 
     def _show(self, request: Request, tier: Tier, page: HostPage) -> None:
         if self._with_pages:
-            self._emit(Stored(self.role, request.id, tier, page.end, bytes(page.content)))
+            content = b"".join(page.buffers)
+            padding = bytes(-len(content) % 16)  # as in LightLLM's pages, with which these are compared
+            self._emit(Stored(self.role, request.id, tier, page.end, content + padding))

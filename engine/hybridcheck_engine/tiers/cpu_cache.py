@@ -45,8 +45,8 @@ class CpuCache(Tiers):
         if is_long and self.config.cpu_cache_min_load_tokens <= gain <= self.cache.num_available_tokens:
             self.cache.extend(sequence, gain)
             for page in pages:
-                for kind, part in page.parts():
-                    kind.unpack(sequence, page.start, page.end, part)
+                for kind, tensors in page.parts():
+                    kind.from_host(sequence, page.start, page.end, tensors)
             sequence.position += gain
             from_host = max(0, sequence.storage_start - position)
             sequence.hits = Hits(position, from_host, gain - from_host)
@@ -62,8 +62,8 @@ class CpuCache(Tiers):
 
         def write(page: HostPage) -> None:
             if not page.ready:
-                for kind, part in page.parts():
-                    kind.pack(sequence, page.start, page.end, part)
+                for kind, tensors in page.parts():
+                    kind.pack(sequence, page.start, page.end, *tensors)
                 self._show(sequence.request, "host", page)
 
         def finish(ok: bool) -> None:

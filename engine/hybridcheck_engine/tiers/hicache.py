@@ -10,7 +10,7 @@ from hybridcheck_engine.stack import Options, Stack
 from hybridcheck_engine.tiers.base import Tiers
 from hybridcheck_engine.tiers.host_pool import HostPage
 from hybridcheck_engine.tree import Node
-from hybridcheck_reference.config import DeepseekV4Config
+from hybridcheck_reference.config import SGLangConfig
 from hybridcheck_reference.events import Arrived, Event, Hits, Loaded
 
 HITS_TO_WRITE = {"write_through": 1, "write_through_selective": 2}
@@ -19,7 +19,7 @@ TIMEOUT_STEPS, TIMEOUT_TOKENS_PER_STEP = 4, 1024
 
 
 class HiCache(Tiers):
-    def __init__(self, config: DeepseekV4Config, stack: Stack, options: Options, emit: Callable[[Event], None]) -> None:
+    def __init__(self, config: SGLangConfig, stack: Stack, options: Options, emit: Callable[[Event], None]) -> None:
         assert isinstance(stack.cache, EagerCoordinator)
         self.cache, self.config = stack.cache, config
         kinds = [kind for kind in self.cache.kinds if kind.is_cached]
@@ -35,7 +35,7 @@ class HiCache(Tiers):
     def look_up(self, sequence: Sequence) -> None:
         limit = sequence.num_tokens - 1
         self._emit(Arrived(self.role, sequence.id, self._reach(sequence, limit)))
-        if self.store and self.role != "decode":  # which fetches only what it promises
+        if self.storage and self.role != "decode":  # which fetches only what it promises
             self._prefetch(sequence, limit, self.config.hicache_storage_prefetch_policy)
 
     def is_waiting(self, sequence: Sequence) -> bool:
@@ -97,8 +97,8 @@ class HiCache(Tiers):
 
     def _restore(self, sequence: Sequence, pages: list[HostPage], end: int) -> None:
         for page in pages:
-            for kind, part in page.parts():
-                kind.unpack(sequence, page.start, page.end, part)
+            for kind, tensors in page.parts():
+                kind.from_host(sequence, page.start, page.end, tensors)
         start, sequence.position = sequence.position, end
         from_storage = max(0, end - max(start, sequence.storage_start))
         sequence.hits = Hits(start, end - start - from_storage, from_storage)
@@ -140,8 +140,8 @@ class HiCache(Tiers):
             self._back_up(node.origin, [page])
 
     def _write(self, node: Node, page: HostPage) -> None:
-        for kind, part in page.parts():
-            kind.pack_node(node, part)
+        for kind, tensors in page.parts():
+            kind.to_host(node, tensors)
         self._show(node.origin, "host", page)
 
     def _claim(self, kind: StateKind, node: Node) -> HostPage | None:

@@ -1,4 +1,4 @@
-"""Fixed-size records in host memory, pinned while in use and otherwise replaced in least-recently-used order."""
+"""Fixed-size pages in host memory, pinned while in use and otherwise replaced in least-recently-used order."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -27,29 +27,28 @@ class HostPage:
         return f"host page [{self.start}, {self.end}) of {self.origin}"
 
     @property
-    def content(self) -> memoryview:
-        return self.pool.records[self.slot].numpy().data.cast("B")
+    def buffers(self) -> list[memoryview]:
+        return [tensor.numpy().data.cast("B") for tensor in self.pool.tensors(self.slot)]
 
-    def parts(self) -> list[tuple[StateKind, Tensor]]:
-        parts = self.pool.records[self.slot].split_with_sizes(self.pool.part_words)
-        return list(zip(self.pool.kinds, parts[:-1], strict=True))
+    def parts(self) -> list[tuple[StateKind, list[Tensor]]]:
+        return [(kind, [buffer[self.slot] for buffer in buffers]) for kind, buffers in self.pool.buffers.items()]
 
 
 class HostPool:
-    """A record is each kind's page in turn, padded to 16 bytes. Storage keeps the same bytes."""
+    """A page is a row of each of the kinds' buffers. Storage keeps the same bytes, end to end."""
 
     def __init__(self, kinds: list[StateKind], config: Config, hardware: Hardware) -> None:
         self.kinds, self.page_kind = kinds, kinds[0].page_kind
-        self.part_words = [kind.page_words(config.big_page_tokens) for kind in kinds]
-        self.part_words.append(-sum(self.part_words) % 4)
-        self.records = hardware.host_words(config.host_pages, sum(self.part_words))
+        self.buffers = {
+            kind: [hardware.host_words(config.host_pages, words) for words in kind.host_words(config.big_page_tokens)]
+            for kind in kinds
+        }
         self.allocator = SlotAllocator("host pages" if kinds[0].per_token else "host window pages", config.host_pages)
         self.pages: dict[bytes, HostPage] = {}
         self._unpinned: dict[HostPage, None] = {}  # oldest first
 
-    def block_id(self, key: bytes) -> bytes:
-        """The first byte is the first letter of the kind."""
-        return self.page_kind[:1].encode() + key[1:]
+    def tensors(self, slot: int) -> list[Tensor]:
+        return [buffer[slot] for buffers in self.buffers.values() for buffer in buffers]
 
     def is_ready(self, key: bytes) -> bool:
         return key in self.pages and self.pages[key].ready
@@ -62,7 +61,7 @@ class HostPool:
                     return None
                 self._drop(next(iter(self._unpinned)))
             self.pages[key] = HostPage(self, key, self.allocator.allocate_one(), start, end, origin)
-            self.records[self.pages[key].slot].fill_(UNWRITTEN)  # or a tail's padding would depend on its slot
+            self._fill(self.pages[key], UNWRITTEN)  # or a tail's padding would depend on its slot
         page = self.pages[key]
         page.num_pins += 1
         self._unpinned.pop(page, None)
@@ -87,5 +86,9 @@ class HostPool:
 
     def _drop(self, page: HostPage) -> None:
         del self.pages[page.key], self._unpinned[page]
-        self.records[page.slot].fill_(FREED)
+        self._fill(page, FREED)
         self.allocator.free(page.slot)
+
+    def _fill(self, page: HostPage, word: int) -> None:
+        for tensor in self.tensors(page.slot):
+            tensor.fill_(word)

@@ -9,7 +9,7 @@ from hybridcheck.checks.hits import describe
 from hybridcheck.findings import Finding, Kind
 from hybridcheck.run import Run, who
 from hybridcheck_reference import events
-from hybridcheck_reference.config import MAX_TOKENS, Config, DeepseekV4Config, LightLLMConfig
+from hybridcheck_reference.config import MAX_TOKENS, Config, DeepseekV4Config, LightLLMConfig, SGLangConfig
 from hybridcheck_reference.events import Event, Role, Tier
 from hybridcheck_reference.rules.base import Impossible, Rules
 from hybridcheck_reference.rules.lightllm.cache import LightLLMRules
@@ -47,7 +47,7 @@ class Lockstep:
         self.requests, self.role, self.prompts = run.plan.requests, role, prompts
         config = self._config(run.plan.config)
         self.rules: Rules
-        if isinstance(config, DeepseekV4Config):
+        if isinstance(config, SGLangConfig):
             self.rules = SGLangRules(config, role, prompts, paths)
         else:
             assert isinstance(config, LightLLMConfig)

@@ -59,10 +59,8 @@ def check_copies(run: Run) -> Iterator[Finding]:
             elif not written.issuperset(rows):
                 back = len(rows) - next(i for i, row in enumerate(rows) if row not in written)
                 reference = run.oracle.run(event.request, run.outcomes[event.request].tokens)
-                message = (
-                    f"{who(event.request, event.worker)} resumed from "
-                    f"{_cell_name(reference, component, event.end, back)} whose bytes no forward pass wrote, so a copy changed them"
-                )
+                subject, cell = who(event.request, event.worker), _cell_name(reference, component, event.end, back)
+                message = f"{subject} resumed from {cell} whose bytes no forward pass wrote, so a copy changed them"
                 yield Finding("state", f"state.copied.{component}", message, step)
                 return
 
@@ -124,7 +122,8 @@ def _identify(run: Run, component: str, words: NDArray[np.int32], due: Array) ->
         cells = reference.components[component]
         same = cells == values if bound is None else np.abs(cells - values) <= bound
         for row, layer in np.argwhere(same.all(2))[:1]:
-            return f"request {request}'s {_cell_name(reference, component, reference.num_tokens, len(cells) - row)}, layer {layer}"
+            cell = _cell_name(reference, component, reference.num_tokens, len(cells) - row)
+            return f"request {request}'s {cell}, layer {layer}"
     if bound is None:
         return f"the right value but for {np.unpackbits((values ^ due).view(np.uint8)).sum()} of {32 * len(words)} bits"
     return None

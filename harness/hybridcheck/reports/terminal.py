@@ -64,12 +64,10 @@ def _schedule(result: Result, marked: set[int]) -> Iterator[str]:
     case = result.case
     shrunk = f", shrunk from {result.shrunk_from_steps} steps to {len(case.steps)}" if result.shrunk_from_steps else ""
     config = case.settings()
-    span = (
-        f"window {config.sliding_window}"
-        if isinstance(config, DeepseekV4Config)
-        else f"big page {config.big_page_tokens}"
-    )
-    sizes = f"page {config.page_tokens}, {span}, chunk {config.chunk_tokens}"
+    span = f"big page {config.big_page_tokens}, " * config.recurrent
+    if isinstance(config, DeepseekV4Config):
+        span = f"window {config.sliding_window}, "
+    sizes = f"page {config.page_tokens}, {span}chunk {config.chunk_tokens}"
     yield f"  Schedule{shrunk} ({sizes}, {config.device_tokens} device tokens, {config.host_pages} host pages)"
     steps = [*map(format_step, case.steps), "(the final drain)"]
     last = min(max(marked), min(marked) + STEPS_SHOWN // 2)

@@ -14,7 +14,7 @@ def open_target(
     ops: Literal["torch", "triton", "interpreted"] | None = None,
     pd_processes: bool = False,
 ) -> Target:
-    """`bundled`, `lightllm:PATH`, `sglang` or `module:factory`. Outside code runs in a child process. Close it after use."""
+    """`bundled`, `lightllm:PATH`, `sglang` or `module:factory`. Close it after use."""
     if name == "bundled":
         from hybridcheck.targets.bundled import Bundled
 

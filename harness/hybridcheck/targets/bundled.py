@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -36,19 +36,22 @@ class BundledSession:
 
     def damage_storage(self, bit: int) -> None:
         self._damage.flip(self._files("*"), bit)
+        self.engine.restart_storage()
         self._events += map(Damaged, sorted(self._roles))
 
     def lose_storage(self, component: StoredComponent) -> None:
-        for path in self._files(f"{PAGE_KINDS[component][:1].encode().hex()}*"):
+        for path in self._files(PAGE_KINDS[component]):
             path.unlink()
+        self.engine.restart_storage()
         self._events += (Lost(role, component) for role in sorted(self._roles))
 
     def take_events(self) -> list[Event]:
         taken, self._events = self._events, []
         return taken + self.engine.take_events()
 
-    def _files(self, pattern: str) -> list[Path]:
-        return list(self.storage_folder.glob(f"*/{pattern}")) if self.storage_folder else []
+    def _files(self, pool: str) -> list[Path]:
+        paths = self.storage_folder.glob(f"*/{pool}/**/*") if self.storage_folder else ()
+        return [path for path in paths if path.is_file() and not path.is_symlink()]
 
 
 class Bundled(Target):
@@ -74,7 +77,8 @@ class Bundled(Target):
             folder = Path(name) if name else None
             options = Options(plan.config, plan.model, self.device, self.ops, folder, plan.with_pages)
             engine = Worker(options) if plan.mode == "normal" else self._master(options)
-            yield BundledSession(engine, folder, {plan.prefill_role, plan.decode_role})
+            with closing(engine):
+                yield BundledSession(engine, folder, {plan.prefill_role, plan.decode_role})
 
     def close(self) -> None:
         if self._pair:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
+from hybridcheck_reference.config import Layout
 from hybridcheck_reference.weights import VOCAB_SIZE, Weights
 
 
@@ -21,6 +22,10 @@ class MlaShape:
     value_dim: int = 10
     rope_theta: float = 10_000.0
     eps: float = 1e-6
+
+
+def mla_layout(shape: MlaShape) -> Layout:
+    return Layout(shape.layers, shape.latent_dim + shape.rotary_dim, rotary_words=shape.rotary_dim)
 
 
 @cache

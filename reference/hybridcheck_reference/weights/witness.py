@@ -4,11 +4,13 @@ from functools import cache
 
 import numpy as np
 
-from hybridcheck_reference.config import Component, Config, Layout
+from hybridcheck_reference.config import Component, Config, Layout, MlaConfig
 from hybridcheck_reference.weights import Words, hashed_words
 
 
 def witness_layout(config: Config) -> Layout:
+    if isinstance(config, MlaConfig):
+        return Layout(kv_layers=3 + (config.mtp_step > 0), kv_words=7, rotary_words=2)
     return Layout(
         kv_layers=2 + (config.mtp_step > 0),  # the draft model's layer follows the main ones
         kv_words=4,

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from math import ceil
 
-from hybridcheck_reference.config import DeepseekV4Config
+from hybridcheck_reference.config import DeepseekV4Config, SGLangConfig
 from hybridcheck_reference.events import Hits, Role
 from hybridcheck_reference.rules.base import Contents, Impossible, Rules
 from hybridcheck_reference.rules.host_pages import HostPages, Key, Transfer
@@ -32,12 +32,13 @@ class Claim:
 
 
 class SGLangRules(Rules):
-    def __init__(self, config: DeepseekV4Config, role: Role, prompts: Prompts, paths: Counter[str]) -> None:
+    def __init__(self, config: SGLangConfig, role: Role, prompts: Prompts, paths: Counter[str]) -> None:
         super().__init__(prompts)
         self.config, self.role, self.paths, self.page = config, role, paths, config.page_size
-        self.device = WindowDevice(config, role != "decode", paths, self._write_back)
+        keeps_windows = config.windowed and role != "decode"  # a decode worker's windows stay with the request
+        self.device = WindowDevice(config, keeps_windows, paths, self._write_back)
         self.host = HostPages(config.host_pages, paths)
-        self.kinds = ("kv",) if role == "decode" else ("kv", "swa")  # a decode worker's windows stay with the request
+        self.kinds = ("kv", "swa") if keeps_windows else ("kv",)
         self.prefixes = {request: list(prompt.prefixes.values()) for request, prompt in prompts.items()}
         self.progress: dict[str, Progress] = {}
         self.claims: dict[str, Claim] = {}
@@ -161,7 +162,8 @@ class SGLangRules(Rules):
         return (self.num_tokens[request] - 1) // self.page
 
     def _tail_start(self, request: str) -> int:
-        return max(0, self.prompts[request].length - 1 - max(self.config.sliding_window, self.page)) // self.page
+        window = max(self.config.sliding_window, self.page) if isinstance(self.config, DeepseekV4Config) else 0
+        return max(0, self.prompts[request].length - 1 - window) // self.page
 
     def _retire_window(self, request: str, position: int) -> None:
         self.device.retire_before(self.device.tenants[request], (position - 1) // self.page - self.device.window_pages)

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
-from math import ceil
+from math import ceil, inf
 
-from hybridcheck_reference.config import DeepseekV4Config
+from hybridcheck_reference.config import DeepseekV4Config, SGLangConfig
 from hybridcheck_reference.rules.base import Impossible
 from hybridcheck_reference.rules.host_pages import Key, Transfer
 from hybridcheck_reference.rules.prompts import Prefix
@@ -39,13 +39,18 @@ class Tenant:
 class WindowDevice:
     def __init__(
         self,
-        config: DeepseekV4Config,
+        config: SGLangConfig,
         keeps_windows: bool,
         paths: Counter[str],
         before_eviction: Callable[[Key, str], None],
     ) -> None:
-        self.num_full, self.num_windows = ceil(config.device_tokens / config.page_size), config.num_window_pages
-        self.window_pages = ceil(config.sliding_window / config.page_size)
+        self.num_full = ceil(config.device_tokens / config.page_size)
+        self.num_windows, self.window_pages = inf, 0
+        if isinstance(config, DeepseekV4Config):
+            self.num_windows, self.window_pages = (
+                config.num_window_pages,
+                ceil(config.sliding_window / config.page_size),
+            )
         self.keeps_windows, self.paths, self.before_eviction = keeps_windows, paths, before_eviction
         self.nodes: dict[Prefix, Node] = {}
         self.windows: dict[Prefix, None] = {}  # least recently used first; any other node is a tombstone
