@@ -3,18 +3,24 @@ BIN := .venv/bin
 READY := .venv/ready
 
 SGLANG := .venv-sglang
+UCM := .venv-ucm
+# UCM's wheels are for Python 3.12 only. The variable chooses it where pyenv is in use.
+PYTHON312 ?= PYENV_VERSION=3.12 python3.12
 
-.PHONY: verify test test-sglang lint format
+.PHONY: verify test test-sglang test-ucm lint format
 
 verify: $(READY)
 	$(BIN)/hybridcheck verify
 	$(BIN)/hybridcheck fuzz --seed 0 --schedules 100
 
 test: $(READY)
-	$(BIN)/pytest -n auto -m "not sglang"
+	$(BIN)/pytest -n auto -m "not sglang and not ucm"
 
 test-sglang: $(READY) $(SGLANG)/ready
 	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m sglang
+
+test-ucm: $(READY) $(UCM)/ready
+	UCM_PYTHON=$(CURDIR)/$(UCM)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m ucm
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -36,4 +42,9 @@ $(SGLANG)/ready: tests/sglang/requirements.txt tests/sglang/no-deps.txt
 	$(PYTHON) -m venv $(SGLANG)
 	$(SGLANG)/bin/pip install --quiet --requirement tests/sglang/requirements.txt
 	$(SGLANG)/bin/pip install --quiet --no-deps --requirement tests/sglang/no-deps.txt
+	touch $@
+
+$(UCM)/ready: tests/ucm/requirements.txt
+	$(PYTHON312) -m venv $(UCM)
+	$(UCM)/bin/pip install --quiet --requirement tests/ucm/requirements.txt
 	touch $@

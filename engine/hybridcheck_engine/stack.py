@@ -1,10 +1,9 @@
 """Puts a family together: its kinds of state, and the model that reads and writes them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +49,6 @@ class Options:
     storage_folder: Path | None = None  # each worker keeps its blocks in a folder of its own below it
     with_pages: bool = False
     open_store: Callable[[StoreSpec], Store] = HostPoolStore
-    store_options: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Stack(ABC):

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from hybridcheck.case import FORMAT, Action, Case, Step, Submit, Verbatim, prompt_length
+from hybridcheck.case import FORMAT, Action, Case, Submit, Verbatim, prompt_length
 from hybridcheck.documents import Invalid, Place, check_format, convert, read_documents
 from hybridcheck.errors import UsageError, suggest
 from hybridcheck.paths import PATHS
@@ -95,15 +95,16 @@ def validate(case: Case) -> None:
         raise Invalid(("steps",), "there is no request to check; add a `submit` step")
 
 
-def format_step(step: Step) -> str:
+def format_step(step: object) -> str:
     return _flow(msgspec.to_builtins(step)).removeprefix("{").removesuffix("}")
 
 
-def format_case(case: Case) -> str:
+def format_case(case: msgspec.Struct) -> str:
     """YAML with one step on each line."""
-    header = {key: value for key, value in msgspec.to_builtins(case).items() if key != "steps"}
+    header = msgspec.to_builtins(case)
+    steps = header.pop("steps")
     lines = [f"{key}: {_flow(value)}" for key, value in header.items()]
-    return "\n".join([*lines, "steps:", *(f"  - {format_step(step)}" for step in case.steps), ""])
+    return "\n".join([*lines, "steps:", *(f"  - {format_step(step)}" for step in steps), ""])
 
 
 def _flow(value: Any) -> str:

@@ -45,6 +45,8 @@ Mode = Annotated[Literal["normal", "pd"] | None, Option(help="Default: all that 
 Device = Annotated[str, Option(help="cpu or cuda.")]
 Ops = Annotated[Literal["torch", "triton", "interpreted"] | None, Option(help="Default: torch on cpu, triton on cuda.")]
 PdProcesses = Annotated[bool, Option("--pd-processes", help="Run PD as two processes, over torch.distributed.")]
+STORES = "bundled, ucm, hicache:CLASS or module:factory"
+StoreName = Annotated[str, Option(help=f"The engine's storage tier: {STORES}. Its options are --set store.KEY=VALUE.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config key. Repeatable.")]
 KnownFile = Annotated[Path | None, Option("--known", help="A file of accepted findings, which then fail nothing.")]
 JsonFile = Annotated[Path | None, Option("--json", help="Also write the report to this file.")]
@@ -70,6 +72,7 @@ def verify(
     device: Device = "cpu",
     ops: Ops = None,
     pd_processes: PdProcesses = False,
+    store: StoreName = "bundled",
     settings: Settings = None,
     known: KnownFile = None,
     json_file: JsonFile = None,
@@ -92,6 +95,7 @@ def fuzz(
     device: Device = "cpu",
     ops: Ops = None,
     pd_processes: PdProcesses = False,
+    store: StoreName = "bundled",
     settings: Settings = None,
     known: KnownFile = None,
     json_file: JsonFile = None,
@@ -116,6 +120,7 @@ def compare(
     device: Device = "cpu",
     ops: Ops = None,
     pd_processes: PdProcesses = False,
+    store: StoreName = "bundled",
     settings: Settings = None,
     known: KnownFile = None,
     json_file: JsonFile = None,
@@ -139,6 +144,48 @@ def golden(action: GoldenAction, paths: Paths = None) -> None:
             change.apply()
     typer.echo(f"{len(changes)} goldens {'changed' if action == 'record' else 'would change'}.")
     raise typer.Exit(1 if changes and action == "diff" else 0)
+
+
+@app.command()
+def store(
+    name: Annotated[str, Argument(metavar="STORE", help=f"{STORES}.")],
+    paths: Annotated[list[Path] | None, Argument(help="Saved cases to replay. Default: a search.")] = None,
+    seed: Seed = None,
+    schedules: Annotated[int, Option(min=1, help="How many cases to generate.")] = 200,
+    layout: Annotated[
+        Literal["page_first", "page_first_direct", "page_first_kv_split"] | None, Option(help="Default: all.")
+    ] = None,
+    failures: Annotated[Path, Option(help="Shrunk cases go here.")] = Path(".hybridcheck/store-failures"),
+    python: Python = None,
+    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the store.")] = None,
+    json_file: JsonFile = None,
+) -> None:
+    """Check a storage backend's conformance, in a scratch folder."""
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", ".hybridcheck/hypothesis")
+    from hybridcheck.documents import write_atomically
+    from hybridcheck.reports.stores import render_store_json, render_store_text
+    from hybridcheck.stores.remote import RemoteStores
+    from hybridcheck.stores.strategies import LAYOUTS
+    from hybridcheck.stores.suite import Suite
+
+    with closing(RemoteStores(name, python, dict(map(_setting, settings or ())))) as stores, _progress() as show:
+        suite = Suite(stores, failures, show)
+        if paths:
+            suite.replay(paths)
+        else:
+            suite.search(
+                secrets.randbelow(1_000_000) if seed is None else seed, schedules, [layout] if layout else LAYOUTS
+            )
+    common = ["--python", python] if python else []
+    own, prefixed = (
+        [word for text in settings or () for word in ("--set", prefix + text)] for prefix in ("", "store.")
+    )
+    typer.echo(
+        render_store_text(suite.report, ["store", name, *common, *own], ["verify", "--store", name, *common, *prefixed])
+    )
+    if json_file:
+        write_atomically(json_file, render_store_json(suite.report))
+    raise typer.Exit(EXIT_STATUS[suite.report.verdict])
 
 
 def main() -> None:
@@ -175,14 +222,15 @@ def _run(names: list[str], paths: list[Path] | None, search: "Search | None", op
     from hybridcheck.fuzz import fuzz
     from hybridcheck.known import load_known
     from hybridcheck.results import Report
-    from hybridcheck.targets import open_target
+    from hybridcheck.targets import EngineOptions, open_target
     from hybridcheck.verify import Selection, verify
 
     overrides = dict(map(_setting, options["settings"] or ()))
     known = load_known(options["known"]) if options["known"] else []
-    how = {name: options[name] for name in ("python", "device", "ops", "pd_processes")}
+    store_options = {key.removeprefix("store."): overrides.pop(key) for key in [*overrides] if key.startswith("store.")}
+    engine = EngineOptions(*(options[name] for name in ("device", "ops", "pd_processes", "store")), store_options)
     with ExitStack() as stack, _progress() as show:
-        first, *others = (stack.enter_context(closing(open_target(name, **how))) for name in names)
+        first, *others = (stack.enter_context(closing(open_target(name, options["python"], engine))) for name in names)
         checker = Comparison(first, *others) if others else Checker(first)
         selection = Selection(options["model"], options["mode"], overrides, show)
         report = Report(checker.capabilities, known)
@@ -206,7 +254,8 @@ def _finish(report: "Report", replay: list[str], json_file: Path | None) -> None
 
 def _replay(names: list[str], options: dict[str, Any]) -> list[str]:
     words = ["compare", *names] if len(names) > 1 else ["verify"]
-    for name, default in (("target", "bundled"), ("python", None), ("device", "cpu"), ("ops", None), ("known", None)):
+    defaults = {"target": "bundled", "store": "bundled", "python": None, "device": "cpu", "ops": None, "known": None}
+    for name, default in defaults.items():
         if options.get(name, default) != default:
             words += [f"--{name}", str(options[name])]
     words += [word for setting in options["settings"] or () for word in ("--set", setting)]

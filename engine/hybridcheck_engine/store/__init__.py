@@ -26,6 +26,8 @@ class BundledStore(Pipeline):
 class HostPoolStore(BundledStore):
     """The store behind a host pool. Only MLA's primary KV gets a Cache stage."""
 
+    description = "the bundled store"
+
     def __init__(self, spec: StoreSpec) -> None:
         pipeline = "Cache|Posix" if spec.is_mla and spec.pool == "kv" else "Posix"
         chosen = {"store_pipeline": pipeline, "cache_use_host_buffer": True}

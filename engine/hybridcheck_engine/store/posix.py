@@ -60,7 +60,10 @@ class PosixStage:
     def write(self, block_id: bytes, shards: Shards) -> None:
         draft = self._new_draft()
         with self._lock:
-            draft = self._drafts.setdefault(block_id, draft) if len(shards) < self.num_shards else draft
+            if len(shards) < self.num_shards:
+                draft = self._drafts.setdefault(block_id, draft)
+            elif overtaken := self._drafts.pop(block_id, None):  # its old shards must not meet later ones
+                overtaken.path.unlink(missing_ok=True)
         try:
             with open(draft.path, "wb", 0, opener=self._open_draft) as file:
                 for number, tensors in shards.items():

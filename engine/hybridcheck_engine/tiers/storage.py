@@ -22,7 +22,6 @@ class Storage:
                 page_size=options.config.big_page_tokens,
                 is_mla=isinstance(options.config, MlaConfig),
                 pool=pool.page_kind,
-                options=options.store_options,
             )
             for pool in pools
         }

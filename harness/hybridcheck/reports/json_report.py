@@ -1,5 +1,6 @@
 """The report for programs."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,10 @@ def render_json(report: Report) -> str:
             "seconds": round(report.seconds, 3),
         },
     }
+    return encode(document)
+
+
+def encode(document: Mapping[str, Any]) -> str:
     return msgspec.json.format(msgspec.json.encode(document)).decode() + "\n"
 
 

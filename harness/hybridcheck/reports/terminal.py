@@ -30,8 +30,11 @@ def render_text(report: Report, replay: Sequence[str] = ("verify",)) -> str:
         lines.append(f"Not tested: {report.target.untested}.")
     if report.skipped:
         lines.append(f"Skipped: {'; '.join(report.skipped)}.")
-    lines += _summary(report)
-    # Names come from users' files and messages from their code; neither may drive the terminal.
+    return printable(lines + _summary(report))
+
+
+def printable(lines: Sequence[str]) -> str:
+    """Names come from users' files and messages from their code; neither may drive the terminal."""
     return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
 
 

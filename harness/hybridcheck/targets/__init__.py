@@ -1,28 +1,49 @@
 """The targets. Only these modules import an engine, and only when it is asked for."""
 
 import sys
-from typing import Literal
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from hybridcheck.errors import UsageError
 from hybridcheck.target import Target
 
 
-def open_target(
-    name: str,
-    python: str | None = None,
-    device: str = "cpu",
-    ops: Literal["torch", "triton", "interpreted"] | None = None,
-    pd_processes: bool = False,
-) -> Target:
+@dataclass(frozen=True)
+class EngineOptions:
+    """How the bundled engine runs."""
+
+    device: str = "cpu"
+    ops: Literal["torch", "triton", "interpreted"] | None = None
+    pd_processes: bool = False
+    store: str = "bundled"
+    store_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def open_target(name: str, python: str | None = None, engine: EngineOptions | None = None) -> Target:
     """`bundled`, `lightllm:PATH`, `sglang` or `module:factory`. Close it after use."""
     if name == "bundled":
-        from hybridcheck.targets.bundled import Bundled
-
-        return Bundled(device, ops, pd_processes)
+        return _open_bundled(python, engine or EngineOptions())
     if name != "sglang" and not all(name.partition(":")):
         raise UsageError(f"the target `{name}` is not known; use bundled, lightllm:PATH, sglang or module:factory")
-    if (device, ops, pd_processes) != ("cpu", None, False):
-        raise UsageError(f"--device, --ops and --pd-processes are for the bundled engine; drop them for {name}")
+    if engine not in (None, EngineOptions()):
+        raise UsageError(
+            f"--device, --ops, --pd-processes and --store are for the bundled engine; drop them for {name}"
+        )
     from hybridcheck.targets.child import Child
 
     return Child(name, python or sys.executable)
+
+
+def _open_bundled(python: str | None, engine: EngineOptions) -> Target:
+    from hybridcheck.stores.remote import RemoteStores
+    from hybridcheck.targets.bundled import Bundled
+
+    with ExitStack() as stack:
+        stores = None
+        if engine.store != "bundled" or engine.store_options:
+            stores = stack.enter_context(closing(RemoteStores(engine.store, python, engine.store_options)))
+        target = Bundled(engine.device, engine.ops, engine.pd_processes, stores)
+        stack.pop_all()
+    return target

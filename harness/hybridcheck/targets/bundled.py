@@ -3,12 +3,14 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from hybridcheck.errors import UsageError
 from hybridcheck.runner import Session
+from hybridcheck.stores.remote import RemoteStores
 from hybridcheck.target import FEATURES, Capabilities, Target
 from hybridcheck.targets.damage import Damage
 from hybridcheck.trace import Plan
@@ -55,19 +57,29 @@ class BundledSession:
 
 
 class Bundled(Target):
-    def __init__(self, device: str = "cpu", ops: Backend | None = None, pd_processes: bool = False) -> None:
+    def __init__(
+        self,
+        device: str = "cpu",
+        ops: Backend | None = None,
+        pd_processes: bool = False,
+        stores: RemoteStores | None = None,
+    ) -> None:
+        """`stores` takes the place of the bundled store, and is closed with the target."""
+        if stores and pd_processes:
+            raise UsageError("another store cannot be reached from --pd-processes; drop one of the two")
         if device not in ("cpu", "cuda"):
             raise UsageError(f"--device {device} is not supported; use cpu or cuda")
         if device == "cuda" and not torch.cuda.is_available():
             raise UsageError(
                 "--device cuda needs a GPU and a CUDA build of torch, and torch finds none; use --device cpu"
             )
-        self.device, self.pd_processes = device, pd_processes
+        self.device, self.pd_processes, self._stores = device, pd_processes, stores
         self.ops: Backend = ops or ("triton" if device == "cuda" else "torch")
         if self.ops == "triton" and device == "cpu":
             raise UsageError("compiled Triton needs --device cuda; on a CPU use --ops interpreted")
         where = torch.cuda.get_device_name() if device == "cuda" else "CPU"
         description = f"bundled engine, {OPS_NAMES[self.ops]} on {where}" + ", PD in two processes" * pd_processes
+        description += f", storage in {stores.description}" if stores else ""
         self.capabilities = Capabilities(description, tuple(FAMILIES), ("witness", "real"), ("normal", "pd"), FEATURES)
         self._pair: ProcessPair | None = None
 
@@ -76,6 +88,7 @@ class Bundled(Target):
         with tempfile.TemporaryDirectory(prefix="hybridcheck-") if plan.config.has_storage else nullcontext() as name:
             folder = Path(name) if name else None
             options = Options(plan.config, plan.model, self.device, self.ops, folder, plan.with_pages)
+            options = replace(options, open_store=self._stores.open) if self._stores else options
             engine = Worker(options) if plan.mode == "normal" else self._master(options)
             with closing(engine):
                 yield BundledSession(engine, folder, {plan.prefill_role, plan.decode_role})
@@ -83,6 +96,8 @@ class Bundled(Target):
     def close(self) -> None:
         if self._pair:
             self._pair.close()
+        if self._stores:
+            self._stores.close()
 
     def _master(self, options: Options) -> Master:
         if not self.pd_processes:

@@ -1,0 +1,173 @@
+"""`store`: generated cases against a store, each distinct violation shrunk and saved."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, cast
+
+import hypothesis
+import xxhash
+
+from hybridcheck.case_files import bundled_cases, format_case, load_cases
+from hybridcheck.checker import Checker
+from hybridcheck.documents import write_atomically
+from hybridcheck.errors import UsageError
+from hybridcheck.results import Verdict
+from hybridcheck.stores.case import StoreCase, load_store_case
+from hybridcheck.stores.invariants import CLAIMS, Invariant, Outcome
+from hybridcheck.stores.remote import RemoteStores
+from hybridcheck.stores.strategies import HOLDS, simpler, store_cases
+from hybridcheck_reference.config import HostLayout
+
+Status = Literal["holds", "broken", "not promised", "not reached"]
+# The bundled engine's cases that judge an invariant, with the store as its storage tier.
+ENGINE_CASES: dict[Invariant, str] = {"hybrid": "deepseek_v4/broken_promise.yaml", "tokens": "mla/hicache.yaml"}
+# These need something of a store that it may lack: files that can be found, or a place where it can be held.
+OPTIONAL: tuple[Invariant, ...] = ("damage", "serialisation")
+WATCHED = ("serialisation.stalled", "tasks.silent")  # each try at shrinking these would wait for a watchdog
+
+
+@dataclass(frozen=True)
+class Violation:
+    signature: str
+    message: str
+    file: Path
+    case: StoreCase | None = None  # None for one of the engine's cases
+    step: int = 0
+
+    @property
+    def invariant(self) -> Invariant:
+        return cast(Invariant, self.signature.partition(".")[0])
+
+
+@dataclass
+class StoreReport:
+    description: str
+    seed: int | None = None  # None when cases are replayed
+    violations: dict[str, Violation] = field(default_factory=dict)
+    checks: Counter[Invariant] = field(default_factory=Counter)
+    layouts: Counter[str] = field(default_factory=Counter)  # the cases that ran with each
+    refusals: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+    is_interrupted: bool = False
+    started: float = field(default_factory=time.monotonic)
+
+    def status(self, invariant: Invariant) -> Status:
+        if any(violation.invariant == invariant for violation in self.violations.values()):
+            return "broken"
+        if self.checks[invariant]:
+            return "holds"
+        return "not promised" if invariant in OPTIONAL and self.seed is not None else "not reached"
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.violations:
+            return "fail"
+        is_partial = self.seed is not None and "not reached" in map(self.status, CLAIMS)
+        return "inconclusive" if is_partial or self.is_interrupted or not self.layouts else "pass"
+
+
+class Suite:
+    def __init__(self, stores: RemoteStores, failures: Path, on_progress: Callable[[str], None]) -> None:
+        self.stores, self.failures, self.on_progress = stores, failures, on_progress
+        self.report = StoreReport(stores.description)
+        if not stores.promises.detects_corruption:
+            self.report.notes.append("Not promised by this store: refusing a file in which a byte has changed.")
+
+    def replay(self, paths: Sequence[Path]) -> None:
+        for path in paths:
+            outcome = self._play(case := load_store_case(path))
+            for signature, message in outcome.violations.items():
+                self.report.violations.setdefault(signature, Violation(signature, message, path, case, outcome.step))
+
+    def search(self, seed: int, num_cases: int, layouts: Sequence[HostLayout]) -> None:
+        self.report.seed = seed
+        try:
+            for case in self._generate(seed, num_cases, layouts):
+                self._try(case)
+            if not self.report.layouts:
+                raise UsageError(f"{self.stores.name} refuses every case: {self.report.refusals.most_common(1)[0][0]}")
+            for case in HOLDS:
+                if self.report.status("serialisation") != "broken":
+                    self._try(case)
+            self._run_engine()
+        except KeyboardInterrupt:
+            self.report.is_interrupted = True
+
+    def _generate(self, seed: int, count: int, layouts: Sequence[HostLayout]) -> list[StoreCase]:
+        cases: list[StoreCase] = []
+
+        # Hypothesis follows each fresh example with variations on it, so more are drawn than are played.
+        @hypothesis.seed(seed)
+        @hypothesis.settings(
+            max_examples=4 * count, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+        )
+        @hypothesis.given(store_cases(self.stores.promises, layouts))
+        def collect(case: StoreCase) -> None:
+            cases.append(case)
+
+        collect()
+        return cases[3::4]
+
+    def _play(self, case: StoreCase) -> Outcome:
+        self.on_progress(f"{self.report.layouts.total()} cases, {len(self.report.violations)} violations")
+        outcome = self.stores.play(case)
+        self.report.checks += outcome.checks
+        if outcome.refusal:
+            self.report.refusals[outcome.refusal] += 1
+        if outcome.step:
+            self.report.layouts[case.geometry.layout or "page_first"] += 1
+        return outcome
+
+    def _try(self, case: StoreCase) -> None:
+        outcome = self._play(case)
+        for signature in outcome.violations:
+            if signature not in self.report.violations:
+                self.on_progress(f"shrinking {signature}")
+                self._save(*self._shrink(signature, case, outcome))
+
+    def _shrink(self, signature: str, case: StoreCase, outcome: Outcome) -> tuple[str, StoreCase, Outcome]:
+        """A signature guesses at a cause. If a simpler case fails in another way, the guess may be wrong, and it wins."""
+        while signature not in WATCHED:
+            other: tuple[StoreCase, Outcome] | None = None
+            for candidate in simpler(case):
+                result = self.stores.play(candidate)
+                if signature in result.violations:
+                    case, outcome = candidate, result
+                    break
+                other = other or ((candidate, result) if result.violations else None)
+            else:
+                if not other:
+                    break
+                case, outcome = other
+                signature = next(iter(outcome.violations))
+        return signature, case, outcome
+
+    def _save(self, signature: str, case: StoreCase, outcome: Outcome) -> None:
+        if signature in self.report.violations:
+            return
+        text = f"# {signature}\n{format_case(case)}"
+        path = self.failures / f"{xxhash.xxh3_64_hexdigest(text.encode())[:8]}.yaml"
+        write_atomically(path, text)
+        self.report.violations[signature] = Violation(
+            signature, outcome.violations[signature], path, case, outcome.step
+        )
+
+    def _run_engine(self) -> None:
+        from hybridcheck.targets.bundled import Bundled  # here, since a replay needs no torch
+
+        engine = Bundled(stores=self.stores)
+        for invariant, name in ENGINE_CASES.items():
+            self.on_progress(f"the engine runs {name}")
+            [file] = load_cases([bundled_cases() / name])
+            for result in Checker(engine).check(file.case, "witness", file.case.modes):
+                self.report.checks[invariant] += len(result.answers)
+                for finding in result.findings[:1]:
+                    signature = f"{invariant}.{finding.signature}"
+                    self.report.violations.setdefault(signature, Violation(signature, finding.message, file.path))
