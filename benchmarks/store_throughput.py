@@ -85,7 +85,9 @@ def main():
         one_round(arguments.round, arguments.direct)
     pythons = dict.fromkeys(CONTENDERS, sys.executable) | {"UCM Posix": arguments.ucm_python}
     rates = {name: [] for name, python in pythons.items() if python}
-    run = partial(subprocess.run, check=True, stdout=subprocess.PIPE, text=True)
+    run = partial(
+        subprocess.run, check=True, stdout=subprocess.PIPE, text=True, env=os.environ | {"UCM_LOG_TO_FILE": "false"}
+    )
     for _ in range(NUM_ROUNDS):
         for name, seen in rates.items():
             output = run([pythons[name], __file__, "--round", name, *["--direct"] * arguments.direct]).stdout

@@ -31,7 +31,7 @@ def cli(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def outside_code(monkeypatch):
-    """Lets a child process import the example adapter and `outside_caches`."""
+    """Lets a child process import the examples, `outside_caches` and `outside_stores`."""
     from support import EXAMPLE, ROOT
 
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(EXAMPLE), str(ROOT / "tests")]))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(EXAMPLE), str(EXAMPLE.parent), str(ROOT / "tests")]))

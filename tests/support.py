@@ -49,6 +49,10 @@ def make_v4_case(*steps, **config):
     return _case("deepseek_v4", TINY_V4 | config, steps)
 
 
+def make_mla_case(*steps, **config):
+    return _case("mla", {"page_size": 4, "device_tokens": 64} | HICACHE | config, steps)
+
+
 def _case(family, config, steps):
     case = msgspec.convert({"format": 1, "family": family, "config": config, "steps": steps}, Case)
     validate(case)

@@ -80,7 +80,8 @@ class Worker:
         # The two never share a batch, because their kernels differ.
         if prefill:
             self._prefill(prefill)
-        if decode:
+        # An offload that the prefill started may have pinned pages that were counted as room.
+        if decode and not (prefill and self._is_short_of_room(decode)):
             self._decode(decode)
 
     def is_idle(self) -> bool:
@@ -168,6 +169,10 @@ class Worker:
                 sequence.stage = Stage.PAUSING
                 num_pauses += 1
         return prefill, decode
+
+    def _is_short_of_room(self, batch: Batch) -> bool:
+        demand = sum(self.cache.demand(sequence, sequence.position + need) for sequence, need in batch.items())
+        return bool((demand > self.cache.room()).any())
 
     def _prefill(self, batch: Batch) -> None:
         starts = self._allocate(batch)

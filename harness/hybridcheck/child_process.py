@@ -49,6 +49,7 @@ class ChildProcess:
         command = [self.python, "-u", "-m", self.module, str(theirs.fileno()), self.name]
         # Bytecode would litter the user's checkout, and the child's scratch files should go when we do.
         environment = {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "TMPDIR": self._folder.name}
+        environment["UCM_LOG_PATH"] = self._folder.name  # UCM opens its log as the interpreter starts
         try:
             with theirs, self._log.open("wb") as log:
                 self._process = subprocess.Popen(

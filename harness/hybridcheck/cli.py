@@ -228,7 +228,7 @@ def _run(names: list[str], paths: list[Path] | None, search: "Search | None", op
     overrides = dict(map(_setting, options["settings"] or ()))
     known = load_known(options["known"]) if options["known"] else []
     store_options = {key.removeprefix("store."): overrides.pop(key) for key in [*overrides] if key.startswith("store.")}
-    engine = EngineOptions(*(options[name] for name in ("device", "ops", "pd_processes", "store")), store_options)
+    engine = EngineOptions(options["device"], options["ops"], options["pd_processes"], options["store"], store_options)
     with ExitStack() as stack, _progress() as show:
         first, *others = (stack.enter_context(closing(open_target(name, options["python"], engine))) for name in names)
         checker = Comparison(first, *others) if others else Checker(first)

@@ -50,7 +50,9 @@ class HostPool:
 
     def set_from_flat_data_page(self, index: int, data_page: Tensor) -> None:
         tensors = self._pages[index]
-        for tensor, part in zip(tensors, data_page.view(torch.uint8).split([*map(len, tensors)]), strict=True):
+        for tensor, part in zip(
+            tensors, data_page.view(torch.uint8).split_with_sizes([*map(len, tensors)]), strict=True
+        ):
             tensor.copy_(part)
 
 

@@ -1,14 +1,13 @@
 """Generated cases for a store, and the ways to make one simpler. They know its promises, and nothing else of it."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
 from typing import Any, get_args
 
 import msgspec
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from hybridcheck.stores.case import FORMAT, Dtype, Hold, Shape, Step, StoreCase
+from hybridcheck.stores.case import FORMAT, Dtype, Shape, Step, StoreCase
 from hybridcheck_reference.config import HostLayout
 from hybridcheck_reference.store import Promises
 
@@ -16,11 +15,9 @@ LAYOUTS: tuple[HostLayout, ...] = get_args(HostLayout)
 # A latent and a rotary width. The first two make every tensor a multiple of 4 KiB.
 WIDTHS = ((1024, 512), (512, 512), (512, 64), (37, 6))
 HOLDS = [
-    StoreCase(format=FORMAT, steps=(Step(hold=Hold(held=held, at=at, other=other)),))
-    for (held, at), other in product(
-        (("load", "copy"), ("dump", "copy"), ("load", "file")),  # type: ignore[misc]
-        ("load", "dump", "lookup"),
-    )
+    msgspec.convert({"format": FORMAT, "steps": [{"hold": {"held": held, "at": at, "other": other}}]}, StoreCase)
+    for held, at in (("load", "copy"), ("dump", "copy"), ("load", "file"))
+    for other in ("load", "dump", "lookup")
 ]
 
 

@@ -26,6 +26,7 @@ Status = Literal["holds", "broken", "not promised", "not reached"]
 ENGINE_CASES: dict[Invariant, str] = {"hybrid": "deepseek_v4/broken_promise.yaml", "tokens": "mla/hicache.yaml"}
 # These need something of a store that it may lack: files that can be found, or a place where it can be held.
 OPTIONAL: tuple[Invariant, ...] = ("damage", "serialisation")
+MAX_SHRINKS = 3  # of a signature that keeps turning out to be another
 WATCHED = ("serialisation.stalled", "tasks.silent")  # each try at shrinking these would wait for a watchdog
 
 
@@ -77,6 +78,7 @@ class Suite:
     def __init__(self, stores: RemoteStores, failures: Path, on_progress: Callable[[str], None]) -> None:
         self.stores, self.failures, self.on_progress = stores, failures, on_progress
         self.report = StoreReport(stores.description)
+        self._num_shrunk: Counter[str] = Counter()
         if not stores.promises.detects_corruption:
             self.report.notes.append("Not promised by this store: refusing a file in which a byte has changed.")
 
@@ -128,12 +130,13 @@ class Suite:
     def _try(self, case: StoreCase) -> None:
         outcome = self._play(case)
         for signature in outcome.violations:
-            if signature not in self.report.violations:
+            if signature not in self.report.violations and self._num_shrunk[signature] < MAX_SHRINKS:
+                self._num_shrunk[signature] += 1
                 self.on_progress(f"shrinking {signature}")
                 self._save(*self._shrink(signature, case, outcome))
 
     def _shrink(self, signature: str, case: StoreCase, outcome: Outcome) -> tuple[str, StoreCase, Outcome]:
-        """A signature guesses at a cause. If a simpler case fails in another way, the guess may be wrong, and it wins."""
+        """A signature guesses at a cause. If simpler steps fail in another way, theirs is the better guess."""
         while signature not in WATCHED:
             other: tuple[StoreCase, Outcome] | None = None
             for candidate in simpler(case):
@@ -141,7 +144,7 @@ class Suite:
                 if signature in result.violations:
                     case, outcome = candidate, result
                     break
-                other = other or ((candidate, result) if result.violations else None)
+                other = other or ((candidate, result) if result.violations and candidate.steps != case.steps else None)
             else:
                 if not other:
                     break

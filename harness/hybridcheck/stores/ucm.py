@@ -1,6 +1,5 @@
 """The store `ucm`: the Posix stage of the installed UCM wheel, with block ids from its own SGLang connector."""
 
-import os
 import sys
 from collections import deque
 from collections.abc import Sequence
@@ -25,7 +24,6 @@ DEFAULTS = {
 }
 OURS = ("storage_backends", "store_pipeline", "device_id", "tensor_size", "shard_size", "block_size")
 
-os.environ.setdefault("UCM_LOG_TO_FILE", "0")  # or it makes a folder called log wherever it is run
 # UCM's wrappers import these for type hints and for calls that are not made here. SGLang would also want a GPU.
 for _name in ("torch", "yaml"):
     if not find_spec(_name):
