@@ -60,16 +60,20 @@ def one_round(name, is_direct):
     store_name, options = CONTENDERS[name]
     factory = Plain if store_name == "plain" else load_factory(store_name)
     source, target = (memoryview(mmap.mmap(-1, NUM_BLOCKS * BLOCK_BYTES, mmap.MAP_PRIVATE)) for _ in range(2))
-    source[:], target[:] = os.urandom(len(source)), bytes(len(target))
-    rates = []
-    with tempfile.TemporaryDirectory() as folder:
-        for verb, memory in (("dump", source), ("load", target)):
-            store = factory(StoreSpec(folder, (BLOCK_BYTES,), options=options | {"io_direct": is_direct}))
-            shards = [Shard(i.to_bytes(16), 0, [memory[i * BLOCK_BYTES :][:BLOCK_BYTES]]) for i in range(NUM_BLOCKS)]
-            started = time.perf_counter()
-            getattr(store, verb)(shards)
-            rates.append(len(memory) / (time.perf_counter() - started) / 1e9)
-            store.close()
+    source[:] = os.urandom(len(source))
+    for _ in range(2):  # the first time, a virtual machine may have to fetch the page cache's memory
+        rates = []
+        target[:] = bytes(len(target))
+        with tempfile.TemporaryDirectory() as folder:
+            for verb, memory in (("dump", source), ("load", target)):
+                store = factory(StoreSpec(folder, (BLOCK_BYTES,), options=options | {"io_direct": is_direct}))
+                shards = [
+                    Shard(i.to_bytes(16), 0, [memory[i * BLOCK_BYTES :][:BLOCK_BYTES]]) for i in range(NUM_BLOCKS)
+                ]
+                started = time.perf_counter()
+                getattr(store, verb)(shards)
+                rates.append(len(memory) / (time.perf_counter() - started) / 1e9)
+                store.close()
     assert source.tobytes() == target.tobytes()
     print("\nrates", *rates, flush=True)
     os._exit(0)  # UCM takes seconds to end its threads

@@ -14,7 +14,7 @@ from hybridcheck_engine.store.posix import PosixStage
 @dataclass(eq=False)
 class Slot:
     shards: list[memoryview]
-    num_references: int = 1  # each copy that uses it, and the table of resident blocks
+    num_references: int = 0  # each copy that uses it, and the table of resident blocks
 
     def parts(self, numbers: Shards) -> Shards:
         return {number: [self.shards[number]] for number in numbers}
@@ -23,7 +23,7 @@ class Slot:
 class CacheStage:
     """A block becomes resident only once it is whole and its file has been written or read, so a hit is never a hope.
 
-    A copy never waits for a slot: there is one for each resident block and at most one more for each worker.
+    A copy never waits for a slot: there is one for each resident block and one more for each worker.
     """
 
     before_copy: Callable[[], None] = staticmethod(lambda: None)
@@ -33,7 +33,10 @@ class CacheStage:
         self.tensor_size_list, self.num_shards = backend.tensor_size_list, backend.num_shards
         self._copy = copy_on_host if options.cache_use_host_buffer else copy_on_device
         self._resident: dict[bytes, Slot] = {}  # least recently used first
-        self._spare: list[Slot] = []
+        self._spare = [
+            Slot([memoryview(bytearray(backend.payload_bytes)) for _ in range(self.num_shards)])
+            for _ in range(self._capacity + options.cache_h2h_worker_number)
+        ]
         self._lock = threading.Lock()  # never held during a copy or I/O
 
     def has(self, block_id: bytes) -> bool:
@@ -48,6 +51,11 @@ class CacheStage:
             self._set_resident(block_id, slot if len(shards) == self.num_shards else None)
 
     def read(self, block_id: bytes, shards: Shards) -> None:
+        # A host pool is about to hold the block, so a second copy is not worth an eviction, or the detour.
+        if self._copy is copy_on_host and block_id not in self._resident and len(self._resident) >= self._capacity:
+            self.before_copy()
+            self.backend.read(block_id, shards)
+            return
         with self._holding(block_id) as (slot, is_resident):
             if not is_resident:
                 self.backend.read(block_id, slot.parts(shards))
@@ -65,9 +73,8 @@ class CacheStage:
         """The block's slot, or else an unused one, and which of the two it is."""
         with self._lock:
             resident = self._resident.get(block_id) if block_id else None
-            if slot := resident or (self._spare.pop() if self._spare else None):
-                slot.num_references += 1
-        slot = slot or Slot([memoryview(bytearray(self.backend.payload_bytes)) for _ in range(self.num_shards)])
+            slot = resident or self._spare.pop()
+            slot.num_references += 1
         try:
             yield slot, resident is not None
         finally:

@@ -14,7 +14,7 @@ class StoreOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     io_direct: bool = False
     cache_use_host_buffer: bool = False
     cache_h2h_worker_number: Annotated[int, Meta(ge=1, le=256)] = 4
-    cache_buffer_blocks: Annotated[int, Meta(ge=0)] = 8
+    cache_buffer_blocks: Annotated[int, Meta(ge=0, le=1 << 16)] = 8
     # Upstream these choose a transport on the device path. They change no byte, and here there is only one transport.
     cache_sdma_direct: bool = False
     use_gdr: bool = False

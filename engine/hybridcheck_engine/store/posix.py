@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 import xxhash
@@ -28,7 +29,7 @@ CHECKSUM_BYTES = 16
 class Draft:
     """A block's file until its last shard has come. No other writer knows its name."""
 
-    path: Path
+    path: str
     numbers: set[int] = field(default_factory=set)
 
 
@@ -42,6 +43,7 @@ class PosixStage:
         self._zeros = bytes(self.shard_bytes - self.payload_bytes - CHECKSUM_BYTES)
         self._direct = os.O_DIRECT if io_direct else 0
         self._drafts: dict[bytes, Draft] = {}
+        self._writer, self._draft_numbers = secrets.token_hex(8), count()
         self._lock = threading.Lock()  # for `_drafts` alone
         self._own = threading.local()
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,7 +55,7 @@ class PosixStage:
 
     def has(self, block_id: bytes) -> bool:
         try:
-            return os.stat(self.path(block_id)).st_size == self.num_shards * self.shard_bytes  # noqa: PTH116
+            return os.stat(self.path(block_id)).st_size == self.num_shards * self.shard_bytes
         except OSError:
             return False
 
@@ -63,36 +65,39 @@ class PosixStage:
             if len(shards) < self.num_shards:
                 draft = self._drafts.setdefault(block_id, draft)
             elif overtaken := self._drafts.pop(block_id, None):  # its old shards must not meet later ones
-                overtaken.path.unlink(missing_ok=True)
+                _remove(overtaken.path)
         try:
-            with open(draft.path, "wb", 0, opener=self._open_draft) as file:
+            descriptor = os.open(draft.path, os.O_WRONLY | os.O_CREAT | self._direct, 0o666)
+            try:
                 for number, tensors in shards.items():
-                    self._write_shard(file.fileno(), block_id, number, tensors)
+                    self._write_shard(descriptor, block_id, number, tensors)
+            finally:
+                os.close(descriptor)
             if len(shards) == self.num_shards or self._completes(block_id, draft, shards):
-                draft.path.replace(self.path(block_id))
+                os.replace(draft.path, self.path(block_id))
         except BaseException:
             with self._lock:
                 if self._drafts.get(block_id) is draft:
                     del self._drafts[block_id]
-            draft.path.unlink(missing_ok=True)
+            _remove(draft.path)
             raise
 
     def read(self, block_id: bytes, shards: Shards) -> None:
         """One descriptor serves all the shards, so they come from one dump even if another replaces it meanwhile."""
         descriptor = os.open(path := self.path(block_id), os.O_RDONLY | self._direct)
         try:
-            is_intact = os.fstat(descriptor).st_size == self.num_shards * self.shard_bytes and all(
+            is_intact = all(
                 self._read_shard(descriptor, block_id, number, tensors) for number, tensors in shards.items()
             )
         finally:
             os.close(descriptor)
         if not is_intact:
-            Path(path).unlink(missing_ok=True)  # or it would stay a hit, and nobody dumps a hit again
+            _remove(path)  # or it would stay a hit, and nobody dumps a hit again
             raise OSError(errno.EBADMSG, "the block fails its checksum", path)
 
     def close(self) -> None:
         while self._drafts:
-            self._drafts.popitem()[1].path.unlink(missing_ok=True)
+            _remove(self._drafts.popitem()[1].path)
 
     def _write_shard(self, descriptor: int, block_id: bytes, number: int, tensors: Sequence[memoryview]) -> None:
         self.before_copy()
@@ -107,10 +112,10 @@ class PosixStage:
         self.before_copy()
         tail = bytearray(self.shard_bytes - self.payload_bytes)
         parts = [*tensors, memoryview(tail)]
-        count = os.preadv(descriptor, [self._aligned()] if self._direct else parts, number * self.shard_bytes)
+        num_bytes = os.preadv(descriptor, [self._aligned()] if self._direct else parts, number * self.shard_bytes)
         if self._direct:
             scatter(self._aligned(), parts)
-        return count == self.shard_bytes and tail == self._tail(block_id, number, tensors)
+        return num_bytes == self.shard_bytes and tail == self._tail(block_id, number, tensors)
 
     def _tail(self, block_id: bytes, number: int, tensors: Sequence[memoryview]) -> bytes:
         checksum = xxhash.xxh3_128(block_id + number.to_bytes(8))
@@ -125,10 +130,7 @@ class PosixStage:
             return is_last and self._drafts.pop(block_id) is draft
 
     def _new_draft(self) -> Draft:
-        return Draft(self.folder / f"{secrets.token_hex(8)}.partial")
-
-    def _open_draft(self, path: str, flags: int) -> int:
-        return os.open(path, flags & ~os.O_TRUNC | self._direct, 0o666)
+        return Draft(f"{self.folder}/{self._writer}-{next(self._draft_numbers)}.partial")
 
     def _aligned(self) -> memoryview:
         """This thread's buffer for direct I/O, so that callers' tensors may lie anywhere."""
@@ -145,5 +147,9 @@ class PosixStage:
         except OSError as error:
             raise ValueError(f"io_direct does not work in {self.folder}: {error.strerror}") from None
         finally:
-            with suppress(OSError):
-                path.unlink()
+            _remove(path)
+
+
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)

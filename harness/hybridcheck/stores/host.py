@@ -45,7 +45,7 @@ class Host:
         except ValueError as error:
             raise UsageError(f"{self._name} refuses its options: {error}") from None
         self._options = options
-        return self._promises, getattr(self._factory, "description", self._name)
+        return self._promises, vars(self._factory).get("description", self._name)
 
     def play(self, case: dict[str, Any]) -> Outcome:
         with tempfile.TemporaryDirectory() as scratch:

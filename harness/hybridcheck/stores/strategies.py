@@ -50,7 +50,10 @@ def store_cases(draw: st.DrawFn, promises: Promises, layouts: Sequence[HostLayou
     )
     kinds: list[tuple[str, dict[str, st.SearchStrategy[Any]]]] = [
         *[("dump", {"blocks": blocks, "shards": shards, "rewrite": st.booleans()})] * 4,
-        ("dump", {"blocks": blocks, "disk": _one_of("is full", "is gone", "kills")}),
+        (
+            "dump",
+            {"blocks": _one_of(["d"], ["e", "d"], ["a", "d"], ["a"]), "disk": _one_of("is full", "is gone", "kills")},
+        ),
         *[("load", {"blocks": st.lists(block, min_size=1, max_size=3)})] * 3,
         ("lookup", {"blocks": st.lists(_one_of(*"abcd"), max_size=5)}),
         ("restart", {"variant": variants}),
