@@ -48,6 +48,7 @@ class Options:
     backend: Backend = "torch"
     storage_folder: Path | None = None  # each worker keeps its blocks in a folder of its own below it
     with_pages: bool = False
+    with_contents: bool = False
     open_store: Callable[[StoreSpec], Store] = HostPoolStore
 
 

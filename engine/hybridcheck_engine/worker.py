@@ -1,5 +1,7 @@
 """The scheduler: continuous batching with chunked prefill, pause and resume, and abort at any stage."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
@@ -27,6 +29,7 @@ class Worker:
         self.config = config = options.config
         self.sequences: dict[str, Sequence] = {}  # in order of arrival
         self._events: list[Event] = []
+        self._with_contents = options.with_contents
         self.stack: Stack
         self.tiers: Tiers
         self.stack = (
@@ -94,11 +97,25 @@ class Worker:
         tallies += [tally for kind in self.cache.kinds for tally in kind.tallies()] + self.tiers.tallies()
         entries = self.cache.entries() + [entry for pool in self.tiers.pools for entry in pool.entries()]
         self._events.append(events.Audit(self.role, pools, tallies, entries))
+        if self._with_contents:
+            self._events += self._contents()
 
     def take_events(self) -> list[Event]:
         taken = self._events.copy()
         self._events.clear()
         return taken
+
+    def _contents(self) -> Iterator[Event]:
+        for kind in self.cache.kinds:
+            for request, start, end, words in kind.contents(self.cache.tree.nodes.values()):
+                yield events.Held(self.role, request, "device", kind.page_kind, start, end, snapshot(words))
+        for page in (page for pool in self.tiers.pools for page in pool.pages.values() if page.ready):
+            for kind, tensors in page.parts():
+                yield events.Held(
+                    self.role, page.origin, "host", kind.page_kind, page.start, page.end, snapshot(torch.cat(tensors))
+                )
+        for sequence in self._in_stage(Stage.RUNNING):
+            yield events.Cells(self.role, sequence.id, "held", sequence.position, self.cache.cells(sequence, 0))
 
     def _release(self) -> None:
         """Memory goes only when no transfer names it, and a finished request's pages are offloaded first."""

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import xxhash
 import yaml
 
 from hybridcheck.case import FORMAT, Action, Case, Submit, Verbatim, prompt_length
-from hybridcheck.documents import Invalid, Place, check_format, convert, read_documents
+from hybridcheck.documents import Invalid, Place, check_format, convert, read_documents, write_atomically
 from hybridcheck.errors import UsageError, suggest
 from hybridcheck.paths import PATHS
 from hybridcheck_reference.config import FAMILIES, Config
@@ -105,6 +106,14 @@ def format_case(case: msgspec.Struct) -> str:
     steps = header.pop("steps")
     lines = [f"{key}: {_flow(value)}" for key, value in header.items()]
     return "\n".join([*lines, "steps:", *(f"  - {format_step(step)}" for step in steps), ""])
+
+
+def save_case(case: msgspec.Struct, comment: str, folder: Path) -> Path:
+    """Under a name that follows from its content."""
+    text = format_case(case)
+    path = folder / f"{xxhash.xxh3_64_hexdigest(text.encode())[:8]}.yaml"
+    write_atomically(path, f"# {' '.join(comment.split())}\n{text}")
+    return path
 
 
 def _flow(value: Any) -> str:

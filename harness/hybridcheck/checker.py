@@ -33,5 +33,10 @@ def judge(run: Run, target: Target) -> Result:
     paths = count_paths(run)
     findings = check_run(run, paths, target.capabilities)
     role = run.plan.prefill_role
-    answers = [Answer(request, outcome.tokens, run.reused(request, role)) for request, outcome in run.outcomes.items()]
-    return Result(run.case, run.plan.model, run.plan.mode, answers, findings, run.doubts, +paths)
+    answers = [
+        Answer(request, outcome.tokens, run.reused(request, role), len(run.plan.requests[request].prompt))
+        for request, outcome in run.outcomes.items()
+    ]
+    return Result(
+        run.case, run.plan.model, run.plan.mode, answers, findings, run.doubts, +paths, run=run if findings else None
+    )

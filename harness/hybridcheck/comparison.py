@@ -48,6 +48,7 @@ class Comparison(Checker):
         if difference := first_difference(*map(Behaviour, runs)):
             result.findings.insert(0, difference)
         result.doubts += before.doubts
+        result.run = runs[1] if result.findings else None
         return result
 
 

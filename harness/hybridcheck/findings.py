@@ -1,5 +1,6 @@
 """What a check returns."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -14,3 +15,12 @@ class Finding(Struct, frozen=True):
     message: str
     step: int = 0
     details: tuple[str, ...] = ()
+
+
+def lead(findings: Sequence[Finding]) -> Finding:
+    """The one to keep while a case is shrunk: the nearest to a cause, and not one that rests on the case's own word."""
+    return min(findings, key=lambda finding: (rests_on_the_case(finding), finding.kind != "state"))
+
+
+def rests_on_the_case(finding: Finding) -> bool:
+    return finding.signature.startswith(("hit.expect", "token.golden"))

@@ -7,16 +7,16 @@ from pathlib import Path
 from random import Random
 
 import hypothesis
-import xxhash
 from hypothesis.errors import NoSuchExample
 from hypothesis.strategies import SearchStrategy
 from msgspec.structs import replace
 
 from hybridcheck.case import Case, Mode
-from hybridcheck.case_files import files_in, format_case, load_cases, validate
+from hybridcheck.case_files import files_in, load_cases, save_case, validate
 from hybridcheck.checker import Checker
-from hybridcheck.documents import Invalid, write_atomically
+from hybridcheck.documents import Invalid
 from hybridcheck.errors import UsageError, suggest
+from hybridcheck.findings import lead
 from hybridcheck.paths import REQUIRED, possible_paths
 from hybridcheck.results import Report, Result
 from hybridcheck.shrink import shrink
@@ -39,6 +39,8 @@ class Search:
     num_schedules: int | None = None  # for each family
     budget_seconds: float | None = None  # for all of them together
     failures: Path = Path(".hybridcheck/failures")
+    replays: bool = True  # those that are there, before anything else
+    stops_at_first: bool = False
 
 
 class _Leave(BaseException):
@@ -54,11 +56,12 @@ def fuzz(checker: Checker, search: Search, selection: Selection, report: Report)
     fuzzer = Fuzzer(checker, search, selection, report)
     report.seed, started = search.seed, report.seconds
     try:
-        fuzzer.replay_saved(families)
+        fuzzer.replay_saved(families if search.replays else ())
         for index, family in enumerate(families, 1):
             report.possible_paths.update(possible_paths(checker.capabilities, family, fuzzer.modes))
             fuzzer.explore(family, search.budget_seconds and started + search.budget_seconds * index / len(families))
     except KeyboardInterrupt:
+        report.is_interrupted = True
         report.doubts.append("the search was interrupted")
     if missed := [path for path in REQUIRED if report.path_counts.get(path) == 0]:
         report.doubts.append(f"the search never reached {', '.join(missed)}; give it more schedules")
@@ -88,7 +91,8 @@ class Fuzzer:
 
         def is_over() -> bool:
             is_late = deadline_seconds is not None and self.report.seconds >= deadline_seconds
-            return is_late or (wanted is not None and self.report.num_schedules - first >= wanted)
+            is_content = self.search.stops_at_first and bool(self.report.results)
+            return is_late or is_content or (wanted is not None and self.report.num_schedules - first >= wanted)
 
         try:
             while not is_over():
@@ -112,8 +116,9 @@ class Fuzzer:
                     runs_left -= 1
                     result = self._reproduce(case, failures[0].mode, signature)
                 elif result := self._try(case):
-                    signature = next(new.signature for new in result.findings if new.signature not in self._seen)
+                    signature = lead([new for new in result.findings if new.signature not in self._seen]).signature
                     found_at = self.report.seconds
+                    self.report.first_finding = self.report.first_finding or (self.report.num_schedules, found_at)
             except Exception as error:
                 raise _Leave from error
             if result:
@@ -170,9 +175,9 @@ class Fuzzer:
 
         shrink(best.case, still_fails)
         best.shrunk_from_steps = len(failures[0].case.steps)
-        text = format_case(replace(best.case, models=(best.model,)))
-        path = self.search.failures / f"{xxhash.xxh3_64_hexdigest(text.encode())[:8]}.yaml"
-        write_atomically(path, f"# {signature}, in {best.mode} mode\n{text}")
+        path = save_case(
+            replace(best.case, models=(best.model,)), f"{signature}, in {best.mode} mode", self.search.failures
+        )
         self._keep(best, path)
 
     def _keep(self, result: Result, path: Path) -> None:

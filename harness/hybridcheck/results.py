@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 from hybridcheck.case import Case, Mode
+from hybridcheck.diagnosis import Experiment, History, Origin
 from hybridcheck.findings import Finding
 from hybridcheck.known import Known
 from hybridcheck.paths import PATHS
+from hybridcheck.run import Run
 from hybridcheck.target import Capabilities
 from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.events import Hits
@@ -22,6 +24,7 @@ class Answer:
     id: str
     tokens: list[int]
     hits: Hits
+    prompt_tokens: int = 0
 
 
 @dataclass
@@ -39,6 +42,11 @@ class Result:
     file: Path | None = None
     shrunk_from_steps: int | None = None
     excused: list[tuple[Finding, str]] = field(default_factory=list)
+    run: Run | None = None  # kept if it failed, for the reports that draw it
+    # What `bisect` adds: as data, and in words.
+    origin: Origin | None = None
+    experiments: list[Experiment] = field(default_factory=list)
+    diagnosis: list[str] = field(default_factory=list)
 
     def excuse(self, known: list[Known]) -> None:
         for entry in known:
@@ -69,6 +77,9 @@ class Report:
     possible_paths: set[str] = field(default_factory=set)
     seed: int | None = None
     num_schedules: int = 0
+    first_finding: tuple[int, float] | None = None  # after how many schedules and seconds a search made it
+    history: History | None = None
+    is_interrupted: bool = False
     num_passed: int = 0
     num_failed: int = 0
     num_requests: int = 0
@@ -101,6 +112,6 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
-        if self.loose_findings or any(result.findings for result in self.results):
+        if self.history or self.loose_findings or any(result.findings for result in self.results):
             return "fail"
         return "inconclusive" if self.doubts else "pass"

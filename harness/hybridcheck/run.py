@@ -6,6 +6,7 @@ from hybridcheck.case import Case
 from hybridcheck.oracle import Oracle
 from hybridcheck.trace import Plan, Trace
 from hybridcheck_reference.events import Arrived, Emitted, Finished, Hits, Loaded, Matched, Role
+from hybridcheck_reference.model import Pass
 from hybridcheck_reference.rules.prompts import Prompts
 
 
@@ -41,6 +42,7 @@ class Run:
         self.case, self.plan, self.oracle, self.trace = case, plan, oracle, trace
         self.events = list(trace)
         self.doubts: list[str] = []  # what could be neither confirmed nor faulted
+        self._passes: dict[str, Pass] = {}
         self.outcomes = {request: Outcome() for request in plan.requests}
         for step, event in self.events:
             if isinstance(event, Emitted):
@@ -58,6 +60,12 @@ class Run:
                     visit.admitted_step, visit.matched, visit.loaded = step, event.position, event.position
                 else:
                     visit.resumed.append(event.position)
+
+    def reference(self, request: str) -> Pass:
+        """The cells of the request's prompt, and of the output that the target gave it."""
+        if request not in self._passes:
+            self._passes[request] = self.oracle.run(request, self.outcomes[request].tokens)
+        return self._passes[request]
 
     def prompts(self) -> Prompts:
         prompts = Prompts(self.plan.config)

@@ -34,6 +34,16 @@ def shrink(case: Case, still_fails: Callable[[Case], bool]) -> Case:
             return case
 
 
+def without_expectations(case: Case) -> Case:
+    steps = (
+        Action(submit=replace(step.submit, expect=None, expect_decode=None))
+        if step != "drain" and step.submit
+        else step
+        for step in case.steps
+    )
+    return replace(case, steps=tuple(steps))
+
+
 def _without(case: Case, start: int, end: int) -> Case:
     """Also drops the steps that name a dropped request. A prompt gets a stream in place of its output."""
     gone = replace(case, steps=case.steps[start:end]).submits()
@@ -58,9 +68,16 @@ def _simplifications(case: Case) -> Iterator[Case]:
         if not key.endswith(("_size", "_num", "device_tokens", "sliding_window", "compress_ratios")):
             yield replace(case, config={other: value for other, value in case.config.items() if other != key})
     for index, step in enumerate(case.steps):
+        if isinstance(step, Action) and step.step and (more := _next_count(case, index)):
+            yield replace(case, steps=(*case.steps[:index], Action(step=step.step + more), *case.steps[index + 2 :]))
         if isinstance(step, Action) and step.submit:
             for submit in _plainer(step.submit):
                 yield replace(case, steps=(*case.steps[:index], Action(submit=submit), *case.steps[index + 1 :]))
+
+
+def _next_count(case: Case, index: int) -> int | None:
+    following = case.steps[index + 1 : index + 2]
+    return next((step.step for step in following if isinstance(step, Action)), None)
 
 
 def _plainer(submit: Submit) -> Iterator[Submit]:

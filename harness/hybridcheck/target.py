@@ -1,6 +1,7 @@
 """The target seam: what a cache under test supplies. The bundled engine uses it like any other."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Literal, get_args
 
@@ -63,6 +64,10 @@ class Target(ABC):
         trace = Trace()
         trace.failure = run_plan(plan, self.open, trace.frames.append)
         return trace
+
+    def plainer(self) -> Iterator[tuple[str, "Target"]]:
+        """For `bisect`: each thing that the target can turn off, with a target like it that has it off."""
+        yield from ()
 
     def close(self) -> None:
         """Ends whatever the target keeps between runs."""

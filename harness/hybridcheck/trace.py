@@ -19,6 +19,7 @@ class Plan(Struct, frozen=True):
     steps: tuple[Step, ...]
     requests: dict[str, Request]
     with_pages: bool = False  # whether to send Stored events
+    with_contents: bool = False  # whether each audit shows all state, cached and live. A target may ignore it
 
     @property
     def prefill_role(self) -> Role:

@@ -102,9 +102,19 @@ class Cells(RequestEvent, frozen=True):
     After a forward pass, the component "logits" holds the model's output for the last positions, as one layer.
     """
 
-    origin: Literal["resumed", "written"]
+    origin: Literal["resumed", "written", "held"]  # held: all of it between steps, if the plan asks for contents
     end: int
     components: dict[str, NDArray[np.int32]]
+
+
+class Held(RequestEvent, frozen=True):
+    """What a tier holds for tokens [start, end) of the request, in any layout. Sent if the plan asks for contents."""
+
+    tier: Tier
+    page_kind: str
+    start: int
+    end: int
+    words: NDArray[np.int32]
 
 
 class Emitted(RequestEvent, frozen=True):

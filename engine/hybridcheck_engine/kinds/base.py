@@ -1,7 +1,7 @@
 """What a kind of state tells the rest of the engine. The defaults suit state that is kept per token."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 import numpy as np
@@ -147,6 +147,10 @@ class StateKind(ABC):
     @abstractmethod
     def cells(self, sequence: Sequence, start: int) -> dict[str, NDArray[np.int32]]:
         """The state of positions [start, sequence.position), as the model would read it."""
+
+    def contents(self, nodes: Iterable[Node]) -> Iterator[tuple[str, int, int, Tensor]]:
+        """The request, span and words of each page that it has for these nodes, or is keeping for a node to come."""
+        yield from ()
 
     def ledgers(self) -> list[Pool]:
         return []

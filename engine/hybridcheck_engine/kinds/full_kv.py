@@ -1,5 +1,7 @@
 """Full attention's keys and values: one row per token and layer, addressed by the token's slot."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from hybridcheck_engine.kinds.base import StateKind
 from hybridcheck_engine.memory import Hardware, Slots, snapshot
 from hybridcheck_engine.sequence import Sequence
+from hybridcheck_engine.tree import Node
 from hybridcheck_reference.config import FREED, Layout
 
 
@@ -39,6 +42,9 @@ class FullKV(StateKind):
     def cells(self, sequence: Sequence, start: int) -> dict[str, NDArray[np.int32]]:
         slots = self.hardware.index(sequence.slots[start : sequence.position])
         return {"kv": snapshot(self.rows.index_select(1, slots)).swapaxes(0, 1)}
+
+    def contents(self, nodes: Iterable[Node]) -> Iterator[tuple[str, int, int, Tensor]]:
+        return ((node.origin.id, node.start, node.end, self.rows[:, self.hardware.index(node.slots)]) for node in nodes)
 
     def _by_token(self, page: Tensor) -> Tensor:
         return page.view(-1, self.layout.kv_layers, self.layout.kv_words)

@@ -1,5 +1,6 @@
 """Recurrent state, which can be resumed only from a checkpoint: when one is taken, and who owns it."""
 
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import numpy as np
@@ -121,6 +122,11 @@ class Recurrent(StateKind):
 
     def cells(self, sequence: Sequence, start: int) -> dict[str, NDArray[np.int32]]:
         return self.live.cells(sequence)
+
+    def contents(self, nodes: Iterable[Node]) -> Iterator[tuple[str, int, int, Tensor]]:
+        for pool in (self.big, self.small):
+            yield from ((node.origin.id, node.end, node.end, pool.records[slot]) for node, slot in pool.in_tree.items())
+            yield from ((owner.id, end, end, pool.records[slot]) for (owner, end), slot in pool.private.items())
 
     def ledgers(self) -> list[Pool]:
         return [self.live.ledger(), self.big.ledger(), self.small.ledger()]

@@ -1,8 +1,10 @@
 """What DeepSeek-V4's kinds of state share: several components whose pages are allocated, moved and freed together."""
 
 from abc import abstractmethod
+from collections.abc import Iterable, Iterator
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -77,6 +79,11 @@ class RowKind(StateKind):
             for name, (first, last) in spans.items()
             if first < last
         }
+
+    def contents(self, nodes: Iterable[Node]) -> Iterator[tuple[str, int, int, Tensor]]:
+        for node in filter(self.has, nodes) if self.is_cached else ():
+            words = [pool.words[:, self.page_of(node)].flatten() for pool in self.pools.values()]
+            yield node.origin.id, node.start, node.end, torch.cat(words)
 
     def poison_pages(self, pages: ArrayLike) -> None:
         index = self.hardware.index(pages)

@@ -1,7 +1,7 @@
 """Every cell that a request resumes from or writes must hold what the reference says."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,24 +22,48 @@ FILLERS = {
 DAMAGE_SERVED = "state.damaged-file"
 
 
+@dataclass(frozen=True)
+class WrongCells:
+    """The first component of an event that is not as the reference has it."""
+
+    step: int
+    event: Cells
+    component: str
+    is_wrong: NDArray[np.bool_]  # [row, layer, lane]
+    due: Array
+    reference: Pass
+
+    def name(self, row: int) -> str:
+        return cell_name(self.reference, self.component, self.event.end, len(self.due) - row)
+
+
 def check_state(run: Run) -> Iterator[Finding]:
     """Reports the first wrong cell only, since the others may follow from it."""
-    model = run.oracle.model
-    passes = {request: run.oracle.run(request, outcome.tokens) for request, outcome in run.outcomes.items()}
-    for step, event in run.events:
-        # After a crash, the tokens behind the last cells may never have been delivered.
-        if not isinstance(event, Cells) or event.end > (reference := passes[event.request]).num_tokens:
-            continue
-        for component, words in event.components.items():
-            if component == "logits":
-                due = model.logits(reference.final[event.end - len(words) : event.end])
-            else:
-                due = reference.rows(component, event.end, len(words))
-            values, bound = model.decode(component, words), model.bounds.get(component)
-            wrong = values != due if bound is None else ~(np.abs(values - due) <= bound)  # NaN is wrong too
-            if wrong.any():
-                yield _finding(run, step, event, component, wrong, due, reference)
-                return
+    if wrong := first_wrong_cells(run):
+        yield _finding(run, wrong)
+
+
+def first_wrong_cells(run: Run) -> WrongCells | None:
+    found = (wrong_cells(run, step, event) for step, event in run.events if isinstance(event, Cells))
+    return next(filter(None, found), None)
+
+
+def wrong_cells(run: Run, step: int, event: Cells) -> WrongCells | None:
+    model, reference = run.oracle.model, run.reference(event.request)
+    if (
+        event.end > reference.num_tokens
+    ):  # after a crash, the tokens behind the last cells may never have been delivered
+        return None
+    for component, words in event.components.items():
+        if component == "logits":
+            due = model.logits(reference.final[event.end - len(words) : event.end])
+        else:
+            due = reference.rows(component, event.end, len(words))
+        values, bound = model.decode(component, words), model.bounds.get(component)
+        is_wrong = values != due if bound is None else ~(np.abs(values - due) <= bound)  # NaN is wrong too
+        if is_wrong.any():
+            return WrongCells(step, event, component, is_wrong, due, reference)
+    return None
 
 
 def check_copies(run: Run) -> Iterator[Finding]:
@@ -58,29 +82,28 @@ def check_copies(run: Run) -> Iterator[Finding]:
                 written.update(rows)
             elif not written.issuperset(rows):
                 back = len(rows) - next(i for i, row in enumerate(rows) if row not in written)
-                reference = run.oracle.run(event.request, run.outcomes[event.request].tokens)
-                subject, cell = who(event.request, event.worker), _cell_name(reference, component, event.end, back)
+                reference = run.reference(event.request)
+                subject, cell = who(event.request, event.worker), cell_name(reference, component, event.end, back)
                 message = f"{subject} resumed from {cell} whose bytes no forward pass wrote, so a copy changed them"
                 yield Finding("state", f"state.copied.{component}", message, step)
                 return
 
 
-def _finding(
-    run: Run, step: int, event: Cells, component: str, wrong: NDArray[Any], due: Array, reference: Pass
-) -> Finding:
+def _finding(run: Run, found: WrongCells) -> Finding:
+    step, event, component, wrong, due = found.step, found.event, found.component, found.is_wrong, found.due
     model, words = run.oracle.model, event.components[component]
     row, layer, _ = np.argwhere(wrong)[0]
-    cell = _cell_name(reference, component, event.end, len(words) - row)
+    cell = found.name(row)
     subject = who(event.request, event.worker)
     if component == "logits":
         message = f"{subject} computed wrong {cell} although all that it wrote is right, so it read something wrong"
         details = []
     else:
-        verb = f"resumed at {event.end} from" if event.origin == "resumed" else "wrote"
+        verb = {"resumed": f"resumed at {event.end} from", "written": "wrote", "held": "holds"}[event.origin]
         message = f"{subject} {verb} wrong {cell}, layer {layer}"
         layers = sorted(set(np.argwhere(wrong)[:, 1].tolist()))
         details = [f"Wrong in {wrong.any((1, 2)).sum()} of {len(words)} rows, in {component} layers {layers}."]
-        if content := _identify(run, component, words[row, layer], due[row, layer]):
+        if content := identify(run, component, words[row, layer], due[row, layer]):
             details.append(f"The cell holds {content}.")
     if bound := model.bounds.get(component):
         details.append(f"Largest error {np.abs(model.decode(component, words) - due).max():.1e}, bound {bound:.0e}.")
@@ -99,7 +122,7 @@ def _is_one_flip(words: NDArray[np.int32], due: Array) -> bool:
     return bool(((num_bits == 1) | (words == TORN).all(1)).all())
 
 
-def _cell_name(reference: Pass, component: str, end: int, back: int) -> str:
+def cell_name(reference: Pass, component: str, end: int, back: int) -> str:
     """The row that lies `back` rows before the end of `end` tokens."""
     stride = reference.strides.get(component, 1)
     position = end // stride - back
@@ -110,19 +133,19 @@ def _cell_name(reference: Pass, component: str, end: int, back: int) -> str:
     return f"{component} for position {position}"
 
 
-def _identify(run: Run, component: str, words: NDArray[np.int32], due: Array) -> str | None:
+def identify(run: Run, component: str, words: NDArray[np.int32], due: Array) -> str | None:
     """What a wrong cell holds instead, if that can be told."""
     for filler, name in FILLERS.items():
         if (words == filler).all():
             return name
     model = run.oracle.model
     values, bound = model.decode(component, words), model.bounds.get(component)
-    for request, outcome in run.outcomes.items():
-        reference = run.oracle.run(request, outcome.tokens)
+    for request in run.outcomes:
+        reference = run.reference(request)
         cells = reference.components[component]
         same = cells == values if bound is None else np.abs(cells - values) <= bound
         for row, layer in np.argwhere(same.all(2))[:1]:
-            cell = _cell_name(reference, component, reference.num_tokens, len(cells) - row)
+            cell = cell_name(reference, component, reference.num_tokens, len(cells) - row)
             return f"request {request}'s {cell}, layer {layer}"
     if bound is None:
         return f"the right value but for {np.unpackbits((values ^ due).view(np.uint8)).sum()} of {32 * len(words)} bits"

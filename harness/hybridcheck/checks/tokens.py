@@ -13,7 +13,7 @@ def check_tokens(run: Run) -> Iterator[Finding]:
     model = run.oracle.model
     for request, outcome in run.outcomes.items():
         first = len(run.plan.requests[request].prompt)
-        logits = model.logits(run.oracle.run(request, outcome.tokens).final[first - 1 : -1])
+        logits = model.logits(run.reference(request).final[first - 1 : -1])
         due = model.pick(logits)
         for index, token in enumerate(outcome.tokens):
             if token == due[index]:

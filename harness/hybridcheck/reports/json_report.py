@@ -24,6 +24,13 @@ def render_json(report: Report) -> str:
         "seed": report.seed,
         "runs": [_run_key(result) | {"requests": result.answers} for result in report.results],
         "findings": findings + [_finding(finding, path) for path, finding in report.loose_findings],
+        "bisections": [
+            _run_key(result)
+            | {"steps": len(result.case.steps), "origin": result.origin, "experiments": result.experiments}
+            for result in report.results
+            if result.diagnosis
+        ],
+        "history": report.history,
         "excused": [
             msgspec.structs.asdict(item.finding) | {"reason": item.reason, "count": item.count}
             for item in report.excused.values()

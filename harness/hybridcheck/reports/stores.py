@@ -2,19 +2,37 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from hybridcheck.case_files import format_case
 from hybridcheck.reports.json_report import FORMAT, encode
-from hybridcheck.reports.terminal import printable
+from hybridcheck.reports.output import Check, Output, printable
 from hybridcheck.stores.invariants import CLAIMS
 from hybridcheck.stores.suite import StoreReport, Violation
 
+STATUSES: dict[str, Any] = {
+    "holds": "passed",
+    "broken": "failed",
+    "not promised": "skipped",
+    "not reached": "inconclusive",
+}
 KINDS = {"tasks": "crash", "serialisation": "hang", "tokens": "token"} | dict.fromkeys(
     ("lookup", "honest-hit", "visible", "hybrid"), "hit"
 )
 
 
-def render_store_text(report: StoreReport, replay: Sequence[str], replay_in_engine: Sequence[str]) -> str:
+def store_output(report: StoreReport, replay: Sequence[str], replay_in_engine: Sequence[str]) -> Output:
+    text = _text(report, replay, replay_in_engine)
+    checks = []
+    for name in (name for name in CLAIMS if report.seed is not None or report.status(name) != "not reached"):
+        broken = [violation for violation in report.violations.values() if violation.invariant == name]
+        details = [line for item in broken for line in _failure(item, replay if item.case else replay_in_engine)]
+        message = broken[0].message if broken else report.status(name)
+        checks.append(Check("store", name, STATUSES[report.status(name)], message, printable(details)))
+    return Output(report.verdict, text.rpartition("\n")[2], text, _json(report), checks)
+
+
+def _text(report: StoreReport, replay: Sequence[str], replay_in_engine: Sequence[str]) -> str:
     lines: list[str] = []
     for violation in sorted(report.violations.values(), key=lambda violation: [*CLAIMS].index(violation.invariant)):
         lines += _failure(violation, replay if violation.case else replay_in_engine)
@@ -34,7 +52,7 @@ def render_store_text(report: StoreReport, replay: Sequence[str], replay_in_engi
     return printable([*lines, f"{report.verdict.upper()}: {'; '.join(facts)}"])
 
 
-def render_store_json(report: StoreReport) -> str:
+def _json(report: StoreReport) -> str:
     findings = [
         {
             "kind": KINDS.get(violation.invariant, "state"),

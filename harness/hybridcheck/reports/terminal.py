@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from hybridcheck.case_files import format_step
 from hybridcheck.findings import Finding
+from hybridcheck.reports.output import printable
 from hybridcheck.results import Report, Result
 from hybridcheck_reference.config import DeepseekV4Config
 
@@ -19,7 +20,8 @@ def render_text(report: Report, replay: Sequence[str] = ("verify",)) -> str:
         if result.findings:
             alike.setdefault((result.file, result.name, result.findings[0].signature), []).append(result)
     for first, *others in alike.values():
-        lines += _failure(first, others, replay)
+        lines += failure_lines(first, others, replay)
+    lines += [*report.history.describe(), ""] if report.history else []
     for _, finding in report.loose_findings:
         lines += [f"FAIL {finding.message}", *_details(finding), ""]
     lines += [f"INCONCLUSIVE {doubt}" for doubt in report.doubts]
@@ -30,15 +32,10 @@ def render_text(report: Report, replay: Sequence[str] = ("verify",)) -> str:
         lines.append(f"Not tested: {report.target.untested}.")
     if report.skipped:
         lines.append(f"Skipped: {'; '.join(report.skipped)}.")
-    return printable(lines + _summary(report))
+    return printable(lines + summary_lines(report))
 
 
-def printable(lines: Sequence[str]) -> str:
-    """Names come from users' files and messages from their code; neither may drive the terminal."""
-    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
-
-
-def _failure(result: Result, others: list[Result], replay: Sequence[str]) -> Iterator[str]:
+def failure_lines(result: Result, others: list[Result], replay: Sequence[str]) -> Iterator[str]:
     # A changed token is what users notice, so it leads even if the state went wrong earlier.
     lead, *rest = sorted(result.findings, key=lambda finding: finding.signature != "token.reference")
     yield f"FAIL {result.name} ({result.model}, {result.mode}): {lead.message}"
@@ -48,9 +45,16 @@ def _failure(result: Result, others: list[Result], replay: Sequence[str]) -> Ite
         yield from _schedule(result, marked)
         yield ""
     for finding in rest:
-        label = "First wrong state" if finding.kind == "state" else "Also"
+        label = (
+            "First wrong read"
+            if result.origin and finding.kind == "state"
+            else "First wrong state"
+            if finding.kind == "state"
+            else "Also"
+        )
         yield f"  {label}{f', step {finding.step}' if finding.step else ''}: {finding.message}"
         yield from _details(finding)
+    yield from (f"  {line}".rstrip() for line in result.diagnosis)
     if others:
         yield f"  Fails likewise with {'; '.join(f'{other.model}, {other.mode}' for other in others)}."
     command = ["hybridcheck", *replay, str(result.file), "--model", result.model, "--mode", result.mode]
@@ -78,7 +82,7 @@ def _schedule(result: Result, marked: set[int]) -> Iterator[str]:
         yield f"  {'>' if number in marked else ' '} {number:3}  {steps[number - 1]}"
 
 
-def _summary(report: Report) -> list[str]:
+def summary_lines(report: Report) -> list[str]:
     counts = f"{report.num_passed} runs passed" + (f", {report.num_failed} failed" if report.num_failed else "")
     checked = f"{report.num_schedules} schedules, {report.num_requests} requests, {report.num_tokens} token IDs"
     seed = [] if report.seed is None else [f"seed {report.seed}"]

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Literal, cast
 
 import hypothesis
-import xxhash
 
-from hybridcheck.case_files import bundled_cases, format_case, load_cases
+from hybridcheck.case_files import bundled_cases, load_cases, save_case
 from hybridcheck.checker import Checker
-from hybridcheck.documents import write_atomically
 from hybridcheck.errors import UsageError
 from hybridcheck.results import Verdict
 from hybridcheck.stores.case import StoreCase, load_store_case
@@ -155,9 +153,7 @@ class Suite:
     def _save(self, signature: str, case: StoreCase, outcome: Outcome) -> None:
         if signature in self.report.violations:
             return
-        text = f"# {signature}\n{format_case(case)}"
-        path = self.failures / f"{xxhash.xxh3_64_hexdigest(text.encode())[:8]}.yaml"
-        write_atomically(path, text)
+        path = save_case(case, signature, self.failures)
         self.report.violations[signature] = Violation(
             signature, outcome.violations[signature], path, case, outcome.step
         )

@@ -22,9 +22,9 @@ class EngineOptions:
 
 
 def open_target(name: str, python: str | None = None, engine: EngineOptions | None = None) -> Target:
-    """`bundled`, `lightllm:PATH`, `sglang` or `module:factory`. Close it after use."""
-    if name == "bundled":
-        return _open_bundled(python, engine or EngineOptions())
+    """`bundled`, `fault:NAME`, `lightllm:PATH`, `sglang` or `module:factory`. Close it after use."""
+    if name == "bundled" or name.startswith("fault:"):
+        return _open_bundled(python, engine or EngineOptions(), name.partition(":")[2])
     if name != "sglang" and not all(name.partition(":")):
         raise UsageError(f"the target `{name}` is not known; use bundled, lightllm:PATH, sglang or module:factory")
     if engine not in (None, EngineOptions()):
@@ -36,14 +36,19 @@ def open_target(name: str, python: str | None = None, engine: EngineOptions | No
     return Child(name, python or sys.executable)
 
 
-def _open_bundled(python: str | None, engine: EngineOptions) -> Target:
+def _open_bundled(python: str | None, engine: EngineOptions, fault: str) -> Target:
     from hybridcheck.stores.remote import RemoteStores
     from hybridcheck.targets.bundled import Bundled
+    from hybridcheck.targets.faults import Faulty, find_fault
+
+    if fault and engine.pd_processes:
+        raise UsageError("a fault is planted in this process only; drop --pd-processes")
 
     with ExitStack() as stack:
         stores = None
         if engine.store != "bundled" or engine.store_options:
             stores = stack.enter_context(closing(RemoteStores(engine.store, python, engine.store_options)))
-        target = Bundled(engine.device, engine.ops, engine.pd_processes, stores)
+        how = (engine.device, engine.ops, engine.pd_processes, stores)
+        target = Faulty(find_fault(fault), *how) if fault else Bundled(*how)
         stack.pop_all()
     return target

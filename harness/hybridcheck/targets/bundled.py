@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -87,11 +88,23 @@ class Bundled(Target):
     def open(self, plan: Plan) -> Iterator[Session]:
         with tempfile.TemporaryDirectory(prefix="hybridcheck-") if plan.config.has_storage else nullcontext() as name:
             folder = Path(name) if name else None
-            options = Options(plan.config, plan.model, self.device, self.ops, folder, plan.with_pages)
+            options = Options(
+                plan.config, plan.model, self.device, self.ops, folder, plan.with_pages, plan.with_contents
+            )
             options = replace(options, open_store=self._stores.open) if self._stores else options
             engine = Worker(options) if plan.mode == "normal" else self._master(options)
             with closing(engine):
                 yield BundledSession(engine, folder, {plan.prefill_role, plan.decode_role})
+
+    def plainer(self) -> Iterator[tuple[str, Target]]:
+        if self.ops != "torch":
+            yield "Triton", self._like(ops="torch")
+
+    def _like(self, **changes: object) -> "Bundled":
+        """It borrows this one's processes, so only this one is closed."""
+        other = copy(self)
+        vars(other).update(changes)
+        return other
 
     def close(self) -> None:
         if self._pair:

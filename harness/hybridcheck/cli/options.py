@@ -1,0 +1,126 @@
+"""The options that commands share, in groups. They mean the same wherever they appear."""
+
+import inspect
+import re
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Option
+
+from hybridcheck.errors import UsageError
+
+if TYPE_CHECKING:
+    from hybridcheck.fuzz import Search
+
+DEFAULT_SCHEDULES = 300
+TARGETS = "bundled, fault:NAME, lightllm:PATH, sglang or module:factory"
+STORES = "bundled, ucm, hicache:CLASS or module:factory"
+
+TargetName = Annotated[str, Option("--target", help=f"The cache under test: {TARGETS}.")]
+Python = Annotated[str | None, Option(help="The interpreter for outside code. Default: this one.")]
+Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config key. Repeatable.")]
+Seed = Annotated[int | None, Option(help="Default: a fresh one.")]
+Failures = Annotated[Path, Option(help="Shrunk cases go here.")]
+FAILURES = Path(".hybridcheck/failures")
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    python: Python = None
+    model: Annotated[
+        Literal["witness", "real"] | None, Option(help="Default: all that the target has; a search takes the witness.")
+    ] = None
+    mode: Annotated[Literal["normal", "pd"] | None, Option(help="Default: all that the target has.")] = None
+    device: Annotated[str, Option(help="cpu or cuda.")] = "cpu"
+    ops: Annotated[
+        Literal["torch", "triton", "interpreted"] | None, Option(help="Default: torch on cpu, triton on cuda.")
+    ] = None
+    pd_processes: Annotated[bool, Option("--pd-processes", help="Run PD as two processes, over torch.distributed.")] = (
+        False
+    )
+    store: Annotated[
+        str, Option(help=f"The engine's storage tier: {STORES}. Its options are --set store.KEY=VALUE.")
+    ] = "bundled"
+    settings: Settings = None
+    known: Annotated[Path | None, Option(help="A file of accepted findings, which then fail nothing.")] = None
+
+    def words(self) -> list[str]:
+        """As they would be typed, less the defaults, the model and the mode."""
+        words = [word for setting in self.settings or () for word in ("--set", setting)]
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value != field.default and field.name not in ("settings", "model", "mode"):
+                words += [f"--{field.name.replace('_', '-')}", *[str(value)] * (value is not True)]
+        return words
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    families: Annotated[list[str] | None, Option("--family", help="Repeatable. Default: all that the target has.")] = (
+        None
+    )
+    seed: Seed = None
+    schedules: Annotated[int | None, Option(min=1, help=f"For each family. Default: {DEFAULT_SCHEDULES}.")] = None
+    budget: Annotated[str | None, Option(help="Search for this long instead, such as 60s, 5m or 2h.")] = None
+    failures: Annotated[Path, Option(help="Shrunk cases go here, and replay first.")] = FAILURES
+
+    def search(self) -> "Search":
+        from hybridcheck.fuzz import Search
+
+        num_schedules = self.schedules or (None if self.budget else DEFAULT_SCHEDULES)
+        budget_seconds = parse_seconds(self.budget) if self.budget else None
+        return Search(fresh_or(self.seed), tuple(self.families or ()), num_schedules, budget_seconds, self.failures)
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    json_file: Annotated[Path | None, Option("--json", help="Also write the report as JSON.")] = None
+    junit_file: Annotated[Path | None, Option("--junit", help="Also write it as JUnit XML.")] = None
+    html_file: Annotated[Path | None, Option("--html", help="Also write it as one self-contained page.")] = None
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows each parameter that is a group as its fields, which is what Typer reads."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)}
+
+    @wraps(command)
+    def call(**values: Any) -> None:
+        made = {name: group(*(values.pop(field.name) for field in fields(group))) for name, group in groups.items()}
+        command(**values, **made)
+
+    spread = [p for name, p in parameters.items() if name not in groups]
+    spread += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
+    vars(call)["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in spread])
+    call.__annotations__ = {p.name: p.annotation for p in spread}
+    return call
+
+
+def fresh_or(seed: int | None) -> int:
+    return secrets.randbelow(1_000_000) if seed is None else seed
+
+
+def parse_settings(texts: list[str] | None) -> dict[str, Any]:
+    import yaml
+
+    settings = {}
+    for text in texts or ():
+        key, equals, value = text.partition("=")
+        try:
+            settings[key] = yaml.safe_load(value)
+        except yaml.YAMLError:
+            equals = ""
+        if not (key and equals):
+            raise UsageError(f"--set {text} cannot be read; write KEY=VALUE, such as host_pages=8")
+    return settings
+
+
+def parse_seconds(text: str) -> float:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)([smh]?)", text)
+    if not found or not float(found[1]):
+        raise UsageError(f"--budget {text} is not a length of time; write it like 60s, 5m or 2h")
+    return float(found[1]) * {"": 1, "s": 1, "m": 60, "h": 3600}[found[2]]

@@ -1,0 +1,90 @@
+"""How a fault is declared, and the target that has one."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+from msgspec.structs import replace
+
+from hybridcheck.runner import run_plan
+from hybridcheck.targets.bundled import Bundled
+from hybridcheck.trace import Plan, Trace
+
+Original = Callable[..., Any]
+
+
+class Plant:
+    """Given to a fault for one run. `@plant(Class)` puts a function in place of the method with its name."""
+
+    def __init__(self, patches: ExitStack, trace: Trace) -> None:
+        self._patches, self._trace = patches, trace
+        self.fired_steps: set[int] = set()
+
+    def __call__(self, owner: type) -> Callable[[Original], None]:
+        def override(replacement: Original) -> None:
+            original = getattr(owner, replacement.__name__)
+
+            def method(*arguments: Any, **keywords: Any) -> Any:
+                return replacement(original, *arguments, **keywords)
+
+            self._patches.enter_context(mock.patch.object(owner, replacement.__name__, method))
+
+        return override
+
+    def fires(self, condition: object = True) -> bool:
+        """Notes the step at which the fault does its harm, against which `bisect` is scored."""
+        if condition:
+            self.fired_steps.add(self._trace.frames[-1].step)
+        return bool(condition)
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    kind: str
+    family: str
+    source: str  # owner/repository#number or owner/repository@commit, on GitHub
+    corrupts: tuple[str, ...]  # the components that it makes wrong, if any
+    install: Callable[[Plant], None]
+
+    @property
+    def url(self) -> str:
+        return "https://github.com/" + self.source.replace("#", "/issues/").replace("@", "/commit/")
+
+    @property
+    def summary(self) -> str:
+        return self.install.__doc__ or ""
+
+
+FAULTS: dict[str, Fault] = {}
+
+
+def fault(kind: str, source: str, corrupts: str = "") -> Callable[[Callable[[Plant], None]], None]:
+    """The function's name is the fault's, and its module's name is the family."""
+
+    def declare(install: Callable[[Plant], None]) -> None:
+        name, family = install.__name__.replace("_", "-"), install.__module__.rpartition(".")[2]
+        FAULTS[name] = Fault(name, kind, family, source, tuple(corrupts.split()), install)
+
+    return declare
+
+
+class Faulty(Bundled):
+    """The bundled engine, with the fault in place during each run of its family."""
+
+    def __init__(self, planted: Fault, *options: Any) -> None:
+        super().__init__(*options)
+        self.fault = planted
+        self.fired_steps: set[int] = set()  # in the last run
+        description = f"{self.capabilities.description}, with the planted fault {planted.name}"
+        self.capabilities = replace(self.capabilities, description=description, families=(planted.family,))
+
+    def run(self, plan: Plan) -> Trace:
+        trace = Trace()
+        with ExitStack() as patches:
+            self.fault.install(plant := Plant(patches, trace))
+            trace.failure = run_plan(plan, self.open, trace.frames.append)
+        self.fired_steps = plant.fired_steps
+        return trace
