@@ -79,14 +79,14 @@ def test_a_process_that_dies_is_a_finding_with_its_signal_and_the_next_run_is_un
 
 def test_a_process_that_stops_answering_is_a_hang_and_is_ended(monkeypatch):
     with closing(open_target("outside_caches:Stuck")) as target:
-        process_id, receive = target._process.pid, target._receive
+        process_id, receive = target._child._process.pid, target._child.receive
 
         def give_up_at_the_flush(seconds):
             if getattr(message := receive(seconds), "step", 0) == 8:
                 monkeypatch.setattr(child, "SILENCE_SECONDS", 0)
             return message
 
-        monkeypatch.setattr(target, "_receive", give_up_at_the_flush)
+        monkeypatch.setattr(target._child, "receive", give_up_at_the_flush)
         assert [finding.signature for finding in check(PLAIN, target=target).findings] == ["hang.silent"]
         with pytest.raises(ProcessLookupError):
             os.kill(process_id, 0)

@@ -222,6 +222,8 @@ class Worker:
     def _forward(self, sequence: Sequence, end: int, proposed: list[int]) -> list[int]:
         """Computes the known tokens up to `end` and the drafts after them. Returns the sampled tokens that stand."""
         start = sequence.position
+        if self._with_contents:
+            self._events.append(events.Cells(self.role, sequence.id, "held", start, self.cache.cells(sequence, 0)))
         tokens = np.concatenate([sequence.tokens[start:end], np.array(proposed, np.int64)])
         output = self.stack.forward(sequence, self.stack.hardware.index(tokens), 1 + len(proposed))
         accepted = drafts.verify(proposed, output.tokens)

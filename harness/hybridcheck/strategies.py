@@ -247,7 +247,9 @@ class _Builder:
             grids["big page"] = (*config.compress_ratios, config.sliding_window)[length.reach % 3]
         grid = (grids | {"pd page": config.pd_page_tokens, "none": 1})[length.grid]
         grid = grid if grid <= limit else config.page_tokens
-        return max(1, round(limit * length.reach / REACHES / grid) * grid + length.offset)
+        count = round(limit * length.reach / REACHES / grid)
+        # The first few boundaries are where special cases live, and even steps would pass over them.
+        return max(1, (min(count, length.reach) if length.reach < 4 else count) * grid + length.offset)
 
     def _cut(self, prompt: tuple[Segment, ...], num_tokens: int) -> tuple[Segment, ...]:
         head: list[Segment] = []

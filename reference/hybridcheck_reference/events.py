@@ -102,7 +102,7 @@ class Cells(RequestEvent, frozen=True):
     After a forward pass, the component "logits" holds the model's output for the last positions, as one layer.
     """
 
-    origin: Literal["resumed", "written", "held"]  # held: all of it between steps, if the plan asks for contents
+    origin: Literal["resumed", "written", "held"]  # held: all of it, at other times, if the plan asks for contents
     end: int
     components: dict[str, NDArray[np.int32]]
 

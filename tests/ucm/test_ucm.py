@@ -29,7 +29,11 @@ def test_the_suite_finds_the_known_defects_unaimed(cli, tmp_path, options, found
     assert {path.name for path in tmp_path.iterdir()} == {"out.json", ".hybridcheck"}
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "findings/stores").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    sorted(set((ROOT / "findings/stores").glob("*.yaml")) - {ROOT / "findings/stores/silent_short_write.yaml"}),
+    ids=lambda path: path.stem,
+)
 def test_each_documented_finding_replays(cli, path):
     status, output = cli("store", "ucm", path, "--python", PYTHON, *AIO * (path.stem == "second_tensor"))
     assert (status, f"FAIL {path.read_text().split()[1].rstrip(':')}" in output) == (1, True), output

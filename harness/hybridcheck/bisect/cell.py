@@ -59,7 +59,7 @@ def _moment(run: Run, index: int) -> list[Event]:
     worker = run.events[index][1].worker
     earlier = [event for _, event in run.events[:index] if event.worker == worker]
     audits = [i for i, event in enumerate(earlier) if isinstance(event, events.Audit)]
-    is_in_audit = getattr(run.events[index][1], "origin", "held") == "held"
+    is_in_audit = bool(audits) and all(isinstance(event, Held | Cells) for event in earlier[audits[-1] + 1 :])
     start = ([0, 0, *audits])[-1 - is_in_audit]
     return earlier[start:]
 
@@ -69,6 +69,7 @@ def _in_a_request(run: Run, wrong: WrongCells, moment: list[Event]) -> Origin:
     row, layer, _ = map(int, np.argwhere(wrong.is_wrong)[0])
     position = _position(wrong.reference.strides.get(component, 1), event.end, len(wrong.due) - row)
     subject = who(event.request, event.worker)
+    step = wrong.step
     tier: Tier = "device"
     if event.origin == "written":
         operation = f"the forward pass of {subject} that ends at {event.end}"
@@ -76,13 +77,14 @@ def _in_a_request(run: Run, wrong: WrongCells, moment: list[Event]) -> Origin:
         operation = _stray_write(moment)
     else:
         tier, operation = _restore(run, event, position, moment)
+        step = _landing(run, event.request, component, position) if "handoff" in operation else step
     holds = (
         None
         if component == "logits"
         else identify(run, component, event.components[component][row, layer], wrong.due[row, layer])
     )
     return Origin(
-        wrong.step, event.request, event.worker, tier, component, layer, position, wrong.name(row), operation, holds
+        step, event.request, event.worker, tier, component, layer, position, wrong.name(row), operation, holds
     )
 
 
@@ -100,6 +102,22 @@ def _restore(run: Run, event: Cells, position: int, moment: list[Event]) -> tupl
     if position < visit.matched + visit.reused.host:
         return "host", f"the load from the host for {subject}"
     return "storage", f"the load from storage for {subject}"
+
+
+def _landing(run: Run, request: str, component: str, position: int) -> int:
+    """The step in which the page with that cell reached the decode worker, or else the last page."""
+    pages = [
+        (step, event)
+        for step, event in run.events
+        if isinstance(event, events.Moved) and (event.link, event.request) == ("pd", request)
+    ]
+    kind = next((kind for kind, components in COMPONENTS.items() if component in components), component)
+    own = (
+        step
+        for step, page in pages
+        if page.page_kind == kind and (page.start <= position < page.end or page.start == page.end)
+    )
+    return next(own, pages[-1][0])
 
 
 def _in_a_page(run: Run, step: int, page: Held, moment: list[Event], was_right: bool) -> Iterator[Origin]:

@@ -6,7 +6,7 @@ from hybridcheck.case import Action
 from hybridcheck.findings import Finding
 from hybridcheck.run import Run, Visit
 from hybridcheck_reference.config import Config, DeepseekV4Config
-from hybridcheck_reference.events import Moved, Received
+from hybridcheck_reference.events import Finished, Moved, Received
 
 
 def check_endings(run: Run) -> Iterator[Finding]:
@@ -36,8 +36,14 @@ def check_endings(run: Run) -> Iterator[Finding]:
 
 def check_handoffs(run: Run) -> Iterator[Finding]:
     landed: dict[str, list[tuple[str, int, int]]] = {}
+    released: set[str] = set()
     for step, event in run.events:
-        if isinstance(event, Moved) and event.link == "pd" and event.ok:
+        if isinstance(event, Finished) and event.worker == "decode":
+            released.add(event.request)
+        elif isinstance(event, Moved) and event.link == "pd" and event.ok:
+            if event.request in released:
+                message = f"a page of request {event.request} landed after the decode worker had freed its slots"
+                yield Finding("accounting", "accounting.late-page", message, step)
             landed.setdefault(event.request, []).append((event.page_kind, event.start, event.end))
         elif isinstance(event, Received):
             first = run.outcomes[event.request].visits["decode"].loaded

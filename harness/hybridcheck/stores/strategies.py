@@ -45,9 +45,8 @@ def store_cases(draw: st.DrawFn, promises: Promises, layouts: Sequence[HostLayou
         "model": st.just("model-b"),
         "tp_rank": st.just(1),
     }
-    pools = st.fixed_dictionaries(
-        {"trailing": st.integers(0, 2), "has": st.sets(st.integers(0, 3), min_size=1).map(sorted)}
-    )
+    subsets = [[page for page in range(4) if mask >> page & 1] for mask in reversed(range(16))]
+    pools = _one_of(*({"trailing": trailing, "has": has} for has in subsets for trailing in (1, 0, 2)))
     kinds: list[tuple[str, dict[str, st.SearchStrategy[Any]]]] = [
         *[("dump", {"blocks": blocks, "shards": shards, "rewrite": st.booleans()})] * 4,
         (
@@ -61,7 +60,7 @@ def store_cases(draw: st.DrawFn, promises: Promises, layouts: Sequence[HostLayou
         *[("damage", {"block": block, "how": _one_of("flip", "truncate", "delete"), "at": st.integers(0, 1 << 16)})]
         * 2,
         ("race", {"block": block}),
-        ("hybrid", {"pages": st.integers(2, 4), "pools": st.lists(pools, min_size=1, max_size=2)}),
+        *[("hybrid", {"pages": _one_of(4, 4, 3), "pools": st.tuples(pools, pools)})] * 2,
     ]
     steps: list[dict[str, Any]] = [{"dump": {"blocks": draw(blocks)}}]
     for verb, arguments in draw(st.lists(_one_of(*kinds), min_size=1, max_size=10)):
