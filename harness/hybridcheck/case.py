@@ -62,6 +62,8 @@ class Action(Strict, frozen=True, kw_only=True):
     evict: Tier | None = None
     damage_storage: Annotated[int, Meta(ge=0)] | None = None
     lose_storage: StoredComponent | None = None
+    save_slot: Name | None = None
+    restore_slot: Name | None = None
 
     def __post_init__(self) -> None:
         if sum(value is not None for value in msgspec.structs.astuple(self)) != 1:

@@ -86,6 +86,12 @@ def validate(case: Case) -> None:
                 earlier[submit.id] = submit
             case Action(abort=str(name)) | Action(pause=str(name)) if name not in earlier:
                 raise Invalid(("steps", index), f"no request `{name}` has been submitted; submit it first")
+            case Action(save_slot=str()) if case.family != "server":
+                raise Invalid(("steps", index), "only a live server has slots; write `family: server`")
+            case Action(restore_slot=str(name)) if Action(save_slot=name) not in case.steps[:index]:
+                raise Invalid(("steps", index), f"no slot has been saved as `{name}`; save it first")
+            case Action(evict=str()) if case.family == "server":
+                pass
             case Action(lose_storage=str()) if not config.windowed:
                 raise Invalid(("steps", index), "this family stores whole pages; use `evict: storage`")
             case Action(evict="storage") | Action(damage_storage=int()) | Action(lose_storage=str()) if (

@@ -1,23 +1,36 @@
 """From a case to its results on one target."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hypothesis.strategies import SearchStrategy
 
 from hybridcheck.case import Case, Mode
+from hybridcheck.case_files import CaseFile, bundled_cases
 from hybridcheck.checks import check_run
+from hybridcheck.findings import Finding
+from hybridcheck.golden import check_golden
 from hybridcheck.oracle import Oracle
-from hybridcheck.paths import count_paths
-from hybridcheck.results import Answer, Result
+from hybridcheck.paths import REQUIRED, count_paths, possible_paths
+from hybridcheck.results import Answer, Report, Result
 from hybridcheck.run import Run
+from hybridcheck.strategies import cases
 from hybridcheck.target import Target
 from hybridcheck.trace import Plan
+from hybridcheck.variants import variants
 from hybridcheck_reference.config import ModelName
 
 
 class Checker:
+    """What the commands ask of whatever is under test. As it stands, that is one target held to the reference."""
+
     uses_goldens = True
+    required_paths: Sequence[str] = REQUIRED
 
     def __init__(self, target: Target) -> None:
-        self.target, self.capabilities = target, target.capabilities
+        self.targets: tuple[Target, ...] = (target,)
+        self.capabilities = target.capabilities
 
     def check(self, case: Case, model: ModelName, modes: tuple[Mode, ...]) -> Iterator[Result]:
         """One result per mode. Each is held to the reference, token by token, so the modes are held to each other."""
@@ -25,8 +38,30 @@ class Checker:
         for mode in modes:
             yield self._check(case, Plan(oracle.config, model, mode, case.steps, oracle.requests), oracle)
 
+    def lacks(self, case: Case) -> list[str]:
+        return self.capabilities.lacks(case)
+
+    def own_cases(self) -> Path:
+        return bundled_cases()
+
+    def cases(self, family: str, overrides: Mapping[str, Any]) -> SearchStrategy[Case]:
+        return cases(family, self.capabilities.features_in(family), dict(overrides))
+
+    def possible_paths(self, family: str, modes: tuple[Mode, ...]) -> list[str]:
+        return possible_paths(self.capabilities, family, modes)
+
+    def golden_findings(self, file: CaseFile, result: Result) -> Iterator[Finding]:
+        """For the result that `check` has just given."""
+        yield from check_golden(file, result) if self.uses_goldens else ()
+
+    def variants(self, case: Case) -> Iterator[tuple[str, Case | None]]:
+        return variants(case)
+
+    def conclude(self, report: Report) -> None:
+        """Adds what can be said only of all the runs together."""
+
     def _check(self, case: Case, plan: Plan, oracle: Oracle) -> Result:
-        return judge(Run(case, plan, oracle, self.target.run(plan)), self.target)
+        return judge(Run(case, plan, oracle, self.targets[0].run(plan)), self.targets[0])
 
 
 def judge(run: Run, target: Target) -> Result:

@@ -1,7 +1,10 @@
 """Errors that are not faults in the harness."""
 
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+KEY_VARIABLE = "HYBRIDCHECK_API_KEY"
 
 
 class UsageError(Exception):
@@ -18,6 +21,16 @@ class TargetFault(Exception):
 
 class AdapterFault(Exception):
     """The harness's own side of a target failed. It passes through the runner and is never a finding."""
+
+
+class TargetGone(Exception):
+    """The target has died and cannot be brought back. What was found so far is reported."""
+
+
+def redact(text: str) -> str:
+    """A server may echo its API key, and a command may carry it."""
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    return text.replace(key, "***") if key else text
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

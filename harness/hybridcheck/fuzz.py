@@ -17,10 +17,8 @@ from hybridcheck.checker import Checker
 from hybridcheck.documents import Invalid
 from hybridcheck.errors import UsageError, suggest
 from hybridcheck.findings import lead
-from hybridcheck.paths import REQUIRED, possible_paths
 from hybridcheck.results import Report, Result
 from hybridcheck.shrink import shrink
-from hybridcheck.strategies import cases
 from hybridcheck.verify import Selection
 
 # Hypothesis brings the sizes down quickly and then polishes for minutes, so it gets only this for each finding.
@@ -29,6 +27,7 @@ SHRINK_SECONDS = 8
 # A run is made of many short searches. Hypothesis spends a tenth of each on tiny examples, all at its start.
 SCHEDULES_PER_SEARCH = 100
 VARIATIONS = 1
+MAX_DOUBTS = 5  # one is enough for the verdict
 CAPACITIES = ("device_tokens", "window_tokens", "max_req_total_len")  # they follow from the requests
 
 
@@ -55,15 +54,12 @@ def fuzz(checker: Checker, search: Search, selection: Selection, report: Report)
     families = search.families or supported
     fuzzer = Fuzzer(checker, search, selection, report)
     report.seed, started = search.seed, report.seconds
-    try:
+    with report.until_stopped():
         fuzzer.replay_saved(families if search.replays else ())
         for index, family in enumerate(families, 1):
-            report.possible_paths.update(possible_paths(checker.capabilities, family, fuzzer.modes))
+            report.possible_paths.update(checker.possible_paths(family, fuzzer.modes))
             fuzzer.explore(family, search.budget_seconds and started + search.budget_seconds * index / len(families))
-    except KeyboardInterrupt:
-        report.is_interrupted = True
-        report.doubts.append("the search was interrupted")
-    if missed := [path for path in REQUIRED if report.path_counts.get(path) == 0]:
+    if missed := [path for path in checker.required_paths if report.path_counts.get(path) == 0]:
         report.doubts.append(f"the search never reached {', '.join(missed)}; give it more schedules")
 
 
@@ -73,19 +69,18 @@ class Fuzzer:
         self.model = selection.models(checker)[0]
         self.modes = selection.modes(checker)
         self._seen = {finding.signature for result in report.results for finding in result.findings}
-        self._geometries: list[dict[str, object]] = []
+        self._geometries: list[object] = []
         self._random = Random(search.seed)
 
     def replay_saved(self, families: tuple[str, ...]) -> None:
         for file in load_cases(files_in(self.search.failures)):
-            if file.case.family in families and not self.checker.capabilities.lacks(file.case):
+            if file.case.family in families and not self.checker.lacks(file.case):
                 for result in self.checker.check(file.case, self.model, self.modes):
                     self.report.count(result)
                     self._keep(result, file.path)
 
     def explore(self, family: str, deadline_seconds: float | None) -> None:
-        overrides = dict(self.selection.overrides)
-        strategy = cases(family, self.checker.capabilities.features_in(family), overrides)
+        strategy = self.checker.cases(family, self.selection.overrides)
         wanted = self.search.num_schedules
         first = self.report.num_schedules
 
@@ -125,6 +120,7 @@ class Fuzzer:
                 failures.append(result)
             return result is not None
 
+        stop: BaseException | None = None
         settings = hypothesis.settings(
             max_examples=SCHEDULES_PER_SEARCH,
             database=None,
@@ -137,16 +133,19 @@ class Fuzzer:
             with suppress(NoSuchExample):
                 hypothesis.find(strategy, fails, settings=settings, random=Random(self._random.getrandbits(64)))
         except _Leave as leave:
-            if leave.__cause__:
-                raise leave.__cause__ from None
+            stop = leave.__cause__
+        except KeyboardInterrupt as interrupt:
+            stop = interrupt
         if failures:
-            self._save(failures, signature)
+            self._save(failures, signature, can_go_on=not stop)
+        if stop:
+            raise stop from None
 
     def _try(self, case: Case) -> Result | None:
         """Runs a new schedule. Returns the first result with a finding that has not been reported."""
         validate(case)
         # Hypothesis follows each fresh example with several variations on it, which would mostly cost time.
-        geometry = {key: value for key, value in case.config.items() if key not in CAPACITIES}
+        geometry = {key: value for key, value in case.config.items() if key not in CAPACITIES} or case.steps[0]
         self._geometries = [*self._geometries[-VARIATIONS:], geometry]
         if self._geometries.count(geometry) > VARIATIONS and not self.selection.overrides:
             return None
@@ -154,6 +153,7 @@ class Fuzzer:
         self.selection.on_progress(f"{self.report.num_schedules} schedules, {len(self.report.results)} failures")
         for result in self.checker.check(case, self.model, self.modes):
             self.report.count(result)
+            self.report.doubts += result.doubts[: max(0, MAX_DOUBTS - len(self.report.doubts))]
             if any(finding.signature not in self._seen for finding in result.findings):
                 return result
         return None
@@ -163,7 +163,7 @@ class Fuzzer:
         result.excuse(self.report.known)
         return result if any(finding.signature == signature for finding in result.findings) else None
 
-    def _save(self, failures: list[Result], signature: str) -> None:
+    def _save(self, failures: list[Result], signature: str, can_go_on: bool) -> None:
         self.selection.on_progress(f"shrinking {signature}")
         best = min(reversed(failures), key=lambda result: len(result.case.steps))
 
@@ -173,12 +173,13 @@ class Fuzzer:
             best = result or best
             return result is not None
 
-        shrink(best.case, still_fails)
-        best.shrunk_from_steps = len(failures[0].case.steps)
-        path = save_case(
-            replace(best.case, models=(best.model,)), f"{signature}, in {best.mode} mode", self.search.failures
-        )
-        self._keep(best, path)
+        try:
+            if can_go_on:
+                shrink(best.case, still_fails)
+        finally:  # whatever stops the shrinking, the finding is kept
+            best.shrunk_from_steps = len(failures[0].case.steps)
+            case = replace(best.case, models=(best.model,))
+            self._keep(best, save_case(case, f"{signature}, in {best.mode} mode", self.search.failures))
 
     def _keep(self, result: Result, path: Path) -> None:
         result.findings = [finding for finding in result.findings if finding.signature not in self._seen]

@@ -55,7 +55,7 @@ def read_golden(path: Path) -> Golden:
     return load_file(path, Golden, FORMAT) if path.exists() else Golden(FORMAT, {})
 
 
-def format_golden(golden: Golden) -> str:
+def format_golden(golden: Struct) -> str:
     """JSON with one request on each line, so that it diffs well."""
 
     def render(value: object, indent: str) -> str:

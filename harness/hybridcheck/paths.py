@@ -11,6 +11,8 @@ from hybridcheck_reference.events import Finished, Moved, Paused, Ran
 # Each path, with the features, mode or kind of state that it needs.
 PATHS: dict[str, set[str]] = {
     "cold": set(),
+    "cache hit": {"server"},
+    "hit against a cold run": {"server"},
     "device hit": set(),
     "big-page hit": {"recurrent", "policy"},
     "small-page hit": {"recurrent", "policy"},
@@ -33,6 +35,7 @@ PATHS: dict[str, set[str]] = {
     "decode-side hit": {"pd"},
     "decode-side host restore": {"pd", "hicache", "host"},
     "decode-side disk restore": {"pd", "hicache", "storage"},
+    "slot restore": {"server"},
     "broken promise": {"pd", "hicache", "storage", "policy"},
 }
 # A search that never took one of these has not done its job.

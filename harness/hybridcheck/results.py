@@ -2,12 +2,15 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from hybridcheck.case import Case, Mode
 from hybridcheck.diagnosis import Experiment, History, Origin
+from hybridcheck.errors import TargetGone
 from hybridcheck.findings import Finding
 from hybridcheck.known import Known
 from hybridcheck.paths import PATHS
@@ -25,6 +28,7 @@ class Answer:
     tokens: list[int]
     hits: Hits
     prompt_tokens: int = 0
+    knows_tiers: bool = True  # if not, `hits.device` is the total
 
 
 @dataclass
@@ -43,6 +47,10 @@ class Result:
     shrunk_from_steps: int | None = None
     excused: list[tuple[Finding, str]] = field(default_factory=list)
     run: Run | None = None  # kept if it failed, for the reports that draw it
+    # From a server: what became of its requests, and how many of them and of their tokens equal the other side's.
+    outcomes: Counter[str] = field(default_factory=Counter)
+    matches: Counter[str] = field(default_factory=Counter)
+    met_old_prompts: bool = False
     # What `bisect` adds: as data, and in words.
     origin: Origin | None = None
     experiments: list[Experiment] = field(default_factory=list)
@@ -74,6 +82,9 @@ class Report:
     skipped: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     paths: Counter[str] = field(default_factory=Counter)
+    outcomes: Counter[str] = field(default_factory=Counter)
+    matches: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
     possible_paths: set[str] = field(default_factory=set)
     seed: int | None = None
     num_schedules: int = 0
@@ -93,10 +104,24 @@ class Report:
             self.excused.setdefault(finding.signature, Excused(finding, reason)).count += 1
             self.fired.update(entry for entry in self.known if entry.covers(finding, result.name))
         self.paths += result.paths
+        self.outcomes += result.outcomes
+        self.matches += result.matches
         self.num_failed += bool(result.findings)
         self.num_passed += not result.findings and not result.doubts
         self.num_requests += len(result.answers)
         self.num_tokens += sum(len(answer.tokens) for answer in result.answers)
+
+    @contextmanager
+    def until_stopped(self) -> Iterator[None]:
+        """Ctrl-C, or a target that is gone for good, ends the work and keeps the report."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.is_interrupted = True
+            self.doubts.append("the run was interrupted")
+        except TargetGone as gone:
+            self.is_interrupted = True
+            self.doubts.append(f"the rest did not run: {gone}")
 
     @property
     def path_counts(self) -> dict[str, int]:

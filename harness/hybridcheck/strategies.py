@@ -5,6 +5,7 @@ big-page boundary"), and only then turned into steps. So the shrinker can delete
 The first option of every choice is the plainest.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeVar, get_args
@@ -142,7 +143,7 @@ def _sglang_keys(
     return scale, config
 
 
-def _wishes(config: Config, features: frozenset[Feature]) -> st.SearchStrategy[Wish]:
+def _upsets(config: Config, features: frozenset[Feature]) -> list[str]:
     upsets = ["abort", "abort", "device", "device", *(["pause"] * 2 * ("pause" in features))]
     upsets += ["host"] * bool(config.host_pages) + [
         "device host",
@@ -151,6 +152,10 @@ def _wishes(config: Config, features: frozenset[Feature]) -> st.SearchStrategy[W
         "damage",
     ] * config.has_storage
     upsets += ["lose"] * 2 * (config.has_storage and config.windowed)
+    return upsets
+
+
+def wishes(config: Config, features: frozenset[Feature], upsets: Sequence[str]) -> st.SearchStrategy[Wish]:
     any_upset = _one_of(*[None] * len(upsets), *upsets)
     any_extra = _one_of(*[None] * 8, *(name for name in ("delay", *_EXTRAS) if name in features))
 
@@ -183,12 +188,14 @@ _RELATIONS = _one_of(
 )
 
 
-class _Builder:
-    def __init__(self, config: Config) -> None:
+class Builder:
+    def __init__(self, config: Config, longest_prompt: int) -> None:
         self.config = config
         self.steps: list[Step] = []
         self.submits: dict[str, Submit] = {}
-        self.longest_prompt = max(96, 12 * config.page_tokens)
+        self.longest_prompt = longest_prompt
+        self._saved: list[Submit] = []  # the last request before each save of a slot
+        self._restored: Submit | None = None  # which is then the newest in the cache
 
     def add(self, wish: Wish) -> None:
         self.submit(self._prompt(wish), wish.max_new_tokens, **wish.extras)
@@ -200,6 +207,13 @@ class _Builder:
             self._wait(1 if wish.wait is None else wish.wait)  # a drain would leave nothing to upset
             victim = self.recent(number).id
             self.steps.append(Action(abort=victim) if what == "abort" else Action(pause=victim))
+        elif what == "restore" and self._saved:
+            index = (-1 - number) % len(self._saved)
+            self.steps.append(Action(restore_slot=f"slot {index}"))
+            self._restored = self._saved[index]
+        elif what in ("save", "restore"):
+            self.steps.append(Action(save_slot=f"slot {len(self._saved)}"))
+            self._saved.append(self.recent(0))
         else:
             self._wait(wish.wait)
             tiers: list[Tier] = [tier for tier in get_args(Tier) if tier in what]
@@ -228,7 +242,7 @@ class _Builder:
         stream, total = f"s{len(self.submits)}", self._tokens(wish.total, self.longest_prompt)
         if wish.relation == "new" or not self.submits:
             return ((stream, total),)
-        parent = self.recent(wish.parent)
+        parent, self._restored = self._restored or self.recent(wish.parent), None
         length = prompt_length(parent, self.submits)
         if wish.relation == "repeat":
             return parent.prompt
@@ -268,8 +282,10 @@ def cases(
     overrides = overrides or {}
     values = draw(_configs(family, features)) | overrides
     config = convert(values, FAMILIES[family])
-    builder = _Builder(config)
-    waves = st.lists(st.lists(_wishes(config, features), min_size=1, max_size=5), min_size=1, max_size=6)
+    builder = Builder(config, max(96, 12 * config.page_tokens))
+    waves = st.lists(
+        st.lists(wishes(config, features, _upsets(config, features)), min_size=1, max_size=5), min_size=1, max_size=6
+    )
     for wish in chain.from_iterable(draw(waves)):
         builder.add(wish)
 

@@ -45,7 +45,7 @@ class Bench:
         return self._verify(file, Selection())
 
     def close(self) -> None:
-        self._checker.target.close()
+        self._checker.targets[0].close()
 
     def _verify(self, file: CaseFile, selection: Selection) -> str | None:
         report = Report(self._checker.capabilities, self._known)

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hybridcheck.case import Mode
-from hybridcheck.case_files import CaseFile, bundled_cases, load_cases
+from hybridcheck.case_files import CaseFile, load_cases
 from hybridcheck.checker import Checker
 from hybridcheck.errors import UsageError
 from hybridcheck.findings import Finding
-from hybridcheck.golden import check_golden, orphans
-from hybridcheck.paths import possible_paths
+from hybridcheck.golden import orphans
 from hybridcheck.results import Report
 from hybridcheck_reference.config import ModelName
 
@@ -37,12 +36,13 @@ class Selection:
 
 def verify(checker: Checker, paths: list[Path], selection: Selection, report: Report) -> None:
     """With no paths, the bundled cases, less those that the target cannot run."""
-    folders = paths or [bundled_cases()]
+    folders = paths or [checker.own_cases()]
     files = load_cases(folders, selection.overrides)
     if not paths and not checker.capabilities.follows_policy:
         files = [file for file in files if not file.case.settings().recurrent]  # their hits are that policy's
-    for file in files:
-        verify_case(checker, file, selection, report, is_named=file.path in paths)
+    with report.until_stopped():
+        for file in files:
+            verify_case(checker, file, selection, report, is_named=file.path in paths)
     if not report.results and not report.doubts:
         report.doubts.append("none of the cases can run on this target")
     for path in orphans(folders) if checker.uses_goldens else ():
@@ -62,7 +62,7 @@ def verify_case(checker: Checker, file: CaseFile, selection: Selection, report: 
 def _run_case(file: CaseFile, checker: Checker, selection: Selection, report: Report) -> str | None:
     """Returns the reason if the case cannot run."""
     case = file.case
-    if lacking := checker.capabilities.lacks(case):
+    if lacking := checker.lacks(case):
         return f"needs {', '.join(lacking)}"
     models = [model for model in selection.models(checker) if model in case.models]
     modes = tuple(mode for mode in selection.modes(checker) if mode in case.modes)
@@ -70,13 +70,13 @@ def _run_case(file: CaseFile, checker: Checker, selection: Selection, report: Re
         return f"only for {', '.join(case.modes if models else case.models)}"
 
     report.num_schedules += 1
-    report.possible_paths.update(possible_paths(checker.capabilities, case.family, modes))
+    report.possible_paths.update(checker.possible_paths(case.family, modes))
     taken: Counter[str] = Counter()
     for model in models:
         for result in checker.check(case, model, modes):
             result.name, result.file = file.name, file.path
-            if checker.uses_goldens and not selection.overrides:  # a golden belongs to the config in the file
-                result.findings += check_golden(file, result)
+            if not selection.overrides:  # a golden belongs to the config in the file
+                result.findings += checker.golden_findings(file, result)
             report.results.append(result)
             report.count(result)
             report.doubts += [f"{file.name}: {doubt}" for doubt in result.doubts]

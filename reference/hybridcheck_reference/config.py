@@ -111,6 +111,12 @@ class FullConfig(LightLLMConfig, frozen=True, kw_only=True):
         return self.page_size
 
 
+class ServerConfig(FullConfig, frozen=True, kw_only=True):
+    """Whatever a live server runs. Its sizes are its own."""
+
+    device_tokens: Tokens = MAX_TOKENS
+
+
 class LinearFullConfig(LightLLMConfig, frozen=True, kw_only=True):
     """Linear-attention layers between full-attention ones, as LightLLM caches them."""
 
@@ -214,6 +220,7 @@ FAMILIES: dict[str, type[Config]] = {
     "deepseek_v4": DeepseekV4Config,
     "mla": MlaConfig,
     "full": FullConfig,
+    "server": ServerConfig,
 }
 
 

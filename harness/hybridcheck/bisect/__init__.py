@@ -56,7 +56,7 @@ def bisect(checker: Checker, failure: Result, known: list[Known], folder: Path, 
     best.name, best.shrunk_from_steps = failure.name, len(failure.case.steps)
     best.file = save_case(best.case, f"{finding.signature}, in {best.mode} mode", folder)
     show("scanning the state")
-    if origin := find_origin(checker.target, best):
+    if checker.targets and (origin := find_origin(checker.targets[0], best)):
         best.origin, best.diagnosis = origin, origin.describe()
     show("turning features off")
     best.experiments = list(experiments(checker, best, finding.signature, known))

@@ -1,13 +1,14 @@
 """The command line. Commands import what they need when they run, so that `--help` does not wait for torch."""
 
 import os
+import signal
 import sys
 import traceback
 from contextlib import closing
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NoReturn
 
 import typer
 from typer import Argument, Option
@@ -27,7 +28,7 @@ from hybridcheck.cli.options import (
     parse_settings,
     with_groups,
 )
-from hybridcheck.errors import UsageError
+from hybridcheck.errors import UsageError, redact
 
 app = typer.Typer(
     help="Check an LLM server's hybrid-attention cache: tokens, state, hits and slot accounting.",
@@ -115,6 +116,10 @@ def bisect(
 
     with open_job([target], options) as job:
         failure = bisect_report(job.checker, case, job.selection, job.report, failures)
+        if git and not job.checker.targets:
+            raise UsageError(
+                "--git cannot rebuild a live server; run `git bisect run hybridcheck verify ...` in your build"
+            )
         if git:
             # Each commit runs in another folder, so paths must not be relative.
             python = options.python and (
@@ -132,8 +137,36 @@ def bisect(
 
 
 @app.command()
-def golden(action: GoldenAction, paths: Paths = None) -> None:
-    """Record the reference's tokens as goldens, or show what recording would change."""
+@with_groups
+def golden(
+    *,
+    action: GoldenAction,
+    paths: Paths = None,
+    target: TargetName = "bundled",
+    options: RunOptions,
+    files: ReportOptions,
+) -> None:
+    """Record the reference's tokens or a server's as goldens, or show what recording would change."""
+    from hybridcheck.cli.running import finish, is_server, open_job
+    from hybridcheck.servers.golden import DEFAULT_PATH
+    from hybridcheck.servers.recording import Recorder
+    from hybridcheck.verify import verify
+
+    if not (options.launch or is_server(target)):
+        if (target, options, files) != ("bundled", RunOptions(), ReportOptions()):
+            raise UsageError(
+                "goldens come from the reference, which takes no options, or from --target URL or --launch"
+            )
+        _reference_goldens(action, paths)
+    options = options if action == "record" else replace(options, golden=options.golden or DEFAULT_PATH)
+    with open_job([target], options, records=action == "record") as job:
+        verify(job.checker, paths or [], job.selection, job.report)
+        if isinstance(job.checker, Recorder):
+            job.checker.write(job.report)
+    finish(job.output(), files)
+
+
+def _reference_goldens(action: GoldenAction, paths: list[Path] | None) -> NoReturn:
     from hybridcheck.case_files import bundled_cases
     from hybridcheck.recording import propose
     from hybridcheck.targets.bundled import Bundled
@@ -210,12 +243,13 @@ def main() -> None:
     # The models are tiny, so more threads only wait for each other.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", ".hybridcheck/hypothesis")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what was started here is stopped here too
     try:
         app()
     except UsageError as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(redact(f"error: {error}"), err=True)
         sys.exit(2)
     except Exception:
-        traceback.print_exc()
+        typer.echo(redact(traceback.format_exc()), err=True)
         typer.echo("error: hybridcheck itself failed, which says nothing about the target; please report it", err=True)
         sys.exit(2)

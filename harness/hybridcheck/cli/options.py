@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from hybridcheck.fuzz import Search
 
 DEFAULT_SCHEDULES = 300
-TARGETS = "bundled, fault:NAME, lightllm:PATH, sglang or module:factory"
+TARGETS = "bundled, fault:NAME, lightllm:PATH, sglang, module:factory, a URL or launch:COMMAND"
 STORES = "bundled, ucm, hicache:CLASS or module:factory"
 
 TargetName = Annotated[str, Option("--target", help=f"The cache under test: {TARGETS}.")]
@@ -26,6 +26,10 @@ Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help
 Seed = Annotated[int | None, Option(help="Default: a fresh one.")]
 Failures = Annotated[Path, Option(help="Shrunk cases go here.")]
 FAILURES = Path(".hybridcheck/failures")
+
+
+def _for_servers(text: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel="Live servers", **more)
 
 
 @dataclass(frozen=True)
@@ -47,13 +51,31 @@ class RunOptions:
     ] = "bundled"
     settings: Settings = None
     known: Annotated[Path | None, Option(help="A file of accepted findings, which then fail nothing.")] = None
+    launch: Annotated[
+        str | None, _for_servers("Start the server: a command with {port} and {dir}, or a deployment file.")
+    ] = None
+    api: Annotated[str | None, _for_servers("lightllm, sglang, vllm or llama-server. Default: ask the server.")] = None
+    golden: Annotated[
+        Path | None, _for_servers("The server's golden. Default: server-golden.json, if it is there.")
+    ] = None
+    timeout: Annotated[float, _for_servers("The seconds after which a request has hung.", min=0.001)] = 120
+    allow_flush: Annotated[
+        bool,
+        _for_servers("Let a server that was not started here be flushed, and its slots restored.", "--allow-flush"),
+    ] = False
+    near_ties_pass: Annotated[
+        bool, _for_servers("Let a token flip pass if it is within the noise.", "--near-ties-pass")
+    ] = False
+    text: Annotated[bool, _for_servers("Send text, so that a golden suits LightLLM's PD master too.", "--text")] = False
+    log: Annotated[list[Path] | None, _for_servers("LightLLM's logs, for its hits by tier. Repeatable.")] = None
 
     def words(self) -> list[str]:
         """As they would be typed, less the defaults, the model and the mode."""
         words = [word for setting in self.settings or () for word in ("--set", setting)]
+        words += [word for path in self.log or () for word in ("--log", str(path))]
         for field in fields(self):
             value = getattr(self, field.name)
-            if value != field.default and field.name not in ("settings", "model", "mode"):
+            if value != field.default and field.name not in ("settings", "log", "model", "mode"):
                 words += [f"--{field.name.replace('_', '-')}", *[str(value)] * (value is not True)]
         return words
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 from rich.console import Console
@@ -15,6 +15,7 @@ from hybridcheck.checker import Checker
 from hybridcheck.cli.options import ReportOptions, RunOptions, parse_settings
 from hybridcheck.comparison import Comparison
 from hybridcheck.documents import write_atomically
+from hybridcheck.errors import UsageError, redact
 from hybridcheck.known import load_known
 from hybridcheck.reports.ci import render_junit, render_summary
 from hybridcheck.reports.html import render_html
@@ -25,6 +26,8 @@ from hybridcheck.targets import EngineOptions, open_target
 from hybridcheck.verify import Selection
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
+FOR_SERVERS = ("api", "golden", "timeout", "allow_flush", "near_ties_pass", "text", "log")
+NOT_FOR_SERVERS = ("python", "device", "ops", "pd_processes", "store", "settings")
 
 
 @dataclass(frozen=True)
@@ -39,18 +42,67 @@ class Job:
 
 
 @contextmanager
-def open_job(names: list[str], options: RunOptions) -> Iterator[Job]:
-    """On one target, or on two that are compared."""
+def open_job(names: list[str], options: RunOptions, records: bool = False) -> Iterator[Job]:
+    """On one target, or on two that are compared. `records` is for a server's golden."""
+    command = ["compare", *names] if len(names) > 1 else ["verify", *["--target", names[0]] * (names != ["bundled"])]
+    if options.launch and names != ["bundled"]:
+        raise UsageError("--launch is the target, so name no other; to compare, write each side as launch:COMMAND")
+    names = [f"launch:{options.launch}"] if options.launch else names
     overrides = parse_settings(options.settings)
     known = load_known(options.known) if options.known else []
+    with ExitStack() as stack, progress() as show:
+        if any(map(is_server, names)):
+            checker = _open_servers(names, options, records, stack, show)
+        else:
+            checker = _open_targets(names, options, overrides, stack)
+        report = Report(checker.capabilities, known)
+        yield Job(checker, Selection(options.model, options.mode, overrides, show), report, command + options.words())
+        checker.conclude(report)
+
+
+def is_server(name: str) -> bool:
+    return name.startswith(("http://", "https://", "launch:"))
+
+
+def _open_targets(names: list[str], options: RunOptions, overrides: dict[str, Any], stack: ExitStack) -> Checker:
+    _refuse(options, FOR_SERVERS, "is for a live server; name one with --target URL or --launch")
     store_options = {key.removeprefix("store."): overrides.pop(key) for key in [*overrides] if key.startswith("store.")}
     engine = EngineOptions(options.device, options.ops, options.pd_processes, options.store, store_options)
-    with ExitStack() as stack, progress() as show:
-        first, *others = (stack.enter_context(closing(open_target(name, options.python, engine))) for name in names)
-        checker = Comparison(first, *others) if others else Checker(first)
-        command = ["compare", *names] if others else ["verify", *["--target", names[0]] * (names[0] != "bundled")]
-        selection = Selection(options.model, options.mode, overrides, show)
-        yield Job(checker, selection, Report(checker.capabilities, known), command + options.words())
+    first, *others = (stack.enter_context(closing(open_target(name, options.python, engine))) for name in names)
+    return Comparison(first, *others) if others else Checker(first)
+
+
+def _open_servers(
+    names: list[str], options: RunOptions, records: bool, stack: ExitStack, show: Callable[[str], None]
+) -> Checker:
+    from hybridcheck.servers.checker import ServerChecker, ServerComparison
+    from hybridcheck.servers.golden import DEFAULT_PATH
+    from hybridcheck.servers.recording import Recorder
+    from hybridcheck.servers.server import Server, ServerOptions
+
+    if not all(map(is_server, names)):
+        raise UsageError("a live server has its own model, so it can be compared only with another server")
+    _refuse(options, NOT_FOR_SERVERS, "does not reach a live server; give the server its own options")
+    how = ServerOptions(
+        options.api,
+        options.mode,
+        options.timeout,
+        options.allow_flush,
+        options.near_ties_pass,
+        options.text,
+        tuple(options.log or ()),
+    )
+    first, *others = (stack.enter_context(closing(Server(name, how, show))) for name in names)
+    if others:
+        return ServerComparison(first, *others)
+    path = options.golden or DEFAULT_PATH
+    return Recorder(first, path) if records else ServerChecker(first, path if options.golden or path.exists() else None)
+
+
+def _refuse(options: RunOptions, names: tuple[str, ...], reason: str) -> None:
+    for name in names:
+        if getattr(options, name) != getattr(RunOptions(), name):
+            raise UsageError(f"--{'set' if name == 'settings' else name.replace('_', '-')} {reason}")
 
 
 @contextmanager
@@ -61,7 +113,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 
 def finish(output: Output, files: ReportOptions) -> NoReturn:
-    typer.echo(output.text)
+    typer.echo(redact(output.text))
     renderers = {
         files.json_file: lambda output: output.json,
         files.junit_file: render_junit,
@@ -69,8 +121,8 @@ def finish(output: Output, files: ReportOptions) -> NoReturn:
     }
     for path, render in renderers.items():
         if path:
-            write_atomically(path, render(output))
+            write_atomically(path, redact(render(output)))
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with Path(summary).open("a", encoding="utf-8") as file:
-            file.write(render_summary(output))
+            file.write(redact(render_summary(output)))
     raise typer.Exit(EXIT_STATUS[output.verdict])

@@ -60,6 +60,7 @@ def _section(result: Result) -> dict[str, Any]:
 def _spans(answer: Answer, longest: int) -> list[tuple[str, int, float]]:
     """Where each part of the prompt came from, how many tokens it has, and its width in percent."""
     counts = {tier: getattr(answer.hits, tier) for tier in ("device", "host", "storage")}
+    counts = counts if answer.knows_tiers else {"cached": answer.hits.device}
     counts["computed"] = answer.prompt_tokens - sum(counts.values())
     return [(source, count, round(100 * count / longest, 2)) for source, count in counts.items() if count > 0]
 

@@ -38,6 +38,9 @@ def render_json(report: Report) -> str:
         "known_but_not_seen": report.silent_entries,
         "inconclusive": report.doubts,
         "skipped": report.skipped,
+        "notes": report.notes,
+        "outcomes": report.outcomes,
+        "matches": report.matches,
         "paths": report.path_counts,
         "stats": {
             "schedules": report.num_schedules,

@@ -28,6 +28,14 @@ def render_text(report: Report, replay: Sequence[str] = ("verify",)) -> str:
     for signature, item in report.excused.items():
         lines += [f"EXCUSED {signature}, in {item.count} runs: {item.reason}", f"    {item.finding.message}"]
     lines += [f"NOT SEEN {entry.signature} is listed as known, but did not fire." for entry in report.silent_entries]
+    lines += report.notes
+    if report.outcomes:
+        lines.append(
+            f"Against cold runs: {', '.join(f'{name} {count}' for name, count in report.outcomes.most_common())}."
+        )
+    if matches := report.matches:
+        counts = (f"{matches[f'identical {name}']} of {matches[name]} {name}" for name in ("requests", "token IDs"))
+        lines.append(f"Identical on both sides: {' and '.join(counts)}.")
     if report.target.untested:
         lines.append(f"Not tested: {report.target.untested}.")
     if report.skipped:
@@ -75,7 +83,8 @@ def _schedule(result: Result, marked: set[int]) -> Iterator[str]:
     if isinstance(config, DeepseekV4Config):
         span = f"window {config.sliding_window}, "
     sizes = f"page {config.page_tokens}, {span}chunk {config.chunk_tokens}"
-    yield f"  Schedule{shrunk} ({sizes}, {config.device_tokens} device tokens, {config.host_pages} host pages)"
+    sizes = f" ({sizes}, {config.device_tokens} device tokens, {config.host_pages} host pages)"
+    yield f"  Schedule{shrunk}{sizes * (result.run is not None)}"
     steps = [*map(format_step, case.steps), "(the final drain)"]
     last = min(max(marked), min(marked) + STEPS_SHOWN // 2)
     for number in range(max(1, last - STEPS_SHOWN + 1), last + 1):

@@ -81,7 +81,8 @@ class Bundled(Target):
         where = torch.cuda.get_device_name() if device == "cuda" else "CPU"
         description = f"bundled engine, {OPS_NAMES[self.ops]} on {where}" + ", PD in two processes" * pd_processes
         description += f", storage in {stores.description}" if stores else ""
-        self.capabilities = Capabilities(description, tuple(FAMILIES), ("witness", "real"), ("normal", "pd"), FEATURES)
+        families = tuple(family for family in FAMILIES if family != "server")
+        self.capabilities = Capabilities(description, families, ("witness", "real"), ("normal", "pd"), FEATURES)
         self._pair: ProcessPair | None = None
 
     @contextmanager

@@ -1,0 +1,30 @@
+# LightLLM as a master, a prefill node and a decode node, on two GPUs. Set MODEL to the model's folder.
+format: 1
+api: lightllm
+entry: master
+ready: /readiness
+processes:
+  - name: master
+    ready: /liveness
+    command: >
+      python -m lightllm.server.api_server --model_dir {env.MODEL} --host 127.0.0.1 --port {port}
+      --run_mode pd_master --pd_master_mode 1p1d --max_req_total_len 4096 --max_total_token_num 8192
+  - name: prefill
+    ready: /liveness
+    env: {CUDA_VISIBLE_DEVICES: "0"}
+    command: >
+      python -m lightllm.server.api_server --run_mode prefill
+      --model_dir {env.MODEL} --host 127.0.0.1 --port {port} --nccl_port {nccl_port} --tp 1 --disable_vision
+      --linear_att_hash_page_size 256 --linear_att_page_block_num 4 --linear_att_cache_size 16
+      --chunked_prefill_size 512 --max_total_token_num 8192 --max_req_total_len 4096 --batch_max_tokens 1024
+      --pd_master_ip 127.0.0.1 --pd_master_port {master.port} --pd_trans_mode nccl --pd_kv_page_size 4096
+      --enable_cpu_cache --cpu_cache_storage_size 8
+  - name: decode
+    ready: /liveness
+    env: {CUDA_VISIBLE_DEVICES: "1"}
+    command: >
+      python -m lightllm.server.api_server --run_mode decode
+      --model_dir {env.MODEL} --host 127.0.0.1 --port {port} --nccl_port {nccl_port} --tp 1 --disable_vision
+      --linear_att_hash_page_size 256 --linear_att_page_block_num 4 --linear_att_cache_size 16
+      --chunked_prefill_size 512 --max_total_token_num 8192 --max_req_total_len 4096 --batch_max_tokens 1024
+      --pd_master_ip 127.0.0.1 --pd_master_port {master.port} --pd_trans_mode nccl --pd_kv_page_size 4096

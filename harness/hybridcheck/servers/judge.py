@@ -1,0 +1,172 @@
+"""Holds each request of a run to a cold run of its prompt, and its hit to what can be expected."""
+
+from collections import Counter
+from itertools import takewhile
+from operator import eq
+
+from hybridcheck.case import Case, Expect
+from hybridcheck.findings import Finding
+from hybridcheck.results import Answer, Result
+from hybridcheck.servers.noise import MOST_NOISE, Noise, measure
+from hybridcheck.servers.player import Exchange, Player
+from hybridcheck.servers.replies import Ask, Prompt, Reply, ServerError
+from hybridcheck.servers.verdicts import OUTCOMES, agreement, disagreement, mishap
+from hybridcheck_reference.events import Hits
+
+
+class Judge:
+    """Cold runs come after the schedule, because on some servers they leave their prompt in the cache."""
+
+    def __init__(self, player: Player, case: Case, noise: Noise) -> None:
+        self.player, self.server, self.noise = player, player.server, noise
+        self.result = Result(case, "real", self.server.facts.mode, [], [], [], Counter())
+        self._colds: dict[Prompt, Reply] = {}
+
+    async def judge(self) -> Result:
+        result, exchanges = self.result, self.player.exchanges
+        for step, error in self.player.mishaps:
+            self._note(f"step {step}", step, error)
+        for name, exchange in exchanges.items():
+            reply = exchange.reply
+            hits = reply.tiers or Hits(reply.cached)
+            result.answers.append(
+                Answer(name, reply.tokens, hits, len(exchange.ask.prompt), bool(reply.tiers or not reply.cached))
+            )
+            if outcome := await self._outcome(name, exchange):
+                result.outcomes[outcome] += 1
+            self._count_paths(exchange)
+            if reply.is_complete and not exchange.ask.will_be_cut:
+                self._check_hit(name, exchange, result.case.submits()[name].expect)
+        result.findings = [*{finding.signature: finding for finding in reversed(result.findings)}.values()][::-1]
+        return result
+
+    async def _outcome(self, name: str, exchange: Exchange) -> str | None:
+        reply = exchange.reply
+        if reply.error:
+            return await self._failed(name, exchange, reply.error)
+        if not reply.tokens or self.server.is_broken:
+            return None
+        if self.noise.level > MOST_NOISE:
+            return "cold runs unstable"
+        if (cold := await self._reference(exchange)).error:
+            return self._note(f"the cold run of request {name}", exchange.step, cold.error)
+        outcome: str = agreement(cold, reply, self.noise.tolerance)
+        if outcome == "diverged":
+            return await self._second_look(name, exchange, cold)
+        if outcome == "near-tie" and not self.server.options.passes_near_ties:
+            finding = disagreement(name, exchange.step, "its cold run", cold, reply, self.noise.tolerance, "")
+            self.result.doubts.append(
+                f"{finding.message}, which is no fault of the cache; --near-ties-pass lets that pass"
+            )
+        if outcome == "near-tie":
+            return outcome
+        if reply.cached and cold.cached:
+            return "no cold run to compare"
+        self.result.paths["hit against a cold run"] += reply.cached > 0
+        is_missed = (
+            not reply.cached
+            and reply.is_complete
+            and self._shared(name, is_sure=True) > 2 * (self.server.facts.page_tokens or 1)
+        )
+        return "path not exercised" if is_missed else outcome
+
+    async def _second_look(self, name: str, exchange: Exchange, cold: Reply) -> str:
+        """Before the cache is blamed, the cold run must repeat, and this very prompt must not be a noisy one."""
+        reply, tolerance = exchange.reply, self.noise.tolerance
+        again = await self._cold(exchange) if self.server.facts.has_cold_runs else cold
+        if not again.error and agreement(cold, again, tolerance) == "diverged":
+            self.result.findings.append(
+                disagreement(name, exchange.step, "another cold run", again, cold, tolerance, "cold-runs-unstable")
+            )
+            return "cold runs unstable"
+        if self.server.facts.has_cold_runs and len(exchange.ask.prompt) + 32 < self.server.facts.context_tokens:
+            try:
+                own = await measure(self.server, [exchange.ask.prompt])
+            except ServerError as error:
+                return self._note(f"a cold run of request {name}", exchange.step, error)
+            if own.level < MOST_NOISE and agreement(cold, reply, own.tolerance) in ("identical", "within noise"):
+                return "within noise"
+        cause = "no-hit" if not reply.cached else "slot-restore" if exchange.follows_restore else "hit"
+        self.result.findings.append(
+            disagreement(name, exchange.step, "its cold run", cold, reply, tolerance, f"diverged.{cause}")
+        )
+        return "diverged"
+
+    async def _failed(self, name: str, exchange: Exchange, error: ServerError) -> str:
+        if error.status and error.trouble == "http-error":
+            cold = await self._cold(exchange)
+            if cold.error and cold.error.status == error.status and self.server.facts.has_cold_runs:
+                self.result.doubts.append(f"request {name} fails even when it is cold: {error}")
+                return "refused"
+        return self._note(f"request {name}", exchange.step, error)
+
+    def _note(self, subject: str, step: int, error: ServerError) -> str:
+        if error.trouble == "refused":
+            self.result.doubts.append(f"{subject} was refused: {error}")
+        else:
+            self.result.findings.append(mishap(subject, step, error))
+        return OUTCOMES.get(error.trouble, "failed")
+
+    async def _reference(self, exchange: Exchange) -> Reply:
+        """Where no run can be made cold, another request with this prompt that had no hit will do."""
+        prompt, count = exchange.ask.prompt, exchange.ask.num_tokens
+        if not self.server.facts.has_cold_runs:
+            for other in self.player.exchanges.values():
+                is_cold = other.reply.is_complete and not other.reply.cached and not other.ask.will_be_cut
+                if other is not exchange and other.ask.prompt == prompt and is_cold:
+                    return other.reply
+        if prompt not in self._colds or len(self._colds[prompt].tokens) < count:
+            self._colds[prompt] = await self._cold(exchange)
+        return self._colds[prompt]
+
+    async def _cold(self, exchange: Exchange) -> Reply:
+        return await self.server.ask(Ask(exchange.ask.prompt, exchange.ask.num_tokens, is_cold=True))
+
+    def _shared(self, name: str, is_sure: bool) -> int:
+        """The longest prefix in common with what another request computed: surely before it, or possibly."""
+        own, longest = self.player.exchanges[name], 0
+        for other in self.player.exchanges.values():
+            is_before = other.step < own.step and other.reply.is_complete and not own.is_concurrent
+            if other is not own and other.namespace == own.namespace and (is_before or not is_sure):
+                output = other.reply.texts if self.server.alphabet.words else other.reply.tokens
+                common = sum(takewhile(bool, map(eq, own.ask.prompt, (*other.ask.prompt, *output))))
+                longest = max(longest, common + other.ask.num_tokens * (other.was_cut and not is_sure))
+        return longest
+
+    def _check_hit(self, name: str, exchange: Exchange, expect: Expect | None) -> None:
+        reply, step = exchange.reply, exchange.step
+        if reply.cached > (limit := self._shared(name, is_sure=False)):
+            if self.server.is_isolated:
+                message = f"request {name} has a hit of {reply.cached} tokens, but only {limit} were ever computed"
+                self.result.findings.append(Finding("hit", "hit.undue", message, step))
+            elif expect:
+                self.result.doubts.append(
+                    f"the server already had request {name}'s prompt; restart it, or use --launch"
+                )
+            self.result.met_old_prompts = True
+        if not expect or self.result.met_old_prompts:
+            return
+        wanted = {tier: count for tier in ("device", "host", "storage") if (count := getattr(expect, tier)) is not None}
+        if reply.tiers or not reply.cached:
+            unmet = [(tier, count, getattr(reply.tiers or Hits(), tier)) for tier, count in wanted.items()]
+        elif len(wanted) == 3 or reply.cached <= sum(wanted.values()):
+            unmet = [("all tiers", sum(wanted.values()), reply.cached)]
+        else:
+            self.result.doubts.append(
+                f"request {name} expects hits by tier, and the server gives only a total; for LightLLM, pass --log"
+            )
+            return
+        for tier, count, reused in unmet:
+            if count != reused:
+                message = f"request {name} reused {reused} tokens from {tier}, and the case expects {count}"
+                self.result.findings.append(Finding("hit", f"hit.expect.{tier.split()[0]}", message, step))
+
+    def _count_paths(self, exchange: Exchange) -> None:
+        reply, paths = exchange.reply, self.result.paths
+        paths["cold"] += reply.is_complete and not reply.cached
+        paths["cache hit"] += reply.cached > 0
+        paths["slot restore"] += reply.cached > 0 and exchange.follows_restore
+        paths["concurrency"] += exchange.is_concurrent
+        paths["abort"] += exchange.was_cut
+        for path, tier in (("device hit", "device"), ("host restore", "host"), ("disk restore", "storage")):
+            paths[path] += getattr(reply.tiers, tier, 0) > 0

@@ -1,0 +1,60 @@
+"""From two continuations of one prompt to what their difference means."""
+
+from typing import Literal
+
+from hybridcheck.checks.tokens import side_by_side
+from hybridcheck.findings import Finding, Kind
+from hybridcheck.servers.replies import Reply, ServerError, difference
+
+Agreement = Literal["identical", "within noise", "near-tie", "diverged"]
+OUTCOMES = {"server-died": "server died", "hung": "request hung", "refused": "refused"}
+
+
+def agreement(due: Reply, reply: Reply, tolerance: float) -> Agreement:
+    found = difference(due, reply)
+    if found.distance > tolerance or found.lead > 2 * tolerance:
+        return "diverged"
+    return "near-tie" if found.flip is not None else "within noise" if found.distance else "identical"
+
+
+def disagreement(
+    request: str, step: int, source: str, due: Reply, reply: Reply, tolerance: float, signature: str
+) -> Finding:
+    """The first different token does not locate a fault, so the first step beyond the tolerance is named too."""
+    found = difference(due, reply)
+    beyond = next((index for index, distance in enumerate(found.distances) if distance > tolerance), None)
+    details: tuple[str, ...] = ()
+    if found.flip is None:
+        message = f"request {request} has the tokens of {source}, and other logprobs"
+    else:
+        is_tie = agreement(due, reply, tolerance) == "near-tie"
+        verb = "flips at a near-tie" if is_tie else "diverges"
+        message = f"request {request} {verb} from {source} at output token {found.flip}"
+        details = side_by_side(
+            source.removeprefix("its ").removeprefix("the ").removeprefix("another "),
+            due.tokens,
+            reply.tokens,
+            found.flip,
+        )
+        details += (f"The first of these leads by {found.lead:.2g}.",) * (found.lead < float("inf"))
+    if beyond is not None:
+        details += (
+            f"Logprobs first pass the tolerance of {tolerance:.2g} at output token {beyond}, "
+            f"and move by up to {found.distance:.2g}.",
+        )
+    tiers = (
+        f" (device {reply.tiers.device}, host {reply.tiers.host}, storage {reply.tiers.storage})" if reply.tiers else ""
+    )
+    return Finding(
+        "state" if found.flip is None else "token",
+        signature,
+        message,
+        step,
+        (*details, f"The server reports a hit of {reply.cached} tokens{tiers}."),
+    )
+
+
+def mishap(subject: str, step: int, error: ServerError) -> Finding:
+    kind: Kind = "hang" if error.trouble == "hung" else "crash"
+    name = f"http-{error.status}" if error.status else error.trouble
+    return Finding(kind, f"{kind}.{name}", f"{subject}: {error}", step, error.details)
