@@ -6,21 +6,30 @@ SGLANG := .venv-sglang
 UCM := .venv-ucm
 # UCM's wheels are for Python 3.12 only. The variable chooses it where pyenv is in use.
 PYTHON312 ?= PYENV_VERSION=3.12 python3.12
+# The one on the PATH, or else conda-forge's build, which micromamba installs.
+LLAMA := .venv-llama/bin/llama-server
+LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(CURDIR)/$(LLAMA))
 
-.PHONY: verify test test-sglang test-ucm lint format
+.PHONY: verify test test-sglang test-ucm test-llama faults lint format
 
 verify: $(READY)
 	$(BIN)/hybridcheck verify
 	$(BIN)/hybridcheck fuzz --seed 0 --schedules 100
 
 test: $(READY)
-	$(BIN)/pytest -n auto -m "not sglang and not ucm"
+	$(BIN)/pytest -n auto -m "not (sglang or ucm or llama)"
 
 test-sglang: $(READY) $(SGLANG)/ready
 	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m sglang
 
 test-ucm: $(READY) $(UCM)/ready
 	UCM_PYTHON=$(CURDIR)/$(UCM)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m ucm
+
+test-llama: $(READY) $(LLAMA_SERVER)
+	LLAMA_SERVER=$(LLAMA_SERVER) $(BIN)/pytest -n auto -m llama
+
+faults: $(READY)
+	$(BIN)/hybridcheck faults --seed 1 --schedules 300 --no-baselines
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -48,3 +57,6 @@ $(UCM)/ready: tests/ucm/requirements.txt
 	$(PYTHON312) -m venv $(UCM)
 	$(UCM)/bin/pip install --quiet --requirement tests/ucm/requirements.txt
 	touch $@
+
+$(CURDIR)/$(LLAMA):
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-llama --channel conda-forge 'llama.cpp=9222=cpu*'

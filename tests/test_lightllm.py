@@ -174,3 +174,10 @@ def test_a_folder_that_is_no_checkout_exits_2(cli):
     status, output = cli("verify", "--target", "lightllm:.")
     assert status == 2
     assert "use a commit from June 2026 on" in output
+
+
+@pytest.mark.skipif(not REPO, reason="set LIGHTLLM_REPO to a clone of LightLLM")
+def test_bisect_names_the_commit_that_fixed_the_leaked_checkpoints(cli):
+    case = ROOT / "findings/lightllm/leaked_checkpoints.yaml"
+    status, output = cli("bisect", case, "--target", f"lightllm:{REPO}", "--git", f"3a15cb096..{CURRENT}")
+    assert (status, "Fixed by b0231dea8" in output) == (1, True), output

@@ -1,10 +1,13 @@
-"""SGLang's storage backends under `hybridcheck store`."""
+"""SGLang's storage backends under `hybridcheck store`, and its HTTP contract."""
 
 import json
 import os
+import subprocess
 
 import pytest
 
+from hybridcheck.servers.apis.sglang import SGLang
+from hybridcheck.servers.replies import Ask
 from support import ROOT
 
 PYTHON = os.environ.get("SGLANG_PYTHON")
@@ -27,3 +30,14 @@ def test_it_serves_as_the_engines_storage_tier(cli):
         "verify", ROOT / "cases/mla/hicache.yaml", "--store", "hicache:HiCacheFile", "--python", PYTHON
     )
     assert status == 0, output
+
+
+def test_the_server_adapters_request_meets_sglangs_own_contract():
+    check = "import json, sys; from sglang.api.v1.api_types import GenerateRequest as R; "
+    check += "R.from_json_value(json.load(sys.stdin))"
+    body = SGLang.body(Ask((1, 2, 3), 4, "salt"))
+    runs = [
+        subprocess.run([PYTHON, "-c", check], input=json.dumps(each), text=True)
+        for each in (body, body | {"top_logprobs_num": "x"})
+    ]
+    assert [run.returncode for run in runs] == [0, 1]

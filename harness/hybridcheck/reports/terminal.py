@@ -87,6 +87,7 @@ def _schedule(result: Result, marked: set[int]) -> Iterator[str]:
     yield f"  Schedule{shrunk}{sizes * (result.run is not None)}"
     steps = [*map(format_step, case.steps), "(the final drain)"]
     last = min(max(marked), min(marked) + STEPS_SHOWN // 2)
+    last = max(last, len(case.steps)) if len(case.steps) < STEPS_SHOWN else last
     for number in range(max(1, last - STEPS_SHOWN + 1), last + 1):
         yield f"  {'>' if number in marked else ' '} {number:3}  {steps[number - 1]}"
 

@@ -32,13 +32,13 @@ class Launch:
         self.logs = {process.name: LOGS / folder.name / f"{process.name}.log" for process in deployment.processes}
         self.start_seconds = 0.0
         self._running: dict[str, subprocess.Popen[bytes]] = {}
-        self._scratch: str | None = None
+        self.scratch: str | None = None
 
     async def start(self) -> str:
         """Returns the URL that takes requests. Ports are new each time, since an old one may linger."""
         self.stop()
         started = time.monotonic()
-        self._scratch = tempfile.mkdtemp(prefix="hybridcheck-")
+        self.scratch = tempfile.mkdtemp(prefix="hybridcheck-")
         self._ports: dict[str, int] = defaultdict(self._free_port)
         for process in self.deployment.processes:
             self._spawn(process)
@@ -62,8 +62,8 @@ class Launch:
                 _signal(process, signal.SIGKILL)
                 process.wait()
             self._running.clear()
-            if self._scratch:
-                shutil.rmtree(self._scratch, ignore_errors=True)
+            if self.scratch:
+                shutil.rmtree(self.scratch, ignore_errors=True)
 
     def death(self) -> tuple[str, tuple[str, ...]] | None:
         """How a process has ended, if one has, and the end of its log."""
@@ -94,7 +94,7 @@ class Launch:
     def _value(self, own: str, name: str) -> str:
         if name.startswith("env."):
             return os.environ[name.removeprefix("env.")]
-        return f"{self._scratch}" if name == "dir" else str(self._ports[name if "." in name else f"{own}.{name}"])
+        return f"{self.scratch}" if name == "dir" else str(self._ports[name if "." in name else f"{own}.{name}"])
 
     async def _await(self, name: str, path: str, started: float) -> None:
         http = Http(self._url(name), PROBE_SECONDS)

@@ -41,7 +41,7 @@ class Server:
 
     def __init__(self, name: str, options: ServerOptions, show: Callable[[str], None]) -> None:
         self.options, self.show = options, show
-        self._api_type = apis.named(options.api) if options.api else None
+        self.api_type = apis.named(options.api) if options.api else None
         for path in options.logs:
             if not path.is_file():
                 raise UsageError(f"--log {path} is not a file; name the log that the server is writing")
@@ -149,10 +149,10 @@ class Server:
         if self._http:
             await self._http.close()
         self._http = Http(await self.launch.start() if self.launch else self._name, self.options.timeout_seconds)
-        if not self._api_type:
+        if not self.api_type:
             stated = self.launch and self.launch.deployment.api
-            self._api_type = apis.named(stated) if stated else await self._guarded(apis.detect(self._http))
-        self.api = self._api_type(self._http, [*self.launch.logs.values()] if self.launch else self.options.logs)
+            self.api_type = apis.named(stated) if stated else await self._guarded(apis.detect(self._http))
+        self.api = self.api_type(self._http, [*self.launch.logs.values()] if self.launch else self.options.logs)
         self._told = await self._guarded(self.api.facts())
         self.is_clean = self.launch is not None
 

@@ -1,0 +1,338 @@
+"""The LightLLM, SGLang and vLLM adapters, over real HTTP against test doubles. No live server runs here."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import doubles
+import pytest
+import torch
+import yaml
+
+from hybridcheck.servers.deployment import load_deployment
+from hybridcheck.servers.http import Http
+from hybridcheck.servers.replies import Reply
+from hybridcheck.servers.verdicts import agreement
+from hybridcheck_engine.kinds.linear_state import LinearState
+from hybridcheck_engine.kinds.recurrent import Recurrent
+from hybridcheck_engine.pd.workers import DecodeWorker
+from support import ROOT, submit, wrap
+
+WITH_COLD_RUNS = [doubles.LightLLMWithoutHost, doubles.SGLang, doubles.Vllm]
+REPEAT = [submit("a", 300), "drain", submit("b", 300)]
+SCRIPT = f"{shlex.quote(sys.executable)} {shlex.quote(doubles.__file__)}"
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as stack:
+        yield lambda double: stack.enter_context(doubles.serving(double()))
+
+
+@pytest.fixture
+def run(cli, tmp_path):
+    def run(*arguments, steps=REPEAT):
+        (tmp_path / "case.yaml").write_text(yaml.safe_dump({"format": 1, "family": "server", "steps": steps}))
+        report = tmp_path / "report.json"
+        report.unlink(missing_ok=True)
+        status, output = cli(*arguments, "--json", report)
+        document = json.loads(report.read_text()) if report.exists() else {"findings": []}
+        return status, output, document | {"signatures": [finding["signature"] for finding in document["findings"]]}
+
+    return run
+
+
+def blur_restored_state(monkeypatch):
+    def restore(original, live, sequence, *arguments):
+        original(live, sequence, *arguments)
+        live.read(sequence)[1].view(torch.float32).mul_(0.99)
+
+    wrap(monkeypatch, LinearState, "restore", restore)
+
+
+@pytest.mark.parametrize(
+    "double", [*WITH_COLD_RUNS, doubles.IncrementalSGLang, doubles.LightLLM, doubles.LightLLMMaster]
+)
+def test_a_first_run_needs_only_a_url_and_flushes_nothing(serve, run, double):
+    server = serve(double)
+    status, output, report = run("verify", "--target", server.url)
+    assert status == 0, output
+    assert report["paths"]["hit against a cold run"] > 0
+    assert not [path for path in server.paths if "flush" in path or "reset" in path]
+
+
+@pytest.mark.parametrize("double", WITH_COLD_RUNS)
+def test_a_search_raises_no_false_alarm(serve, run, double):
+    status, output, _ = run("fuzz", "--target", serve(double).url, "--seed", 1, "--schedules", 20, "--allow-flush")
+    assert status == 0, output
+
+
+@pytest.mark.parametrize("double", [*WITH_COLD_RUNS, doubles.LightLLM])
+def test_a_slightly_wrong_state_is_caught_under_equal_tokens(serve, run, monkeypatch, double):
+    blur_restored_state(monkeypatch)
+    status, output, report = run("verify", "case.yaml", "--target", serve(double).url)
+    assert (status, report["signatures"], report["findings"][0]["kind"]) == (1, ["diverged.hit"], "state"), output
+
+
+def test_a_search_shrinks_a_fault_on_a_server_that_it_may_not_flush_and_bisect_says_what_it_needs(
+    serve, run, monkeypatch
+):
+    wrap(monkeypatch, Recurrent, "resume", lambda resume, kind, sequence, node: resume(kind, sequence, None))
+    url = serve(doubles.LightLLMWithoutHost).url
+    _, output, report = run("fuzz", "--target", url, "--seed", 1, "--schedules", 15)
+    [path] = {finding["case_file"] for finding in report["findings"] if finding["signature"] == "diverged.hit"}
+    assert Path(path).read_text().count("submit") == 2, output
+    assert re.search("Passes without: reuse", run("bisect", path, "--target", url)[1])
+
+
+@pytest.mark.parametrize(
+    ("double", "options"),
+    [(doubles.SGLang, []), (doubles.LightLLM, ["--log", "log"]), (doubles.LightLLMMaster, ["--log", "log"])],
+)
+def test_hits_are_read_by_tier_after_filler_has_pushed_a_prompt_to_the_host(serve, run, tmp_path, double, options):
+    server = serve(double)
+    steps = [*REPEAT[:2], submit("b", 300, expect={"device": 288}), {"evict": "device"}]
+    steps.append(submit("c", 300, expect={"device": 0, "host": 288}))
+    with (tmp_path / "log").open("w") as server.log:
+        status, output, report = run("verify", "case.yaml", "--target", server.url, *options, steps=steps)
+    assert (status, report["runs"][0]["requests"][2]["hits"]["host"]) == (0, 288), output
+
+
+def test_a_tier_is_flushed_only_when_that_is_allowed(serve, run):
+    server, steps = serve(doubles.Vllm), [*REPEAT, {"evict": "host"}, submit("c", 300, expect={"device": 0, "host": 0})]
+    status, output, _ = run("verify", "case.yaml", "--target", server.url, steps=steps)
+    assert (status, "needs --allow-flush" in output) == (3, True)
+    assert run("verify", "case.yaml", "--target", server.url, "--allow-flush", steps=steps)[0] == 0
+
+
+def test_a_server_that_reports_no_hit_is_not_a_pass(serve, run):
+    server = serve(doubles.Vllm)
+    server.gives_details = False
+    status, output, report = run("verify", "case.yaml", "--target", server.url)
+    assert (status, "--enable-prompt-tokens-details" in output, report["outcomes"]["path not exercised"]) == (
+        3,
+        True,
+        1,
+    )
+
+
+@pytest.mark.parametrize("double", WITH_COLD_RUNS)
+@pytest.mark.parametrize(
+    ("mishap", "status", "signatures"),
+    [
+        ("500", 1, ["crash.http-500"]),
+        ("400", 3, []),
+        ("429", 3, []),
+        ("cut", 1, ["crash.stream-cut"]),
+        ("stall", 1, ["hang.hung"]),
+    ],
+)
+def test_errors_cut_streams_and_stalls_are_kept_apart(serve, run, monkeypatch, double, mishap, status, signatures):
+    server, clients = serve(double), []
+    wrap(
+        monkeypatch,
+        Http,
+        "__init__",
+        lambda original, http, *arguments: clients.append(http) or original(http, *arguments),
+    )
+
+    def plant(job):
+        if len(job.prompt) == 301 and mishap == "stall":  # only the request that will stall gets a short deadline
+            clients[0].timeout_seconds = 0.5
+        return mishap if len(job.prompt) == 300 else None
+
+    server.mishap = lambda job: plant(job) if len(job.prompt) == 301 or job.hits.device else None
+    steps = [submit("a", 301), "drain", submit("b", 300)]
+    found = run("verify", "case.yaml", "--target", server.url, steps=steps)
+    assert (found[0], found[2]["signatures"]) == (status, signatures), found[1]
+
+
+def test_a_server_that_dies_is_a_finding_and_ends_the_search(serve, run):
+    server = serve(doubles.SGLang)
+
+    def die(job):
+        if job.hits.device:
+            server.server.shutdown(), server.server.server_close()
+            return "cut"
+        return None
+
+    server.mishap = die
+    status, output, report = run("fuzz", "--target", server.url, "--seed", 1)
+    assert (status, report["signatures"], "the rest did not run" in output) == (1, ["crash.server-died"], True)
+
+
+def test_cold_runs_that_do_not_repeat_are_not_blamed_on_the_cache(serve, run, monkeypatch):
+    def initialise(original, live, sequence):
+        original(live, sequence)
+        live.read(sequence)[1].fill_((0x3F000000 + 0x100000 * (int(sequence.id) % 7)) * (sequence.num_tokens == 1))
+
+    wrap(monkeypatch, LinearState, "initialise", initialise)
+    _, _, report = run("verify", "case.yaml", "--target", serve(doubles.Vllm).url, steps=[submit("a", 1)])
+    assert report["signatures"] == ["cold-runs-unstable"]
+
+
+def test_a_flip_is_a_near_tie_only_within_the_noise():
+    def reply(token, first, second):
+        return Reply([7, token], [{7: -0.1}, {1: first, 2: second}])
+
+    assert agreement(reply(1, -1.00, -1.01), reply(2, -1.01, -1.00), 0.02) == "near-tie"
+    assert agreement(reply(1, -1.00, -1.01), reply(2, -1.01, -1.00), 0.001) == "diverged"
+    assert agreement(reply(1, -1.0, -2.0), reply(2, -1.0, -2.0), 0.02) == "diverged"
+    assert agreement(reply(1, -1.0, -2.0), reply(1, -1.0, float("nan")), 0.02) == "diverged"
+    assert [agreement(reply(1, -1, -2), reply(1, -1, second), 0.02) for second in (-2, -2.01)] == [
+        "identical",
+        "within noise",
+    ]
+
+
+def test_a_near_tie_keeps_the_gate_shut_unless_it_is_let_pass(serve, run):
+    server = serve(doubles.Vllm)
+    finish = server.finish
+
+    def tie(job):
+        step = finish(job).logprobs[-1]
+        first, second = (token for token, _ in doubles.top(step, 2))
+        step[second] = step[first] - 1e-6
+        job.tokens[-1] = second if job.hits.device else first
+        return job
+
+    server.finish = tie
+    status, output, _ = run("verify", "case.yaml", "--target", server.url)
+    assert (status, "flips at a near-tie" in output) == (3, True)
+    assert run("verify", "case.yaml", "--target", server.url, "--near-ties-pass")[0] == 0
+
+
+def test_a_golden_from_main_passes_on_pd_and_fails_on_a_broken_branch(serve, run, monkeypatch, tmp_path):
+    assert run("golden", "record", "case.yaml", "--target", serve(doubles.LightLLM).url, "--text")[0] == 0
+    golden = json.loads((tmp_path / "server-golden.json").read_text())
+    assert (golden["server"]["model"], golden["server"]["options"]["chunked_prefill_size"]) == ("tiny", "256")
+    status, output, _ = run("verify", "case.yaml", "--target", serve(doubles.LightLLMMaster).url)
+    assert (status, "2 of 2 requests and 8 of 8 token IDs" in output, "mode normal -> pd" in output) == (
+        0,
+        True,
+        True,
+    ), output
+
+    wrap(monkeypatch, Recurrent, "can_publish", lambda *arguments: False)
+    assert (
+        "differs.lost-hit"
+        in run("golden", "diff", "case.yaml", "--target", serve(doubles.LightLLMWithoutHost).url)[2]["signatures"]
+    )
+
+
+def test_a_run_with_a_finding_is_not_recorded(serve, run, monkeypatch, tmp_path):
+    blur_restored_state(monkeypatch)
+    assert run("golden", "record", "case.yaml", "--target", serve(doubles.SGLang).url)[0] == 1
+    assert not (tmp_path / "server-golden.json").exists()
+
+
+def test_compare_sends_both_sides_the_same_text_and_sees_a_bad_handoff(serve, run, monkeypatch):
+    steps = [*REPEAT, "drain", {"submit": {"id": "c", "prompt": [["A", 300], {"output": "a"}], "max_new_tokens": 4}}]
+    sides = [serve(double).url for double in (doubles.LightLLM, doubles.LightLLMMaster)]
+    status, output, _ = run("compare", *sides, "case.yaml", steps=steps)
+    assert (status, "3 of 3 requests and 12 of 12 token IDs" in output) == (0, True), output
+
+    wrap(
+        monkeypatch,
+        DecodeWorker,
+        "write_page",
+        lambda write, worker, page, words: write(worker, page, words * (page.kind == "kv")),
+    )
+    assert "differs.diverged" in run("compare", *sides, "case.yaml")[2]["signatures"]
+
+
+def test_the_api_key_comes_from_the_environment_and_shows_nowhere(serve, run, monkeypatch, tmp_path):
+    server, key = serve(doubles.SGLang), "sk-0123456789abcdef"
+    server.key = key
+    status, output, _ = run("verify", "case.yaml", "--target", server.url)
+    assert (status, "HYBRIDCHECK_API_KEY" in output) == (2, True)
+    monkeypatch.setenv("HYBRIDCHECK_API_KEY", key)
+    assert run("golden", "record", "case.yaml", "--target", server.url)[0] == 0
+    server.mishap = lambda job: "500" if job.hits.device else None
+    status, output, _ = run("verify", "case.yaml", "--target", server.url, "--html", "r.html", "--junit", "r.xml")
+    assert (status, "Bearer ***" in output) == (1, True)
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and key in path.read_text(errors="replace")] == []
+
+
+def pids_in_logs(tmp_path):
+    return [
+        int(pid)
+        for log in tmp_path.glob(".hybridcheck/logs/*/*.log")
+        for pid in re.findall(r"pid (\d+)", log.read_text())
+    ]
+
+
+def assert_gone(pids):
+    assert pids
+    assert [pid for pid in pids if Path(f"/proc/{pid}").exists()] == []
+
+
+def test_a_launched_server_is_restarted_after_a_crash_and_stopped_at_the_end(run, tmp_path):
+    steps = [submit("a", 77), "drain", submit("b", 77)]
+    status, output, report = run(
+        "verify", "case.yaml", "case.yaml", "--launch", f"{SCRIPT} SGLang {{port}}", steps=steps
+    )
+    assert (status, report["signatures"], "status 7" in output) == (1, ["crash.server-died"] * 2, True), output
+    assert len(pids_in_logs(tmp_path)) == 2
+    assert_gone(pids_in_logs(tmp_path))
+
+
+def test_a_deployment_starts_in_order_and_is_stopped_when_a_later_process_fails(run, tmp_path):
+    check_first = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).status); sys.exit(3)"
+    processes = [
+        {"name": "first", "command": f"{SCRIPT} Vllm {{port}}"},
+        {
+            "name": "second",
+            "command": f"{sys.executable} -c '{check_first}' http://127.0.0.1:{{first.port}}/health {{port}}",
+        },
+    ]
+    (tmp_path / "two.yaml").write_text(yaml.safe_dump({"format": 1, "processes": processes}))
+    status, output, _ = run("verify", "--launch", "two.yaml")
+    assert (status, bool(re.search("second ended with status 3 .*: 200", output))) == (2, True), output
+    assert_gone(pids_in_logs(tmp_path))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_what_was_started(tmp_path, number):
+    os.mkfifo(tmp_path / "started")
+    server = "sh -c 'echo $$ > started; exec sleep 600' {port}"
+    harness = subprocess.Popen([sys.executable, "-m", "hybridcheck", "fuzz", "--launch", server], cwd=tmp_path)
+    pid = int((tmp_path / "started").read_text())
+    harness.send_signal(number)
+    assert harness.wait(60) != 0
+    assert_gone([pid])
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples/deployments").iterdir()), ids=lambda path: path.stem)
+def test_the_shipped_deployments_load_and_bind_to_loopback(monkeypatch, path):
+    monkeypatch.setenv("MODEL", "model")
+    processes = load_deployment(str(path)).processes
+    assert all("--host 127.0.0.1" in process.command for process in processes)
+    assert [process.name for process in processes if process.name in ("prefill", "decode")] in (
+        [],
+        ["prefill", "decode"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--launch", "server --port 80"], "{port}"),
+        (["--launch", "no-such-program {port}"], "cannot be run"),
+        (["--launch", ROOT / "examples/deployments/sglang.yaml"], "set MODEL"),
+        (["--target", "http://user:secret@127.0.0.1:1"], "HYBRIDCHECK_API_KEY"),
+        (["--target", "http://127.0.0.1:1", "--api", "sglong"], "sglang"),
+        (["--target", "http://127.0.0.1:1", "--set", "host_pages=1"], "--set"),
+        (["--allow-flush"], "for a live server"),
+    ],
+)
+def test_bad_usage_names_its_cause(cli, monkeypatch, arguments, cause):
+    monkeypatch.delenv("MODEL", raising=False)
+    status, output = cli("verify", *arguments)
+    assert (status, cause in output, "secret" in output) == (2, True, False), output

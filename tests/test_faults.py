@@ -1,0 +1,55 @@
+"""The planted faults and their scorecard. `make faults` searches for all of them."""
+
+import json
+
+from hybridcheck.targets.faults import FAULTS, Faulty
+from hybridcheck_engine.kinds.recurrent import Recurrent
+from support import make_case, signatures, submit
+
+
+def test_there_are_faults_of_all_twenty_kinds_in_all_three_families_each_from_its_own_report():
+    assert len({fault.kind for fault in FAULTS.values()}) == 20
+    assert {fault.family for fault in FAULTS.values()} == {"linear_full", "deepseek_v4", "mla"}
+    assert len({fault.url for fault in FAULTS.values()}) == len(FAULTS) >= 40
+
+
+def test_a_fault_is_as_narrow_as_its_report_and_gone_after_its_run():
+    target = Faulty(FAULTS["abort-leaks-big-checkpoints"])
+
+    def aborted_after(num_steps):
+        return make_case(submit("a", 50), {"step": num_steps}, {"abort": "a"})
+
+    assert [signatures(aborted_after(count), target=target) for count in (1, 2, 6)] == [
+        [],
+        ["accounting.leak.big-checkpoints"],
+        [],
+    ]
+    assert signatures(aborted_after(2)) == []
+
+
+def test_the_scorecard_shows_what_fixed_cases_miss(cli, tmp_path):
+    status, output = cli(
+        "faults",
+        "abort-leaks-big-checkpoints",
+        "last-token-twice",
+        "--seed",
+        1,
+        "--schedules",
+        60,
+        "--json",
+        "out.json",
+    )
+    leak, twice = json.loads((tmp_path / "out.json").read_text())["faults"]
+    assert (status, leak["found"], leak["kind"], leak["found_by_kl"]) == (0, True, "leak_or_double_free", False), output
+    assert (twice["located"], twice["found_by_kl"], twice["steps"]) == (True, True, 1)
+
+
+def test_a_miss_is_published_and_fails(cli):
+    status, output = cli("faults", "abandoned-load-keeps-its-state", "--seed", 1, "--schedules", 1, "--no-baselines")
+    assert (status, "MISSED abandoned-load-keeps-its-state" in output) == (1, True)
+
+
+def test_a_finding_with_no_fault_planted_fails(cli, monkeypatch):
+    monkeypatch.setattr(Recurrent, "release", lambda *arguments: None)
+    status, output = cli("faults", "one-token-tail", "--seed", 1, "--schedules", 20, "--no-baselines")
+    assert (status, "FALSE ALARM" in output) == (1, True)
