@@ -2,9 +2,10 @@
 
 import json
 
+from hybridcheck.scorecard import _mean_kl
 from hybridcheck.targets.faults import FAULTS, Faulty
 from hybridcheck_engine.kinds.recurrent import Recurrent
-from support import make_case, signatures, submit
+from support import make_case, play, signatures, submit
 
 
 def test_there_are_faults_of_all_twenty_kinds_in_all_three_families_each_from_its_own_report():
@@ -30,7 +31,7 @@ def test_a_fault_is_as_narrow_as_its_report_and_gone_after_its_run():
 def test_the_scorecard_shows_what_fixed_cases_miss(cli, tmp_path):
     status, output = cli(
         "faults",
-        "abort-leaks-big-checkpoints",
+        "state-only-at-n",
         "last-token-twice",
         "--seed",
         1,
@@ -39,8 +40,10 @@ def test_the_scorecard_shows_what_fixed_cases_miss(cli, tmp_path):
         "--json",
         "out.json",
     )
-    leak, twice = json.loads((tmp_path / "out.json").read_text())["faults"]
-    assert (status, leak["found"], leak["kind"], leak["found_by_kl"]) == (0, True, "leak_or_double_free", False), output
+    lost, twice = json.loads((tmp_path / "out.json").read_text())["faults"]
+    assert (status, lost["found"], lost["kind"], lost["found_by_kl"]) == (0, True, "checkpoint_unreachable", False), (
+        output
+    )
     assert (twice["located"], twice["found_by_kl"], twice["steps"]) == (True, True, 1)
 
 
@@ -53,3 +56,11 @@ def test_a_finding_with_no_fault_planted_fails(cli, monkeypatch):
     monkeypatch.setattr(Recurrent, "release", lambda *arguments: None)
     status, output = cli("faults", "one-token-tail", "--seed", 1, "--schedules", 20, "--no-baselines")
     assert (status, "FALSE ALARM" in output) == (1, True)
+
+
+def test_the_kl_of_the_baseline_tells_a_wrong_state_from_rounding():
+    case = make_case(submit("a", 39), "drain", submit("b", 39))
+    sound, faulty = (
+        _mean_kl(play(case, "real", target=target)) for target in (None, Faulty(FAULTS["state-indexed-by-big-pages"]))
+    )
+    assert abs(sound) < 1e-9 < 1e-3 < faulty

@@ -51,7 +51,7 @@ def run(cli, tmp_path):
 def blur_restored_state(monkeypatch):
     def restore(original, live, sequence, *arguments):
         original(live, sequence, *arguments)
-        live.read(sequence)[1].view(torch.float32).mul_(0.99)
+        live.read(sequence)[1].view(torch.float32).mul_(0.999)
 
     wrap(monkeypatch, LinearState, "restore", restore)
 
@@ -85,7 +85,7 @@ def test_a_search_shrinks_a_fault_on_a_server_that_it_may_not_flush_and_bisect_s
 ):
     wrap(monkeypatch, Recurrent, "resume", lambda resume, kind, sequence, node: resume(kind, sequence, None))
     url = serve(doubles.LightLLMWithoutHost).url
-    _, output, report = run("fuzz", "--target", url, "--seed", 1, "--schedules", 15)
+    _, output, report = run("fuzz", "--target", url, "--seed", 1, "--schedules", 8)
     [path] = {finding["case_file"] for finding in report["findings"] if finding["signature"] == "diverged.hit"}
     assert Path(path).read_text().count("submit") == 2, output
     assert re.search("Passes without: reuse", run("bisect", path, "--target", url)[1])

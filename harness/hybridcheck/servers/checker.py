@@ -100,7 +100,9 @@ class ServerChecker(Checker):
         due = {name: each.reply() for name, each in recorded.items()}
         is_alike = self._golden.server.mode == result.mode and not result.met_old_prompts
         hits = {name: each.hit for name, each in recorded.items() if each.hit is not None and is_alike}
-        yield from self.differences(result, "the golden", due, hits, self.noise.tolerance)
+        yield from self.differences(
+            result, "the golden", due, hits, self.noise.tolerance_beside(self._golden.tolerance)
+        )
 
     def differences(
         self, result: Result, source: str, due: Mapping[str, Reply], hits: Mapping[str, int], tolerance: float
@@ -199,7 +201,7 @@ class ServerComparison(ServerChecker):
         hits = {
             name: each.hit for name, each in recorded.items() if each.hit is not None and before.mode == result.mode
         }
-        tolerance = max(self.noise.tolerance, self._a.noise.tolerance)
+        tolerance = self.noise.tolerance_beside(self._a.noise.tolerance)
         differences = self.differences(result, "server A", due, hits, tolerance)
         result.findings[:0] = {finding.signature: finding for finding in reversed([*differences])}.values()
         yield result

@@ -38,6 +38,7 @@ class ServerGolden(Struct, forbid_unknown_fields=True):
     format: int
     server: Origin
     alphabet: Alphabet
+    tolerance: float
     cases: dict[str, dict[str, Recorded]]  # by the case's name and the hash of its requests
 
 

@@ -1,6 +1,7 @@
 """Holds each request of a run to a cold run of its prompt, and its hit to what can be expected."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import takewhile
 from operator import eq
 
@@ -50,6 +51,9 @@ class Judge:
             return "cold runs unstable"
         if (cold := await self._reference(exchange)).error:
             return self._note(f"the cold run of request {name}", exchange.step, cold.error)
+        if cold.cached and not reply.cached and not exchange.ask.will_be_cut:  # then it is the other way round
+            exchange, cold = replace(exchange, reply=cold), reply
+            name, reply = f"{name}, sent again,", exchange.reply
         outcome: str = agreement(cold, reply, self.noise.tolerance)
         if outcome == "diverged":
             return await self._second_look(name, exchange, cold)
@@ -66,7 +70,7 @@ class Judge:
         is_missed = (
             not reply.cached
             and reply.is_complete
-            and self._shared(name, is_sure=True) > 2 * (self.server.facts.page_tokens or 1)
+            and self._shared(exchange, is_sure=True) > 2 * (self.server.facts.page_tokens or 1)
         )
         return "path not exercised" if is_missed else outcome
 
@@ -122,9 +126,9 @@ class Judge:
     async def _cold(self, exchange: Exchange) -> Reply:
         return await self.server.ask(Ask(exchange.ask.prompt, exchange.ask.num_tokens, is_cold=True))
 
-    def _shared(self, name: str, is_sure: bool) -> int:
+    def _shared(self, own: Exchange, is_sure: bool) -> int:
         """The longest prefix in common with what another request computed: surely before it, or possibly."""
-        own, longest = self.player.exchanges[name], 0
+        longest = 0
         for other in self.player.exchanges.values():
             is_before = other.step < own.step and other.reply.is_complete and not own.is_concurrent
             if other is not own and other.namespace == own.namespace and (is_before or not is_sure):
@@ -135,7 +139,7 @@ class Judge:
 
     def _check_hit(self, name: str, exchange: Exchange, expect: Expect | None) -> None:
         reply, step = exchange.reply, exchange.step
-        if reply.cached > (limit := self._shared(name, is_sure=False)):
+        if reply.cached > (limit := self._shared(exchange, is_sure=False)):
             if self.server.is_isolated:
                 message = f"request {name} has a hit of {reply.cached} tokens, but only {limit} were ever computed"
                 self.result.findings.append(Finding("hit", "hit.undue", message, step))

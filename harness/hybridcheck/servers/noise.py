@@ -30,6 +30,10 @@ class Noise:
     def tolerance(self) -> float:
         return max(LEAST_TOLERANCE, MARGIN * self.level)
 
+    def tolerance_beside(self, baseline: float) -> float:
+        """Against another server. One that is far noisier than the baseline may be so because of the fault itself."""
+        return max(baseline, self.tolerance) if self.level <= MARGIN * baseline else baseline
+
     def __str__(self) -> str:
         return (
             f"{self.repeated:.2g} repeated, {self.batched:.2g} batched, {self.prefilled:.2g} decoded against prefilled"
@@ -40,7 +44,9 @@ async def calibrate(server: Server) -> Noise:
     facts = server.facts
     # Where the cache cannot be passed by, only a prompt shorter than a page is sure to be cold.
     longest = (
-        min(facts.context_tokens, 1200 if facts.has_cold_runs else max(64, facts.page_tokens or 0)) - NUM_TOKENS - 1
+        min(facts.context_tokens, 1200 if facts.has_cold_runs else max(2 * NUM_TOKENS, facts.page_tokens or 0))
+        - NUM_TOKENS
+        - 1
     )
     prompts = [
         server.alphabet.stream(f"noise {share}", 0, max(2, int(longest * share))) for share in (0.03, 0.1, 0.3, 0.6, 1)

@@ -35,5 +35,7 @@ class Recorder(ServerChecker):
             report.notes.append(f"{self.path} was not written. Fix the findings, or accept them with --known.")
             return
         report.notes.append(f"Recorded {len(report.results)} cases in {self.path}.")
-        golden = ServerGolden(FORMAT, origin_of(self.server), self.server.alphabet, self.recordings)
+        golden = ServerGolden(
+            FORMAT, origin_of(self.server), self.server.alphabet, self.noise.tolerance, self.recordings
+        )
         write_atomically(self.path, format_golden(golden))
