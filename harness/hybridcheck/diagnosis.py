@@ -22,7 +22,7 @@ class Origin:
     holds: str | None  # instead of the right value
 
     def describe(self) -> list[str]:
-        where = f"{self.cell}, layer {self.layer}, of {who(self.request, self.worker)}, in the {self.tier} tier"
+        where = f"{self.cell}, layer {self.layer}, of {who(self.request, self.worker)} ({self.tier} tier)"
         return [f"Origin, step {self.step}: {where}", f"  It was wrong after {self.operation}."] + [
             f"  It holds {self.holds}."
         ] * bool(self.holds)

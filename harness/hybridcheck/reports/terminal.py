@@ -77,7 +77,11 @@ def _details(finding: Finding) -> list[str]:
 
 def _schedule(result: Result, marked: set[int]) -> Iterator[str]:
     case = result.case
-    shrunk = f", shrunk from {result.shrunk_from_steps} steps to {len(case.steps)}" if result.shrunk_from_steps else ""
+    shrunk = (
+        f", shrunk from {result.shrunk_from_steps} steps to {len(case.steps)}"
+        if (result.shrunk_from_steps or 0) > len(case.steps)
+        else ""
+    )
     config = case.settings()
     span = f"big page {config.big_page_tokens}, " * config.recurrent
     if isinstance(config, DeepseekV4Config):
