@@ -1,4 +1,4 @@
-"""Triton kernels, each beside a PyTorch twin with the same signature. All state is handled as 32-bit words."""
+"""Triton kernels, each beside a PyTorch twin with the same signature. Copies handle all state as 32-bit words."""
 
 import os
 import sys
@@ -12,6 +12,7 @@ from torch import Tensor
 from hybridcheck_kernels.fp8 import Format
 
 Backend = Literal["torch", "triton", "interpreted"]
+MODULES = ("copies", "witness", "sidecars", "fp8", "linear_attention", "attention")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Ops:
     scatter_rows: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
     store_fp8: Callable[[Tensor, Tensor, Tensor, Tensor, Format, Tensor], None]
     load_fp8: Callable[[Tensor, Tensor, Tensor, Tensor, Format], Tensor]
+    causal_conv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    gated_delta: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    paged_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float], Tensor]
+    latent_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, float], Tensor]
 
 
 def load_ops(backend: Backend) -> Ops:
@@ -36,5 +41,5 @@ def load_ops(backend: Backend) -> Ops:
             raise RuntimeError(f"Triton is already imported; set TRITON_INTERPRET={wanted} before starting")
         os.environ["TRITON_INTERPRET"] = wanted
     suffix = "" if backend == "torch" else "_triton"
-    modules = [import_module(f"{__name__}.{name}{suffix}") for name in ("copies", "witness", "sidecars", "fp8")]
+    modules = [import_module(f"{__name__}.{name}{suffix}") for name in MODULES]
     return Ops(*(next(vars(module)[op.name] for module in modules if op.name in vars(module)) for op in fields(Ops)))
