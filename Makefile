@@ -1,4 +1,8 @@
 PYTHON ?= python3
+JOBS ?= 2
+# A folder for the reports of `verify` and `verify-gpu`, and a Mooncake trace for `bench`. Both are optional.
+REPORTS ?=
+TRACE ?=
 BIN := .venv/bin
 READY := .venv/ready
 
@@ -10,11 +14,21 @@ PYTHON312 ?= PYENV_VERSION=3.12 python3.12
 LLAMA := .venv-llama/bin/llama-server
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(CURDIR)/$(LLAMA))
 
-.PHONY: verify test test-sglang test-ucm test-llama faults lint format
+.PHONY: verify test test-sglang test-ucm test-llama faults verify-gpu bench lint format
 
 verify: $(READY)
-	$(BIN)/hybridcheck verify
-	$(BIN)/hybridcheck fuzz --seed 0 --schedules 100
+	$(BIN)/hybridcheck verify --jobs $(JOBS) $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
+	$(BIN)/hybridcheck fuzz --jobs $(JOBS) --seed 0 --schedules 100 $(REPORTS:%=--html %/search.html)
+
+# The first command fails without a GPU.
+verify-gpu: $(READY)
+	$(BIN)/hybridcheck verify --device cuda $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
+	$(BIN)/hybridcheck fuzz --device cuda --seed 0 --schedules 100 $(REPORTS:%=--html %/witness.html)
+	$(BIN)/hybridcheck fuzz --device cuda --seed 0 --schedules 100 --model real $(REPORTS:%=--html %/real.html)
+	$(BIN)/pytest tests/test_real_shapes.py tests/test_kernels.py tests/test_model_kernels.py tests/test_batches.py
+
+bench: $(READY)
+	$(BIN)/python benchmarks/speed.py $(TRACE)
 
 test: $(READY)
 	$(BIN)/pytest -n auto -m "not (sglang or ucm or llama)"
@@ -29,7 +43,7 @@ test-llama: $(READY) $(LLAMA_SERVER)
 	LLAMA_SERVER=$(LLAMA_SERVER) $(BIN)/pytest -n auto -m llama
 
 faults: $(READY)
-	$(BIN)/hybridcheck faults --seed 1 --schedules 300 --no-baselines
+	$(BIN)/hybridcheck faults --seed 1 --schedules 300 --no-baselines --jobs $(JOBS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

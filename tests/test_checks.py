@@ -12,7 +12,6 @@ from hybridcheck_engine.kinds.full_kv import FullKV
 from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.kinds.recurrent import Recurrent
 from hybridcheck_engine.memory import SlotAllocator
-from hybridcheck_engine.models.qwen import PagedQwen
 from hybridcheck_engine.pd.workers import PrefillWorker
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.stack import KVStack
@@ -47,8 +46,7 @@ def altering(kind, **changes):
 
 
 def changing_tokens(original, *arguments):
-    output = original(*arguments)
-    return output._replace(tokens=[token ^ 1 for token in output.tokens])
+    return [output._replace(tokens=[token ^ 1 for token in output.tokens]) for output in original(*arguments)]
 
 
 def changing_first_token(original, worker):
@@ -249,13 +247,13 @@ def test_a_copy_that_is_wrong_within_the_bound_is_a_finding(monkeypatch):
 
 
 def test_a_flip_at_a_near_tie_is_neither_a_finding_nor_a_pass(monkeypatch):
-    def runner_up(original, model, step):
-        output = original(model, step)
+    def runner_up(original, worker, sequence, output, *rest):
         best, second = output.logits.view(torch.float32)[-1].topk(2).indices.tolist()
         logits = output.logits.view(torch.float32)[-1]
-        return output._replace(tokens=[second]) if logits[best] - logits[second] < 0.1 else output
+        output = output._replace(tokens=[second]) if logits[best] - logits[second] < 0.1 else output
+        return original(worker, sequence, output, *rest)
 
-    wrap(monkeypatch, PagedQwen, "forward", runner_up)
+    wrap(monkeypatch, Worker, "_commit", runner_up)
     steps = [submit("a", 9, max_new_tokens=16)]
     coarse = check(make_case(*steps, linear_att_ssm_data_type="bfloat16"), "real")
     assert coarse.findings == []

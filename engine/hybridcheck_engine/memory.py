@@ -1,6 +1,9 @@
 """The slot allocator and the storage that every pool is made of."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,6 +22,7 @@ NO_SLOTS: Slots = np.empty(0, np.int64)
 class Hardware:
     device: torch.device
     ops: Ops
+    can_capture: bool = False  # whether its ops can go in a CUDA graph, which the twins cannot
 
     def device_words(self, *shape: int) -> Tensor:
         return torch.full(shape, UNWRITTEN, dtype=torch.int32, device=self.device)
@@ -27,8 +31,28 @@ class Hardware:
         """Pinned beside a GPU, so that kernels can address it."""
         return torch.full(shape, UNWRITTEN, dtype=torch.int32, pin_memory=self.device.type == "cuda")
 
+    @contextmanager
+    def on_side_stream(self) -> Iterator[None]:
+        """Its work follows all that is queued, and has ended when the block does, since the host reads it next."""
+        if self._is_cpu:
+            yield
+            return
+        self._side_stream.wait_event(torch.accelerator.current_stream(self.device).record_event())
+        with self._side_stream:
+            yield
+        self._side_stream.record_event().synchronize()
+
+    @cached_property
+    def _is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @cached_property
+    def _side_stream(self) -> torch.Stream:
+        return torch.Stream(self.device)
+
     def index(self, slots: ArrayLike) -> Tensor:
-        return torch.from_numpy(np.asarray(slots, np.int64)).to(self.device)
+        index = torch.from_numpy(np.asarray(slots, np.int64))
+        return index if self._is_cpu else index.to(self.device)
 
 
 def snapshot(words: Tensor) -> NDArray[np.int32]:

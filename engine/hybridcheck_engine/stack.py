@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from hybridcheck_engine.coordinator import Coordinator
 from hybridcheck_engine.eager_coordinator import EagerCoordinator
@@ -19,13 +18,15 @@ from hybridcheck_engine.kinds.recurrent import Recurrent
 from hybridcheck_engine.kinds.request_ring import RequestRing
 from hybridcheck_engine.kinds.rows import RowKind, SequenceRows
 from hybridcheck_engine.kinds.window import Window
-from hybridcheck_engine.memory import Hardware
+from hybridcheck_engine.memory import Hardware, Slots
 from hybridcheck_engine.models import Output, RowStep, Step
 from hybridcheck_engine.models.deepseek_v4 import PagedDeepseekV4
 from hybridcheck_engine.models.mla import PagedMla
 from hybridcheck_engine.models.qwen import PagedQwen
 from hybridcheck_engine.models.v4_witness import PagedV4Witness
 from hybridcheck_engine.models.witness import PagedWitness
+from hybridcheck_engine.ragged import Work
+from hybridcheck_engine.ragged_model import RaggedModel
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.store import HostPoolStore
 from hybridcheck_kernels import Backend, load_ops
@@ -49,6 +50,7 @@ class Options:
     storage_folder: Path | None = None  # each worker keeps its blocks in a folder of its own below it
     with_pages: bool = False
     with_contents: bool = False
+    uses_graphs: bool = True
     open_store: Callable[[StoreSpec], Store] = HostPoolStore
 
 
@@ -59,49 +61,59 @@ class Stack(ABC):
 
     def __init__(self, options: Options, role: Role) -> None:
         self.role = role
-        self.hardware = Hardware(torch.device(options.device), load_ops(options.backend))
+        self.hardware = Hardware(torch.device(options.device), load_ops(options.backend), options.backend == "triton")
 
     @abstractmethod
-    def forward(self, sequence: Sequence, tokens: Tensor, num_candidates: int) -> Output:
-        """Runs `tokens`, for which the sequence's last slots have been allocated."""
+    def forward(self, works: list[Work], is_decode: bool = False) -> list[Output]: ...
 
 
 class KVStack(Stack):
     """A row for every token, of keys and values or of MLA's latents, with or without recurrent layers."""
 
-    model: PagedWitness | PagedQwen | PagedMla
+    model: PagedWitness | RaggedModel
     kv: FullKV
     live: LinearState | None = None
 
     def __init__(self, options: Options, role: Role) -> None:
         super().__init__(options, role)
         config, hardware = options.config, self.hardware
-        if options.model == "witness":
-            layout = witness_layout(config)
-            self.model = PagedWitness(layout, hardware)
-        elif isinstance(config, MlaConfig):
-            layout, self.model = mla_layout(MlaShape()), PagedMla(hardware)
-        else:
-            layout, self.model = qwen_layout(config), PagedQwen(config, hardware)
-
+        layout = mla_layout(MlaShape()) if isinstance(config, MlaConfig) else qwen_layout(config)
+        layout = witness_layout(config) if options.model == "witness" else layout
         # Only the state after the whole prompt reaches a decode worker, so a big page there would lack its checkpoint.
         big_page_tokens = 2 * MAX_TOKENS if role == "decode" and config.recurrent else config.big_page_tokens
         self.identity = f"{options.model} {layout} {big_page_tokens}"
         if isinstance(config, MlaConfig):
             self.kv = Latent(config, layout, hardware)
             self.cache = EagerCoordinator(config, [self.kv], role)
-            return
-        self.kv = FullKV(layout, config.device_tokens, hardware)
-        kinds: list[StateKind] = [self.kv]
-        if isinstance(config, LinearFullConfig):
-            self.live = LinearState(config, layout, hardware)
-            kinds.append(Recurrent(config, big_page_tokens, self.live))
-        self.cache = Coordinator(config, big_page_tokens, kinds)
+        else:
+            self.kv = FullKV(layout, config.device_tokens, hardware)
+            kinds: list[StateKind] = [self.kv]
+            if isinstance(config, LinearFullConfig):
+                self.live = LinearState(config, layout, hardware)
+                kinds.append(Recurrent(config, big_page_tokens, self.live))
+            self.cache = Coordinator(config, big_page_tokens, kinds)
 
-    def forward(self, sequence: Sequence, tokens: Tensor, num_candidates: int) -> Output:
-        recurrent = self.live.read(sequence) if self.live else None
-        slots = self.hardware.index(sequence.slots)
-        output = self.model.forward(Step(tokens, slots, self.kv.rows, recurrent, num_candidates))
+        self._decode_width = (config.mtp_step + 1) * options.uses_graphs
+        if options.model == "witness":
+            self.model = PagedWitness(layout, hardware)
+        else:
+            real = (
+                PagedMla(self.kv.rows, hardware)
+                if isinstance(config, MlaConfig)
+                else PagedQwen(config, self.kv.rows, self.live, hardware)
+            )
+            self.model = RaggedModel(real, self.kv.spare_slot, self.live, hardware)
+
+    def forward(self, works: list[Work], is_decode: bool = False) -> list[Output]:
+        if isinstance(self.model, PagedWitness):
+            return [self._witness(self.model, *work) for work in works]
+        return (
+            self.model.decode(works, self._decode_width) if is_decode and self._decode_width else self.model.run(works)
+        )
+
+    def _witness(self, model: PagedWitness, sequence: Sequence, tokens: Slots, num_candidates: int) -> Output:
+        recurrent, index = self.live.read(sequence) if self.live else None, self.hardware.index
+        output = model.forward(Step(index(tokens), index(sequence.slots), self.kv.rows, recurrent, num_candidates))
         if self.live and output.recurrent:
             self.live.write(sequence, *output.recurrent)
         return output
@@ -124,6 +136,11 @@ class V4Stack(Stack):
         self.kind_of = {name: kind for kind in kinds for name in kind.pools}
         self.cache = EagerCoordinator(config, [*kinds], role)
 
-    def forward(self, sequence: Sequence, tokens: Tensor, num_candidates: int) -> Output:
-        rows = SequenceRows(self.kind_of, sequence)
-        return self.model.forward(RowStep(tokens, sequence.position, rows, num_candidates))
+    def forward(self, works: list[Work], is_decode: bool = False) -> list[Output]:
+        steps = (
+            RowStep(
+                self.hardware.index(tokens), sequence.position, SequenceRows(self.kind_of, sequence), num_candidates
+            )
+            for sequence, tokens, num_candidates in works
+        )
+        return [*map(self.model.forward, steps)]

@@ -7,6 +7,8 @@ import torch
 
 from hybridcheck_engine import drafts
 from hybridcheck_engine.memory import snapshot
+from hybridcheck_engine.models import Output
+from hybridcheck_engine.ragged import Work
 from hybridcheck_engine.sequence import Sequence, Stage
 from hybridcheck_engine.stack import KVStack, Options, Stack, V4Stack
 from hybridcheck_engine.tiers.base import Tiers
@@ -193,7 +195,7 @@ class Worker:
 
     def _prefill(self, batch: Batch) -> None:
         starts = self._allocate(batch)
-        sampled = {sequence: self._forward(sequence, starts[sequence] + need, []) for sequence, need in batch.items()}
+        sampled = self._forward({sequence: (starts[sequence] + need, []) for sequence, need in batch.items()}, False)
         chunks = [
             Chunk(sequence.id, starts[sequence], sequence.position, need, self.cache.after_prefill(sequence))
             for sequence, need in batch.items()
@@ -204,10 +206,10 @@ class Worker:
 
     def _decode(self, batch: Batch) -> None:
         starts = self._allocate(batch)
-        sampled = {
-            sequence: self._forward(sequence, sequence.num_tokens, drafts.propose(sequence, need - 1))
-            for sequence, need in batch.items()
+        parts = {
+            sequence: (sequence.num_tokens, drafts.propose(sequence, need - 1)) for sequence, need in batch.items()
         }
+        sampled = self._forward(parts, True)
         chunks = [Chunk(sequence.id, starts[sequence], sequence.position, need) for sequence, need in batch.items()]
         self._events.append(events.Ran(self.role, "decode", chunks))
         for sequence, tokens in sampled.items():
@@ -219,13 +221,21 @@ class Worker:
             self.cache.extend(sequence, need)
         return {sequence: sequence.position for sequence in batch}
 
-    def _forward(self, sequence: Sequence, end: int, proposed: list[int]) -> list[int]:
-        """Computes the known tokens up to `end` and the drafts after them. Returns the sampled tokens that stand."""
+    def _forward(self, parts: dict[Sequence, tuple[int, list[int]]], is_decode: bool) -> dict[Sequence, list[int]]:
+        """Computes each one's known tokens up to an end, and the drafts after them. Returns the tokens that stand."""
+        works = []
+        for sequence, (end, proposed) in parts.items():
+            if self._with_contents:
+                self._events.append(
+                    events.Cells(self.role, sequence.id, "held", sequence.position, self.cache.cells(sequence, 0))
+                )
+            tokens = np.concatenate([sequence.tokens[sequence.position : end], np.array(proposed, np.int64)])
+            works.append(Work(sequence, tokens, 1 + len(proposed)))
+        outputs = zip(parts, self.stack.forward(works, is_decode), strict=True)
+        return {sequence: self._commit(sequence, output, *parts[sequence]) for sequence, output in outputs}
+
+    def _commit(self, sequence: Sequence, output: Output, end: int, proposed: list[int]) -> list[int]:
         start = sequence.position
-        if self._with_contents:
-            self._events.append(events.Cells(self.role, sequence.id, "held", start, self.cache.cells(sequence, 0)))
-        tokens = np.concatenate([sequence.tokens[start:end], np.array(proposed, np.int64)])
-        output = self.stack.forward(sequence, self.stack.hardware.index(tokens), 1 + len(proposed))
         accepted = drafts.verify(proposed, output.tokens)
         self.cache.advance(sequence, end + len(accepted) - 1, len(accepted))
         cells = self.cache.cells(sequence, start) | {"logits": snapshot(output.logits)[: len(accepted), None]}

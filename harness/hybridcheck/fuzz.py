@@ -53,14 +53,13 @@ def fuzz(checker: Checker, search: Search, selection: Selection, report: Report)
             raise UsageError(f"this target does not support --family {family}; {suggest(family, supported)}")
     families = search.families or supported
     fuzzer = Fuzzer(checker, search, selection, report)
+    report.required_paths = checker.required_paths
     report.seed, started = search.seed, report.seconds
     with report.until_stopped():
         fuzzer.replay_saved(families if search.replays else ())
         for index, family in enumerate(families, 1):
             report.possible_paths.update(checker.possible_paths(family, fuzzer.modes))
             fuzzer.explore(family, search.budget_seconds and started + search.budget_seconds * index / len(families))
-    if missed := [path for path in checker.required_paths if report.path_counts.get(path) == 0]:
-        report.doubts.append(f"the search never reached {', '.join(missed)}; give it more schedules")
 
 
 class Fuzzer:
@@ -70,10 +69,10 @@ class Fuzzer:
         self.modes = selection.modes(checker)
         self._seen = {finding.signature for result in report.results for finding in result.findings}
         self._geometries: list[object] = []
-        self._random = Random(search.seed)
+        self._random = Random(search.seed + (selection.job << 32))
 
     def replay_saved(self, families: tuple[str, ...]) -> None:
-        for file in load_cases(files_in(self.search.failures)):
+        for file in load_cases(files_in(self.search.failures)) if not self.selection.job else ():
             if file.case.family in families and not self.checker.lacks(file.case):
                 for result in self.checker.check(file.case, self.model, self.modes):
                     self.report.count(result)
@@ -81,7 +80,9 @@ class Fuzzer:
 
     def explore(self, family: str, deadline_seconds: float | None) -> None:
         strategy = self.checker.cases(family, self.selection.overrides)
-        wanted = self.search.num_schedules
+        wanted = self.search.num_schedules and len(
+            range(self.selection.job, self.search.num_schedules, self.selection.num_jobs)
+        )
         first = self.report.num_schedules
 
         def is_over() -> bool:

@@ -36,9 +36,11 @@ class Oracle:
         self._passes: dict[bytes, Pass] = {}
         self._outputs: dict[tuple[bytes, int], list[int]] = {}
         for submit in case.submits().values():
-            prompt = np.empty(0, np.int64)
+            parts, position = [], 0
             for segment in submit.prompt:
-                prompt = np.concatenate([prompt, self._tokens(segment, len(prompt))])
+                parts.append(self._tokens(segment, position))
+                position += len(parts[-1])
+            prompt = np.concatenate(parts)
             script = tuple(self._generate(prompt, submit.max_new_tokens)) if self.config.mtp_step else ()
             self.requests[submit.id] = Request(
                 submit.id,

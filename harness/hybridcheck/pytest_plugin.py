@@ -1,5 +1,6 @@
 """The pytest plugin. pytest loads it in every suite, so it imports the harness only when a suite asks for it."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ SETTINGS = {
     "target": "the cache under test: bundled (the default), lightllm:PATH or module:factory",
     "python": "the interpreter for the target's own code",
     "known": "a file of accepted findings",
+    "device": "cpu (the default) or cuda. Under pytest-xdist, workers take the GPUs in turn",
 }
 BENCH = pytest.StashKey["Bench"]()
 
@@ -24,6 +26,29 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for name, description in SETTINGS.items():
         parser.addini(f"hybridcheck_{name}", description)
         group.addoption(f"--hybridcheck-{name}", help=description)
+    group.addoption("--hybridcheck-seeds", default="0:4", help="the seeds of hybridcheck.search_tests, as FIRST:END")
+    group.addoption("--hybridcheck-schedules", type=int, default=300, help="for each of those seeds and each family")
+    group.addoption("--hybridcheck-json", type=Path, help="write the merged report of those searches here")
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    reports = (report for name in ("passed", "failed") for report in terminalreporter.getreports(name))
+    texts = [
+        value for report in reports for key, value in getattr(report, "user_properties", ()) if key == "hybridcheck"
+    ]
+    if not texts or hasattr(config, "workerinput"):
+        return
+    from hybridcheck.documents import write_atomically
+    from hybridcheck.reports.json_report import encode
+    from hybridcheck.reports.merged import merge_reports
+
+    merged = merge_reports([*map(json.loads, texts)])
+    counts = f"{merged['stats']['schedules']} schedules, {merged['stats']['requests']} requests"
+    terminalreporter.write_line(
+        f"hybridcheck: {merged['verdict']}; {len(merged['findings'])} distinct findings; {len(texts)} seeds, {counts}"
+    )
+    if path := config.getoption("hybridcheck_json"):
+        write_atomically(path, encode(merged))
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -74,11 +99,14 @@ class CaseItem(pytest.Item):
 
 def _bench(config: pytest.Config) -> "Bench":
     if BENCH not in config.stash:
+        from hybridcheck.jobs import take_a_gpu
         from hybridcheck.testing import Bench
 
         given = {
             name: config.getoption(f"hybridcheck_{name}") or config.getini(f"hybridcheck_{name}") for name in SETTINGS
         }
+        if given["device"] == "cuda" and (worker := getattr(config, "workerinput", None)):
+            take_a_gpu(int("".join(filter(str.isdigit, worker["workerid"])) or 0))
         config.stash[BENCH] = Bench(**{name: value for name, value in given.items() if value})
         config.add_cleanup(config.stash[BENCH].close)
     return config.stash[BENCH]

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -84,8 +84,10 @@ class Report:
     paths: Counter[str] = field(default_factory=Counter)
     outcomes: Counter[str] = field(default_factory=Counter)
     matches: Counter[str] = field(default_factory=Counter)
+    hit_tokens: Counter[str] = field(default_factory=Counter)  # of a trace's prompts, by where they came from
     notes: list[str] = field(default_factory=list)
     possible_paths: set[str] = field(default_factory=set)
+    required_paths: Sequence[str] = ()  # by a search
     seed: int | None = None
     num_schedules: int = 0
     first_finding: tuple[int, float] | None = None  # after how many schedules and seconds a search made it
@@ -95,6 +97,7 @@ class Report:
     num_failed: int = 0
     num_requests: int = 0
     num_tokens: int = 0
+    num_prompt_tokens: int = 0
     started: float = field(default_factory=time.monotonic)
 
     def count(self, result: Result) -> None:
@@ -109,7 +112,35 @@ class Report:
         self.num_failed += bool(result.findings)
         self.num_passed += not result.findings and not result.doubts
         self.num_requests += len(result.answers)
+        self.num_prompt_tokens += sum(answer.prompt_tokens for answer in result.answers)
         self.num_tokens += sum(len(answer.tokens) for answer in result.answers)
+
+    def absorb(self, other: "Report") -> None:
+        """Adds another job's share. What its search found is left out if this one's found it too."""
+        seen = {finding.signature for result in self.results for finding in result.findings}
+        self.results += [
+            result
+            for result in other.results
+            if not (result.shrunk_from_steps and {f.signature for f in result.findings} <= seen)
+        ]
+        for signature, item in other.excused.items():
+            self.excused.setdefault(signature, Excused(item.finding, item.reason)).count += item.count
+        for name in ("loose_findings", "skipped", "doubts", "notes"):
+            setattr(self, name, [*dict.fromkeys(getattr(self, name) + getattr(other, name))])
+        for name in (
+            "paths",
+            "outcomes",
+            "matches",
+            "num_schedules",
+            "num_passed",
+            "num_failed",
+            "num_requests",
+            "num_tokens",
+            "num_prompt_tokens",
+        ):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.fired |= other.fired
+        self.possible_paths |= other.possible_paths
 
     @contextmanager
     def until_stopped(self) -> Iterator[None]:
@@ -122,6 +153,15 @@ class Report:
         except TargetGone as gone:
             self.is_interrupted = True
             self.doubts.append(f"the rest did not run: {gone}")
+
+    @property
+    def all_doubts(self) -> list[str]:
+        """With those that can be told only when all jobs have ended."""
+        if missed := [path for path in self.required_paths if self.path_counts.get(path) == 0]:
+            return [*self.doubts, f"the search never reached {', '.join(missed)}; give it more schedules"]
+        return self.doubts or ["none of the cases can run on this target"] * (
+            bool(self.skipped) and not self.num_schedules
+        )
 
     @property
     def path_counts(self) -> dict[str, int]:
@@ -139,4 +179,4 @@ class Report:
     def verdict(self) -> Verdict:
         if self.history or self.loose_findings or any(result.findings for result in self.results):
             return "fail"
-        return "inconclusive" if self.doubts else "pass"
+        return "inconclusive" if self.all_doubts else "pass"

@@ -51,6 +51,11 @@ class Scorecard:
     is_interrupted: bool = False
     started: float = field(default_factory=time.monotonic)
 
+    def absorb(self, other: "Scorecard") -> None:
+        self.scores += other.scores
+        self.controls += other.controls
+        self.is_interrupted |= other.is_interrupted
+
     @property
     def found(self) -> list[Score]:
         return [score for score in self.scores if score.failure]

@@ -65,7 +65,7 @@ class Target(ABC):
         trace.failure = run_plan(plan, self.open, trace.frames.append)
         return trace
 
-    def plainer(self) -> Iterator[tuple[str, "Target"]]:
+    def plainer(self, family: str, model: ModelName) -> Iterator[tuple[str, "Target"]]:
         """For `bisect`: each thing that the target can turn off, with a target like it that has it off."""
         yield from ()
 

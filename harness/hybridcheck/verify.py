@@ -26,6 +26,8 @@ class Selection:
     mode: Mode | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
     on_progress: Callable[[str], None] = lambda message: None
+    job: int = 0  # which share of the work is this process's
+    num_jobs: int = 1
 
     def models(self, checker: Checker) -> tuple[ModelName, ...]:
         return _narrow("--model", self.model, checker.capabilities.models)
@@ -41,10 +43,8 @@ def verify(checker: Checker, paths: list[Path], selection: Selection, report: Re
     if not paths and not checker.capabilities.follows_policy:
         files = [file for file in files if not file.case.settings().recurrent]  # their hits are that policy's
     with report.until_stopped():
-        for file in files:
+        for file in files[selection.job :: selection.num_jobs]:
             verify_case(checker, file, selection, report, is_named=file.path in paths)
-    if not report.results and not report.doubts:
-        report.doubts.append("none of the cases can run on this target")
     for path in orphans(folders) if checker.uses_goldens else ():
         fix = ("Restore the case, or run `hybridcheck golden record` on its folder.",)
         finding = Finding("token", "token.golden.orphan", f"{path} has no case", details=fix)

@@ -19,7 +19,8 @@ class FullKV(StateKind):
 
     def __init__(self, layout: Layout, num_slots: int, hardware: Hardware) -> None:
         self.layout, self.hardware = layout, hardware
-        self.rows = hardware.device_words(layout.kv_layers, num_slots, layout.kv_words)
+        self.spare_slot = num_slots  # where a padded batch writes
+        self.rows = hardware.device_words(layout.kv_layers, num_slots + 1, layout.kv_words)
 
     def duplicate(self, source: Slots, target: Slots) -> None:
         self.rows.index_copy_(1, self.hardware.index(target), self.rows.index_select(1, self.hardware.index(source)))

@@ -23,8 +23,9 @@ class LinearState:
         self.layout, self.hardware = layout, hardware
         self._num_candidates = config.mtp_step + 1
         num_rows, width = config.running_max_req_size, layout.conv_columns + config.mtp_step
-        self._conv = hardware.device_words(layout.linear_layers, num_rows, width, layout.conv_words)
-        self._ssm = hardware.device_words(layout.linear_layers, num_rows * self._num_candidates, layout.ssm_words)
+        self.conv_width, self.spare_row = width, num_rows  # where a padded batch writes
+        self.conv = hardware.device_words(layout.linear_layers, num_rows + 1, width, layout.conv_words)
+        self.ssm = hardware.device_words(layout.linear_layers, num_rows * self._num_candidates, layout.ssm_words)
         self._allocator = SlotAllocator("request rows", num_rows)
         self._row: dict[Sequence, int] = {}
         self._candidate: dict[Sequence, int] = {}
@@ -45,14 +46,19 @@ class LinearState:
 
     def read(self, sequence: Sequence) -> tuple[Tensor, Tensor]:
         """Views of the window, [layer, column, word], and of the SSM matrix, [layer, word]."""
-        return self._windows(sequence).select(1, self._row[sequence]), self._ssm.select(1, self._ssm_row(sequence))
+        return self._windows(sequence).select(1, self._row[sequence]), self.ssm.select(1, self._ssm_row(sequence))
 
     def write(self, sequence: Sequence, columns: Tensor, states: Tensor) -> None:
         """`states` is [layer, candidate, word], and `columns` ends with the last candidate's."""
         row, count = self._row[sequence], states.shape[1]
         width = self.layout.conv_columns + count - 1
-        self._conv.select(1, row).narrow(1, 0, width).copy_(columns.narrow(1, -width, width))
-        self._ssm.narrow(1, row * self._num_candidates, count).copy_(states)
+        self.conv.select(1, row).narrow(1, 0, width).copy_(columns.narrow(1, -width, width))
+        self.ssm.narrow(1, row * self._num_candidates, count).copy_(states)
+
+    def place(self, sequence: Sequence) -> tuple[int, int, int, int]:
+        """For kernels: its conv row and its window's first column, then its SSM row and its first candidate's."""
+        row = self._row[sequence]
+        return row, self._candidate[sequence], self._ssm_row(sequence), row * self._num_candidates
 
     def select(self, sequence: Sequence, candidate: int) -> None:
         self._candidate[sequence] = candidate
@@ -78,16 +84,16 @@ class LinearState:
         conv, ssm = (part.view(len(records), layers, -1) for part in records.tensor_split([split], dim=1))
         return [
             (self._windows(sequence).flatten(2), index([self._row[sequence]]), conv),
-            (self._ssm, index([self._ssm_row(sequence)]), ssm),
+            (self.ssm, index([self._ssm_row(sequence)]), ssm),
         ]
 
     def _windows(self, sequence: Sequence) -> Tensor:
-        return self._conv.narrow(2, self._candidate[sequence], self.layout.conv_columns)
+        return self.conv.narrow(2, self._candidate[sequence], self.layout.conv_columns)
 
     def _ssm_row(self, sequence: Sequence) -> int:
         return self._row[sequence] * self._num_candidates + self._candidate[sequence]
 
     def _fill(self, sequence: Sequence, word: int) -> None:
         row = self._row[sequence]
-        self._conv.select(1, row).fill_(word)
-        self._ssm.narrow(1, row * self._num_candidates, self._num_candidates).fill_(word)
+        self.conv.select(1, row).fill_(word)
+        self.ssm.narrow(1, row * self._num_candidates, self._num_candidates).fill_(word)

@@ -1,41 +1,46 @@
 """Multi-head latent attention over paged memory, in float32. Queries are moved into the latent space, as in serving."""
 
 import torch
-from torch import Tensor, float32, int32
+from torch import Tensor, float32
 from torch.nn import functional
 
 from hybridcheck_engine.memory import Hardware
-from hybridcheck_engine.models import Output, Step
+from hybridcheck_engine.ragged import Ragged
 from hybridcheck_reference.weights.mla import MlaShape, mla_weights
 
 
 class PagedMla:
-    def __init__(self, hardware: Hardware) -> None:
+    def __init__(self, kv: Tensor, hardware: Hardware) -> None:
         self.shape = shape = MlaShape()
+        self.ops, self._kv = hardware.ops, kv.view(float32)
         self.weights = {name: torch.tensor(w, device=hardware.device) for name, w in mla_weights(shape).items()}
         exponents = torch.arange(0, shape.rotary_dim, 2, dtype=torch.float64, device=hardware.device)
         self._frequencies = shape.rope_theta ** -(exponents / shape.rotary_dim)
 
-    def forward(self, step: Step) -> Output:
-        x = self.weights["model.embed_tokens.weight"][step.tokens]
+    def forward(self, batch: Ragged) -> Tensor:
+        """The input of the output head, for each token."""
+        x = self.weights["model.embed_tokens.weight"][batch.tokens]
         for index in range(self.shape.layers):
             layer = f"model.layers.{index}"
             normed = self._norm(x, f"{layer}.input_layernorm")
-            x = x + self._attend(normed, f"{layer}.self_attn", step.kv[index].view(float32), step.slots)
+            x = x + self._attend(normed, f"{layer}.self_attn", self._kv[index], batch)
             normed = self._norm(x, f"{layer}.post_attention_layernorm")
             gate, up = (self._linear(normed, f"{layer}.mlp.{name}_proj") for name in ("gate", "up"))
             x = x + self._linear(functional.silu(gate) * up, f"{layer}.mlp.down_proj")
-        logits = self._linear(self._norm(x[-step.num_candidates :], "model.norm"), "lm_head")
-        return Output(logits.view(int32), logits.argmax(1).tolist())
+        return x
 
-    def _attend(self, x: Tensor, name: str, rows: Tensor, slots: Tensor) -> Tensor:
+    def logits(self, x: Tensor) -> Tensor:
+        return self._linear(self._norm(x, "model.norm"), "lm_head")
+
+    def _attend(self, x: Tensor, name: str, rows: Tensor, batch: Ragged) -> Tensor:
         s, count = self.shape, len(x)
-        positions = torch.arange(len(slots), device=x.device)
-        angles = positions[-count:, None] * self._frequencies
+        angles = batch.positions[:, None] * self._frequencies
         turn = angles.cos().float(), angles.sin().float()
 
         latent, rotary_key = self._linear(x, f"{name}.kv_a_proj_with_mqa").tensor_split([s.latent_dim], dim=1)
-        rows[slots[-count:]] = torch.cat([self._norm(latent, f"{name}.kv_a_layernorm"), _rope(rotary_key, *turn)], 1)
+        rows.index_copy_(
+            0, batch.new_slots, torch.cat([self._norm(latent, f"{name}.kv_a_layernorm"), _rope(rotary_key, *turn)], 1)
+        )
 
         query = self._linear(
             self._norm(self._linear(x, f"{name}.q_a_proj"), f"{name}.q_a_layernorm"), f"{name}.q_b_proj"
@@ -43,15 +48,12 @@ class PagedMla:
         plain, rotary = query.view(count, s.heads, -1).transpose(0, 1).tensor_split([s.plain_dim], dim=2)
         expand = self.weights[f"{name}.kv_b_proj.weight"].view(s.heads, -1, s.latent_dim)
         to_key, to_value = expand.tensor_split([s.plain_dim], dim=1)
-        cached = rows[slots].expand(1, s.heads, -1, -1)
-        attended = functional.scaled_dot_product_attention(
-            torch.cat([plain @ to_key, _rope(rotary, *turn)], dim=2)[None],
-            cached,
-            cached,  # whole rows, since the fused kernel wants values as wide as keys
-            attn_mask=positions <= positions[-count:, None],
-            scale=(s.plain_dim + s.rotary_dim) ** -0.5,
+        absorbed = torch.cat([plain @ to_key, _rope(rotary, *turn)], dim=2).transpose(0, 1)
+        scale = (s.plain_dim + s.rotary_dim) ** -0.5
+        attended = self.ops.latent_attention(
+            absorbed, batch.starts, batch.lengths, batch.table, rows, s.latent_dim, scale
         )
-        values = attended[0, :, :, : s.latent_dim] @ to_value.mT
+        values = attended.transpose(0, 1) @ to_value.mT
         return self._linear(values.transpose(0, 1).flatten(1), f"{name}.o_proj")
 
     def _norm(self, x: Tensor, name: str) -> Tensor:

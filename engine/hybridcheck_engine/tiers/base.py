@@ -25,7 +25,7 @@ class Tiers(ABC):
         self.storage: Storage | None = None
         if options.storage_folder and options.config.has_storage:
             self.storage = Storage(options.storage_folder / self.role, self.pools, stack, options)
-        self.transfers = Transfers()
+        self.transfers, self._hardware = Transfers(), stack.hardware
         self.held_paths: list[list[Node]] = []  # by copies that are still reading them
         self._found: dict[Sequence, list[HostPage]] = {}  # pinned from arrival to admission
         self._moving: list[list[HostPage]] = []
@@ -82,6 +82,12 @@ class Tiers(ABC):
 
         return self._move(request, "backup", pages, write, lambda ok: self._unpin(pages))
 
+    def _load_pages(self, sequence: Sequence, pages: list[HostPage]) -> None:
+        with self._hardware.on_side_stream():
+            for page in pages:
+                for kind, tensors in page.parts():
+                    kind.from_host(sequence, page.start, page.end, tensors)
+
     def _read(self, page: HostPage) -> None:
         if self.storage and not page.ready:
             self.storage.load(page)
@@ -101,8 +107,9 @@ class Tiers(ABC):
 
         def end(ok: bool) -> None:
             try:
-                for page in pages if ok else ():
-                    copy(page)
+                with self._hardware.on_side_stream():
+                    for page in pages if ok else ():
+                        copy(page)
             except OSError:
                 ok = False
             for page in pages:

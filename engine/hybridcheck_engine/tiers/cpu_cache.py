@@ -44,9 +44,7 @@ class CpuCache(Tiers):
         is_long = sequence.num_prompt_tokens >= self.config.cpu_cache_min_prompt_tokens
         if is_long and self.config.cpu_cache_min_load_tokens <= gain <= self.cache.num_available_tokens:
             self.cache.extend(sequence, gain)
-            for page in pages:
-                for kind, tensors in page.parts():
-                    kind.from_host(sequence, page.start, page.end, tensors)
+            self._load_pages(sequence, pages)
             sequence.position += gain
             from_host = max(0, sequence.storage_start - position)
             sequence.hits = Hits(position, from_host, gain - from_host)

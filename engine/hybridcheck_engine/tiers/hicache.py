@@ -96,9 +96,7 @@ class HiCache(Tiers):
         return end
 
     def _restore(self, sequence: Sequence, pages: list[HostPage], end: int) -> None:
-        for page in pages:
-            for kind, tensors in page.parts():
-                kind.from_host(sequence, page.start, page.end, tensors)
+        self._load_pages(sequence, pages)
         start, sequence.position = sequence.position, end
         from_storage = max(0, end - max(start, sequence.storage_start))
         sequence.hits = Hits(start, end - start - from_storage, from_storage)
@@ -135,7 +133,8 @@ class HiCache(Tiers):
     def _write_back(self, kind: StateKind, node: Node) -> None:
         """Eviction waits for this copy, as upstream's does."""
         if page := self._claim(kind, node):
-            self._write(node, page)
+            with self._hardware.on_side_stream():
+                self._write(node, page)
             page.ready = True
             self._back_up(node.origin, [page])
 

@@ -28,5 +28,7 @@ def experiments(checker: Checker, failure: Result, signature: str, known: list[K
         yield attempt("PD", checker, failure.case, "normal")
     else:
         yield Experiment("PD", "not needed, as it is not in use", False)
-    for feature, plainer in (pair for target in checker.targets for pair in target.plainer()):
+    for feature, plainer in (
+        pair for target in checker.targets for pair in target.plainer(failure.case.family, failure.model)
+    ):
         yield attempt(feature, Checker(plainer), failure.case)

@@ -13,20 +13,22 @@ from hybridcheck_reference.events import Audit, Pool
 def check_accounting(run: Run) -> Iterator[Finding]:
     """Reports the first audit that fails, since books that are wrong stay wrong."""
     for step, audit in run.events:
-        if not isinstance(audit, Audit):
-            continue
-        problems = [problem for pool in audit.pools if (problem := _ownership_problem(pool))]
-        for tally in audit.tallies:
-            if tally.recorded != tally.counted:
-                subject = re.split(r" [\[(]", tally.name)[0]
-                problems.append(
-                    (f"count.{subject}", f"{tally.name}: recorded as {tally.recorded}, really {tally.counted}")
-                )
-        where = "" if audit.worker == "main" else f"on the {audit.worker} worker, "
-        for name, message in problems:
-            yield Finding("accounting", f"accounting.{name}".replace(" ", "-"), where + message, step)
-        if problems:
+        if isinstance(audit, Audit) and (findings := audit_findings(audit, step)):
+            yield from findings
             return
+
+
+def audit_findings(audit: Audit, step: int) -> list[Finding]:
+    problems = [problem for pool in audit.pools if (problem := _ownership_problem(pool))]
+    for tally in audit.tallies:
+        if tally.recorded != tally.counted:
+            subject = re.split(r" [\[(]", tally.name)[0]
+            problems.append((f"count.{subject}", f"{tally.name}: recorded as {tally.recorded}, really {tally.counted}"))
+    where = "" if audit.worker == "main" else f"on the {audit.worker} worker, "
+    return [
+        Finding("accounting", f"accounting.{name}".replace(" ", "-"), where + message, step)
+        for name, message in problems
+    ]
 
 
 def _ownership_problem(pool: Pool) -> tuple[str, str] | None:

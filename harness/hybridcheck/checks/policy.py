@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from hybridcheck.checks.hits import describe
 from hybridcheck.findings import Finding, Kind
 from hybridcheck.run import Run, who
+from hybridcheck.trace import Plan
 from hybridcheck_reference import events
 from hybridcheck_reference.config import MAX_TOKENS, Config, DeepseekV4Config, LightLLMConfig, SGLangConfig
 from hybridcheck_reference.events import Event, Role, Tier
@@ -27,7 +28,7 @@ def check_policy(run: Run, paths: Counter[str], until_eviction: bool = False) ->
     """Reports the first departure only: after it, the two caches no longer hold the same things."""
     seen: Counter[str] = Counter()
     prompts, follower = run.prompts(), AmpleLockstep if until_eviction else Lockstep
-    workers = {role: follower(run, role, prompts, seen) for role in {run.plan.prefill_role, run.plan.decode_role}}
+    workers = {role: follower(run.plan, role, prompts, seen) for role in {run.plan.prefill_role, run.plan.decode_role}}
     step = 0
     try:
         for step, event in run.events:  # noqa: B007 (the handler names the step)
@@ -43,9 +44,9 @@ def check_policy(run: Run, paths: Counter[str], until_eviction: bool = False) ->
 
 
 class Lockstep:
-    def __init__(self, run: Run, role: Role, prompts: Prompts, paths: Counter[str]) -> None:
-        self.requests, self.role, self.prompts = run.plan.requests, role, prompts
-        config = self._config(run.plan.config)
+    def __init__(self, plan: Plan, role: Role, prompts: Prompts, paths: Counter[str]) -> None:
+        self.requests, self.role, self.prompts = plan.requests, role, prompts
+        config = self._config(plan.config)
         self.rules: Rules
         if isinstance(config, SGLangConfig):
             self.rules = SGLangRules(config, role, prompts, paths)

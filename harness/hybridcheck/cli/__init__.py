@@ -18,11 +18,13 @@ from hybridcheck.cli.options import (
     STORES,
     TARGETS,
     Failures,
+    Jobs,
     Python,
     ReportOptions,
     RunOptions,
     SearchOptions,
     Seed,
+    Settings,
     TargetName,
     fresh_or,
     parse_settings,
@@ -50,27 +52,30 @@ class GoldenAction(StrEnum):
 
 @app.command()
 @with_groups
-def verify(*, paths: Paths = None, target: TargetName = "bundled", options: RunOptions, files: ReportOptions) -> None:
+def verify(
+    *, paths: Paths = None, target: TargetName = "bundled", jobs: Jobs = 1, options: RunOptions, files: ReportOptions
+) -> None:
     """Run cases against the reference and their goldens."""
-    from hybridcheck.cli.running import finish, open_job
+    from hybridcheck.cli.running import finish, run_jobs
     from hybridcheck.verify import verify
 
-    with open_job([target], options) as job:
-        verify(job.checker, paths or [], job.selection, job.report)
-    finish(job.output(), files)
+    finish(
+        run_jobs([target], options, jobs, lambda job: verify(job.checker, paths or [], job.selection, job.report)),
+        files,
+    )
 
 
 @app.command()
 @with_groups
-def fuzz(*, target: TargetName = "bundled", search: SearchOptions, options: RunOptions, files: ReportOptions) -> None:
+def fuzz(
+    *, target: TargetName = "bundled", jobs: Jobs = 1, search: SearchOptions, options: RunOptions, files: ReportOptions
+) -> None:
     """Generate schedules; shrink and save those that fail."""
-    from hybridcheck.cli.running import finish, open_job
+    from hybridcheck.cli.running import finish, run_jobs
     from hybridcheck.fuzz import fuzz
 
     plan = search.search()
-    with open_job([target], options) as job:
-        fuzz(job.checker, plan, job.selection, job.report)
-    finish(job.output(), files)
+    finish(run_jobs([target], options, jobs, lambda job: fuzz(job.checker, plan, job.selection, job.report)), files)
 
 
 @app.command()
@@ -80,21 +85,24 @@ def compare(
     a: Annotated[str, Argument(help=f"The baseline: {TARGETS}.")],
     b: Annotated[str, Argument(help="The target that should behave just as it does.")],
     paths: Annotated[list[Path] | None, Argument(help="Default: the bundled cases, then a search.")] = None,
+    jobs: Jobs = 1,
     search: SearchOptions,
     options: RunOptions,
     files: ReportOptions,
 ) -> None:
     """Run the same cases and generated schedules on two targets. Any difference is a finding."""
-    from hybridcheck.cli.running import finish, open_job
+    from hybridcheck.cli.running import Job, finish, run_jobs
     from hybridcheck.fuzz import fuzz
     from hybridcheck.verify import verify
 
     plan = search.search()
-    with open_job([a, b], options) as job:
+
+    def work(job: Job) -> None:
         verify(job.checker, paths or [], job.selection, job.report)
-        if not paths or search.schedules or search.budget:
+        if (not paths or search.schedules or search.budget) and not job.report.is_interrupted:
             fuzz(job.checker, plan, job.selection, job.report)
-    finish(job.output(), files)
+
+    finish(run_jobs([a, b], options, jobs, work), files)
 
 
 @app.command()
@@ -191,17 +199,27 @@ def faults(
     budget: Annotated[str | None, Option(help="Or the longest. Default: 60s.")] = None,
     baselines: Annotated[bool, Option(help="Also try fixed cases with the real model, which is slow.")] = True,
     failures: Failures = Path(".hybridcheck/faults"),
+    jobs: Jobs = 1,
     files: ReportOptions,
 ) -> None:
     """Plant each known fault in the bundled engine, and score what is found."""
     from hybridcheck.cli.running import finish, progress
+    from hybridcheck.jobs import in_processes
     from hybridcheck.reports.faults import faults_output
-    from hybridcheck.scorecard import score_faults
+    from hybridcheck.scorecard import Scorecard, score_faults
     from hybridcheck.targets.faults import choose_faults
 
     search = SearchOptions(None, seed, schedules, budget or (None if schedules else "60s"), failures).search()
-    with progress() as show:
-        card = score_faults(choose_faults(names or (), families or ()), search, baselines, show)
+    chosen = choose_faults(names or (), families or ())
+
+    def share(index: int) -> Scorecard:
+        with progress(is_quiet=index > 0) as show:
+            return score_faults(chosen[index::jobs], search, baselines, show)
+
+    card, *others = in_processes(share, jobs)
+    for other in others:
+        card.absorb(other)
+    card.scores.sort(key=lambda score: [fault.name for fault in chosen].index(score.fault.name))
     finish(faults_output(card), files)
 
 
@@ -237,6 +255,45 @@ def store(
     in_engine = RunOptions(python, store=name, settings=[f"store.{text}" for text in settings or ()])
     replay = ["store", name, *RunOptions(python, settings=settings).words()]
     finish(store_output(suite.report, replay, ["verify", *in_engine.words()]), files)
+
+
+@app.command()
+@with_groups
+def trace(
+    *,
+    file: Annotated[Path, Argument(help="One request on each line, in Mooncake's format.")],
+    limit: Annotated[int | None, Option(min=1, help="Replay only this many requests.")] = None,
+    family: Annotated[str, Option(help="linear_full, deepseek_v4, mla or full.")] = "linear_full",
+    max_new_tokens: Annotated[int, Option(min=1, max=10_000, help="The most output tokens of a request.")] = 4,
+    mode: Annotated[Literal["normal", "pd"], Option()] = "normal",
+    device: Annotated[str, Option(help="cpu or cuda.")] = "cpu",
+    settings: Settings = None,
+    files: ReportOptions,
+) -> None:
+    """Replay a production trace on the bundled engine, with the witness."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from hybridcheck.cli.running import finish
+    from hybridcheck.paths import possible_paths
+    from hybridcheck.reports.runs import runs_output
+    from hybridcheck.results import Report
+    from hybridcheck.targets import EngineOptions, open_target
+    from hybridcheck.traces import Replay, read_trace
+
+    replay = Replay(read_trace(file, limit), family, parse_settings(settings), max_new_tokens, mode)
+    console = Console(stderr=True)
+    with (
+        closing(open_target("bundled", engine=EngineOptions(device))) as target,
+        Progress(console=console, transient=True, disable=not console.is_terminal) as bar,
+    ):
+        report, task = Report(target.capabilities, num_schedules=1), bar.add_task("requests", total=len(replay.lines))
+        replay.run(target, report, lambda count: bar.update(task, completed=count))
+    report.possible_paths.update(
+        path for path in possible_paths(target.capabilities, family, (mode,)) if report.paths[path]
+    )
+    report.loose_findings = [(file, finding) for _, finding in report.loose_findings]
+    finish(runs_output(report, []), files)
 
 
 def main() -> None:

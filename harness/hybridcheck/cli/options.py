@@ -24,6 +24,7 @@ TargetName = Annotated[str, Option("--target", help=f"The cache under test: {TAR
 Python = Annotated[str | None, Option(help="The interpreter for outside code. Default: this one.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config key. Repeatable.")]
 Seed = Annotated[int | None, Option(help="Default: a fresh one.")]
+Jobs = Annotated[int, Option(min=1, max=256, help="Processes to share the work, and the GPUs, between.")]
 Failures = Annotated[Path, Option(help="Shrunk cases go here.")]
 FAILURES = Path(".hybridcheck/failures")
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +16,7 @@ from hybridcheck.cli.options import ReportOptions, RunOptions, parse_settings
 from hybridcheck.comparison import Comparison
 from hybridcheck.documents import write_atomically
 from hybridcheck.errors import UsageError, redact
+from hybridcheck.jobs import in_processes, take_a_gpu
 from hybridcheck.known import load_known
 from hybridcheck.reports.ci import render_junit, render_summary
 from hybridcheck.reports.html import render_html
@@ -42,7 +43,7 @@ class Job:
 
 
 @contextmanager
-def open_job(names: list[str], options: RunOptions, records: bool = False) -> Iterator[Job]:
+def open_job(names: list[str], options: RunOptions, records: bool = False, is_quiet: bool = False) -> Iterator[Job]:
     """On one target, or on two that are compared. `records` is for a server's golden."""
     command = ["compare", *names] if len(names) > 1 else ["verify", *["--target", names[0]] * (names != ["bundled"])]
     if options.launch and names != ["bundled"]:
@@ -50,7 +51,7 @@ def open_job(names: list[str], options: RunOptions, records: bool = False) -> It
     names = [f"launch:{options.launch}"] if options.launch else names
     overrides = parse_settings(options.settings)
     known = load_known(options.known) if options.known else []
-    with ExitStack() as stack, progress() as show:
+    with ExitStack() as stack, progress(is_quiet) as show:
         if any(map(is_server, names)):
             checker = _open_servers(names, options, records, stack, show)
         else:
@@ -58,6 +59,26 @@ def open_job(names: list[str], options: RunOptions, records: bool = False) -> It
         report = Report(checker.capabilities, known)
         yield Job(checker, Selection(options.model, options.mode, overrides, show), report, command + options.words())
         checker.conclude(report)
+
+
+def run_jobs(names: list[str], options: RunOptions, num_jobs: int, work: Callable[[Job], None]) -> Output:
+    """`work` does its job's share, and the reports are merged."""
+    if num_jobs > 1 and any(name.startswith("http") for name in names):
+        raise UsageError("jobs would evict each other's prompts on one server; drop --jobs, or use --launch")
+    if num_jobs > 1 and "bundled" in names:
+        import hybridcheck.targets.bundled  # noqa: F401 (once, before the fork)
+
+    def share(index: int) -> tuple[Report, list[str]]:
+        if num_jobs > 1 and options.device == "cuda":
+            take_a_gpu(index)
+        with open_job(names, options, is_quiet=index > 0) as job:
+            work(replace(job, selection=replace(job.selection, job=index, num_jobs=num_jobs)))
+        return job.report, job.replay
+
+    (report, replay), *others = in_processes(share, num_jobs)
+    for other, _ in others:
+        report.absorb(other)
+    return runs_output(report, replay)
 
 
 def is_server(name: str) -> bool:
@@ -106,9 +127,9 @@ def _refuse(options: RunOptions, names: tuple[str, ...], reason: str) -> None:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
+def progress(is_quiet: bool = False) -> Iterator[Callable[[str], None]]:
     """A line that says what is running. It shows only on a terminal, and leaves nothing behind."""
-    with Console(stderr=True).status("starting") as status:
+    with Console(stderr=True, quiet=is_quiet).status("starting") as status:
         yield lambda message: status.update(Text(message))
 
 

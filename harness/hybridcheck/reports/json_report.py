@@ -36,8 +36,9 @@ def render_json(report: Report) -> str:
             for item in report.excused.values()
         ],
         "known_but_not_seen": report.silent_entries,
-        "inconclusive": report.doubts,
+        "inconclusive": report.all_doubts,
         "skipped": report.skipped,
+        "hit_tokens": report.hit_tokens,
         "notes": report.notes,
         "outcomes": report.outcomes,
         "matches": report.matches,
@@ -45,6 +46,8 @@ def render_json(report: Report) -> str:
         "stats": {
             "schedules": report.num_schedules,
             "requests": report.num_requests,
+            "prompt_tokens": report.num_prompt_tokens,
+            "output_tokens": report.num_tokens,
             "seconds": round(report.seconds, 3),
         },
     }

@@ -32,5 +32,5 @@ def _checks(report: Report, replay: Sequence[str]) -> Iterator[Check]:
     if report.seed is not None and not any(result.shrunk_from_steps for result in report.results):
         yield Check("search", f"seed {report.seed}", "passed")
     yield from (Check("golden", str(path), "failed", finding.message) for path, finding in report.loose_findings)
-    yield from (Check("inconclusive", doubt, "inconclusive", doubt) for doubt in report.doubts)
+    yield from (Check("inconclusive", doubt, "inconclusive", doubt) for doubt in report.all_doubts)
     yield from (Check("skipped", reason, "skipped", reason) for reason in report.skipped)

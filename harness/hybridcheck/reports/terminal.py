@@ -24,7 +24,7 @@ def render_text(report: Report, replay: Sequence[str] = ("verify",)) -> str:
     lines += [*report.history.describe(), ""] if report.history else []
     for _, finding in report.loose_findings:
         lines += [f"FAIL {finding.message}", *_details(finding), ""]
-    lines += [f"INCONCLUSIVE {doubt}" for doubt in report.doubts]
+    lines += [f"INCONCLUSIVE {doubt}" for doubt in report.all_doubts]
     for signature, item in report.excused.items():
         lines += [f"EXCUSED {signature}, in {item.count} runs: {item.reason}", f"    {item.finding.message}"]
     lines += [f"NOT SEEN {entry.signature} is listed as known, but did not fire." for entry in report.silent_entries]

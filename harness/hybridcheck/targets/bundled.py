@@ -21,7 +21,7 @@ from hybridcheck_engine.pd.workers import DecodeWorker, PrefillWorker
 from hybridcheck_engine.stack import Options
 from hybridcheck_engine.worker import Worker
 from hybridcheck_kernels import Backend
-from hybridcheck_reference.config import FAMILIES
+from hybridcheck_reference.config import FAMILIES, ModelName
 from hybridcheck_reference.events import PAGE_KINDS, Damaged, Event, Lost, Role, StoredComponent
 
 OPS_NAMES = {"torch": "PyTorch ops", "triton": "Triton kernels", "interpreted": "interpreted Triton"}
@@ -58,6 +58,8 @@ class BundledSession:
 
 
 class Bundled(Target):
+    uses_graphs = True
+
     def __init__(
         self,
         device: str = "cpu",
@@ -90,16 +92,25 @@ class Bundled(Target):
         with tempfile.TemporaryDirectory(prefix="hybridcheck-") if plan.config.has_storage else nullcontext() as name:
             folder = Path(name) if name else None
             options = Options(
-                plan.config, plan.model, self.device, self.ops, folder, plan.with_pages, plan.with_contents
+                plan.config,
+                plan.model,
+                self.device,
+                self.ops,
+                folder,
+                plan.with_pages,
+                plan.with_contents,
+                self.uses_graphs,
             )
             options = replace(options, open_store=self._stores.open) if self._stores else options
             engine = Worker(options) if plan.mode == "normal" else self._master(options)
             with closing(engine):
                 yield BundledSession(engine, folder, {plan.prefill_role, plan.decode_role})
 
-    def plainer(self) -> Iterator[tuple[str, Target]]:
+    def plainer(self, family: str, model: ModelName) -> Iterator[tuple[str, Target]]:
         if self.ops != "torch":
             yield "Triton", self._like(ops="torch")
+        if model == "real" and family != "deepseek_v4":
+            yield "graphs and their padding", self._like(uses_graphs=False)
 
     def _like(self, **changes: object) -> "Bundled":
         """It borrows this one's processes, so only this one is closed."""

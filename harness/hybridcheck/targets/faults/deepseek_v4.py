@@ -247,8 +247,10 @@ def window_freed_on_the_optimistic_count(plant: Plant) -> None:
     """Window pages are retired as if every draft had been accepted."""
 
     @plant(Worker)
-    def _forward(original: Original, worker: Worker, sequence: Sequence, end: int, proposed: list[int]) -> Any:
-        accepted = original(worker, sequence, end, proposed)
+    def _commit(
+        original: Original, worker: Worker, sequence: Sequence, output: Any, end: int, proposed: list[int]
+    ) -> Any:
+        accepted = original(worker, sequence, output, end, proposed)
         if plant.fires(len(accepted) <= len(proposed)):
             worker.cache.kinds[1].slide(sequence, end + len(proposed) - 1)
         return accepted

@@ -12,6 +12,7 @@ from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.kinds.recurrent import CheckpointPool, Recurrent
 from hybridcheck_engine.models import Output
 from hybridcheck_engine.pd.workers import DecodeWorker, Page, PrefillWorker
+from hybridcheck_engine.ragged import Work
 from hybridcheck_engine.sequence import Sequence, Stage
 from hybridcheck_engine.stack import KVStack
 from hybridcheck_engine.tiers.cpu_cache import CpuCache
@@ -25,10 +26,10 @@ def _before_each_pass(plant: Plant) -> dict[Sequence, tuple[int, Tensor]]:
     """Where each request's last forward pass began, and its SSM state there."""
     earlier: dict[Sequence, tuple[int, Tensor]] = {}
 
-    @plant(LinearState)
-    def write(original: Original, live: LinearState, sequence: Sequence, *state: Tensor) -> None:
-        earlier[sequence] = sequence.position, live.read(sequence)[1].clone()
-        original(live, sequence, *state)
+    @plant(KVStack)
+    def forward(original: Original, stack: Any, works: list[Work], *rest: Any) -> Any:
+        earlier.update({each: (each.position, stack.live.read(each)[1].clone()) for each, _, _ in works})
+        return original(stack, works, *rest)
 
     return earlier
 
@@ -258,7 +259,7 @@ def last_token_twice(plant: Plant) -> None:
     @plant(DecodeWorker)
     def _start(original: Original, worker: DecodeWorker, sequence: Sequence) -> None:
         if plant.fires(sequence.stage is Stage.RECEIVING):
-            worker.stack.forward(sequence, worker.stack.hardware.index(sequence.request.prompt[-1:]), 1)
+            worker.stack.forward([Work(sequence, sequence.request.prompt[-1:], 1)])
         original(worker, sequence)
 
 
@@ -280,12 +281,11 @@ def host_state_is_from_n(plant: Plant) -> None:
 def one_token_tail(plant: Plant) -> None:
     """A hit that leaves exactly one token takes a kernel that gives other logits. The restored state is right."""
 
-    @plant(KVStack)
-    def forward(original: Original, stack: KVStack, sequence: Sequence, *rest: Any) -> Output:
-        output: Output = original(stack, sequence, *rest)
+    @plant(Worker)
+    def _commit(original: Original, worker: Worker, sequence: Sequence, output: Output, *rest: Any) -> Any:
         if plant.fires(0 < sequence.hits.device == sequence.position == sequence.num_prompt_tokens - 1):
-            return output._replace(logits=output.logits * 0, tokens=[0] * len(output.tokens))
-        return output
+            output = output._replace(logits=output.logits * 0, tokens=[0] * len(output.tokens))
+        return original(worker, sequence, output, *rest)
 
 
 @fault("layout_or_unit_mismatch", "ModelTC/LightLLM@db50f25dc", "conv")
@@ -383,8 +383,10 @@ def prompt_tail_keeps_its_drafts(plant: Plant) -> None:
     """A request that enters a speculative step with one prompt token left keeps the state after rejected drafts."""
 
     @plant(Worker)
-    def _forward(original: Original, worker: Any, sequence: Sequence, end: int, proposed: list[int]) -> list[int]:
-        accepted: list[int] = original(worker, sequence, end, proposed)
+    def _commit(
+        original: Original, worker: Any, sequence: Sequence, output: Any, end: int, proposed: list[int]
+    ) -> list[int]:
+        accepted: list[int] = original(worker, sequence, output, end, proposed)
         if plant.fires(not sequence.num_output_tokens and len(accepted) <= len(proposed)):
             worker.stack.live.select(sequence, len(proposed))
         return accepted

@@ -49,6 +49,10 @@ class Fault:
     corrupts: tuple[str, ...]  # the components that it makes wrong, if any
     install: Callable[[Plant], None]
 
+    def __reduce__(self) -> tuple[Callable[[str], "Fault"], tuple[str]]:
+        """Another process has the same table, and cannot be sent a function."""
+        return _declared, (self.name,)
+
     @property
     def url(self) -> str:
         return "https://github.com/" + self.source.replace("#", "/issues/").replace("@", "/commit/")
@@ -59,6 +63,10 @@ class Fault:
 
 
 FAULTS: dict[str, Fault] = {}
+
+
+def _declared(name: str) -> Fault:
+    return FAULTS[name]
 
 
 def fault(kind: str, source: str, corrupts: str = "") -> Callable[[Callable[[Plant], None]], None]:

@@ -1,0 +1,29 @@
+name: Soak
+on:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+permissions:
+  contents: read
+jobs:
+  fuzz:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make .venv/ready
+      # With no --seed, each night has a fresh one, which the report gives.
+      - run: .venv/bin/hybridcheck fuzz --budget 90m --jobs 4 --html reports/soak.html --json reports/soak.json
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: soak-reports
+          path: |
+            reports/
+            .hybridcheck/failures/
+          include-hidden-files: true

@@ -1,0 +1,25 @@
+"""A search as pytest tests, one for each seed, so that pytest-xdist can spread it over machines.
+
+pytest --pyargs hybridcheck.search_tests --hybridcheck-seeds 0:16 -d --tx socket=a:8888 --tx socket=b:8888
+"""
+
+from collections.abc import Callable
+
+import pytest
+
+from hybridcheck.testing import Bench
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    first, _, end = metafunc.config.getoption("hybridcheck_seeds").partition(":")
+    if not (first.isdigit() and end.isdigit() and int(first) < int(end)):
+        raise pytest.UsageError("--hybridcheck-seeds is not a range; write it like 0:16")
+    metafunc.parametrize("seed", range(int(first), int(end)))
+
+
+def test_search(
+    hybridcheck_target: Bench, seed: int, pytestconfig: pytest.Config, record_property: Callable[[str, object], None]
+) -> None:
+    hybridcheck_target.search(
+        seed, pytestconfig.getoption("hybridcheck_schedules"), lambda report: record_property("hybridcheck", report)
+    )
