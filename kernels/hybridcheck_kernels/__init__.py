@@ -12,7 +12,7 @@ from torch import Tensor
 from hybridcheck_kernels.fp8 import Format
 
 Backend = Literal["torch", "triton", "interpreted"]
-MODULES = ("copies", "witness", "sidecars", "fp8", "linear_attention", "attention")
+MODULES = ("copies", "witness", "sidecars", "fp8", "linear_attention", "attention", "deepseek_v4")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,9 @@ class Ops:
     gated_delta: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     paged_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float], Tensor]
     latent_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, float], Tensor]
+    compress: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, bool], Tensor]
+    choose_entries: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int, int], Tensor]
+    sparse_attention: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int], Tensor]
 
 
 def load_ops(backend: Backend) -> Ops:

@@ -24,7 +24,7 @@ def paged_attention(
 def latent_attention(
     query: Tensor, starts: Tensor, lengths: Tensor, table: Tensor, rows: Tensor, latent_dim: int, scale: float
 ) -> Tensor:
-    """MLA: all heads share `rows`, [slot, dim], as their keys, and a row's first `latent_dim` elements are its value."""
+    """MLA: all heads share `rows`, [slot, dim], as keys, and a row's first `latent_dim` elements are its value."""
     output = query.new_zeros(*query.shape[:2], latent_dim)
     for index, tokens in requests(starts):
         cached = rows[table[index, : int(lengths[index])], None]

@@ -15,16 +15,16 @@ def copy_rows(
     p_slots: tl.tensor,
     num_rows: int,
     num_words: int,
-    live_layer_stride: int,
-    live_row_stride: int,
-    record_stride: int,
-    record_layer_stride: int,
+    live_layer_stride: tl.int64,
+    live_row_stride: tl.int64,
+    record_stride: tl.int64,
+    record_layer_stride: tl.int64,
     TO_RECORDS: tl.constexpr,
     HAS_SLOTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WORDS: tl.constexpr,
 ) -> None:
-    # Real pools pass 2^31 words, so every offset is 64-bit.
+    # Real pools pass 2^31 words, so every offset is 64-bit. So is every stride: to Triton, `int` means 32 bits.
     i_row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     i_word = tl.program_id(1).to(tl.int64) * BLOCK_WORDS + tl.arange(0, BLOCK_WORDS)
     i_layer = tl.program_id(2).to(tl.int64)

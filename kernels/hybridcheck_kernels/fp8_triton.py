@@ -40,7 +40,7 @@ def convert_row(
     p_pages: tl.tensor,
     p_offsets: tl.tensor,
     p_values: tl.tensor,
-    page_bytes: int,
+    page_bytes: tl.int64,
     DATA_BYTES: tl.constexpr,
     SCALE_BYTES: tl.constexpr,
     FP8_DIMS: tl.constexpr,

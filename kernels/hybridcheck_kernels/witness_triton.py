@@ -17,8 +17,8 @@ def read_rows(
     num_tokens: int,
     num_words: int,
     row_words: int,
-    layer_stride: int,
-    slot_stride: int,
+    layer_stride: tl.int64,
+    slot_stride: tl.int64,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_WORDS: tl.constexpr,
 ) -> None:

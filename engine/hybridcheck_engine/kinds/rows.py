@@ -13,6 +13,7 @@ from hybridcheck_engine.memory import Hardware, Slots, snapshot
 from hybridcheck_engine.paged_rows import PagedRows
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.tree import Node
+from hybridcheck_kernels import Ops
 from hybridcheck_kernels.fp8 import Format
 from hybridcheck_reference.config import FREED, Component, DeepseekV4Config
 
@@ -105,6 +106,10 @@ class SequenceRows:
 
     def __init__(self, kind_of: dict[str, RowKind], sequence: Sequence) -> None:
         self._kind_of, self._sequence = kind_of, sequence
+
+    @property
+    def ops(self) -> Ops:
+        return self._kind_of["window"].hardware.ops
 
     def read(self, name: str, start: int, end: int, layers: slice = slice(None)) -> Tensor:
         return self._kind_of[name].read(name, self._sequence, start, end, layers)

@@ -1,6 +1,7 @@
 """DeepSeek-V4 over paged memory. It runs in float64, because in float32 FP8 rounding and top-k would flip."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, float64, int32
@@ -12,7 +13,17 @@ from hybridcheck_kernels.fp8 import Format
 from hybridcheck_reference.config import DeepseekV4Config
 from hybridcheck_reference.weights.deepseek_v4 import V4Shape, v4_shape, v4_weights
 
-QUERY_BLOCK_TOKENS = 32
+
+class Batch(NamedTuple):
+    """One request, as the kernels take it."""
+
+    starts: Tensor
+    lengths: Tensor
+    counting: Tensor  # 0, 1, 2, ... for every position
+
+    def table(self, num_rows: int, first: int = 0) -> Tensor:
+        """For rows that were read back in order, from position or entry `first` on."""
+        return self.counting[None, :num_rows].roll(first, 1) if first else self.counting[None, :num_rows]
 
 
 def frequencies(shape: V4Shape, is_compressed: bool) -> Tensor:
@@ -38,11 +49,14 @@ class PagedDeepseekV4:
         self._hadamard = torch.tensor(signs, dtype=float64, device=device) / math.sqrt(s.index_dim)
 
     def forward(self, step: RowStep[SequenceRows]) -> Output:
+        end, index_of = step.start + len(step.tokens), step.tokens.new_tensor
+        batch = Batch(index_of([0, len(step.tokens)]), index_of([end]), torch.arange(end, device=step.tokens.device))
         streams = self.weights["model.embed_tokens.weight"][step.tokens, None].expand(-1, self.shape.streams, -1)
         for index in range(len(self.shape.ratios)):
             layer = f"model.layers.{index}"
             x, carried, gain = self._split_streams(streams, f"{layer}.attn_hc.")
-            streams = carried + gain * self._attend(self._norm(x, f"{layer}.input_layernorm"), index, step)[:, None]
+            attended = self._attend(self._norm(x, f"{layer}.input_layernorm"), index, step, batch)
+            streams = carried + gain * attended[:, None]
             x, carried, gain = self._split_streams(streams, f"{layer}.ffn_hc.")
             streams = carried + gain * self._experts(self._norm(x, f"{layer}.post_attention_layernorm"), layer)[:, None]
 
@@ -51,43 +65,46 @@ class PagedDeepseekV4:
         logits = self._linear(self._norm(x, "model.norm"), "lm_head")
         return Output(logits.view(int32), logits.argmax(1).tolist())
 
-    def _attend(self, x: Tensor, index: int, step: RowStep[SequenceRows]) -> Tensor:
+    def _attend(self, x: Tensor, index: int, step: RowStep[SequenceRows], batch: Batch) -> Tensor:
         s, name, ratio = self.shape, f"model.layers.{index}.self_attn", self.shape.ratios[index]
         start, end = step.start, step.start + len(x)
-        positions = torch.arange(start, end, device=x.device)
+        positions = batch.counting[start:]
+        cos, sin = self._turn(positions, ratio)
         latent = self._norm(self._linear(x, f"{name}.q_a_proj"), f"{name}.q_a_norm")
-        query = self._rope(
-            self._rms(self._linear(latent, f"{name}.q_b_proj").view(len(x), s.heads, -1)), positions, ratio
-        )
-        row = self._rope(self._norm(self._linear(x, f"{name}.kv_proj"), f"{name}.kv_norm"), positions, ratio)
+        query = self._rope(self._rms(self._linear(latent, f"{name}.q_b_proj").view(len(x), s.heads, -1)), cos, sin)
+        row = self._rope(self._norm(self._linear(x, f"{name}.kv_proj"), f"{name}.kv_norm"), cos[:, 0], sin[:, 0])
         step.rows.store("window", index, start, self._row_format, row)
 
         first = max(0, start - s.window + 1)
         window = step.rows.load("window", index, first, end, self._row_format)
-        entries = window[:0]
-        if ratio:
-            entries = self._compress(x, index, "c4" if ratio == s.c4_ratio else "c128", f"{name}.compressor", step)
-        chosen = torch.arange(len(entries), device=x.device) < (positions[:, None] + 1) // max(1, ratio)
+        entries, chosen = window[:0], positions[:, None][:, :0]
         if ratio == s.c4_ratio:
-            chosen &= self._choose(x, latent, index, positions, chosen, step)
+            entries = self._compress(x, index, "c4", f"{name}.compressor", step, batch)
+            chosen = self._choose(x, latent, index, (cos, sin), step, batch)
+        elif ratio:
+            entries = self._compress(x, index, "c128", f"{name}.compressor", step, batch)
+            every = batch.table(len(entries))
+            chosen = every.where(every < (positions[:, None] + 1) // ratio, -1)
+        attended = step.rows.ops.sparse_attention(
+            query,
+            batch.starts,
+            batch.lengths,
+            batch.table(len(window), first),
+            window,
+            batch.table(len(entries)),
+            entries,
+            chosen,
+            self.weights[f"{name}.sinks"],
+            s.window,
+        )
 
-        attended = torch.empty_like(query)
-        for low in range(0, len(x), QUERY_BLOCK_TOKENS):
-            block = slice(low, low + QUERY_BLOCK_TOKENS)
-            near = slice(max(0, start + low - s.window + 1 - first), start + block.stop - first)
-            age = positions[block, None] - torch.arange(first, end, device=x.device)[near]
-            wanted = chosen[block].any(0).nonzero()[:, 0]
-            rows = torch.cat([window[near], entries[wanted]])
-            mask = torch.cat([(age >= 0) & (age < s.window), chosen[block, wanted]], dim=1)
-            scores = (query[block] @ rows.T / math.sqrt(s.head_dim)).masked_fill(~mask[:, None], -math.inf)
-            sinks = self.weights[f"{name}.sinks"].expand(len(scores), -1)[..., None]
-            attended[block] = torch.cat([scores, sinks], dim=2).softmax(2)[..., :-1] @ rows
-
-        groups = self._rope(attended, -positions, ratio).view(len(x), s.output_groups, -1)
+        groups = self._rope(attended, cos, -sin).view(len(x), s.output_groups, -1)
         down = self.weights[f"{name}.o_a_proj.weight"].view(s.output_groups, s.output_rank, -1)
         return self._linear(torch.einsum("tgi,gri->tgr", groups, down).flatten(1), f"{name}.o_b_proj")
 
-    def _compress(self, x: Tensor, index: int, component: str, name: str, step: RowStep[SequenceRows]) -> Tensor:
+    def _compress(
+        self, x: Tensor, index: int, component: str, name: str, step: RowStep[SequenceRows], batch: Batch
+    ) -> Tensor:
         """Stores the entries that the new tokens complete, and returns all entries as they are read back."""
         ratio, ring, overlaps = self.shape.ratios[index], f"{component}_ring", component != "c128"
         layer = self.shape.ratios[:index].count(ratio)
@@ -97,37 +114,34 @@ class PagedDeepseekV4:
         if last > first:
             start = max(0, first - overlaps) * ratio
             earlier = step.rows.read(ring, start, step.start, layers)[0].view(float64)
-            content, gate = (
-                torch.cat([earlier, raw])[: last * ratio - start].view(-1, ratio, 2, raw.shape[1] // 2).unbind(2)
-            )
-            gate = gate + self.weights[f"{name}.position_bias"]
-            if overlaps:
-                content, gate = (
-                    torch.cat([functional.pad(a, (0, 0, 0, 0, 1, -1), value=absent), b], dim=1)[first - last :]
-                    for (a, b), absent in ((content.chunk(2, dim=2), 0.0), (gate.chunk(2, dim=2), -math.inf))
-                )
-            pooled = self._norm((gate.softmax(1) * content).sum(1), f"{name}.kv_norm")
-            entries = self._rope(pooled, torch.arange(first, last, device=x.device) * ratio, ratio)
+            table, bias = batch.table(len(earlier), start), self.weights[f"{name}.position_bias"]
+            pooled = step.rows.ops.compress(raw, batch.starts, batch.lengths, table, earlier, bias, overlaps)
+            pooled = self._norm(pooled[ratio - 1 - step.start % ratio :: ratio], f"{name}.kv_norm")
+            cos, sin = self._turn(batch.counting[first * ratio : last * ratio : ratio], ratio)
+            entries = self._rope(pooled, cos[:, 0], sin[:, 0])
             step.rows.store(component, layer, first, form, entries @ self._hadamard if component == "key" else entries)
         step.rows.write(ring, step.start, raw.view(int32)[None], layers)
         return step.rows.load(component, layer, 0, last, form)
 
     def _choose(
-        self, x: Tensor, latent: Tensor, index: int, positions: Tensor, visible: Tensor, step: RowStep[SequenceRows]
+        self,
+        x: Tensor,
+        latent: Tensor,
+        index: int,
+        turn: tuple[Tensor, Tensor],
+        step: RowStep[SequenceRows],
+        batch: Batch,
     ) -> Tensor:
-        """[token, entry]: of the visible entries, the indexer's best. Among equal scores the lowest index wins."""
+        """[token, rank]: the indexer's best entries."""
         s, name = self.shape, f"model.layers.{index}.self_attn.compressor.indexer"
-        keys = self._compress(x, index, "key", name, step)
+        keys = self._compress(x, index, "key", name, step, batch)
         query = self._linear(latent, f"{name}.q_b_proj").view(len(x), s.index_heads, -1)
-        query = self._rope(query, positions, s.c4_ratio) @ self._hadamard
+        query = self._rope(query, *turn) @ self._hadamard
         # The scores' positive constant factors cannot change their order.
-        head_weights = self._linear(x, f"{name}.scorer.weights_proj")[:, None]
-        blocks = zip(torch.split(head_weights, QUERY_BLOCK_TOKENS), torch.split(query, QUERY_BLOCK_TOKENS), strict=True)
-        scores = torch.cat([weights @ (block @ keys.T).relu_() for weights, block in blocks])[:, 0]
-        scores.masked_fill_(~visible, -math.inf)
-        for _ in range(min(s.index_topk, len(keys))):  # `topk` makes no promise about ties, and `argmax` does
-            scores.scatter_(1, scores.argmax(1, keepdim=True), -math.inf)
-        return scores.isneginf()
+        head_weights = self._linear(x, f"{name}.scorer.weights_proj")
+        return step.rows.ops.choose_entries(
+            query, head_weights, batch.starts, batch.lengths, batch.table(len(keys)), keys, s.c4_ratio, s.index_topk
+        )
 
     def _experts(self, x: Tensor, layer: str) -> Tensor:
         """Every expert runs, since there are few, and those not chosen get no weight."""
@@ -164,11 +178,14 @@ class PagedDeepseekV4:
         limit = self.shape.swiglu_limit
         return functional.silu(gate.clamp_max(limit)) * up.clamp(-limit, limit)
 
-    def _rope(self, x: Tensor, positions: Tensor, ratio: int) -> Tensor:
-        angles = positions.view(-1, *[1] * (x.ndim - 1)) * self._frequencies[ratio]
+    def _turn(self, positions: Tensor, ratio: int) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, [position, 1, pair]."""
+        angles = positions[:, None, None] * self._frequencies[ratio]
+        return angles.cos(), angles.sin()
+
+    def _rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         first = x.shape[-1] - self.shape.rotary_dim
         rest, even, odd = x[..., :first], x[..., first::2], x[..., first + 1 :: 2]
-        cos, sin = angles.cos(), angles.sin()
         return torch.cat([rest, torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)], -1)
 
     def _rms(self, x: Tensor) -> Tensor:
