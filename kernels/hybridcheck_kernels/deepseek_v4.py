@@ -33,7 +33,8 @@ def compress(
         if first == last:
             continue
         oldest = max(0, first - overlaps) * ratio
-        rows = widen(torch.cat([earlier[_slots(table[index], oldest, start)], new[tokens]])[: last * ratio - oldest])
+        slots = table[index, torch.arange(oldest, start, device=new.device) % max(1, table.shape[1])]
+        rows = widen(torch.cat([earlier[slots], new[tokens]])[: last * ratio - oldest])
         content, gate = rows.view(-1, ratio, 2, num_channels).unbind(2)
         gate = gate + bias
         if overlaps:
@@ -58,9 +59,13 @@ def choose_entries(
         end = int(lengths[index])
         if end < ratio:
             continue
-        own = widen(keys[table[index, : end // ratio]]).T
-        blocks = zip(*(widen(x[tokens]).split(QUERY_BLOCK_TOKENS) for x in (weights[:, None], query)), strict=True)
-        scores = torch.cat([head_weights @ (heads @ own).relu_() for head_weights, heads in blocks])[:, 0]
+        own = widen(keys.index_select(0, table[index, : end // ratio]))
+        scores = own.new_empty(tokens.stop - tokens.start, len(own))
+        for low in range(0, len(scores), QUERY_BLOCK_TOKENS):
+            block = slice(low, low + QUERY_BLOCK_TOKENS)
+            seen = slice((end - len(scores) + block.stop) // ratio)
+            products = (widen(query[tokens][block]) @ own[seen].T).relu_()
+            scores[block, None, seen] = widen(weights[tokens][block, None]) @ products
         num_visible = torch.arange(end - len(scores) + 1, end + 1, device=query.device)[:, None] // ratio
         hidden = torch.arange(end // ratio, device=query.device) >= num_visible
         scores.masked_fill_(hidden, -math.inf)
@@ -97,21 +102,17 @@ def sparse_attention(
                 max(0, low + o_position - window_tokens + 1), block.stop + o_position, device=query.device
             )
             age = near[low - block.stop :, None] - near
-            rows = window_rows[window_table[index, near % window_table.shape[1]]]
+            rows = window_rows.index_select(0, window_table[index].take(near % window_table.shape[1]))
             hidden = (age < 0) | (age >= window_tokens)
             if chosen.shape[1]:
                 # -1 lands in a spare last column.
                 picked = hidden.new_zeros(len(hidden), entry_table.shape[1] + 1)
                 picked = picked.scatter_(1, chosen[block] % picked.shape[1], True)[:, :-1]
                 wanted = picked.any(0).nonzero()[:, 0]
-                rows = torch.cat([rows, entries[entry_table[index, wanted]]])
-                hidden = torch.cat([hidden, ~picked[:, wanted]], dim=1)
+                rows = torch.cat([rows, entries.index_select(0, entry_table[index].take(wanted))])
+                hidden = torch.cat([hidden, ~picked.index_select(1, wanted)], dim=1)
             rows = widen(rows)
             scores = (widen(query[block]) @ rows.T).mul_(scale).masked_fill_(hidden[:, None], -math.inf)
             scores = torch.cat([scores, sinks.expand(len(scores), -1)[..., None]], dim=2)
             output[block] = scores.softmax(2)[..., :-1] @ rows
     return output
-
-
-def _slots(table: Tensor, start: int, end: int) -> Tensor:
-    return table[torch.arange(start, end, device=table.device) % max(1, len(table))]

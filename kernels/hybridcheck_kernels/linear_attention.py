@@ -46,10 +46,9 @@ def gated_delta(
     rows = write_rows.tolist()
     for index, tokens in requests(starts):
         state = states[int(read_rows[index])].float()
-        stored = (token + 1 for token in range(tokens.start, tokens.stop) if rows[token] >= 0)
-        for start, end in pairwise(
-            sorted({*range(tokens.start, tokens.stop, SCAN_BLOCK_TOKENS), *stored, tokens.stop})
-        ):
+        stored = [token + 1 for token in range(tokens.start, tokens.stop) if rows[token] >= 0]
+        edges = {*range(tokens.start, tokens.stop, SCAN_BLOCK_TOKENS), *stored, tokens.stop}
+        for start, end in pairwise(sorted(edges)):
             q, k, v, b, g = (x[:, start:end] for x in inputs)
             read, state = _delta_block(q, k, v, b, g, state)
             output[start:end] = read.transpose(0, 1)

@@ -1,7 +1,7 @@
-"""Ragged batches. Request b has tokens [starts[b], starts[b + 1]), which may be none; indexes are int64.
+"""Ragged batches. Request b has tokens [starts[b], starts[b + 1]), which may be none, and starts[0] is 0.
 
 A request without tokens reads and writes nothing. Tokens from starts[-1] on are nobody's, and their output is zeros.
-Tensors may have any strides, as long as the last dimension's is 1.
+Indexes are int64. Tensors may have any strides, as long as the last dimension's is 1.
 """
 
 from collections.abc import Iterator
