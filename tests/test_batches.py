@@ -31,7 +31,7 @@ def test_padding_that_points_at_a_live_slot_is_caught_on_a_cpu_too(monkeypatch):
     wrap(
         monkeypatch, ragged_model, "lay_out", lambda lay_out, works, sizes, spare, live: lay_out(works, sizes, 0, live)
     )
-    assert "state.written.logits" in signatures(make_case(*STEPS, mtp_step=2), "real", target=ENGINE)
+    assert "state.written.kv" in signatures(make_case(*STEPS, mtp_step=2), "real", target=ENGINE)
 
 
 def test_a_static_buffer_that_keeps_its_old_tail_is_caught_on_a_cpu_too(monkeypatch):

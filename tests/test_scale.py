@@ -63,8 +63,10 @@ def test_workers_take_the_visible_gpus_in_turn(monkeypatch):
 
 GATEWAY = """
 import socket, sys
-from execnet.script.socketserver import startserver
-startserver(socket.socket(fileno=int(sys.argv[1])), loop=False)
+from execnet.gateway_base import get_execmodel
+from execnet.script import socketserver
+socketserver.execmodel = get_execmodel("thread")
+socketserver.startserver(socket.socket(fileno=int(sys.argv[1])), loop=False)
 """
 
 

@@ -128,8 +128,10 @@ class Coordinator:
 
     def ledgers(self, sequences: Collection[Sequence]) -> list[Pool]:
         slots = {node.name: node.slots for node in self.tree.nodes.values()}
-        slots |= {f"request {sequence.id}": sequence.slots[sequence.num_shared_tokens :] for sequence in sequences}
-        owners: dict[str, ArrayLike] = {owner: self._units_of(owned).copy() for owner, owned in slots.items()}
+        slots |= {
+            f"request {sequence.id}": sequence.slots[sequence.num_shared_tokens :].copy() for sequence in sequences
+        }
+        owners: dict[str, ArrayLike] = {owner: self._units_of(owned) for owner, owned in slots.items()}
         return [self.allocator.ledger(owners), *(pool for kind in self.kinds for pool in kind.ledgers())]
 
     def entries(self) -> list[Entry]:

@@ -73,7 +73,7 @@ class SlotAllocator:
         if count > self.num_free:
             raise MemoryError(f"{count} {self.name} are needed and {self.num_free} are free")
         if count > len(self._free):
-            self._free, self._returned = self._all_free(), []
+            self._all_free()
         slots, self._free = self._free[:count].copy(), self._free[count:]
         self.num_free -= count
         return slots
@@ -89,4 +89,6 @@ class SlotAllocator:
         return Pool(self.name, self.capacity, {"the free list": self._all_free(), **owners})
 
     def _all_free(self) -> Slots:
-        return np.concatenate([self._free, *self._returned])
+        if self._returned:
+            self._free, self._returned = np.concatenate([self._free, *self._returned]), []
+        return self._free

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from hybridcheck_engine.memory import Slots
 from hybridcheck_engine.sequence import Sequence
@@ -22,7 +23,7 @@ class Node:
     num_hits: int = 0
     last_used: int = 0
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"node [{self.start}, {self.end}) of {self.origin.id}"
 

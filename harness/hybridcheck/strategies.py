@@ -5,8 +5,8 @@ big-page boundary"), and only then turned into steps. So the shrinker can delete
 The first option of every choice is the plainest.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import Any, TypeVar, get_args
 
@@ -27,6 +27,16 @@ COMPONENTS: tuple[StoredComponent, ...] = get_args(StoredComponent)
 
 def _one_of(*options: T) -> st.SearchStrategy[T]:
     return st.sampled_from(options)
+
+
+def _pick(draw: st.DrawFn, *options: T) -> T:
+    """As a draw from `_one_of`, without making a strategy each time."""
+    return options[draw(_index_below(len(options)))]
+
+
+@cache
+def _index_below(count: int) -> st.SearchStrategy[int]:
+    return st.sampled_from(range(count))
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ _EXTRAS: dict[Feature, tuple[str, st.SearchStrategy[Any]]] = {
 @st.composite
 def _configs(draw: st.DrawFn, family: str, features: frozenset[Feature]) -> dict[str, Any]:
     """Everything but capacity, which follows from the requests. Some have real sizes and upstream's thresholds."""
-    host_pages = draw(_one_of(0, 32, 32, 8, 4, 2)) if "host" in features else 0
+    host_pages = _pick(draw, 0, 32, 32, 8, 4, 2) if "host" in features else 0
     if FAMILIES[family].windowed and "tiny-host-pages" not in features and draw(st.booleans()):
         host_pages = 0  # or nearly every schedule would have the real geometry
     has_storage = bool(host_pages) and "storage" in features and draw(st.booleans())
@@ -77,14 +87,12 @@ def _configs(draw: st.DrawFn, family: str, features: frozenset[Feature]) -> dict
         scale, config = draw(_sglang_keys(family, bool(host_pages), has_storage, features))
     else:
         scale, config = draw(_lightllm_keys(family, bool(host_pages), has_storage, features))
-    config["chunked_prefill_size"] = draw(_one_of(64, 32, 24, 16, 13, 7)) * scale
-    config["pd_kv_page_size"] = draw(_one_of(64, 32, 16, 11)) * scale
-    config |= draw(
-        _one_of({}, {}, {}, {"running_max_req_size": 3}, {"batch_max_tokens": config["chunked_prefill_size"]})
-    )
+    config["chunked_prefill_size"] = _pick(draw, 64, 32, 24, 16, 13, 7) * scale
+    config["pd_kv_page_size"] = _pick(draw, 64, 32, 16, 11) * scale
+    config |= _pick(draw, {}, {}, {}, {"running_max_req_size": 3}, {"batch_max_tokens": config["chunked_prefill_size"]})
     if host_pages:
         config["host_pages"] = host_pages
-    if "mtp" in features and (mtp_step := draw(_one_of(0, 0, 0, 0, 1, 2, 3))):
+    if "mtp" in features and (mtp_step := _pick(draw, 0, 0, 0, 0, 1, 2, 3)):
         config["mtp_step"] = mtp_step
     return config
 
@@ -94,23 +102,23 @@ def _lightllm_keys(
     draw: st.DrawFn, family: str, has_host: bool, has_storage: bool, features: frozenset[Feature]
 ) -> tuple[int, dict[str, Any]]:
     is_pinned = has_host and "thresholds" not in features  # then tiny pages would never be loaded
-    scale = draw(_one_of(8, 8, 16, 32, 64) if is_pinned else _one_of(*[1] * 30, 32, 64))
-    page = draw(_one_of(4, 2, 3, 5, 8)) * scale
+    scale = _pick(draw, *((8, 8, 16, 32, 64) if is_pinned else (*[1] * 30, 32, 64)))
+    page = _pick(draw, 4, 2, 3, 5, 8) * scale
     config: dict[str, Any] = {}
     if FAMILIES[family].recurrent:
         config["linear_att_hash_page_size"] = page
-        config["linear_att_page_block_num"] = draw(_one_of(4, 2, 3, 4, 8, 8, 1, 64))
-        config["linear_att_cache_size"] = draw(_one_of(16, 4, 2, 1, 1, 0))
-        config |= draw(_one_of(*[{}] * 5, {"linear_att_ssm_data_type": "bfloat16"}))
+        config["linear_att_page_block_num"] = _pick(draw, 4, 2, 3, 4, 8, 8, 1, 64)
+        config["linear_att_cache_size"] = _pick(draw, 16, 4, 2, 1, 1, 0)
+        config |= _pick(draw, *[{}] * 5, {"linear_att_ssm_data_type": "bfloat16"})
         if has_host:
-            config |= draw(_one_of(*[{}] * 7, {"disable_linear_att_small_page_cpu_cache": True}))
+            config |= _pick(draw, *[{}] * 7, {"disable_linear_att_small_page_cpu_cache": True})
     else:
         config["page_size"] = page
     if has_host and scale == 1:
-        config["cpu_cache_min_load_tokens"] = draw(_one_of(1, 1, page + 1))
-        config["cpu_cache_min_prompt_tokens"] = draw(_one_of(0, 0, 4 * page))
+        config["cpu_cache_min_load_tokens"] = _pick(draw, 1, 1, page + 1)
+        config["cpu_cache_min_prompt_tokens"] = _pick(draw, 0, 0, 4 * page)
     if has_storage:
-        config |= {"enable_disk_cache": True, "disk_cache_prompt_limit_length": draw(_one_of(0, 0, 4 * page))}
+        config |= {"enable_disk_cache": True, "disk_cache_prompt_limit_length": _pick(draw, 0, 0, 4 * page)}
     return scale, config
 
 
@@ -122,24 +130,22 @@ def _sglang_keys(
     config: dict[str, Any] = {}
     scale, page = 32, 256
     if not FAMILIES[family].windowed:
-        scale, page = draw(_one_of(*[(1, page) for page in (4, 2, 1, 3, 5, 8)] * 4, (8, 64)))
+        scale, page = _pick(draw, *[(1, page) for page in (4, 2, 1, 3, 5, 8)] * 4, (8, 64))
         config["page_size"] = page
         if has_host:
-            config["hicache_mem_layout"] = draw(_one_of(*get_args(HostLayout)))
-    elif not is_pinned and draw(_one_of(*[True] * 24, False)):
-        page, *ratios = draw(_one_of((8, 2, 8), (4, 2, 4), (8, 2, 4), (8, 4, 8), (6, 2, 3), (12, 3, 6), (16, 4, 16)))
-        window = draw(_one_of(page // 2, page // 2, page, 2, page - 1, page + 1, 2 * page + 3))
+            config["hicache_mem_layout"] = _pick(draw, *get_args(HostLayout))
+    elif not is_pinned and _pick(draw, *[True] * 24, False):
+        page, *ratios = _pick(draw, (8, 2, 8), (4, 2, 4), (8, 2, 4), (8, 4, 8), (6, 2, 3), (12, 3, 6), (16, 4, 16))
+        window = _pick(draw, page // 2, page // 2, page, 2, page - 1, page + 1, 2 * page + 3)
         scale, config = 1, {"page_size": page, "sliding_window": window, "compress_ratios": ratios}
     if "anchors" in features:
-        config |= draw(_one_of({}, {}, {"anchored_walk": "always"}, {"anchored_walk": "never"}))
+        config |= _pick(draw, {}, {}, {"anchored_walk": "always"}, {"anchored_walk": "never"})
     if has_host:
-        config |= draw(
-            _one_of({}, {}, *({"hicache_write_policy": p} for p in ("write_back", "write_through_selective")))
-        )
+        config |= _pick(draw, {}, {}, *({"hicache_write_policy": p} for p in ("write_back", "write_through_selective")))
     if has_storage:
         config["hicache_storage_backend"] = "file"
-        config["hicache_storage_prefetch_policy"] = draw(_one_of("wait_complete", "timeout", "best_effort"))
-        config["prefetch_threshold"] = draw(_one_of(page, page, 2 * page + 1))
+        config["hicache_storage_prefetch_policy"] = _pick(draw, "wait_complete", "timeout", "best_effort")
+        config["prefetch_threshold"] = _pick(draw, page, page, 2 * page + 1)
     return scale, config
 
 
@@ -155,7 +161,8 @@ def _upsets(config: Config, features: frozenset[Feature]) -> list[str]:
     return upsets
 
 
-def wishes(config: Config, features: frozenset[Feature], upsets: Sequence[str]) -> st.SearchStrategy[Wish]:
+@cache  # making a strategy costs more than drawing from it
+def wishes(has_drafts: bool, features: frozenset[Feature], upsets: tuple[str, ...]) -> st.SearchStrategy[Wish]:
     any_upset = _one_of(*[None] * len(upsets), *upsets)
     any_extra = _one_of(*[None] * 8, *(name for name in ("delay", *_EXTRAS) if name in features))
 
@@ -167,7 +174,7 @@ def wishes(config: Config, features: frozenset[Feature], upsets: Sequence[str]) 
         if extra := draw(any_extra):
             key, values = _EXTRAS[extra]
             extras[key] = draw(values)
-        if config.mtp_step:
+        if has_drafts:
             extras["accept"] = draw(_STEPS)
         wait, what = draw(_WAITS), draw(any_upset)
         upset = (what, draw(_BITS if what in ("damage", "lose") else _RECENT), draw(_WAITS)) if what else None
@@ -284,7 +291,9 @@ def cases(
     config = convert(values, FAMILIES[family])
     builder = Builder(config, max(96, 12 * config.page_tokens))
     waves = st.lists(
-        st.lists(wishes(config, features, _upsets(config, features)), min_size=1, max_size=5), min_size=1, max_size=6
+        st.lists(wishes(config.mtp_step > 0, features, tuple(_upsets(config, features))), min_size=1, max_size=5),
+        min_size=1,
+        max_size=6,
     )
     for wish in chain.from_iterable(draw(waves)):
         builder.add(wish)
@@ -300,8 +309,8 @@ def cases(
         builder.submit(again.prompt, 4, namespace=again.namespace)
 
     longest = max(prompt_length(submit, builder.submits) + submit.max_new_tokens for submit in builder.submits.values())
-    values["device_tokens"] = longest + longest * draw(_one_of(32, 8, 4, 2, 1, 0)) // 4
-    values |= draw(_one_of({}, {"max_req_total_len": longest}))
-    if isinstance(config, DeepseekV4Config) and (spare_pages := draw(_one_of(None, None, 12, 5, 2, 0))) is not None:
+    values["device_tokens"] = longest + longest * _pick(draw, 32, 8, 4, 2, 1, 0) // 4
+    values |= _pick(draw, {}, {"max_req_total_len": longest})
+    if isinstance(config, DeepseekV4Config) and (spare_pages := _pick(draw, None, None, 12, 5, 2, 0)) is not None:
         values["window_tokens"] = config.sliding_window + (2 + spare_pages) * config.page_size + config.mtp_step
     return Case(format=FORMAT, family=family, config=values | overrides, steps=tuple(builder.steps))

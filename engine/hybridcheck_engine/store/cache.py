@@ -26,6 +26,7 @@ class CacheStage:
     A copy never waits for a slot: there is one for each resident block and one more for each worker.
     """
 
+    has_slots = True
     before_copy: Callable[[], None] = staticmethod(lambda: None)
 
     def __init__(self, backend: PosixStage, options: StoreOptions) -> None:

@@ -16,6 +16,7 @@ Shards = dict[int, Sequence[Any]]  # some of one block's, by number: each a list
 class Stage(Protocol):
     tensor_size_list: tuple[int, ...]
     num_shards: int
+    has_slots: bool
     before_copy: Callable[[], None]  # called on the thread that is about to move bytes
 
     def has(self, block_id: bytes) -> bool: ...
@@ -57,10 +58,10 @@ class Pipeline:
         return Task(self._dispatcher.submit(self._dispatch, self.stage.read, shards))
 
     def dump(self, shards: Sequence[Shard]) -> None:
-        self.start_dump(shards).wait()
+        self._run(self.stage.write, shards)
 
     def load(self, shards: Sequence[Shard]) -> None:
-        self.start_load(shards).wait()
+        self._run(self.stage.read, shards)
 
     def watch_copies(self, before_copy: Callable[[], None]) -> threading.Thread:
         """Returns the thread on which no copy may run."""
@@ -71,6 +72,13 @@ class Pipeline:
         self._dispatcher.shutdown()
         self.workers.shutdown()
         self.stage.close()
+
+    def _run(self, move: Callable[[bytes, Shards], None], shards: Sequence[Shard]) -> None:
+        """A caller that would only wait for one shard's I/O may as well do it, unless the stage has slots to share."""
+        if len(shards) == 1 and not self.stage.has_slots:
+            move(*self._by_block(shards)[0])
+        else:
+            Task(self._dispatcher.submit(self._dispatch, move, shards)).wait()
 
     def _dispatch(self, move: Callable[[bytes, Shards], None], shards: Sequence[Shard]) -> list[Future[None]]:
         """Workers take the task's blocks from one queue, which costs less than a job for each block."""

@@ -34,6 +34,7 @@ class Draft:
 
 
 class PosixStage:
+    has_slots = False
     before_copy: Callable[[], None] = staticmethod(lambda: None)
 
     def __init__(self, folder: Path, tensor_size_list: Sequence[int], num_shards: int, io_direct: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -22,7 +23,7 @@ class HostPage:
     ready: bool = False
     num_pins: int = 0
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"host page [{self.start}, {self.end}) of {self.origin}"
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -31,10 +32,15 @@ def audit_findings(audit: Audit, step: int) -> list[Finding]:
     ]
 
 
+@lru_cache(maxsize=16)
+def _every_slot(capacity: int) -> bytes:
+    return np.arange(capacity, dtype=np.int64).tobytes()
+
+
 def _ownership_problem(pool: Pool) -> tuple[str, str] | None:
     owned = np.concatenate([np.empty(0, np.int64), *pool.owners.values()]).astype(np.int64, copy=False)
     owned.sort()
-    if np.array_equal(owned, np.arange(pool.capacity)):
+    if owned.tobytes() == _every_slot(pool.capacity):
         return None
 
     def owners_of(slot: int) -> str:

@@ -1,5 +1,6 @@
 """What the commands do around their work: open targets, show progress, and write reports."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -56,6 +57,10 @@ def open_job(names: list[str], options: RunOptions, records: bool = False, is_qu
             checker = _open_servers(names, options, records, stack, show)
         else:
             checker = _open_targets(names, options, overrides, stack)
+        # A run makes millions of short-lived objects, and each full collection would go through all of torch's too.
+        gc.freeze()
+        gc.set_threshold(50_000)
+        stack.callback(gc.unfreeze)
         report = Report(checker.capabilities, known)
         yield Job(checker, Selection(options.model, options.mode, overrides, show), report, command + options.words())
         checker.conclude(report)

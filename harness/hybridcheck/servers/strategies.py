@@ -19,7 +19,7 @@ def server_cases(draw: st.DrawFn, facts: Facts, upsets: tuple[str, ...], has_nam
     config = ServerConfig(page_size=min(page, room), chunked_prefill_size=facts.chunk_tokens or 4 * page)
     builder = Builder(config, longest)
     for wish in draw(
-        st.lists(wishes(config, frozenset(["namespace"] * has_namespaces), upsets), min_size=3, max_size=12)
+        st.lists(wishes(False, frozenset(["namespace"] * has_namespaces), upsets), min_size=3, max_size=12)
     ):
         builder.add(wish)
     return Case(format=FORMAT, family="server", steps=tuple(builder.steps))
