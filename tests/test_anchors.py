@@ -21,7 +21,7 @@ AMPLE = {"device_tokens": 1 << 15, "window_tokens": None, "page_size": 8, "compr
 
 def spoiled_anchors(cache, sequence):
     """Nodes that are gone, spell other tokens or another namespace, or are not held by this request."""
-    gone = [Node(node.key, None, node.start, node.end, node.slots, node.origin) for node in sequence.path]
+    gone = [Node(node.key, None, node.start, node.end, node.slots, node.units, node.origin) for node in sequence.path]
     return gone + [node for node in cache.tree.nodes.values() if node not in sequence.path]
 
 

@@ -60,7 +60,7 @@ def losing_conv(original, live, sequence, *arguments):
 
 def reading_in_reverse(original, stack, *arguments):
     ops, hardware = stack.hardware.ops, stack.model.hardware
-    wrong = dataclasses.replace(ops, paged_read=lambda kv, slots, scale: ops.paged_read(kv, slots.flip(0), scale))
+    wrong = dataclasses.replace(ops, paged_read=lambda kv, slots, scale: ops.paged_read(kv, slots[::-1], scale))
     stack.model.hardware = dataclasses.replace(hardware, ops=wrong)
     return original(stack, *arguments)
 

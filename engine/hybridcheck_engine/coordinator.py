@@ -22,7 +22,7 @@ class Coordinator:
     def __init__(self, config: Config, big_page_tokens: int, kinds: list[StateKind], unit_tokens: int = 1) -> None:
         """Slots are handed out in aligned runs of `unit_tokens`."""
         self.config, self.kinds, self.unit_tokens = config, kinds, unit_tokens
-        self.tree = PageTree(config.page_tokens, big_page_tokens)
+        self.tree = PageTree(config.page_tokens, big_page_tokens, unit_tokens)
         self.allocator = SlotAllocator(
             "KV slots" if unit_tokens == 1 else "Full pages", self._units(config.device_tokens)
         )
@@ -127,11 +127,9 @@ class Coordinator:
         return {name: cells for kind in self.kinds for name, cells in kind.cells(sequence, start).items()}
 
     def ledgers(self, sequences: Collection[Sequence]) -> list[Pool]:
-        slots = {node.name: node.slots for node in self.tree.nodes.values()}
-        slots |= {
-            f"request {sequence.id}": sequence.slots[sequence.num_shared_tokens :].copy() for sequence in sequences
-        }
-        owners: dict[str, ArrayLike] = {owner: self._units_of(owned) for owner, owned in slots.items()}
+        owners: dict[str, ArrayLike] = {node.name: node.units for node in self.tree.nodes.values()}
+        for sequence in sequences:
+            owners[f"request {sequence.id}"] = self._units_of(sequence.slots[sequence.num_shared_tokens :]).copy()
         return [self.allocator.ledger(owners), *(pool for kind in self.kinds for pool in kind.ledgers())]
 
     def entries(self) -> list[Entry]:

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from hybridcheck_kernels import Ops
+from hybridcheck_kernels import Backend, Ops
+from hybridcheck_kernels.witness import Words
 from hybridcheck_reference.config import UNWRITTEN
 from hybridcheck_reference.events import Pool
 
@@ -22,7 +24,7 @@ NO_SLOTS: Slots = np.empty(0, np.int64)
 class Hardware:
     device: torch.device
     ops: Ops
-    can_capture: bool = False  # whether its ops can go in a CUDA graph, which the twins cannot
+    backend: Backend = "torch"
 
     def device_words(self, *shape: int) -> Tensor:
         return torch.full(shape, UNWRITTEN, dtype=torch.int32, device=self.device)
@@ -30,6 +32,19 @@ class Hardware:
     def host_words(self, *shape: int) -> Tensor:
         """Pinned beside a GPU, so that kernels can address it."""
         return torch.full(shape, UNWRITTEN, dtype=torch.int32, pin_memory=self.device.type == "cuda")
+
+    def words(self, values: Tensor | NDArray[Any]) -> Words:
+        """The same memory as the witness takes it. An array is moved only if that is to a GPU."""
+        if self._takes_arrays:
+            return values if isinstance(values, np.ndarray) else values.numpy()
+        return torch.as_tensor(values, device=self.device)
+
+    def constant(self, values: NDArray[Any]) -> Words:
+        return self.words(values.copy())
+
+    @cached_property
+    def _takes_arrays(self) -> bool:
+        return self._is_cpu and self.backend == "torch"
 
     @contextmanager
     def on_side_stream(self) -> Iterator[None]:
@@ -55,9 +70,9 @@ class Hardware:
         return index if self._is_cpu else index.to(self.device)
 
 
-def snapshot(words: Tensor) -> NDArray[np.int32]:
+def snapshot(words: Words) -> NDArray[np.int32]:
     """A copy that later writes to the pool cannot change."""
-    return words.cpu().numpy().copy()
+    return np.array(words if isinstance(words, np.ndarray) else words.cpu().numpy())
 
 
 class SlotAllocator:

@@ -79,7 +79,7 @@ class StaticBatch:
         parts = self._buffer.split_with_sizes([field.size for field in padding])
         self._batch = Ragged(*(part.view(field.shape) for part, field in zip(parts, padding, strict=True)))
         self._graph: torch.cuda.CUDAGraph | None = None
-        if hardware.can_capture:
+        if hardware.backend == "triton":  # the twins wait for the device, which a graph cannot
             with hardware.on_side_stream():  # compiles the kernels. The batch is all padding, so no state changes
                 forward(self._batch)
             self._graph = torch.cuda.CUDAGraph()

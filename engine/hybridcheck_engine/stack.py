@@ -61,7 +61,7 @@ class Stack(ABC):
 
     def __init__(self, options: Options, role: Role) -> None:
         self.role = role
-        self.hardware = Hardware(torch.device(options.device), load_ops(options.backend), options.backend == "triton")
+        self.hardware = Hardware(torch.device(options.device), load_ops(options.backend), options.backend)
 
     @abstractmethod
     def forward(self, works: list[Work], is_decode: bool = False) -> list[Output]: ...
@@ -112,8 +112,8 @@ class KVStack(Stack):
         )
 
     def _witness(self, model: PagedWitness, sequence: Sequence, tokens: Slots, num_candidates: int) -> Output:
-        recurrent, index = self.live.read(sequence) if self.live else None, self.hardware.index
-        output = model.forward(Step(index(tokens), index(sequence.slots), self.kv.rows, recurrent, num_candidates))
+        recurrent = self.live.read(sequence) if self.live else None
+        output = model.forward(Step(tokens, sequence.slots, self.kv.words, recurrent, num_candidates))
         if self.live and output.recurrent:
             self.live.write(sequence, *output.recurrent)
         return output
@@ -127,7 +127,7 @@ class V4Stack(Stack):
         hardware, is_witness = self.hardware, options.model == "witness"
         layout = V4_WITNESS_LAYOUT if is_witness else v4_layout(v4_shape(config))
         self.identity = f"{options.model} {layout} {v4_shape(config)} {config.page_tokens} {config.mtp_step}"
-        self.model = (PagedV4Witness if is_witness else PagedDeepseekV4)(config, hardware.device)
+        self.model = PagedV4Witness(config, hardware) if is_witness else PagedDeepseekV4(config, hardware.device)
         kinds: list[RowKind] = [
             Compressed(config, layout, hardware),
             Window(config, layout, hardware, is_cached=role != "decode"),

@@ -17,6 +17,7 @@ class Node:
     start: int
     end: int
     slots: Slots
+    units: Slots  # the same, as the allocator counts them
     origin: Request  # the request that computed it
     num_children: int = 0
     num_holders: int = 0
@@ -31,7 +32,8 @@ class Node:
 class PageTree:
     """A key names a whole prefix, so one flat table finds any child."""
 
-    def __init__(self, page_tokens: int, big_page_tokens: int) -> None:
+    def __init__(self, page_tokens: int, big_page_tokens: int, unit_tokens: int = 1) -> None:
+        self._unit_tokens = unit_tokens
         self.page_tokens, self.big_page_tokens = page_tokens, big_page_tokens
         self.nodes: dict[bytes, Node] = {}
         self.num_tokens = 0
@@ -55,7 +57,8 @@ class PageTree:
     def add(self, sequence: Sequence, parent: Node | None, end: int) -> Node:
         """A new leaf, which takes over the sequence's slots."""
         start = parent.end if parent else 0
-        node = Node(sequence.keys[end], parent, start, end, sequence.slots[start:end].copy(), sequence.request)
+        slots, unit = sequence.slots[start:end].copy(), self._unit_tokens
+        node = Node(sequence.keys[end], parent, start, end, slots, slots[::unit] // unit, sequence.request)
         self.nodes[node.key] = node
         self.num_tokens += end - start
         self._leaves.add(node)

@@ -87,7 +87,7 @@ def _configs(draw: st.DrawFn, family: str, features: frozenset[Feature]) -> dict
         scale, config = draw(_sglang_keys(family, bool(host_pages), has_storage, features))
     else:
         scale, config = draw(_lightllm_keys(family, bool(host_pages), has_storage, features))
-    config["chunked_prefill_size"] = _pick(draw, 64, 32, 24, 16, 13, 7) * scale
+    config["chunked_prefill_size"] = _pick(draw, 64, 64, 48, 32, 24, 16, 13, 7) * scale
     config["pd_kv_page_size"] = _pick(draw, 64, 32, 16, 11) * scale
     config |= _pick(draw, {}, {}, {}, {"running_max_req_size": 3}, {"batch_max_tokens": config["chunked_prefill_size"]})
     if host_pages:
@@ -130,7 +130,7 @@ def _sglang_keys(
     config: dict[str, Any] = {}
     scale, page = 32, 256
     if not FAMILIES[family].windowed:
-        scale, page = _pick(draw, *[(1, page) for page in (4, 2, 1, 3, 5, 8)] * 4, (8, 64))
+        scale, page = _pick(draw, *[(1, page) for page in (8, 4, 8, 5, 12, 3, 6, 2, 1)] * 3, (8, 64))
         config["page_size"] = page
         if has_host:
             config["hicache_mem_layout"] = _pick(draw, *get_args(HostLayout))
@@ -289,7 +289,7 @@ def cases(
     overrides = overrides or {}
     values = draw(_configs(family, features)) | overrides
     config = convert(values, FAMILIES[family])
-    builder = Builder(config, max(96, 12 * config.page_tokens))
+    builder = Builder(config, max(80, 10 * config.page_tokens))
     waves = st.lists(
         st.lists(wishes(config.mtp_step > 0, features, tuple(_upsets(config, features))), min_size=1, max_size=5),
         min_size=1,

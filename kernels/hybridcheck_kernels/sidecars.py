@@ -4,15 +4,17 @@
 `offsets[i]`, both int64. A whole page needs no kernel of its own: it is one row to `copies`.
 """
 
-import torch
-from torch import Tensor
+from hybridcheck_kernels.witness import Words, namespace
 
 
-def gather_rows(data: Tensor, scales: Tensor, pages: Tensor, offsets: Tensor) -> Tensor:
+def gather_rows(data: Words, scales: Words, pages: Words, offsets: Words) -> Words:
     """[layer, i, word], each row's data and then its scales."""
-    return torch.cat([data[:, pages, offsets], scales[:, pages, offsets]], dim=2)
+    rows = data[:, pages, offsets]
+    return namespace(rows).concatenate([rows, scales[:, pages, offsets]], 2) if scales.shape[3] else rows
 
 
-def scatter_rows(data: Tensor, scales: Tensor, pages: Tensor, offsets: Tensor, rows: Tensor) -> None:
+def scatter_rows(data: Words, scales: Words, pages: Words, offsets: Words, rows: Words) -> None:
     """The inverse. No two rows may have the same place."""
-    data[:, pages, offsets], scales[:, pages, offsets] = rows.tensor_split([data.shape[3]], dim=2)
+    data[:, pages, offsets] = rows[:, :, : data.shape[3]]
+    if scales.shape[3]:
+        scales[:, pages, offsets] = rows[:, :, data.shape[3] :]

@@ -1,22 +1,35 @@
 """The witness's paged read: its stand-in for attention."""
 
+from typing import Any
+
+import numpy as np
 import torch
-from torch import Tensor
 
-# Tensors, because torch takes twice as long to dispatch an operation on a Python number.
-_FIRST, _SECOND, _SHIFT, _LOW_BITS = torch.tensor([0x21F0AAAD, 0x735A2D97, 15, (1 << 17) - 1], dtype=torch.int32)
+# A tensor, or on a CPU the NumPy view of one. At these sizes an operation is all dispatch, and NumPy takes a third
+# of the time that torch does. Code that takes these uses only what the two have in common.
+Words = Any
 
 
-def mix(x: Tensor) -> Tensor:
-    """A bijection on 32-bit words. torch shifts the sign in, so the mask makes the shift a logical one."""
-    for multiplier in (_FIRST, _SECOND):
-        x = x.mul(multiplier)
-        x.bitwise_xor_(x.bitwise_right_shift(_SHIFT).bitwise_and_(_LOW_BITS))
+def namespace(words: Words) -> Any:
+    return np if isinstance(words, np.ndarray) else torch
+
+
+def ordinals(first: int, end: int, like: Words) -> Words:
+    """[position, 1]: each position plus one."""
+    if isinstance(like, np.ndarray):
+        return np.arange(first + 1, end + 1, dtype=np.int32)[:, None]
+    return torch.arange(first + 1, end + 1, dtype=torch.int32, device=like.device)[:, None]
+
+
+def mix(x: Words) -> Words:
+    """A bijection on 32-bit words. A shift brings the sign in, so the mask makes it a logical one."""
+    x = x * 0x21F0AAAD
+    x ^= (x >> 15) & 0x1FFFF
+    x *= 0x735A2D97
+    x ^= (x >> 15) & 0x1FFFF
     return x
 
 
-def paged_read(kv: Tensor, slots: Tensor, scale: Tensor) -> Tensor:
+def paged_read(kv: Words, slots: Words, scale: Words) -> Words:
     """One word per position: the wrapping sum of mix(kv[layer, slots[i], word] + (i + 1) * scale[layer, word])."""
-    ordinal = torch.arange(1, len(slots) + 1, dtype=torch.int32, device=kv.device)
-    rows = kv.index_select(1, slots).addcmul_(ordinal.unsqueeze(1), scale.unsqueeze(1))
-    return mix(rows).sum((0, 2), dtype=torch.int32)
+    return mix(kv[:, slots] + ordinals(0, len(slots), kv) * scale[:, None]).sum((0, 2), dtype=kv.dtype)

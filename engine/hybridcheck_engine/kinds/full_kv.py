@@ -1,6 +1,7 @@
 """Full attention's keys and values: one row per token and layer, addressed by the token's slot."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from hybridcheck_engine.kinds.base import StateKind
 from hybridcheck_engine.memory import Hardware, Slots, snapshot
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.tree import Node
+from hybridcheck_kernels.witness import Words
 from hybridcheck_reference.config import FREED, Layout
 
 
@@ -22,11 +24,15 @@ class FullKV(StateKind):
         self.spare_slot = num_slots  # where a padded batch writes
         self.rows = hardware.device_words(layout.kv_layers, num_slots + 1, layout.kv_words)
 
+    @cached_property
+    def words(self) -> Words:
+        return self.hardware.words(self.rows)
+
     def duplicate(self, source: Slots, target: Slots) -> None:
         self.rows.index_copy_(1, self.hardware.index(target), self.rows.index_select(1, self.hardware.index(source)))
 
     def poison(self, slots: Slots) -> None:
-        self.rows.index_fill_(1, self.hardware.index(slots), FREED)
+        self.words[:, self.hardware.words(slots)] = FREED
 
     def page_words(self, num_tokens: int) -> int:
         return num_tokens * self.layout.kv_layers * self.layout.kv_words
@@ -41,8 +47,8 @@ class FullKV(StateKind):
         self.hardware.ops.unpack_page(self.rows, slots, self._by_token(page)[first - start : end - start])
 
     def cells(self, sequence: Sequence, start: int) -> dict[str, NDArray[np.int32]]:
-        slots = self.hardware.index(sequence.slots[start : sequence.position])
-        return {"kv": snapshot(self.rows.index_select(1, slots)).swapaxes(0, 1)}
+        slots = self.hardware.words(sequence.slots[start : sequence.position])
+        return {"kv": snapshot(self.words[:, slots]).swapaxes(0, 1)}
 
     def contents(self, nodes: Iterable[Node]) -> Iterator[tuple[str, int, int, Tensor]]:
         return ((node.origin.id, node.start, node.end, self.rows[:, self.hardware.index(node.slots)]) for node in nodes)

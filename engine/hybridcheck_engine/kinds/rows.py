@@ -15,6 +15,7 @@ from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.tree import Node
 from hybridcheck_kernels import Ops
 from hybridcheck_kernels.fp8 import Format
+from hybridcheck_kernels.witness import Words
 from hybridcheck_reference.config import FREED, Component, DeepseekV4Config
 
 
@@ -29,6 +30,9 @@ class RowKind(StateKind):
     ) -> None:
         self.page_tokens, self.hardware = config.page_tokens, hardware
         self.pools = {name: PagedRows(layout[name], rows, num_pages, hardware) for name, rows in rows_per_page.items()}
+        self._views = {
+            name: (hardware.words(pool.data), hardware.words(pool.scales)) for name, pool in self.pools.items()
+        }
         self._page_words = [len(pool.words) * pool.page_words for pool in self.pools.values()]
 
     @abstractmethod
@@ -46,17 +50,19 @@ class RowKind(StateKind):
     def page_of(self, node: Node) -> int:
         raise NotImplementedError
 
-    def read(self, name: str, sequence: Sequence, start: int, end: int, layers: slice = slice(None)) -> Tensor:
-        pool, places = self.pools[name], map(self.hardware.index, self.locate(name, sequence, start, end))
-        return self.hardware.ops.gather_rows(pool.data[layers], pool.scales[layers], *places)
+    def read(self, name: str, sequence: Sequence, start: int, end: int, layers: slice = slice(None)) -> Words:
+        (data, scales), places = self._views[name], map(self.hardware.words, self.locate(name, sequence, start, end))
+        return self.hardware.ops.gather_rows(data[layers], scales[layers], *places)
 
-    def write(self, name: str, sequence: Sequence, start: int, rows: Tensor, layers: slice = slice(None)) -> None:
-        pool, index = self.pools[name], self.hardware.index
+    def write(self, name: str, sequence: Sequence, start: int, rows: Words, layers: slice = slice(None)) -> None:
+        (data, scales), words, size = self._views[name], self.hardware.words, self.pools[name].rows_per_page
         pages, offsets = self.locate(name, sequence, start, start + rows.shape[1])
-        if name.endswith("_ring") and len(pages) > pool.rows_per_page:  # the last write to each place wins
-            kept = len(pages) - 1 - np.unique((pages * pool.rows_per_page + offsets)[::-1], return_index=True)[1]
-            pages, offsets, rows = pages[kept], offsets[kept], rows.index_select(1, index(kept))
-        self.hardware.ops.scatter_rows(pool.data[layers], pool.scales[layers], index(pages), index(offsets), rows)
+        if len(pages) > size and name.endswith("_ring"):  # the last write to each place wins
+            kept = np.fromiter(
+                {place: i for i, place in enumerate((pages * size + offsets).tolist())}.values(), np.int64
+            )
+            pages, offsets, rows = pages[kept], offsets[kept], rows[:, words(kept)]
+        self.hardware.ops.scatter_rows(data[layers], scales[layers], words(pages), words(offsets), rows)
 
     def page_words(self, num_tokens: int) -> int:
         return max(1, -(-num_tokens // self.page_tokens)) * sum(self._page_words)
@@ -87,9 +93,9 @@ class RowKind(StateKind):
             yield node.origin.id, node.start, node.end, torch.cat(words)
 
     def poison_pages(self, pages: ArrayLike) -> None:
-        index = self.hardware.index(pages)
+        index = self.hardware.words(np.asarray(pages))
         for pool in self.pools.values():
-            pool.words.index_fill_(1, index, FREED)
+            self.hardware.words(pool.words)[:, index] = FREED
 
     def _copies(self, pages: ArrayLike, record: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
         """A record is [page, component, layer, word]."""
@@ -112,10 +118,17 @@ class SequenceRows:
         return self._kind_of["window"].hardware.ops
 
     def read(self, name: str, start: int, end: int, layers: slice = slice(None)) -> Tensor:
-        return self._kind_of[name].read(name, self._sequence, start, end, layers)
+        return torch.as_tensor(self._kind_of[name].read(name, self._sequence, start, end, layers))
+
+    def read_words(self, name: str, start: int, end: int) -> Words:
+        return self._kind_of[name].read(name, self._sequence, start, end)
+
+    def write_words(self, name: str, start: int, rows: Words) -> None:
+        self._kind_of[name].write(name, self._sequence, start, rows)
 
     def write(self, name: str, start: int, rows: Tensor, layers: slice = slice(None)) -> None:
-        self._kind_of[name].write(name, self._sequence, start, rows, layers)
+        kind = self._kind_of[name]
+        kind.write(name, self._sequence, start, kind.hardware.words(rows), layers)
 
     def load(self, name: str, layer: int, start: int, end: int, form: Format) -> Tensor:
         return self._kind_of[name].hardware.ops.load_fp8(*self._place(name, layer, start, end), form)

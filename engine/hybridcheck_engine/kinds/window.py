@@ -122,8 +122,12 @@ class Window(RowKind):
     # Rows and pages
 
     def locate(self, name: str, sequence: Sequence, start: int, end: int) -> tuple[Slots, Slots]:
+        first, offset = divmod(start, self.page_tokens)
+        if 0 < end - start <= self.page_tokens - offset:  # as most are, and it is half the cost
+            offsets = np.arange(offset, offset + end - start) % self.pools[name].rows_per_page
+            return np.array([self._tables[sequence][first]] * (end - start)), offsets
         numbers, offsets = divmod(np.arange(start, end), self.page_tokens)
-        pages = np.asarray(self.pages(sequence, start, end), np.int64)[numbers - start // self.page_tokens]
+        pages = np.asarray(self.pages(sequence, start, end), np.int64)[numbers - first]
         return pages, offsets % self.pools[name].rows_per_page
 
     def pages(self, sequence: Sequence, start: int, end: int) -> ArrayLike:

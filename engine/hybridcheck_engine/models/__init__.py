@@ -4,13 +4,15 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
+from hybridcheck_kernels.witness import Words
+
 
 class Step(NamedTuple):
     """One request's share of a forward pass. Tensors are 32-bit words unless they are indexes."""
 
-    tokens: Tensor  # the new ones
-    slots: Tensor  # of every position so far, the new ones last
-    kv: Tensor  # [layer, slot, word]; the model writes the new rows
+    tokens: Words  # the new ones
+    slots: Words  # of every position so far, the new ones last
+    kv: Words  # [layer, slot, word]; the model writes the new rows
     recurrent: tuple[Tensor, Tensor] | None  # the window, [layer, column, word], and the SSM matrix, [layer, word]
     num_candidates: int  # how many of the last positions need logits and a state
 
@@ -24,10 +26,10 @@ class Output(NamedTuple):
 class Rows(Protocol):
     """A request's rows of each DeepSeek-V4 component, numbered from its first token or entry."""
 
-    def read(self, name: str, start: int, end: int) -> Tensor:
+    def read_words(self, name: str, start: int, end: int) -> Words:
         """[layer, row, word]"""
 
-    def write(self, name: str, start: int, rows: Tensor) -> None: ...
+    def write_words(self, name: str, start: int, rows: Words) -> None: ...
 
 
 R = TypeVar("R", bound=Rows, covariant=True)

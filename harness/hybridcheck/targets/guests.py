@@ -10,9 +10,11 @@ from torch import Tensor
 from hybridcheck.adapter import Bytes, CacheAdapter, V4Adapter
 from hybridcheck.errors import TargetFault
 from hybridcheck.targets.guest_witness import Components, GuestWitness, Recurrent, cells
-from hybridcheck_engine.memory import snapshot
+from hybridcheck_engine.memory import Hardware, snapshot
 from hybridcheck_engine.models import RowStep
 from hybridcheck_engine.models.v4_witness import PagedV4Witness
+from hybridcheck_kernels import load_ops
+from hybridcheck_kernels.witness import Words
 from hybridcheck_reference.config import Config, DeepseekV4Config
 from hybridcheck_reference.weights.witness import V4_WITNESS_LAYOUT
 
@@ -61,7 +63,7 @@ class KVGuest(Guest):
 class V4Guest(Guest):
     def __init__(self, cache: V4Adapter, config: DeepseekV4Config) -> None:
         self.cache, self.config = cache, config
-        self.witness = PagedV4Witness(config, torch.device("cpu"))
+        self.witness = PagedV4Witness(config, Hardware(torch.device("cpu"), load_ops("torch")))
         cache.reset(config, {name: (rows.layers, 4 * rows.words) for name, rows in V4_WITNESS_LAYOUT.items()})
 
     def forward(self, request: str, tokens: list[int], start: int) -> tuple[int, Components]:
@@ -78,9 +80,7 @@ class V4Guest(Guest):
             "c128_ring": (max(start, end - end % coarse), end),
         }
         rows = _Rows(self.cache, request)
-        return {
-            name: rows.read(name, *span).numpy().swapaxes(0, 1) for name, span in spans.items() if span[0] < span[1]
-        }
+        return {name: rows.read_words(name, *span).swapaxes(0, 1) for name, span in spans.items() if span[0] < span[1]}
 
 
 @dataclass
@@ -88,13 +88,13 @@ class _Rows:
     cache: V4Adapter
     request: str
 
-    def read(self, name: str, start: int, end: int) -> Tensor:
+    def read_words(self, name: str, start: int, end: int) -> Words:
         content = self.cache.read(self.request, name, start, end) if start < end else np.empty(0, np.uint8)
         layout = V4_WITNESS_LAYOUT[name]
-        return _words(content, "read", end - start, layout.layers, layout.words).transpose(0, 1)
+        return _words(content, "read", end - start, layout.layers, layout.words).numpy().swapaxes(0, 1)
 
-    def write(self, name: str, start: int, rows: Tensor) -> None:
-        self.cache.write(self.request, name, start, _bytes(rows.transpose(0, 1)))
+    def write_words(self, name: str, start: int, rows: Words) -> None:
+        self.cache.write(self.request, name, start, np.ascontiguousarray(rows.swapaxes(0, 1)).view(np.uint8))
 
 
 def _bytes(words: Tensor) -> Bytes:
