@@ -302,7 +302,11 @@ def test_a_deployment_starts_in_order_and_is_stopped_when_a_later_process_fails(
 def test_a_signal_stops_what_was_started(tmp_path, number):
     os.mkfifo(tmp_path / "started")
     server = "sh -c 'echo $$ > started; exec sleep 600' {port}"
-    harness = subprocess.Popen([sys.executable, "-m", "hybridcheck", "fuzz", "--launch", server], cwd=tmp_path)
+    harness = subprocess.Popen(
+        [sys.executable, "-m", "hybridcheck", "fuzz", "--launch", server],
+        cwd=tmp_path,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
+    )
     pid = int((tmp_path / "started").read_text())
     harness.send_signal(number)
     assert harness.wait(60) != 0
