@@ -14,7 +14,7 @@ PYTHON312 ?= PYENV_VERSION=3.12 python3.12
 LLAMA := .venv-llama/bin/llama-server
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(CURDIR)/$(LLAMA))
 
-.PHONY: verify test test-sglang test-ucm test-llama faults verify-gpu bench lint format
+.PHONY: verify test test-sglang test-ucm test-llama faults verify-gpu bench lint lint-workflows format
 
 verify: $(READY)
 	$(BIN)/hybridcheck verify --jobs $(JOBS) $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
@@ -51,6 +51,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+lint-workflows: .venv-actionlint/bin/actionlint
+	$< .github/workflows/*.yml
+
 format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
@@ -74,3 +77,6 @@ $(UCM)/ready: tests/ucm/requirements.txt
 
 $(CURDIR)/$(LLAMA):
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-llama --channel conda-forge 'llama.cpp=9222=cpu*'
+
+.venv-actionlint/bin/actionlint:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-actionlint --channel conda-forge actionlint
