@@ -78,7 +78,7 @@ def test_an_interrupted_search_keeps_what_it_has(cli, monkeypatch):
     wrap(monkeypatch, CpuCache, "load", misreport)
     wrap(monkeypatch, Fuzzer, "_try", interrupt)
     assert cli(*FUZZ)[0] == 1
-    assert report()["inconclusive"][0] == "the search was interrupted"
+    assert report()["inconclusive"][0] == "the run was interrupted"
 
 
 @settings(max_examples=100)

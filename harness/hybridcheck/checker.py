@@ -1,6 +1,6 @@
 """From a case to its results on one target."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from hybridcheck.oracle import Oracle
 from hybridcheck.paths import REQUIRED, count_paths, possible_paths
 from hybridcheck.results import Answer, Report, Result
 from hybridcheck.run import Run
+from hybridcheck.shrink import shrink
 from hybridcheck.strategies import cases
 from hybridcheck.target import Target
 from hybridcheck.trace import Plan
@@ -56,6 +57,10 @@ class Checker:
 
     def variants(self, case: Case) -> Iterator[tuple[str, Case | None]]:
         return variants(case)
+
+    def shrink(self, case: Case, still_fails: Callable[[Case], bool]) -> None:
+        """The last case of which `still_fails` says yes is the result."""
+        shrink(case, still_fails)
 
     def conclude(self, report: Report) -> None:
         """Adds what can be said only of all the runs together."""

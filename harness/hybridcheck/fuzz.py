@@ -18,7 +18,6 @@ from hybridcheck.documents import Invalid
 from hybridcheck.errors import UsageError, suggest
 from hybridcheck.findings import lead
 from hybridcheck.results import Report, Result
-from hybridcheck.shrink import shrink
 from hybridcheck.verify import Selection
 
 # Hypothesis brings the sizes down quickly and then polishes for minutes, so it gets only this for each finding.
@@ -176,7 +175,7 @@ class Fuzzer:
 
         try:
             if can_go_on:
-                shrink(best.case, still_fails)
+                self.checker.shrink(best.case, still_fails)
         finally:  # whatever stops the shrinking, the finding is kept
             best.shrunk_from_steps = len(failures[0].case.steps)
             case = replace(best.case, models=(best.model,))

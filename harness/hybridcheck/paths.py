@@ -11,8 +11,6 @@ from hybridcheck_reference.events import Finished, Moved, Paused, Ran
 # Each path, with the features, mode or kind of state that it needs.
 PATHS: dict[str, set[str]] = {
     "cold": set(),
-    "cache hit": {"server"},
-    "hit against a cold run": {"server"},
     "device hit": set(),
     "big-page hit": {"recurrent", "policy"},
     "small-page hit": {"recurrent", "policy"},
@@ -35,6 +33,8 @@ PATHS: dict[str, set[str]] = {
     "decode-side hit": {"pd"},
     "decode-side host restore": {"pd", "hicache", "host"},
     "decode-side disk restore": {"pd", "hicache", "storage"},
+    "cache hit": {"server"},
+    "hit against a cold run": {"server"},
     "slot restore": {"server"},
     "broken promise": {"pd", "hicache", "storage", "policy"},
 }

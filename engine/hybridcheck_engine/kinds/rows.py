@@ -118,7 +118,8 @@ class SequenceRows:
         return self._kind_of["window"].hardware.ops
 
     def read(self, name: str, start: int, end: int, layers: slice = slice(None)) -> Tensor:
-        return torch.as_tensor(self._kind_of[name].read(name, self._sequence, start, end, layers))
+        rows = torch.as_tensor(self._kind_of[name].read(name, self._sequence, start, end, layers))
+        return rows.clone(memory_format=torch.contiguous_format)  # an empty array has no strides to view it by
 
     def read_words(self, name: str, start: int, end: int) -> Words:
         return self._kind_of[name].read(name, self._sequence, start, end)

@@ -14,7 +14,7 @@ from hybridcheck.errors import UsageError
 from hybridcheck.findings import lead, rests_on_the_case
 from hybridcheck.known import Known
 from hybridcheck.results import Report, Result
-from hybridcheck.shrink import shrink, without_expectations
+from hybridcheck.shrink import without_expectations
 from hybridcheck.verify import Selection, verify_case
 
 
@@ -52,7 +52,7 @@ def bisect(checker: Checker, failure: Result, known: list[Known], folder: Path, 
     if not still_fails(case):
         failure.diagnosis = ["Not shrunk: the same case passed when it was run again, so the failure comes and goes."]
         return failure
-    shrink(case, still_fails)
+    checker.shrink(case, still_fails)
     best.name, best.shrunk_from_steps = failure.name, len(failure.case.steps)
     best.file = save_case(best.case, f"{finding.signature}, in {best.mode} mode", folder)
     show("scanning the state")

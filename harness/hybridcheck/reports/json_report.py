@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from hybridcheck.findings import Finding
-from hybridcheck.results import Report, Result
+from hybridcheck.results import Answer, Report, Result
 
 FORMAT = 1
 
@@ -22,7 +22,7 @@ def render_json(report: Report) -> str:
         "target": report.target.description,
         "untested": report.target.untested,
         "seed": report.seed,
-        "runs": [_run_key(result) | {"requests": result.answers} for result in report.results],
+        "runs": [_run_key(result) | {"requests": [*map(_request, result.answers)]} for result in report.results],
         "findings": findings + [_finding(finding, path) for path, finding in report.loose_findings],
         "bisections": [
             _run_key(result)
@@ -56,6 +56,11 @@ def render_json(report: Report) -> str:
 
 def encode(document: Mapping[str, Any]) -> str:
     return msgspec.json.format(msgspec.json.encode(document)).decode() + "\n"
+
+
+def _request(answer: Answer) -> dict[str, Any]:
+    total_only = {} if answer.knows_tiers else {"hits_are_a_total": True}
+    return {"id": answer.id, "tokens": answer.tokens, "hits": answer.hits} | total_only
 
 
 def _run_key(result: Result) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Servers under `verify`, `fuzz`, `golden`, `compare` and `bisect`."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from hybridcheck.servers.replies import Reply, ServerError
 from hybridcheck.servers.server import Server
 from hybridcheck.servers.strategies import server_cases
 from hybridcheck.servers.verdicts import agreement, disagreement
+from hybridcheck.shrink import shrink
 from hybridcheck.target import Capabilities
 from hybridcheck.variants import without_reuse
 from hybridcheck_reference.config import ModelName
@@ -134,16 +135,20 @@ class ServerChecker(Checker):
             steps = tuple(step for step in case.steps if not any(getattr(step, verb, None) for verb in verbs))
             return replace(case, steps=steps) if steps != case.steps else None
 
-        in_turn: list[Step] = [
-            each for step in case.steps for each in (["drain", step] if getattr(step, "submit", None) else [step])
-        ]
         yield "reuse", without_reuse(case)
-        yield "concurrency", replace(case, steps=tuple(in_turn)) if len(case.submits()) > 1 else None
+        yield "concurrency", _in_turn(case) if _in_turn(case) != case else None
         yield from {
             "disconnects": without("abort"),
             "eviction": without("evict"),
             "slot restore": without("restore_slot"),
         }.items()
+
+    def shrink(self, case: Case, still_fails: Callable[[Case], bool]) -> None:
+        """Requests that overlap race each other, so they do so only if the finding needs it."""
+        if still_fails(in_turn := _in_turn(case)):
+            shrink(in_turn, lambda candidate: candidate == _in_turn(candidate) and still_fails(candidate))
+        else:
+            shrink(case, still_fails)
 
     def conclude(self, report: Report) -> None:
         report.notes += self._notes
@@ -209,6 +214,17 @@ class ServerComparison(ServerChecker):
 
 def golden_key(file: CaseFile) -> str:
     return f"{file.name} {requests_hash(file.case)}"
+
+
+def _in_turn(case: Case) -> Case:
+    """With a drain before each request that could otherwise overlap an earlier one."""
+    steps: list[Step] = []
+    is_busy = False
+    for step in case.steps:
+        is_request = step != "drain" and step.submit is not None
+        steps += ["drain", step] if is_request and is_busy else [step]
+        is_busy = is_request or (is_busy and step != "drain" and bool(step.step or step.abort))
+    return replace(case, steps=tuple(steps))
 
 
 def _can_evict(server: Server, tier: Tier | str) -> bool:
