@@ -187,6 +187,12 @@ class AmpleLockstep(Lockstep):
             while self.rules.host.in_flight:
                 self.rules.settle(next(iter(self.rules.host.in_flight)), ok=True)
 
+    def _compare_hit(self, tier: Tier, event: events.Matched | events.Loaded, due: int) -> None:
+        """SGLang counts hits by node, and splits a new leaf before it counts, so its head misses the first."""
+        self.is_off_track = tier == "host" and self._counts_hits and event.position < due
+        if not self.is_off_track:
+            super()._compare_hit(tier, event, due)
+
     def _can_follow(self, event: Event) -> bool:
         if isinstance(event, events.Flushed) and event.tier == "host":
             return not self.rules.device_contents()  # upstream spares the host copy of a node that is on the device
@@ -194,5 +200,6 @@ class AmpleLockstep(Lockstep):
 
     def _config(self, config: Config) -> Config:
         assert isinstance(config, DeepseekV4Config)
+        self._counts_hits = config.hicache_write_policy == "write_through_selective"
         ample = replace(config, chunked_prefill_size=config.chunk_tokens, device_tokens=MAX_TOKENS, window_tokens=None)
         return replace(ample, host_pages=MAX_TOKENS // config.page_size if config.host_pages else 0)

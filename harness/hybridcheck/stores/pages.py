@@ -9,7 +9,9 @@ from hybridcheck_reference.store import StoreSpec
 
 PAGE_BYTES = 4096
 ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
-GUARD, SENTINEL = b"\xa5", b"\x5a"
+SENTINEL = b"\x5a"
+# They differ, or a store that reads past a source and writes past a destination would put back what was there.
+SOURCE_GUARD, DESTINATION_GUARD = b"\xa5", b"\xc3"
 
 
 @dataclass(frozen=True)
@@ -77,11 +79,11 @@ def aligned_bytes(count: int) -> memoryview:
 class Arena:
     """Rows of tensors with a guard before and after each, wide enough to take in a whole stray shard."""
 
-    def __init__(self, geometry: Geometry, num_rows: int) -> None:
+    def __init__(self, geometry: Geometry, num_rows: int, guard: bytes) -> None:
         sizes = geometry.tensor_sizes
         stride = (2 * sum(sizes) // PAGE_BYTES + 2) * PAGE_BYTES
         self._memory = aligned_bytes(stride * (num_rows * len(sizes) + 1))
-        self._memory[:] = GUARD * len(self._memory)
+        self._memory[:] = guard * len(self._memory)
         starts = iter(range(stride + geometry.misalign, len(self._memory), stride))
         self.rows = [[self._memory[next(starts) :][:size] for size in sizes] for _ in range(num_rows)]
         self.blank()

@@ -14,7 +14,7 @@ from typing import Any
 
 from hybridcheck.stores.invariants import FAILURES, WATCHDOG_SECONDS, Broken, Outcome
 from hybridcheck.stores.model import Model
-from hybridcheck.stores.pages import Arena, Geometry, key_of
+from hybridcheck.stores.pages import DESTINATION_GUARD, SOURCE_GUARD, Arena, Geometry, key_of
 from hybridcheck_reference.store import Promises, Shard, Store, StoreSpec
 
 
@@ -181,7 +181,7 @@ class Player:
     def write(self, blocks: Sequence[str], numbers: Sequence[int]) -> str | None:
         """Returns the failure, if any."""
         places = [(name, number) for name in blocks for number in numbers]
-        arena = Arena(self.geometry, len(places))
+        arena = Arena(self.geometry, len(places), SOURCE_GUARD)
         for (name, number), row in zip(places, arena.rows, strict=True):
             for tensor, content in zip(
                 row, self.geometry.content(name, self.model.block(name).version, number), strict=True
@@ -197,7 +197,7 @@ class Player:
         """[block][shard][tensor], or the failure."""
         count = self.geometry.shards
         places = [(name, number) for name in blocks for number in range(count)]
-        arena = Arena(self.geometry, len(places))
+        arena = Arena(self.geometry, len(places), DESTINATION_GUARD)
         before, failure = arena.snapshot(), self._call(self.store.load, places, arena)
         rows = [[tensor.tobytes() for tensor in row] for row in arena.rows]
         if (after := self._take_back(arena)) != before:
