@@ -47,8 +47,7 @@ def decode():
         works = [
             Work(sequence, sequence.tokens[sequence.position - 1 :][:1], 1) for sequence in worker.sequences.values()
         ]
-        with torch.inference_mode():
-            return seconds(worker.stack.forward, works, True)
+        return seconds(worker.stack.forward, works, True)
 
     graphs, twins = step_seconds("triton"), step_seconds("torch")
     print(f"GPU decode of 16 requests: {1e3 * graphs:.2f} ms with graphs, {twins / graphs:.1f} times the twins")

@@ -1,5 +1,6 @@
 """The device tier: token slots and the tree, kept in step with every kind of state."""
 
+import operator
 from collections.abc import Collection
 from typing import Literal
 
@@ -182,6 +183,10 @@ class Coordinator:
 
     def _missing_tokens(self, sequence: Sequence, end: int) -> int:
         return (self._units(end) - self._units(len(sequence.slots))) * self.unit_tokens
+
+
+def fits(demand: Amounts, room: Amounts) -> bool:
+    return all(map(operator.le, demand.tolist(), room.tolist()))
 
 
 def slots_of(nodes: list[Node]) -> Slots:

@@ -26,6 +26,7 @@ class RaggedModel:
         )
         self._static: dict[Sizes, StaticBatch] = {}
 
+    @torch.inference_mode()
     def run(self, works: list[Work]) -> list[Output]:
         fields = self._lay_out(works, _sizes(works))
         x = self.model.forward(Ragged(*map(self._hardware.index, fields)))
@@ -33,6 +34,7 @@ class RaggedModel:
         wanted = torch.cat([part[-work.num_candidates :] for part, work in zip(parts, works, strict=True)])
         return _outputs(self.model.logits(wanted), works)
 
+    @torch.inference_mode()
     def decode(self, works: list[Work], width: int) -> list[Output]:
         """Every token is a candidate, and no request has more than `width`."""
         exact = _sizes(works)

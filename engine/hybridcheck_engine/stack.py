@@ -112,7 +112,7 @@ class KVStack(Stack):
         )
 
     def _witness(self, model: PagedWitness, sequence: Sequence, tokens: Slots, num_candidates: int) -> Output:
-        recurrent = self.live.read(sequence) if self.live else None
+        recurrent = self.live.read_words(sequence) if self.live else None
         output = model.forward(Step(tokens, sequence.slots, self.kv.words, recurrent, num_candidates))
         if self.live and output.recurrent:
             self.live.write(sequence, *output.recurrent)
@@ -137,10 +137,7 @@ class V4Stack(Stack):
         self.cache = EagerCoordinator(config, [*kinds], role)
 
     def forward(self, works: list[Work], is_decode: bool = False) -> list[Output]:
-        steps = (
-            RowStep(
-                self.hardware.index(tokens), sequence.position, SequenceRows(self.kind_of, sequence), num_candidates
-            )
+        return [
+            self.model.forward(RowStep(tokens, sequence.position, SequenceRows(self.kind_of, sequence), num_candidates))
             for sequence, tokens, num_candidates in works
-        )
-        return [*map(self.model.forward, steps)]
+        ]

@@ -26,6 +26,8 @@ class Transfers:
 
     def step(self) -> None:
         self.num_steps += 1
+        if not self.in_flight:
+            return
         due = [transfer for transfer in self.in_flight if not transfer.steps_left]
         self.in_flight = [transfer for transfer in self.in_flight if transfer.steps_left]
         for transfer in self.in_flight:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from hybridcheck_engine import drafts
+from hybridcheck_engine.coordinator import fits
 from hybridcheck_engine.memory import snapshot
 from hybridcheck_engine.models import Output
 from hybridcheck_engine.ragged import Work
@@ -31,6 +32,7 @@ class Worker:
         self.config = config = options.config
         self.sequences: dict[str, Sequence] = {}  # in order of arrival
         self._events: list[Event] = []
+        self._num_taken, self._num_audited = 0, -1  # counts of events
         self._with_contents = options.with_contents
         self.stack: Stack
         self.tiers: Tiers
@@ -75,8 +77,9 @@ class Worker:
         if self.tiers.storage:
             self.tiers.storage.close()
 
-    @torch.inference_mode()
     def step(self) -> None:
+        if self.is_idle():
+            return
         self.tiers.transfers.step()
         self._release()
         self._resume()
@@ -93,6 +96,9 @@ class Worker:
         return not self.sequences and not self.tiers.transfers.in_flight
 
     def audit(self) -> None:
+        """Says nothing if there has been no event since the last one, as is usual for one end of a handoff."""
+        if self._num_audited == self._num_taken + len(self._events) and not self._with_contents:
+            return
         sequences = self.sequences.values()
         pools = [*self.cache.ledgers(sequences), *(pool.ledger() for pool in self.tiers.pools)]
         tallies = self.cache.tree.tallies([*(sequence.path for sequence in sequences), *self.tiers.held_paths])
@@ -101,10 +107,12 @@ class Worker:
         self._events.append(events.Audit(self.role, pools, tallies, entries))
         if self._with_contents:
             self._events += self._contents()
+        self._num_audited = self._num_taken + len(self._events)
 
     def take_events(self) -> list[Event]:
         taken = self._events.copy()
         self._events.clear()
+        self._num_taken += len(taken)
         return taken
 
     def _contents(self) -> Iterator[Event]:
@@ -142,14 +150,16 @@ class Worker:
         for sequence in self._in_stage(Stage.PAUSED):
             # Without counting what the others still need, two requests could pause each other for ever.
             promised = sum(map(self.cache.peak_demand, self._in_stage(Stage.RUNNING)))
-            if (self.cache.peak_demand(sequence) + promised > self.cache.room()).any():
+            if not fits(self.cache.peak_demand(sequence) + promised, self.cache.room()):
                 return
             self._match(sequence)
             self._start(sequence)
 
     def _admit(self) -> None:
+        if not (waiting := self._in_stage(Stage.WAITING)):
+            return
         num_admitted = sum(sequence.stage is not Stage.WAITING for sequence in self.sequences.values())
-        ready = [sequence for sequence in self._in_stage(Stage.WAITING) if not self.tiers.is_waiting(sequence)]
+        ready = [sequence for sequence in waiting if not self.tiers.is_waiting(sequence)]
         for sequence in ready[: self.config.running_max_req_size - num_admitted]:
             self._admit_one(sequence)
 
@@ -181,7 +191,7 @@ class Worker:
                 if sum(prefill.values()) + need > self.config.prefill_batch_tokens:
                     continue
             demand = self.cache.demand(sequence, sequence.position + need)
-            if (demand <= room).all():
+            if fits(demand, room):
                 batch[sequence] = need
                 room -= demand
             elif num_pauses < MAX_PAUSES_PER_STEP and not self.tiers.held_paths:  # a copy's end may make room
@@ -190,8 +200,8 @@ class Worker:
         return prefill, decode
 
     def _is_short_of_room(self, batch: Batch) -> bool:
-        demand = sum(self.cache.demand(sequence, sequence.position + need) for sequence, need in batch.items())
-        return bool((demand > self.cache.room()).any())
+        demands = [self.cache.demand(sequence, sequence.position + need) for sequence, need in batch.items()]
+        return not fits(np.sum(demands, 0), self.cache.room())
 
     def _prefill(self, batch: Batch) -> None:
         starts = self._allocate(batch)

@@ -2,8 +2,8 @@
 
 import traceback
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -54,16 +54,31 @@ class Stopped(Exception):
         self.finding = finding
 
 
+class BlamingTarget:
+    """Wraps the target's code and none of ours, so that a fault in the harness is never a finding."""
+
+    def __init__(self, step: int) -> None:
+        self._step = step
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, TargetFault):
+            raise Stopped(Finding("crash", f"crash.{error.name}", str(error), self._step)) from error
+        if isinstance(error, Exception) and not isinstance(error, UsageError | AdapterFault):
+            raise Stopped(_crash(error, self._step)) from error
+
+
 def run_plan(
     plan: Plan, open_session: Callable[[Plan], AbstractContextManager[Session]], record: Callable[[Frame], None]
 ) -> Finding | None:
     """Gives each frame to `record` as it ends. Returns the crash or hang that cut the run short, if any."""
-    runner = Runner(plan, record)
     try:
         with ExitStack() as stack:
-            with runner.blaming_target():
+            with BlamingTarget(0):
                 session = stack.enter_context(open_session(plan))
-            runner.play(session)
+            Runner(plan, record).play(session)
     except Stopped as stopped:
         return stopped.finding
     return None
@@ -104,20 +119,8 @@ class Runner:
                     self._drain(session)
         self._call(session, session.audit)
 
-    @contextmanager
-    def blaming_target(self) -> Iterator[None]:
-        """Wraps the target's code and none of ours, so that a fault in the harness is never a finding."""
-        try:
-            yield
-        except (UsageError, AdapterFault):
-            raise
-        except TargetFault as fault:
-            raise Stopped(Finding("crash", f"crash.{fault.name}", str(fault), self._step)) from fault
-        except Exception as error:
-            raise Stopped(_crash(error, self._step)) from error
-
     def _call(self, session: Session, method: Callable[..., None], *arguments: Any) -> list[Event]:
-        with self.blaming_target():
+        with BlamingTarget(self._step):
             try:
                 method(*arguments)
             finally:
@@ -140,7 +143,7 @@ class Runner:
                 raise Stopped(Finding("hang", "hang.no-progress", message, self._step))
 
     def _is_idle(self, session: Session) -> bool:
-        with self.blaming_target():
+        with BlamingTarget(self._step):
             return session.is_idle()
 
     def _is_progress(self, event: Event) -> bool:

@@ -25,18 +25,21 @@ LINKS: tuple[Link, ...] = get_args(Link)
 COMPONENTS: tuple[StoredComponent, ...] = get_args(StoredComponent)
 
 
-def _one_of(*options: T) -> st.SearchStrategy[T]:
-    return st.sampled_from(options)
+class Dice:
+    """Many choices from one draw of bytes, since a draw costs more than a forward pass. A smaller byte is plainer."""
+
+    def __init__(self, faces: bytes) -> None:
+        self._faces = iter(faces)
+
+    def pick(self, *options: T) -> T:
+        return options[next(self._faces) * len(options) >> 8]
+
+    def steps(self) -> tuple[int, ...]:
+        return tuple(self.pick(0, 1, 2, 5) for _ in range(self.pick(1, 2, 3)))
 
 
-def _pick(draw: st.DrawFn, *options: T) -> T:
-    """As a draw from `_one_of`, without making a strategy each time."""
-    return options[draw(_index_below(len(options)))]
-
-
-@cache
-def _index_below(count: int) -> st.SearchStrategy[int]:
-    return st.sampled_from(range(count))
+def _dice(count: int) -> st.SearchStrategy[Dice]:
+    return st.binary(min_size=count, max_size=count).map(Dice)
 
 
 @dataclass(frozen=True)
@@ -58,141 +61,120 @@ class Wish:
     upset: tuple[str, int, int | None] | None  # then: what happens, to which request or bit, and another wait
 
 
-_LENGTHS = _one_of(
-    *(
-        Length(reach, grid, offset)
-        for reach in range(REACHES + 1)
-        for grid in ("page", "big page", "chunk", "pd page", "none")
-        for offset in (0, 1, -1)
-    )
-)
-_WAITS = _one_of(None, None, None, None, None, 0, 0, 0, 0, 1, 1, 2, 3, 4, 6, 9, 14)
-_STEPS = st.lists(_one_of(0, 1, 2, 5), min_size=1, max_size=3).map(tuple)
-_EXTRAS: dict[Feature, tuple[str, st.SearchStrategy[Any]]] = {
-    "namespace": ("namespace", _one_of("other", "third")),
-    "delay": ("delay", _STEPS.map(lambda steps: dict.fromkeys(LINKS, steps))),
-    "lost-page": ("fail", _one_of({"pd": 0}, {"pd": 1}, {"pd": 3})),
-    "failed-copy": ("fail", _one_of(*({link: 0} for link in LINKS if link != "pd"))),
-}
+_CONFIG_DICE, _ECHO_DICE = _dice(24), st.lists(_dice(2), max_size=4)
+_LENGTHS = [
+    Length(reach, grid, offset)
+    for reach in range(REACHES + 1)
+    for grid in ("page", "big page", "chunk", "pd page", "none")
+    for offset in (0, 1, -1)
+]
+_WAITS = (None, None, None, None, None, 0, 0, 0, 0, 1, 1, 2, 3, 4, 6, 9, 14)
+_EXTRAS: tuple[Feature, ...] = ("delay", "delay", "namespace", "lost-page", "failed-copy")
 
 
-@st.composite
-def _configs(draw: st.DrawFn, family: str, features: frozenset[Feature]) -> dict[str, Any]:
+def _config(dice: Dice, family: str, features: frozenset[Feature]) -> dict[str, Any]:
     """Everything but capacity, which follows from the requests. Some have real sizes and upstream's thresholds."""
-    host_pages = _pick(draw, 0, 32, 32, 8, 4, 2) if "host" in features else 0
-    if FAMILIES[family].windowed and "tiny-host-pages" not in features and draw(st.booleans()):
+    host_pages = dice.pick(0, 32, 32, 8, 4, 2) if "host" in features else 0
+    if FAMILIES[family].windowed and "tiny-host-pages" not in features and dice.pick(False, True):
         host_pages = 0  # or nearly every schedule would have the real geometry
-    has_storage = bool(host_pages) and "storage" in features and draw(st.booleans())
+    has_storage = bool(host_pages) and "storage" in features and dice.pick(False, True)
     if issubclass(FAMILIES[family], SGLangConfig):
-        scale, config = draw(_sglang_keys(family, bool(host_pages), has_storage, features))
+        scale, config = _sglang_keys(dice, family, bool(host_pages), has_storage, features)
     else:
-        scale, config = draw(_lightllm_keys(family, bool(host_pages), has_storage, features))
-    config["chunked_prefill_size"] = _pick(draw, 64, 64, 48, 32, 24, 16, 13, 7) * scale
-    config["pd_kv_page_size"] = _pick(draw, 64, 32, 16, 11) * scale
-    config |= _pick(draw, {}, {}, {}, {"running_max_req_size": 3}, {"batch_max_tokens": config["chunked_prefill_size"]})
+        scale, config = _lightllm_keys(dice, family, bool(host_pages), has_storage, features)
+    config["chunked_prefill_size"] = dice.pick(64, 64, 48, 32, 24, 16, 13, 7) * scale
+    config["pd_kv_page_size"] = dice.pick(64, 32, 16, 11) * scale
+    config |= dice.pick({}, {}, {}, {"running_max_req_size": 3}, {"batch_max_tokens": config["chunked_prefill_size"]})
     if host_pages:
         config["host_pages"] = host_pages
-    if "mtp" in features and (mtp_step := _pick(draw, 0, 0, 0, 0, 1, 2, 3)):
+    if "mtp" in features and (mtp_step := dice.pick(0, 0, 0, 0, 1, 2, 3)):
         config["mtp_step"] = mtp_step
     return config
 
 
-@st.composite
 def _lightllm_keys(
-    draw: st.DrawFn, family: str, has_host: bool, has_storage: bool, features: frozenset[Feature]
+    dice: Dice, family: str, has_host: bool, has_storage: bool, features: frozenset[Feature]
 ) -> tuple[int, dict[str, Any]]:
     is_pinned = has_host and "thresholds" not in features  # then tiny pages would never be loaded
-    scale = _pick(draw, *((8, 8, 16, 32, 64) if is_pinned else (*[1] * 30, 32, 64)))
-    page = _pick(draw, 4, 2, 3, 5, 8) * scale
+    scale = dice.pick(*((8, 8, 16, 32, 64) if is_pinned else (*[1] * 30, 32, 64)))
+    page = dice.pick(4, 2, 3, 5, 8) * scale
     config: dict[str, Any] = {}
     if FAMILIES[family].recurrent:
         config["linear_att_hash_page_size"] = page
-        config["linear_att_page_block_num"] = _pick(draw, 4, 2, 3, 4, 8, 8, 1, 64)
-        config["linear_att_cache_size"] = _pick(draw, 16, 4, 2, 1, 1, 0)
-        config |= _pick(draw, *[{}] * 5, {"linear_att_ssm_data_type": "bfloat16"})
+        config["linear_att_page_block_num"] = dice.pick(4, 2, 3, 4, 8, 8, 1, 64)
+        config["linear_att_cache_size"] = dice.pick(16, 4, 2, 1, 1, 0)
+        config |= dice.pick(*[{}] * 5, {"linear_att_ssm_data_type": "bfloat16"})
         if has_host:
-            config |= _pick(draw, *[{}] * 7, {"disable_linear_att_small_page_cpu_cache": True})
+            config |= dice.pick(*[{}] * 7, {"disable_linear_att_small_page_cpu_cache": True})
     else:
         config["page_size"] = page
     if has_host and scale == 1:
-        config["cpu_cache_min_load_tokens"] = _pick(draw, 1, 1, page + 1)
-        config["cpu_cache_min_prompt_tokens"] = _pick(draw, 0, 0, 4 * page)
+        config["cpu_cache_min_load_tokens"] = dice.pick(1, 1, page + 1)
+        config["cpu_cache_min_prompt_tokens"] = dice.pick(0, 0, 4 * page)
     if has_storage:
-        config |= {"enable_disk_cache": True, "disk_cache_prompt_limit_length": _pick(draw, 0, 0, 4 * page)}
+        config |= {"enable_disk_cache": True, "disk_cache_prompt_limit_length": dice.pick(0, 0, 4 * page)}
     return scale, config
 
 
-@st.composite
 def _sglang_keys(
-    draw: st.DrawFn, family: str, has_host: bool, has_storage: bool, features: frozenset[Feature]
+    dice: Dice, family: str, has_host: bool, has_storage: bool, features: frozenset[Feature]
 ) -> tuple[int, dict[str, Any]]:
     is_pinned = has_host and "tiny-host-pages" not in features
     config: dict[str, Any] = {}
     scale, page = 32, 256
     if not FAMILIES[family].windowed:
-        scale, page = _pick(draw, *[(1, page) for page in (8, 4, 8, 5, 12, 3, 6, 2, 1)] * 3, (8, 64))
+        scale, page = dice.pick(*[(1, page) for page in (8, 4, 8, 5, 12, 3, 6, 2, 1)] * 3, (8, 64))
         config["page_size"] = page
         if has_host:
-            config["hicache_mem_layout"] = _pick(draw, *get_args(HostLayout))
-    elif not is_pinned and _pick(draw, *[True] * 24, False):
-        page, *ratios = _pick(draw, (8, 2, 8), (4, 2, 4), (8, 2, 4), (8, 4, 8), (6, 2, 3), (12, 3, 6), (16, 4, 16))
-        window = _pick(draw, page // 2, page // 2, page, 2, page - 1, page + 1, 2 * page + 3)
+            config["hicache_mem_layout"] = dice.pick(*get_args(HostLayout))
+    elif not is_pinned and dice.pick(*[True] * 24, False):
+        page, *ratios = dice.pick((8, 2, 8), (4, 2, 4), (8, 2, 4), (8, 4, 8), (6, 2, 3), (12, 3, 6), (16, 4, 16))
+        window = dice.pick(page // 2, page // 2, page, 2, page - 1, page + 1, 2 * page + 3)
         scale, config = 1, {"page_size": page, "sliding_window": window, "compress_ratios": ratios}
     if "anchors" in features:
-        config |= _pick(draw, {}, {}, {"anchored_walk": "always"}, {"anchored_walk": "never"})
+        config |= dice.pick({}, {}, {"anchored_walk": "always"}, {"anchored_walk": "never"})
     if has_host:
-        config |= _pick(draw, {}, {}, *({"hicache_write_policy": p} for p in ("write_back", "write_through_selective")))
+        config |= dice.pick({}, {}, *({"hicache_write_policy": p} for p in ("write_back", "write_through_selective")))
     if has_storage:
         config["hicache_storage_backend"] = "file"
-        config["hicache_storage_prefetch_policy"] = _pick(draw, "wait_complete", "timeout", "best_effort")
-        config["prefetch_threshold"] = _pick(draw, page, page, 2 * page + 1)
+        config["hicache_storage_prefetch_policy"] = dice.pick("wait_complete", "timeout", "best_effort")
+        config["prefetch_threshold"] = dice.pick(page, page, 2 * page + 1)
     return scale, config
 
 
 def _upsets(config: Config, features: frozenset[Feature]) -> list[str]:
     upsets = ["abort", "abort", "device", "device", *(["pause"] * 2 * ("pause" in features))]
-    upsets += ["host"] * bool(config.host_pages) + [
-        "device host",
-        "device host",
-        "storage",
-        "damage",
-    ] * config.has_storage
+    upsets += ["host"] * bool(config.host_pages)
+    upsets += ["device host", "device host", "storage", "damage"] * config.has_storage
     upsets += ["lose"] * 2 * (config.has_storage and config.windowed)
     return upsets
 
 
 @cache  # making a strategy costs more than drawing from it
 def wishes(has_drafts: bool, features: frozenset[Feature], upsets: tuple[str, ...]) -> st.SearchStrategy[Wish]:
-    any_upset = _one_of(*[None] * len(upsets), *upsets)
-    any_extra = _one_of(*[None] * 8, *(name for name in ("delay", *_EXTRAS) if name in features))
-
-    @st.composite
-    def wish(draw: st.DrawFn) -> Wish:
-        relation, parent = draw(_RELATIONS)
-        fork, total, max_new_tokens = draw(_LENGTHS), draw(_LENGTHS), draw(_OUTPUTS)
-        extras = {}
-        if extra := draw(any_extra):
-            key, values = _EXTRAS[extra]
-            extras[key] = draw(values)
-        if has_drafts:
-            extras["accept"] = draw(_STEPS)
-        wait, what = draw(_WAITS), draw(any_upset)
-        upset = (what, draw(_BITS if what in ("damage", "lose") else _RECENT), draw(_WAITS)) if what else None
-        return Wish(relation, parent, fork, total, max_new_tokens, extras, wait, upset)
-
-    return wish()
+    return _dice(20).map(lambda dice: _wish(dice, has_drafts, features, upsets))
 
 
-_RECENT = _one_of(0, 0, 0, 1, 2)
-_BITS = st.integers(0, 1 << 16)
-_OUTPUTS = _one_of(1, 2, 3, 4, 4, 5, 6, 8, 12)
-_RELATIONS = _one_of(
-    *(
-        (relation, parent)
-        for relation in ("repeat", "repeat", "new", "new", "prefix", "fork", "fork", "extend", "next turn")
-        for parent in (0, 0, 1, 2, 4)
-    )
-)
+def _wish(dice: Dice, has_drafts: bool, features: frozenset[Feature], upsets: tuple[str, ...]) -> Wish:
+    relation = dice.pick("repeat", "repeat", "new", "new", "prefix", "fork", "fork", "extend", "next turn")
+    parent, fork, total = dice.pick(0, 0, 1, 2, 4), dice.pick(*_LENGTHS), dice.pick(*_LENGTHS)
+    max_new_tokens, wait = dice.pick(1, 2, 3, 4, 4, 5, 6, 8, 12), dice.pick(*_WAITS)
+    upset = None
+    if what := dice.pick(*[None] * len(upsets), *upsets):
+        is_bit = what in ("damage", "lose")
+        number = dice.pick(*range(256)) << 8 | dice.pick(*range(256)) if is_bit else dice.pick(0, 0, 0, 1, 2)
+        upset = (what, number, dice.pick(*_WAITS))
+    extras: dict[str, Any] = {"accept": dice.steps()} if has_drafts else {}
+    match dice.pick(*[None] * 8, *(name for name in _EXTRAS if name in features)):
+        case "delay":
+            extras["delay"] = dict.fromkeys(LINKS, dice.steps())
+        case "namespace":
+            extras["namespace"] = dice.pick("other", "third")
+        case "lost-page":
+            extras["fail"] = {"pd": dice.pick(0, 1, 3)}
+        case "failed-copy":
+            extras["fail"] = {dice.pick(*(link for link in LINKS if link != "pd")): 0}
+    return Wish(relation, parent, fork, total, max_new_tokens, extras, wait, upset)
 
 
 class Builder:
@@ -287,7 +269,8 @@ def cases(
 ) -> Case:
     """Schedules that use only `features`. `overrides` fixes config keys."""
     overrides = overrides or {}
-    values = draw(_configs(family, features)) | overrides
+    dice = draw(_CONFIG_DICE)
+    values = _config(dice, family, features) | overrides
     config = convert(values, FAMILIES[family])
     builder = Builder(config, max(80, 10 * config.page_tokens))
     waves = st.lists(
@@ -302,15 +285,15 @@ def cases(
     earlier = list(builder.submits.values())
     flushes: list[tuple[Tier, ...]] = [(), ("device",), ("device",)] if config.host_pages else [()]
     flushes += [("device", "host")] * config.has_storage
-    for back, tiers in draw(st.lists(st.tuples(st.integers(0, 7), _one_of(*flushes)), max_size=4)):
-        again = earlier[-1 - back % len(earlier)]
+    for echo in draw(_ECHO_DICE):
+        again, tiers = earlier[-1 - echo.pick(*range(8)) % len(earlier)], echo.pick(*flushes)
         builder.steps += ["drain"] * (builder.steps[-1] != "drain")
         builder.steps += [Action(evict=tier) for tier in tiers]
         builder.submit(again.prompt, 4, namespace=again.namespace)
 
     longest = max(prompt_length(submit, builder.submits) + submit.max_new_tokens for submit in builder.submits.values())
-    values["device_tokens"] = longest + longest * _pick(draw, 32, 8, 4, 2, 1, 0) // 4
-    values |= _pick(draw, {}, {"max_req_total_len": longest})
-    if isinstance(config, DeepseekV4Config) and (spare_pages := _pick(draw, None, None, 12, 5, 2, 0)) is not None:
+    values["device_tokens"] = longest + longest * dice.pick(32, 8, 4, 2, 1, 0) // 4
+    values |= dice.pick({}, {"max_req_total_len": longest})
+    if isinstance(config, DeepseekV4Config) and (spare_pages := dice.pick(None, None, 12, 5, 2, 0)) is not None:
         values["window_tokens"] = config.sliding_window + (2 + spare_pages) * config.page_size + config.mtp_step
     return Case(format=FORMAT, family=family, config=values | overrides, steps=tuple(builder.steps))

@@ -28,7 +28,7 @@ from hybridcheck.oracle import Oracle
 from hybridcheck.paths import count_paths
 from hybridcheck.results import Answer, Report, Result
 from hybridcheck.run import Run
-from hybridcheck.runner import IDLE_STEPS, Runner, Session, Stopped
+from hybridcheck.runner import IDLE_STEPS, BlamingTarget, Session, Stopped
 from hybridcheck.target import Target
 from hybridcheck.trace import Frame, Plan, Trace
 from hybridcheck_reference.config import FAMILIES, MAX_TOKENS, Config, LightLLMConfig
@@ -111,14 +111,14 @@ class Replay:
         """Stops at the first finding, since a cache that has gone wrong stays wrong."""
         stub = Request("", np.empty(0, np.int64), 1)
         plan = Plan(self.config, "witness", self.mode, (), {f"line {n}": stub for n in range(1, len(self.lines) + 1)})
-        runner, prompts = Runner(plan, lambda frame: None), self._prompts()
+        prompts = self._prompts()
         # The rules know a prefix by its block's id. SGLang's policy caches output too, which a trace does not name.
         roles = {plan.prefill_role, plan.decode_role} if isinstance(self.config, LightLLMConfig) else set()
         self._rules = {role: Lockstep(plan, role, prompts, report.paths) for role in roles}
         self._report, self._on_request = report, on_request
         with report.until_stopped(), target.open(plan) as session:
             try:
-                self._play(session, runner)
+                self._play(session)
             except Stopped as stopped:
                 report.loose_findings.append((Path(), stopped.finding))
         if not self._rules:
@@ -132,13 +132,13 @@ class Replay:
         report.notes.append(f"Of {self.tokens.total():,} prompt tokens: {shares}.")
         report.hit_tokens = self.tokens
 
-    def _play(self, session: Session, runner: Runner) -> None:
+    def _play(self, session: Session) -> None:
         waiting, num_audits, quiet_steps = iter(enumerate(self.lines, 1)), 0, 0
         while True:
             arrivals = [self._board(number, line) for number, line in islice(waiting, CONCURRENCY - len(self._flights))]
             is_audited = not self._flights or self._report.num_requests // REQUESTS_PER_AUDIT > num_audits
             num_audits += is_audited
-            with runner.blaming_target():
+            with BlamingTarget(0):
                 for request in arrivals:
                     session.submit(request)
                 is_over = not self._flights and session.is_idle()

@@ -1,11 +1,13 @@
 """The live state of linear-attention layers. Only this file knows that it is a conv window and an SSM matrix."""
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from hybridcheck_engine.memory import Hardware, SlotAllocator, snapshot
 from hybridcheck_engine.sequence import Sequence
+from hybridcheck_kernels.witness import Words
 from hybridcheck_reference.config import FREED, Config, Layout
 from hybridcheck_reference.events import Pool
 
@@ -26,6 +28,7 @@ class LinearState:
         self.conv_width, self.spare_row = width, num_rows  # where a padded batch writes
         self.conv = hardware.device_words(layout.linear_layers, num_rows + 1, width, layout.conv_words)
         self.ssm = hardware.device_words(layout.linear_layers, num_rows * self._num_candidates, layout.ssm_words)
+        self._conv_words, self._ssm_words = hardware.words(self.conv), hardware.words(self.ssm)
         self._allocator = SlotAllocator("request rows", num_rows)
         self._row: dict[Sequence, int] = {}
         self._candidate: dict[Sequence, int] = {}
@@ -46,14 +49,20 @@ class LinearState:
 
     def read(self, sequence: Sequence) -> tuple[Tensor, Tensor]:
         """Views of the window, [layer, column, word], and of the SSM matrix, [layer, word]."""
-        return self._windows(sequence).select(1, self._row[sequence]), self.ssm.select(1, self._ssm_row(sequence))
+        window, ssm = self.read_words(sequence)
+        return torch.as_tensor(window), torch.as_tensor(ssm)
 
-    def write(self, sequence: Sequence, columns: Tensor, states: Tensor) -> None:
+    def read_words(self, sequence: Sequence) -> tuple[Words, Words]:
+        row, first = self._row[sequence], self._candidate[sequence]
+        window = self._conv_words[:, row, first : first + self.layout.conv_columns]
+        return window, self._ssm_words[:, self._ssm_row(sequence)]
+
+    def write(self, sequence: Sequence, columns: Words, states: Words) -> None:
         """`states` is [layer, candidate, word], and `columns` ends with the last candidate's."""
         row, count = self._row[sequence], states.shape[1]
-        width = self.layout.conv_columns + count - 1
-        self.conv.select(1, row).narrow(1, 0, width).copy_(columns.narrow(1, -width, width))
-        self.ssm.narrow(1, row * self._num_candidates, count).copy_(states)
+        width, first = self.layout.conv_columns + count - 1, row * self._num_candidates
+        self._conv_words[:, row, :width] = columns[:, -width:]
+        self._ssm_words[:, first : first + count] = states
 
     def place(self, sequence: Sequence) -> tuple[int, int, int, int]:
         """For kernels: its conv row and its window's first column, then its SSM row and its first candidate's."""
@@ -73,7 +82,7 @@ class LinearState:
             self.hardware.ops.restore_checkpoints(live, rows, pool, self.hardware.index([slot]))
 
     def cells(self, sequence: Sequence) -> dict[str, NDArray[np.int32]]:
-        window, ssm = self.read(sequence)
+        window, ssm = self.read_words(sequence)
         return {"conv": snapshot(window).swapaxes(0, 1), "ssm": snapshot(ssm)[None]}
 
     def ledger(self) -> Pool:
@@ -95,5 +104,5 @@ class LinearState:
 
     def _fill(self, sequence: Sequence, word: int) -> None:
         row = self._row[sequence]
-        self.conv.select(1, row).fill_(word)
-        self.ssm.narrow(1, row * self._num_candidates, self._num_candidates).fill_(word)
+        self._conv_words[:, row] = word
+        self._ssm_words[:, row * self._num_candidates : (row + 1) * self._num_candidates] = word

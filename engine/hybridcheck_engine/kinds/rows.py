@@ -33,6 +33,7 @@ class RowKind(StateKind):
         self._views = {
             name: (hardware.words(pool.data), hardware.words(pool.scales)) for name, pool in self.pools.items()
         }
+        self._whole_pages = [hardware.words(pool.words) for pool in self.pools.values()]
         self._page_words = [len(pool.words) * pool.page_words for pool in self.pools.values()]
 
     @abstractmethod
@@ -94,8 +95,8 @@ class RowKind(StateKind):
 
     def poison_pages(self, pages: ArrayLike) -> None:
         index = self.hardware.words(np.asarray(pages))
-        for pool in self.pools.values():
-            self.hardware.words(pool.words)[:, index] = FREED
+        for words in self._whole_pages:
+            words[:, index] = FREED
 
     def _copies(self, pages: ArrayLike, record: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
         """A record is [page, component, layer, word]."""

@@ -2,8 +2,6 @@
 
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from torch import Tensor
-
 from hybridcheck_kernels.witness import Words
 
 
@@ -13,14 +11,14 @@ class Step(NamedTuple):
     tokens: Words  # the new ones
     slots: Words  # of every position so far, the new ones last
     kv: Words  # [layer, slot, word]; the model writes the new rows
-    recurrent: tuple[Tensor, Tensor] | None  # the window, [layer, column, word], and the SSM matrix, [layer, word]
+    recurrent: tuple[Words, Words] | None  # the window, [layer, column, word], and the SSM matrix, [layer, word]
     num_candidates: int  # how many of the last positions need logits and a state
 
 
 class Output(NamedTuple):
-    logits: Tensor  # [candidate, word]
+    logits: Words  # [candidate, word]
     tokens: list[int]
-    recurrent: tuple[Tensor, Tensor] | None = None  # the window and the new columns, and [layer, candidate, word]
+    recurrent: tuple[Words, Words] | None = None  # the window and the new columns, and [layer, candidate, word]
 
 
 class Rows(Protocol):
@@ -38,7 +36,7 @@ R = TypeVar("R", bound=Rows, covariant=True)
 class RowStep(NamedTuple, Generic[R]):
     """A `Step` of DeepSeek-V4."""
 
-    tokens: Tensor
+    tokens: Words
     start: int
     rows: R
     num_candidates: int

@@ -48,7 +48,9 @@ class PagedDeepseekV4:
         signs = [[(-1) ** (i & j).bit_count() for j in range(s.index_dim)] for i in range(s.index_dim)]
         self._hadamard = torch.tensor(signs, dtype=float64, device=device) / math.sqrt(s.index_dim)
 
+    @torch.inference_mode()
     def forward(self, step: RowStep[SequenceRows]) -> Output:
+        step = step._replace(tokens=torch.as_tensor(step.tokens, device=self._hadamard.device))
         end, index_of = step.start + len(step.tokens), step.tokens.new_tensor
         batch = Batch(index_of([0, len(step.tokens)]), index_of([end]), torch.arange(end, device=step.tokens.device))
         streams = self.weights["model.embed_tokens.weight"][step.tokens, None].expand(-1, self.shape.streams, -1)

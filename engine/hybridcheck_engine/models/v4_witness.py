@@ -18,6 +18,7 @@ class PagedV4Witness:
         self._weights = {  # [layer, 1, word]
             name: hardware.constant(words.view(np.int32))[..., None, :] for name, words in v4_witness_weights().items()
         }
+        self._places: dict[str, Words] = {}  # what each row's place adds to a read, [layer, row, word]
         self._input_scales = self._weights["input_scale"][0]
 
     def forward(self, step: RowStep[Rows]) -> Output:
@@ -69,4 +70,7 @@ class PagedV4Witness:
 
     def _placed(self, name: str, first: int, rows: Words) -> Words:
         """A read depends on where each row was found."""
-        return rows + ordinals(first, first + rows.shape[1], rows) * self._weights[f"{name}_read"]
+        end = first + rows.shape[1]
+        if name not in self._places or self._places[name].shape[1] < end:
+            self._places[name] = ordinals(0, 2 * end + 256, rows) * self._weights[f"{name}_read"]
+        return rows + self._places[name][:, first:end]

@@ -1,7 +1,6 @@
 """The witness over paged memory. Like layers are computed in one operation, since dispatch is most of the cost."""
 
 import numpy as np
-import torch
 
 from hybridcheck_engine.memory import Hardware
 from hybridcheck_engine.models import Output, Step
@@ -22,11 +21,7 @@ def prefix_sums(tokens: Words, start: int, scales: Words) -> Words:
 def sample(output: Words, recurrent: tuple[Words, Words] | None = None) -> Output:
     words = mix(output)
     tokens = [(word & 0xFFFFFFFF) % VOCAB_SIZE for word in words.tolist()]
-    return Output(
-        torch.as_tensor(words[:, None]),
-        tokens,
-        recurrent and (torch.as_tensor(recurrent[0]), torch.as_tensor(recurrent[1])),
-    )
+    return Output(words[:, None], tokens, recurrent)
 
 
 class PagedWitness:

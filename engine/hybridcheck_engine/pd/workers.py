@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-import torch
 from msgspec import structs
 from torch import Tensor
 
+from hybridcheck_engine.coordinator import fits
 from hybridcheck_engine.kinds.base import StateKind
 from hybridcheck_engine.sequence import Sequence, Stage
 from hybridcheck_engine.stack import Options
@@ -52,7 +52,6 @@ class PrefillWorker(PairedWorker):
         pages, self._outbox = self._outbox, []
         return pages
 
-    @torch.inference_mode()
     def read_page(self, page: Page) -> Tensor:
         words = self.empty_page(page)
         self._kind(page).pack(self.sequences[page.request], page.start, page.end, words)
@@ -99,7 +98,6 @@ class DecodeWorker(PairedWorker):
         reserved, self._reserved = self._reserved, []
         return reserved
 
-    @torch.inference_mode()
     def write_page(self, page: Page, words: Tensor) -> None:
         self._kind(page).unpack(self.sequences[page.request], page.start, page.end, words)
 
@@ -138,7 +136,7 @@ class DecodeWorker(PairedWorker):
         self._deliver(sequence, [first_token])
 
     def _admit_one(self, sequence: Sequence) -> None:
-        if (self.cache.peak_demand(sequence) > self.cache.room()).any():
+        if not fits(self.cache.peak_demand(sequence), self.cache.room()):
             return
         self.cache.match_for_handoff(sequence)
         sequence.hits = Hits(device=sequence.position)

@@ -27,8 +27,8 @@ class GuestWitness:
         """Writes the new rows and the state in place. Returns the next token, and the output word as "logits"."""
         output = self._model.forward(Step(tokens, slots, kv, recurrent, 1))
         if recurrent and output.recurrent:
-            recurrent[0].copy_(output.recurrent[0][:, -self.layout.conv_columns :])
-            recurrent[1].copy_(output.recurrent[1][:, 0])
+            recurrent[0].copy_(torch.as_tensor(output.recurrent[0][:, -self.layout.conv_columns :]))
+            recurrent[1].copy_(torch.as_tensor(output.recurrent[1][:, 0]))
         return output.tokens[0], {"logits": snapshot(output.logits)[:, None]}
 
 
