@@ -8,6 +8,19 @@ import numpy as np
 from block_adapter import BlockAdapter
 
 
+class Stalling(BlockAdapter):
+    """Fails its first run in a way of its own. In the second it says which process it is, and waits for ever."""
+
+    has_failed = False
+
+    def match(self, request, tokens, namespace):
+        if not self.has_failed:
+            self.has_failed = True
+            raise type(f"Error{os.getpid()}", (Exception,), {})
+        os.write(os.open(os.environ["STALL_PIPE"], os.O_WRONLY), f"{os.getpid()}\n".encode())
+        threading.Event().wait()
+
+
 class Forgetful(BlockAdapter):
     def commit(self, request, tokens):
         pass

@@ -4,12 +4,13 @@ import msgspec
 import torch
 
 from hybridcheck.case import Case
-from hybridcheck.case_files import load_cases, validate
+from hybridcheck.case_files import load_cases
 from hybridcheck.checker import Checker
 from hybridcheck.oracle import Oracle
 from hybridcheck.run import Run
 from hybridcheck.targets.bundled import Bundled
 from hybridcheck.trace import Plan
+from hybridcheck.validation import validate
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples/block_cache"

@@ -3,11 +3,13 @@ import json
 import pytest
 import yaml
 from hypothesis import given, settings
+from jsonschema import Draft202012Validator
 
 from hybridcheck.case_files import format_case, load_cases
 from hybridcheck.strategies import cases
 from support import ROOT
 
+SCHEMA = ROOT / "docs/case.schema.json"
 GOOD = """\
 format: 1
 family: linear_full
@@ -48,6 +50,56 @@ MALFORMED = [
 def test_a_malformed_case_exits_2_with_the_file_the_place_and_the_fix(cli, tmp_path, old, new, sentence):
     (tmp_path / "bad.yaml").write_text(GOOD.replace(old, new))
     assert cli("verify", "bad.yaml") == (2, f"error: bad.yaml{sentence}\n")
+
+
+def long_requests(count, length):
+    steps = [{"submit": {"id": f"r{n}", "prompt": [["A", length]], "max_new_tokens": 1}} for n in range(count)]
+    return {"config": {"device_tokens": 1 << 24}, "steps": steps}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (long_requests(1, 1 << 22), "4194305 tokens in one request pass the limit of 2097152"),
+        (long_requests(20, 1 << 20), "20971540 tokens pass the limit of 16777216"),
+        (long_requests(1, 40_000), "the real model's limit of 32768 tokens; write `models: [witness]`"),
+        ({"steps": yaml.safe_load(GOOD)["steps"] + [{"step": 10_000}] * 101}, "1010000 scheduler steps pass the limit"),
+        ({"config": {"device_tokens": 1 << 24}, "models": ["real"], "family": "full"}, "passes the limit of 4 GiB"),
+        ({"family": "\ud800"}, "half of a surrogate pair"),
+        ({"requires": ["x" * (4 << 20)]}, "over the limit of 4 MiB"),
+    ],
+)
+def test_past_a_limit_the_refusal_names_it(cli, tmp_path, changes, cause):
+    (tmp_path / "big.json").write_text(json.dumps(yaml.safe_load(GOOD) | changes))
+    status, output = cli("verify", "big.json")
+    assert (status, cause in output, len(output.splitlines())) == (2, True, 1), output
+
+
+def test_a_file_with_no_end_is_refused(cli):
+    assert cli("verify", "/dev/zero") == (2, "error: /dev/zero: the file is over the limit of 4 MiB; split it\n")
+
+
+def test_the_published_schema_is_current(cli):
+    assert cli("schema") == (0, SCHEMA.read_text()), "run `hybridcheck schema > docs/case.schema.json`"
+
+
+def test_the_schema_takes_every_case_of_ours_and_no_case_of_the_wrong_shape():
+    schema = json.loads(SCHEMA.read_text())
+    Draft202012Validator.check_schema(schema)
+    validator = Draft202012Validator(schema)
+    folders = (
+        "cases",
+        "findings/lightllm",
+        "findings/sglang",
+        "findings/llama_server",
+        "tests/released/format_1/cases",
+    )
+    for path in (path for folder in folders for path in (ROOT / folder).rglob("*.yaml")):
+        validator.validate(yaml.safe_load(path.read_text()))
+    wrong = [("max_new_tokens", "max_new_token"), ("device_tokens", "page_size"), ("64", "lots"), ("9]", "-1]")]
+    wrong += [("drain", "drian"), ("drain", "{step: 1, abort: a}"), ("linear_full", "linear"), ("1\n", "2\n")]
+    assert validator.is_valid(yaml.safe_load(GOOD))
+    assert [change for change in wrong if validator.is_valid(yaml.safe_load(GOOD.replace(*change)))] == []
 
 
 def test_loading_a_case_runs_no_code(cli, tmp_path):

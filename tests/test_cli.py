@@ -71,7 +71,7 @@ def test_a_named_case_that_cannot_run_is_not_a_pass(cli):
 def test_names_cannot_drive_the_terminal(cli):
     output = cli("verify", save(make_case(submit("\x1b[2J[red]", 9, expect={"device": 4}))))[1]
     assert "request \\x1b[2J[red] reused" in output
-    assert "\x1b" not in output
+    assert "\x1b" not in output + cli("verify", "\x1b[2J.yaml")[1]
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,11 @@ def test_names_cannot_drive_the_terminal(cli):
         (["verify", "--set", "host_page=1"], "did you mean `host_pages`?"),
         (["verify", "--ops", "triton"], "needs --device cuda"),
         (["fuzz", "--set", "host_page=1"], "did you mean `host_pages`?"),
+        (["verify", "--set", "mtp_step=1", "--set", "mtp_step=2"], "gives mtp_step twice"),
+        (["fuzz", "--json", "."], "cannot write (it is a folder)"),
+        (["fuzz", "--html", f"{__file__}/page.html"], "test_cli.py does not allow it"),
+        (["fuzz", "--json", "out", "--html", "out"], "two reports would go to one file"),
+        (["trace", "absent.jsonl", "--target", "sglang"], "only with the witness, on --target bundled"),
         (["fuzz", "--budget", "soon"], "write it like 60s"),
         (["fuzz", "--family", "linear"], "did you mean `linear_full`?"),
     ],

@@ -1,5 +1,6 @@
 """The slot allocator and the storage that every pool is made of."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,11 @@ from hybridcheck_reference.events import Pool
 
 Slots = NDArray[np.int64]
 NO_SLOTS: Slots = np.empty(0, np.int64)
+MAX_POOL_BYTES = 4 << 30
+
+
+class PoolTooLarge(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -27,11 +33,11 @@ class Hardware:
     backend: Backend = "torch"
 
     def device_words(self, *shape: int) -> Tensor:
-        return torch.full(shape, UNWRITTEN, dtype=torch.int32, device=self.device)
+        return torch.full(_within_limit(shape), UNWRITTEN, dtype=torch.int32, device=self.device)
 
     def host_words(self, *shape: int) -> Tensor:
         """Pinned beside a GPU, so that kernels can address it."""
-        return torch.full(shape, UNWRITTEN, dtype=torch.int32, pin_memory=self.device.type == "cuda")
+        return torch.full(_within_limit(shape), UNWRITTEN, dtype=torch.int32, pin_memory=self.device.type == "cuda")
 
     def words(self, values: Tensor | NDArray[Any]) -> Words:
         """The same memory as the witness takes it. An array is moved only if that is to a GPU."""
@@ -68,6 +74,13 @@ class Hardware:
     def index(self, slots: ArrayLike) -> Tensor:
         index = torch.from_numpy(np.asarray(slots, np.int64))
         return index if self._is_cpu else index.to(self.device)
+
+
+def _within_limit(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Linux would grant the memory, and then kill the process as it is filled."""
+    if (num_bytes := 4 * math.prod(shape)) > MAX_POOL_BYTES:
+        raise PoolTooLarge(f"a pool of {num_bytes / 2**30:.1f} GiB passes the limit of {MAX_POOL_BYTES >> 30} GiB")
+    return shape
 
 
 def snapshot(words: Words) -> NDArray[np.int32]:

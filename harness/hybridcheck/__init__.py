@@ -1,1 +1,53 @@
-"""A correctness and regression harness for the hybrid-attention caches of LLM servers."""
+"""A correctness and regression harness for the hybrid-attention caches of LLM servers.
+
+The names in `__all__` are the Python API, which docs/api.md describes. All else is private. Each is imported when it
+is first asked for, because an adapter may run under an interpreter that has few of our dependencies.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hybridcheck.adapter import Bytes, CacheAdapter, Reuse, V4Adapter
+    from hybridcheck.case import Case
+    from hybridcheck.errors import UsageError
+    from hybridcheck.reports.json_report import load_report
+    from hybridcheck.runner import Session
+    from hybridcheck.strategies import cases
+    from hybridcheck.target import Capabilities, Target
+    from hybridcheck.testing import Bench, load_case
+    from hybridcheck.trace import Plan
+    from hybridcheck_reference import events
+    from hybridcheck_reference.config import Config, DeepseekV4Config
+    from hybridcheck_reference.events import Pool, Tally
+    from hybridcheck_reference.store import Promises, Shard, Store, StoreSpec
+
+_HOMES = {
+    "hybridcheck.adapter": ("Bytes", "CacheAdapter", "Reuse", "V4Adapter"),
+    "hybridcheck.case": ("Case",),
+    "hybridcheck.errors": ("UsageError",),
+    "hybridcheck.reports.json_report": ("load_report",),
+    "hybridcheck.runner": ("Session",),
+    "hybridcheck.strategies": ("cases",),
+    "hybridcheck.target": ("Capabilities", "Target"),
+    "hybridcheck.testing": ("Bench", "load_case"),
+    "hybridcheck.trace": ("Plan",),
+    "hybridcheck_reference.config": ("Config", "DeepseekV4Config"),
+    "hybridcheck_reference.events": ("Pool", "Tally"),
+    "hybridcheck_reference.store": ("Promises", "Shard", "Store", "StoreSpec"),
+}
+
+__all__ = [
+    "Bench", "Bytes", "CacheAdapter", "Capabilities", "Case", "Config", "DeepseekV4Config", "Plan", "Pool", "Promises",
+    "Reuse", "Session", "Shard", "Store", "StoreSpec", "Tally", "Target", "UsageError", "V4Adapter", "cases", "events",
+    "load_case", "load_report",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name == "events":
+        return import_module("hybridcheck_reference.events")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(home), name)
+    raise AttributeError(f"hybridcheck has no `{name}`")

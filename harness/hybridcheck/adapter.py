@@ -11,8 +11,6 @@ from hybridcheck.target import Feature
 from hybridcheck_reference.config import Config, DeepseekV4Config
 from hybridcheck_reference.events import Pool, StoredComponent, Tally
 
-__all__ = ["Adapter", "Bytes", "CacheAdapter", "Config", "DeepseekV4Config", "Pool", "Reuse", "Tally", "V4Adapter"]
-
 Bytes = NDArray[np.uint8]
 
 

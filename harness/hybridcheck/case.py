@@ -88,6 +88,11 @@ class Case(Strict, frozen=True, kw_only=True):
     def submits(self) -> dict[str, Submit]:
         return {step.submit.id: step.submit for step in self.steps if isinstance(step, Action) and step.submit}
 
+    def request_lengths(self) -> list[int]:
+        """Each request's prompt and output."""
+        submits = self.submits()
+        return [prompt_length(submit, submits) + submit.max_new_tokens for submit in submits.values()]
+
 
 def segment_length(segment: Segment, earlier: dict[str, Submit]) -> int:
     if isinstance(segment, tuple):

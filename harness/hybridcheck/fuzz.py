@@ -12,12 +12,13 @@ from hypothesis.strategies import SearchStrategy
 from msgspec.structs import replace
 
 from hybridcheck.case import Case, Mode
-from hybridcheck.case_files import files_in, load_cases, save_case, validate
+from hybridcheck.case_files import files_in, load_cases, save_case
 from hybridcheck.checker import Checker
 from hybridcheck.documents import Invalid
 from hybridcheck.errors import UsageError, suggest
 from hybridcheck.findings import lead
 from hybridcheck.results import Report, Result
+from hybridcheck.validation import validate
 from hybridcheck.verify import Selection
 
 # Hypothesis brings the sizes down quickly and then polishes for minutes, so it gets only this for each finding.

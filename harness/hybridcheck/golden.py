@@ -15,7 +15,7 @@ from msgspec import Struct
 from hybridcheck.case import Case
 from hybridcheck.case_files import CaseFile, files_in
 from hybridcheck.checks.tokens import side_by_side
-from hybridcheck.documents import load_file
+from hybridcheck.documents import MAX_RECORDED_BYTES, load_file
 from hybridcheck.errors import UsageError
 from hybridcheck.findings import Finding
 from hybridcheck.oracle import Oracle, reference_model
@@ -52,7 +52,7 @@ def recording_name(file: CaseFile, model: ModelName) -> str:
 
 
 def read_golden(path: Path) -> Golden:
-    return load_file(path, Golden, FORMAT) if path.exists() else Golden(FORMAT, {})
+    return load_file(path, Golden, FORMAT, MAX_RECORDED_BYTES) if path.exists() else Golden(FORMAT, {})
 
 
 def format_golden(golden: Struct) -> str:

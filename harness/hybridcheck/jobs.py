@@ -12,29 +12,41 @@ from typing import Any, TypeVar
 from hybridcheck.errors import AdapterFault, UsageError
 
 T = TypeVar("T")
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def in_processes(work: Callable[[int], T], count: int) -> list[T]:
     """`work(0)` runs here, where it can show its progress. Forked, so that the others need not import torch again."""
+    if count == 1:
+        return [work(0)]
     context = multiprocessing.get_context("fork")
-    pipes = [context.Pipe(duplex=False) for _ in range(1, count)]
-    children = [context.Process(target=_serve, args=(work, index, pipe[1])) for index, pipe in enumerate(pipes, 1)]
-    for child, (_, theirs) in zip(children, pipes, strict=True):
-        child.start()
+    children, pipes = [], []
+    for index in range(1, count):
+        ours, theirs = context.Pipe(duplex=False)
+        pipes.append(ours)
+        children.append(context.Process(target=_serve, args=(work, index, theirs, pipes)))
+        children[-1].start()
         theirs.close()
-    try:
-        results = [work(0)]
-        for ours, _ in pipes:
-            results.append(_receive(ours))
-    except BaseException:
+    results: list[T] = []
+
+    def interrupt(*_: object) -> None:
+        """The signal may have come to this process alone. Each job ends as after Ctrl-C, and sends what it found."""
         for child in children:
-            child.terminate()  # which it takes as Ctrl-C, and so stops what it has started
-        raise
+            child.terminate()
+        if not results:
+            raise KeyboardInterrupt
+
+    handlers = {number: signal.signal(number, interrupt) for number in STOP_SIGNALS}
+    try:
+        results.append(work(0))
+        return [*results, *map(_receive, pipes)]
     finally:
-        for (ours, _), child in zip(pipes, children, strict=True):
-            ours.close()
+        for pipe, child in zip(pipes, children, strict=True):
+            pipe.close()
+            child.terminate()
             child.join()
-    return results
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def take_a_gpu(index: int) -> None:
@@ -49,23 +61,35 @@ def take_a_gpu(index: int) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
 
 
-def _serve(work: Callable[[int], T], index: int, pipe: Connection) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(BrokenPipeError, KeyboardInterrupt):
-        try:
-            pipe.send(work(index))
-        except UsageError as error:
-            pipe.send(error)
+def _serve(work: Callable[[int], T], index: int, pipe: Connection, inherited: list[Connection]) -> None:
+    is_working = True
+
+    def interrupt(*_: object) -> None:
+        """Once only, since the terminal and the parent may both send it, and the second would cut the clean-up."""
+        nonlocal is_working
+        if is_working:
+            is_working = False
+            raise KeyboardInterrupt
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, interrupt)
+    for other in inherited:
+        other.close()  # or a send to a parent that has given up would wait for ever
+    result: object
+    try:
+        result = work(index)
+    except (UsageError, KeyboardInterrupt) as error:
+        result = error
+    is_working = False
+    with suppress(BrokenPipeError):
+        pipe.send(result)
 
 
 def _receive(pipe: Connection) -> Any:
-    """On Ctrl-C the other processes have had it too, and are about to send what they found."""
-    with suppress(KeyboardInterrupt):
-        pipe.poll(None)
     try:
         result = pipe.recv()
     except EOFError:
         raise AdapterFault("a job ended without a result") from None
-    if isinstance(result, UsageError):
+    if isinstance(result, BaseException):
         raise result
     return result

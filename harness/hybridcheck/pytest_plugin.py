@@ -84,7 +84,7 @@ class CaseItem(pytest.Item):
         self.file = file
 
     def runtest(self) -> None:
-        if reason := _bench(self.config).verify(self.file):
+        if reason := _bench(self.config)._verify_file(self.file):
             pytest.skip(reason)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:

@@ -1,5 +1,6 @@
 """`golden record` and `golden diff`: the only way that a golden changes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from hybridcheck.documents import write_atomically
 from hybridcheck.errors import UsageError
 from hybridcheck.golden import FORMAT, Golden, format_golden, golden_path, orphans, read_golden, record, recording_name
 from hybridcheck.target import Target
+from hybridcheck.validation import refuse_if_too_long
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,17 @@ class Change:
             self.path.unlink()
 
 
-def propose(paths: list[Path], drafter: Target) -> list[Change]:
+def propose(paths: list[Path], drafter: Target, show: Callable[[str], None]) -> list[Change]:
     """How the goldens differ from the reference's tokens. `drafter` supplies guesses, which cannot change them."""
     goldens: dict[Path, Golden] = {}
+    owners: dict[Path, Path] = {}
     for file in load_cases(paths):
         if not (path := golden_path(file.path)):
             raise UsageError(f"{file.path}: only cases in a folder called `cases` have goldens; move it into one")
+        if not owners.setdefault(path, file.path).samefile(file.path):
+            raise UsageError(f"{owners[path]} and {file.path} would share {path}; rename one")
+        refuse_if_too_long(file.case, file.case.models, file.path)
+        show(file.name)
         for model in file.case.models:
             [draft] = Checker(drafter).check(file.case, model, ("normal",))
             recording = record(file, model, {answer.id: answer.tokens for answer in draft.answers})

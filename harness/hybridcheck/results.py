@@ -84,7 +84,7 @@ class Report:
     paths: Counter[str] = field(default_factory=Counter)
     outcomes: Counter[str] = field(default_factory=Counter)
     matches: Counter[str] = field(default_factory=Counter)
-    hit_tokens: Counter[str] = field(default_factory=Counter)  # of a trace's prompts, by where they came from
+    hit_tokens: dict[Mode, dict[str, int]] = field(default_factory=dict)  # of a trace's prompts, by their source
     notes: list[str] = field(default_factory=list)
     possible_paths: set[str] = field(default_factory=set)
     required_paths: Sequence[str] = ()  # by a search
@@ -125,6 +125,7 @@ class Report:
         ]
         for signature, item in other.excused.items():
             self.excused.setdefault(signature, Excused(item.finding, item.reason)).count += item.count
+        self.is_interrupted |= other.is_interrupted
         for name in ("loose_findings", "skipped", "doubts", "notes"):
             setattr(self, name, [*dict.fromkeys(getattr(self, name) + getattr(other, name))])
         for name in (
@@ -139,6 +140,7 @@ class Report:
             "num_prompt_tokens",
         ):
             setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.hit_tokens |= other.hit_tokens
         self.fired |= other.fired
         self.possible_paths |= other.possible_paths
 

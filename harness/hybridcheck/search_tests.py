@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import pytest
 
+from hybridcheck.reports.json_report import render_json
 from hybridcheck.testing import Bench
 
 
@@ -20,6 +21,6 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def test_search(
     hybridcheck_target: Bench, seed: int, pytestconfig: pytest.Config, record_property: Callable[[str, object], None]
 ) -> None:
-    hybridcheck_target.search(
-        seed, pytestconfig.getoption("hybridcheck_schedules"), lambda report: record_property("hybridcheck", report)
-    )
+    report = hybridcheck_target._search(seed, pytestconfig.getoption("hybridcheck_schedules"))
+    record_property("hybridcheck", render_json(report))
+    hybridcheck_target._require_search(report)

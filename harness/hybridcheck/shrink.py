@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from hybridcheck.case import Action, Case, Step, Submit, Verbatim
-from hybridcheck.case_files import validate
 from hybridcheck.documents import Invalid
+from hybridcheck.validation import validate
 
 
 def shrink(case: Case, still_fails: Callable[[Case], bool]) -> Case:

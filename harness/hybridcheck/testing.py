@@ -1,69 +1,96 @@
 """hybridcheck inside another project's tests."""
 
-from collections.abc import Callable
 from pathlib import Path
+from typing import Self
 
 from hypothesis.strategies import SearchStrategy
 
 from hybridcheck.case import Case
-from hybridcheck.case_files import CaseFile, format_case
+from hybridcheck.case_files import CaseFile, format_case, load_cases
 from hybridcheck.checker import Checker
+from hybridcheck.errors import UsageError, suggest
 from hybridcheck.fuzz import Search, fuzz
 from hybridcheck.known import load_known
-from hybridcheck.reports.json_report import render_json
 from hybridcheck.reports.terminal import render_text
 from hybridcheck.results import Report
-from hybridcheck.strategies import cases
 from hybridcheck.targets import EngineOptions, open_target
-from hybridcheck.verify import Selection, verify_case
+from hybridcheck.verify import Selection, verify, verify_case
 
-__all__ = ["Bench", "cases"]
+
+def load_case(path: str | Path) -> Case:
+    files = load_cases([Path(path)])
+    if len(files) > 1:
+        raise UsageError(f"{path} has {len(files)} cases; name a file with one")
+    return files[0].case
 
 
 class Bench:
-    """An open target. The `hybridcheck_target` fixture is one of these."""
+    """An open target. Each check raises AssertionError, with the report, unless its verdict is a pass."""
 
     def __init__(
-        self, target: str = "bundled", python: str | None = None, known: str | Path | None = None, device: str = "cpu"
+        self,
+        target: str = "bundled",
+        *,
+        python: str | None = None,
+        known: str | Path | None = None,
+        device: str = "cpu",
     ) -> None:
         self._known = load_known(Path(known)) if known else []
         self._checker = Checker(open_target(target, python, EngineOptions(device)))
         self._replay = ["verify", "--target", target, *(["--python", python] if python else [])]
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def cases(self, family: str | None = None) -> SearchStrategy[Case]:
         """Generated schedules that this target can run, for its first family unless one is named."""
-        capabilities = self._checker.capabilities
-        family = family or capabilities.families[0]
-        return cases(family, capabilities.features_in(family))
+        families = self._checker.capabilities.families
+        if family and family not in families:
+            raise UsageError(f"this target does not support the family {family}; {suggest(family, families)}")
+        return self._checker.cases(family or families[0], {})
 
     def check(self, case: Case) -> None:
-        """Asserts that a case passes with the witness. A failure gives the report, and the case as a file's text."""
-        try:
-            reason = self._verify(CaseFile(Path("case.yaml"), case, has_golden=False), Selection("witness"))
-        except AssertionError as error:
-            raise AssertionError(f"{error}\n\n# case.yaml\n{format_case(case)}") from None
-        if reason:
-            raise AssertionError(f"the case cannot run: {reason}")
+        """Runs a case with the witness. A failure also gives the case as a file's text."""
+        report, file = self._report(), CaseFile(Path("case.yaml"), case, has_golden=False)
+        verify_case(self._checker, file, Selection("witness"), report, is_named=True)
+        self._require(report, f"# case.yaml\n{format_case(case)}")
 
-    def verify(self, file: CaseFile) -> str | None:
-        """Asserts that a case passes with every model, its golden included. Returns the reason if it cannot run."""
-        return self._verify(file, Selection())
+    def verify(self, *paths: str | Path) -> None:
+        """As `hybridcheck verify`."""
+        verify(self._checker, [*map(Path, paths)], Selection(), report := self._report())
+        self._require(report)
 
-    def search(self, seed: int, num_schedules: int, on_report: Callable[[str], None] = lambda report: None) -> None:
-        """Asserts that `fuzz` passes. A failure gives the shrunk cases as text, since it may be on another machine."""
-        report = Report(self._checker.capabilities, self._known)
-        fuzz(self._checker, Search(seed, num_schedules=num_schedules, replays=False), Selection(), report)
-        on_report(render_json(report))
-        if report.verdict != "pass":
-            files = (f"# {result.file}\n{format_case(result.case)}" for result in report.results)
-            raise AssertionError("\n\n".join([render_text(report, self._replay), *files]))
+    def fuzz(self, *, seed: int = 0, schedules: int = 300) -> None:
+        """As `hybridcheck fuzz`. A failure also gives the shrunk cases, since they may be on another machine."""
+        self._require_search(self._search(seed, schedules))
 
     def close(self) -> None:
         self._checker.targets[0].close()
 
-    def _verify(self, file: CaseFile, selection: Selection) -> str | None:
-        report = Report(self._checker.capabilities, self._known)
-        verify_case(self._checker, file, selection, report)
-        if report.verdict != "pass" and (report.num_schedules or report.doubts):
-            raise AssertionError(render_text(report, self._replay))
-        return "".join(report.skipped) or None
+    def _verify_file(self, file: CaseFile) -> str | None:
+        """Returns the reason if the case cannot run."""
+        verify_case(self._checker, file, Selection(), report := self._report())
+        if report.skipped:
+            return report.skipped[0]
+        self._require(report)
+        return None
+
+    def _search(self, seed: int, num_schedules: int) -> Report:
+        search = Search(seed, num_schedules=num_schedules, replays=False)
+        fuzz(self._checker, search, Selection(), report := self._report())
+        return report
+
+    def _require_search(self, report: Report) -> None:
+        self._require(report, *(f"# {result.file}\n{format_case(result.case)}" for result in report.results))
+
+    def _report(self) -> Report:
+        return Report(self._checker.capabilities, self._known)
+
+    def _require(self, report: Report, *appendices: str) -> None:
+        if report.is_interrupted:
+            raise KeyboardInterrupt(render_text(report, self._replay))
+        if report.verdict != "pass":
+            raise AssertionError("\n\n".join([render_text(report, self._replay), *appendices]))

@@ -12,7 +12,7 @@ STORAGE_KEYS = ("enable_disk_cache", "hicache_storage_backend")
 def variants(case: Case) -> Iterator[tuple[str, Case | None]]:
     """None where the case does not use the feature."""
     config, submits = case.settings(), case.submits()
-    longest = max(prompt_length(submit, submits) + submit.max_new_tokens for submit in submits.values())
+    longest = max(case.request_lengths())
     yield "reuse", without_reuse(case)
     no_storage = _without_storage(case)
     yield "the host tier", _configured(no_storage, host_pages=0) if config.host_pages else None

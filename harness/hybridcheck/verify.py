@@ -13,6 +13,7 @@ from hybridcheck.errors import UsageError
 from hybridcheck.findings import Finding
 from hybridcheck.golden import orphans
 from hybridcheck.results import Report
+from hybridcheck.validation import refuse_if_too_long
 from hybridcheck_reference.config import ModelName
 
 T = TypeVar("T")
@@ -69,6 +70,7 @@ def _run_case(file: CaseFile, checker: Checker, selection: Selection, report: Re
     if not models or not modes:
         return f"only for {', '.join(case.modes if models else case.models)}"
 
+    refuse_if_too_long(case, models, file.path)
     report.num_schedules += 1
     report.possible_paths.update(checker.possible_paths(case.family, modes))
     taken: Counter[str] = Counter()

@@ -30,6 +30,13 @@ def mix(x: Words) -> Words:
     return x
 
 
+def rows_at(kv: Words, slots: Words) -> Words:
+    """kv[:, slots], which NumPy's indexing copies a word at a time."""
+    return kv.take(slots, 1) if isinstance(kv, np.ndarray) and kv.flags.c_contiguous else kv[:, slots]
+
+
 def paged_read(kv: Words, slots: Words, scale: Words) -> Words:
     """One word per position: the wrapping sum of mix(kv[layer, slots[i], word] + (i + 1) * scale[layer, word])."""
-    return mix(kv[:, slots] + ordinals(0, len(slots), kv) * scale[:, None]).sum((0, 2), dtype=kv.dtype)
+    mixed = mix(rows_at(kv, slots) + ordinals(0, len(slots), kv) * scale[:, None])
+    # NumPy's `sum` is several times slower over a short last axis.
+    return np.einsum("lpw->p", mixed) if isinstance(kv, np.ndarray) else mixed.sum((0, 2), dtype=kv.dtype)

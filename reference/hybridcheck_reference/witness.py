@@ -4,6 +4,8 @@ All arithmetic wraps at 32 bits. Each read goes through a bijection before it is
 that a position reads always changes that position's output word.
 """
 
+from functools import reduce
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -71,7 +73,7 @@ class Witness(IntegerModel):
         if self.layout.linear_layers:
             conv = after_zeros(prefix * w["conv_scale"] + w["conv_bias"], self.layout.conv_columns)
             mixed = mix(conv)
-            convolved = total(np.stack([mixed[i : i + count] * tap for i, tap in enumerate(w["tap_scale"])]), (0, 3))
+            convolved = total(reduce(np.add, (mixed[i : i + count] * tap for i, tap in enumerate(w["tap_scale"]))), 2)
             ssm = running_total(mix(convolved))[:, :, None] * w["ssm_scale"]
             output = output + total(mix(ssm + w["ssm_bias"]), (1, 2))
             components |= {"conv": conv, "ssm": after_zeros(ssm, 1)}

@@ -26,6 +26,7 @@ def bisect_report(checker: Checker, path: Path, selection: Selection, report: Re
     verify_case(checker, files[0], selection, report, is_named=True)
     if not (failure := next((result for result in report.results if result.findings), None)):
         return None
+    report.results = [failure]  # which is what an interruption leaves
     report.results = [bisect(checker, failure, report.known, folder, selection.on_progress)]
     return report.results[0]
 

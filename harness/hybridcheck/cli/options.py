@@ -1,10 +1,11 @@
 """The options that commands share, in groups. They mean the same wherever they appear."""
 
 import inspect
+import os
 import re
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -80,6 +81,12 @@ class RunOptions:
                 words += [f"--{field.name.replace('_', '-')}", *[str(value)] * (value is not True)]
         return words
 
+    def from_anywhere(self) -> list[str]:
+        """All of them, for a command that runs in another folder."""
+        python = str(Path(self.python).absolute()) if self.python and os.sep in self.python else self.python
+        words = replace(self, python=python, known=self.known and self.known.absolute()).words()
+        return words + ["--model", str(self.model)] * bool(self.model) + ["--mode", str(self.mode)] * bool(self.mode)
+
 
 @dataclass(frozen=True)
 class SearchOptions:
@@ -92,8 +99,10 @@ class SearchOptions:
     failures: Annotated[Path, Option(help="Shrunk cases go here, and replay first.")] = FAILURES
 
     def search(self) -> "Search":
+        from hybridcheck.documents import check_writable
         from hybridcheck.fuzz import Search
 
+        check_writable(self.failures / "case.yaml")
         num_schedules = self.schedules or (None if self.budget else DEFAULT_SCHEDULES)
         budget_seconds = parse_seconds(self.budget) if self.budget else None
         return Search(fresh_or(self.seed), tuple(self.families or ()), num_schedules, budget_seconds, self.failures)
@@ -104,6 +113,16 @@ class ReportOptions:
     json_file: Annotated[Path | None, Option("--json", help="Also write the report as JSON.")] = None
     junit_file: Annotated[Path | None, Option("--junit", help="Also write it as JUnit XML.")] = None
     html_file: Annotated[Path | None, Option("--html", help="Also write it as one self-contained page.")] = None
+
+    def __post_init__(self) -> None:
+        """A path that cannot be written is refused before the run, whose report it would lose."""
+        from hybridcheck.documents import check_writable
+
+        paths = [path for path in (self.json_file, self.junit_file, self.html_file) if path]
+        if len(set(paths)) < len(paths):
+            raise UsageError("two reports would go to one file; give --json, --junit and --html a path each")
+        for path in paths:
+            check_writable(path)
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -133,9 +152,11 @@ def parse_settings(texts: list[str] | None) -> dict[str, Any]:
     settings = {}
     for text in texts or ():
         key, equals, value = text.partition("=")
+        if key in settings:
+            raise UsageError(f"--set gives {key} twice; keep one")
         try:
             settings[key] = yaml.safe_load(value)
-        except yaml.YAMLError:
+        except (yaml.YAMLError, ValueError):
             equals = ""
         if not (key and equals):
             raise UsageError(f"--set {text} cannot be read; write KEY=VALUE, such as host_pages=8")

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -21,13 +22,14 @@ from hybridcheck.jobs import in_processes, take_a_gpu
 from hybridcheck.known import load_known
 from hybridcheck.reports.ci import render_junit, render_summary
 from hybridcheck.reports.html import render_html
-from hybridcheck.reports.output import Output
+from hybridcheck.reports.output import Output, printable
 from hybridcheck.reports.runs import runs_output
 from hybridcheck.results import Report
 from hybridcheck.targets import EngineOptions, open_target
 from hybridcheck.verify import Selection
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
+LOG_SECONDS = 60
 FOR_SERVERS = ("api", "golden", "timeout", "allow_flush", "near_ties_pass", "text", "log")
 NOT_FOR_SERVERS = ("python", "device", "ops", "pd_processes", "store", "settings")
 
@@ -133,9 +135,19 @@ def _refuse(options: RunOptions, names: tuple[str, ...], reason: str) -> None:
 
 @contextmanager
 def progress(is_quiet: bool = False) -> Iterator[Callable[[str], None]]:
-    """A line that says what is running. It shows only on a terminal, and leaves nothing behind."""
-    with Console(stderr=True, quiet=is_quiet).status("starting") as status:
-        yield lambda message: status.update(Text(message))
+    """Says what is running: on a terminal in a line that leaves nothing behind, and in a log once a minute."""
+    console, last_logged = Console(stderr=True, quiet=is_quiet), time.monotonic()
+
+    def show(message: str) -> None:
+        nonlocal last_logged
+        if console.is_terminal:
+            status.update(Text(printable([message])))
+        elif time.monotonic() > last_logged + LOG_SECONDS:
+            last_logged = time.monotonic()
+            console.out(printable([redact(message)]), highlight=False)
+
+    with console.status("starting") as status:
+        yield show
 
 
 def finish(output: Output, files: ReportOptions) -> NoReturn:

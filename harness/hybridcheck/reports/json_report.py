@@ -6,10 +6,27 @@ from typing import Any
 
 import msgspec
 
+from hybridcheck.documents import MAX_RECORDED_BYTES, load_file
 from hybridcheck.findings import Finding
-from hybridcheck.results import Answer, Report, Result
+from hybridcheck.results import Answer, Report, Result, Verdict
 
 FORMAT = 1
+
+
+class Essentials(msgspec.Struct):
+    """What every command's report has."""
+
+    format: int
+    verdict: Verdict
+    runs: list[dict[str, Any]]
+    findings: list[dict[str, Any]]
+    stats: dict[str, float]
+
+
+def load_report(path: str | Path) -> dict[str, Any]:
+    """A report of this or any earlier version, whole, and with the keys that this version writes."""
+    load_file(Path(path), Essentials, FORMAT, MAX_RECORDED_BYTES)
+    return load_file(Path(path), dict[str, Any], FORMAT, MAX_RECORDED_BYTES)
 
 
 def render_json(report: Report) -> str:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from hybridcheck.adapter import Adapter, CacheAdapter, Reuse, V4Adapter
+from hybridcheck.damage import Damage
 from hybridcheck.errors import TargetFault, UsageError, suggest
 from hybridcheck.runner import Session
 from hybridcheck.target import Capabilities, Feature, Target
-from hybridcheck.targets.damage import Damage
 from hybridcheck.targets.guests import Guest, KVGuest, V4Guest
 from hybridcheck.trace import Plan
 from hybridcheck_reference import events

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import torch
 
+from hybridcheck.damage import Damage
 from hybridcheck.errors import UsageError
 from hybridcheck.runner import Session
 from hybridcheck.stores.remote import RemoteStores
 from hybridcheck.target import FEATURES, Capabilities, Target
-from hybridcheck.targets.damage import Damage
 from hybridcheck.trace import Plan
+from hybridcheck_engine.memory import PoolTooLarge
 from hybridcheck_engine.pd.master import Master
 from hybridcheck_engine.pd.processes import DistributedMaster, ProcessPair
 from hybridcheck_engine.pd.workers import DecodeWorker, PrefillWorker
@@ -102,7 +103,10 @@ class Bundled(Target):
                 self.uses_graphs,
             )
             options = replace(options, open_store=self._stores.open) if self._stores else options
-            engine = Worker(options) if plan.mode == "normal" else self._master(options)
+            try:
+                engine = Worker(options) if plan.mode == "normal" else self._master(options)
+            except PoolTooLarge as error:
+                raise UsageError(f"with the {plan.model} model {error}; lower the case's capacities") from None
             with closing(engine):
                 yield BundledSession(engine, folder, {plan.prefill_role, plan.decode_role})
 

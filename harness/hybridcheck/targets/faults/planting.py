@@ -1,14 +1,15 @@
 """How a fault is declared, and the target that has one."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 from msgspec.structs import replace
 
-from hybridcheck.runner import run_plan
+from hybridcheck.errors import AdapterFault
+from hybridcheck.runner import Session, run_plan
 from hybridcheck.targets.bundled import Bundled
 from hybridcheck.trace import Plan, Trace
 
@@ -36,7 +37,7 @@ class Plant:
     def fires(self, condition: object = True) -> bool:
         """Notes the step at which the fault does its harm, against which `bisect` is scored."""
         if condition:
-            self.fired_steps.add(self._trace.frames[-1].step)
+            self.fired_steps.add(self._trace.frames[-1].step if self._trace.frames else 0)
         return bool(condition)
 
 
@@ -86,13 +87,21 @@ class Faulty(Bundled):
         super().__init__(*options)
         self.fault = planted
         self.fired_steps: set[int] = set()  # in the last run
+        self._trace = Trace()
         description = f"{self.capabilities.description}, with the planted fault {planted.name}"
         self.capabilities = replace(self.capabilities, description=description, families=(planted.family,))
 
-    def run(self, plan: Plan) -> Trace:
-        trace = Trace()
+    @contextmanager
+    def open(self, plan: Plan) -> Iterator[Session]:
         with ExitStack() as patches:
-            self.fault.install(plant := Plant(patches, trace))
-            trace.failure = run_plan(plan, self.open, trace.frames.append)
-        self.fired_steps = plant.fired_steps
+            try:
+                self.fault.install(plant := Plant(patches, self._trace))
+            except Exception as error:  # or the crash would count as the fault having been found
+                raise AdapterFault(f"{self.fault.name} cannot be planted") from error
+            self.fired_steps = plant.fired_steps
+            yield patches.enter_context(super().open(plan))
+
+    def run(self, plan: Plan) -> Trace:
+        self._trace = trace = Trace()
+        trace.failure = run_plan(plan, self.open, trace.frames.append)
         return trace

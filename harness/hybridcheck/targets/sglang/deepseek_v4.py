@@ -8,7 +8,7 @@ from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.kv.plan import TREE_WINDOW, TreeSlot
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 
-from hybridcheck.adapter import Bytes, DeepseekV4Config, Pool, Reuse, Tally, V4Adapter
+from hybridcheck import Bytes, DeepseekV4Config, Pool, Reuse, Tally, V4Adapter
 from hybridcheck.targets.sglang.hicache import HiCache
 from hybridcheck.targets.sglang.kv import ON_CPU
 from hybridcheck.targets.sglang.tree import SGLangTree, Slots

@@ -15,7 +15,7 @@ from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.runtime_context import get_parallel
 
-from hybridcheck.adapter import DeepseekV4Config, Reuse
+from hybridcheck import DeepseekV4Config, Reuse
 from hybridcheck.errors import TargetFault
 from hybridcheck.targets.sglang.tree import EVERYTHING
 from hybridcheck_reference.events import StoredComponent

@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToK
 from sglang.srt.mem_cache.kv.plan import TREE_STATE, TreeSlot
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, HybridReqToTokenPool, MHATokenToKVPool, ReqToTokenPool
 
-from hybridcheck.adapter import Bytes, CacheAdapter, Config, Pool, Reuse, Tally
+from hybridcheck import Bytes, CacheAdapter, Config, Pool, Reuse, Tally
 from hybridcheck.targets.sglang.tree import MAMBA_CHUNK_TOKENS, SGLangTree
 from hybridcheck_reference.config import LinearFullConfig
 

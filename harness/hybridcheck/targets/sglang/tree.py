@@ -19,7 +19,8 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import ServerArgs, set_global_server_args_for_scheduler
 
-from hybridcheck.adapter import Adapter, Pool, Reuse, Tally
+from hybridcheck import Pool, Reuse, Tally
+from hybridcheck.adapter import Adapter
 
 Slots = NDArray[np.int64]
 MAMBA_CHUNK_TOKENS = 64

@@ -8,7 +8,7 @@ import torch
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
-from hybridcheck.adapter import Bytes, DeepseekV4Config
+from hybridcheck import Bytes, DeepseekV4Config
 from hybridcheck.targets.sglang.kv import ON_CPU, as_bytes
 from hybridcheck.targets.sglang.tree import Slots
 from hybridcheck_reference.config import FREED, TORN

@@ -1,22 +1,22 @@
-"""`trace`: replays a production trace in Mooncake's format with the witness.
+"""`trace`: replays a production trace with the witness.
 
 A trace is far too large to keep, so each request is checked as it ends and then forgotten.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
 
 from hybridcheck.case import FORMAT, Action, Case, Mode, Submit
+from hybridcheck.checker import Checker
 from hybridcheck.checks.accounting import audit_findings
-from hybridcheck.checks.hits import check_reported_hits
+from hybridcheck.checks.hits import TIERS, check_reported_hits
 from hybridcheck.checks.policy import Departure, Lockstep
 from hybridcheck.checks.progress import check_endings
 from hybridcheck.checks.state import check_state
@@ -24,6 +24,7 @@ from hybridcheck.checks.tokens import check_tokens
 from hybridcheck.documents import Invalid, convert
 from hybridcheck.errors import UsageError, suggest
 from hybridcheck.findings import Finding
+from hybridcheck.mooncake import BLOCK_TOKENS, Line
 from hybridcheck.oracle import Oracle
 from hybridcheck.paths import count_paths
 from hybridcheck.results import Answer, Report, Result
@@ -31,13 +32,13 @@ from hybridcheck.run import Run
 from hybridcheck.runner import IDLE_STEPS, BlamingTarget, Session, Stopped
 from hybridcheck.target import Target
 from hybridcheck.trace import Frame, Plan, Trace
-from hybridcheck_reference.config import FAMILIES, MAX_TOKENS, Config, LightLLMConfig
+from hybridcheck.verify import Selection
+from hybridcheck_reference.config import FAMILIES, LightLLMConfig
 from hybridcheck_reference.events import Audit, Cells, Event, Finished, Ran, Request
 from hybridcheck_reference.rules.base import Impossible
 from hybridcheck_reference.rules.prompts import Prompt, Prompts
 
-BLOCK_TOKENS = 512
-MAX_LINE_BYTES = 1 << 20
+BAR_WIDTH = 30
 CONCURRENCY = 4
 REQUESTS_PER_AUDIT = 100  # an audit sorts every slot
 SIZES = {"chunked_prefill_size": 8192, "device_tokens": 1 << 20}
@@ -49,36 +50,35 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-class Line(Struct):
-    """Timestamps are not used: requests arrive in order, as fast as earlier ones end."""
-
-    input_length: Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
-    output_length: Annotated[int, Meta(ge=0)]
-    hash_ids: list[int]
-
-    def __post_init__(self) -> None:
-        if len(self.hash_ids) != -(-self.input_length // BLOCK_TOKENS):
-            raise ValueError(f"{self.input_length} tokens are not {len(self.hash_ids)} blocks of {BLOCK_TOKENS}")
-
-
-def read_trace(path: Path, limit: int | None) -> list[Line]:
-    def lines() -> Iterator[Line]:
-        with path.open(encoding="utf-8-sig") as file:
-            for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), ""), 1):
-                try:
-                    yield from [msgspec.json.decode(text, type=Line)] if text.strip() else ()
-                except msgspec.DecodeError as error:
-                    raise UsageError(f"{path}:{number}: this is not a request of a Mooncake trace ({error})") from None
-
+def replay_trace(
+    checker: Checker, path: Path, lines: dict[str, Line], family: str, selection: Selection, report: Report
+) -> None:
+    """In each mode. Stops at the first finding, since a cache that has gone wrong stays wrong."""
+    if family not in (families := DEFAULTS.keys() & checker.capabilities.families):
+        raise UsageError(f"a trace cannot be replayed as --family {family}; {suggest(family, families)}")
+    values = DEFAULTS[family] | dict(selection.overrides)
     try:
-        found = list(islice(lines(), limit))
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}; check the path") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path}: this is not UTF-8; save it as UTF-8, and unpack it if it is compressed") from None
-    if not found:
-        raise UsageError(f"{path}: there is no request here; give a file with one JSON object on each line")
-    return found
+        config = convert(values, FAMILIES[family])
+    except Invalid as invalid:
+        raise UsageError(f"--set does not suit {family}: {invalid}") from None
+    longest = max(line.input_length + line.output_length for line in lines.values())
+    for key, limit in (("device_tokens", config.device_tokens), ("max_req_total_len", config.max_request_tokens)):
+        if longest > limit:
+            raise UsageError(f"{path}: the longest request has {longest} tokens; raise {key} to that or more")
+    if not isinstance(config, LightLLMConfig):
+        report.notes.append("Tokens, state and slots were checked. A trace's hits are not predicted for this family.")
+
+    blank = Case(format=FORMAT, family=family, config=values, steps=())
+    with report.until_stopped():
+        for mode in selection.modes(checker)[selection.job :: selection.num_jobs]:
+            replay = Replay(lines, blank, mode, report, selection.on_progress)
+            try:
+                replay.run(checker.targets[0])
+            except Stopped as stopped:
+                report.loose_findings.append((path, stopped.finding))
+                return
+            finally:
+                replay.conclude()
 
 
 @dataclass
@@ -90,53 +90,37 @@ class Flight:
 
 class Replay:
     def __init__(
-        self, lines: list[Line], family: str, overrides: Mapping[str, Any], max_new_tokens: int, mode: Mode
+        self, lines: dict[str, Line], blank: Case, mode: Mode, report: Report, show: Callable[[str], None]
     ) -> None:
-        if family not in DEFAULTS:
-            raise UsageError(f"a trace cannot be replayed as --family {family}; {suggest(family, DEFAULTS)}")
-        self.lines, self.family, self.max_new_tokens, self.mode = lines, family, max_new_tokens, mode
-        self.values = DEFAULTS[family] | dict(overrides)
-        try:
-            self.config: Config = convert(self.values, FAMILIES[family])
-        except Invalid as invalid:
-            raise UsageError(f"--set does not suit {family}: {invalid}") from None
-        if (longest := max(line.input_length for line in lines) + max_new_tokens) > min(
-            self.config.device_tokens, self.config.max_request_tokens
-        ):
-            raise UsageError(f"the longest request has {longest} tokens; raise device_tokens to that or more")
-        self.tokens: Counter[str] = Counter()  # of the prompts so far, by where they came from
-        self._flights: dict[str, Flight] = {}
-
-    def run(self, target: Target, report: Report, on_request: Callable[[int], None]) -> None:
-        """Stops at the first finding, since a cache that has gone wrong stays wrong."""
+        """`blank` has the family and the config."""
+        self.lines, self.blank, self.config, self._report, self._show = lines, blank, blank.settings(), report, show
         stub = Request("", np.empty(0, np.int64), 1)
-        plan = Plan(self.config, "witness", self.mode, (), {f"line {n}": stub for n in range(1, len(self.lines) + 1)})
-        prompts = self._prompts()
+        self.plan = plan = Plan(self.config, "witness", mode, (), dict.fromkeys(lines, stub))
         # The rules know a prefix by its block's id. SGLang's policy caches output too, which a trace does not name.
         roles = {plan.prefill_role, plan.decode_role} if isinstance(self.config, LightLLMConfig) else set()
+        prompts = self._prompts()
         self._rules = {role: Lockstep(plan, role, prompts, report.paths) for role in roles}
-        self._report, self._on_request = report, on_request
-        with report.until_stopped(), target.open(plan) as session:
-            try:
-                self._play(session)
-            except Stopped as stopped:
-                report.loose_findings.append((Path(), stopped.finding))
-        if not self._rules:
-            report.notes.append(
-                "Tokens, state and slots were checked. Hit lengths are not predicted for this family in a trace."
-            )
-        total = self.tokens.total() or 1
-        shares = ", ".join(
-            f"{tier} {self.tokens[tier] / total:.1%}" for tier in ("device", "host", "storage", "computed")
-        )
-        report.notes.append(f"Of {self.tokens.total():,} prompt tokens: {shares}.")
-        report.hit_tokens = self.tokens
+        self._flights: dict[str, Flight] = {}
+        self._tokens: Counter[str] = Counter()  # of the prompts so far, by where they came from
+        self._num_ended = 0
+
+    def run(self, target: Target) -> None:
+        self._report.num_schedules += 1
+        with target.open(self.plan) as session:
+            self._play(session)
+
+    def conclude(self) -> None:
+        total, report = self._tokens.total(), self._report
+        shares = ", ".join(f"{tier} {self._tokens[tier] / (total or 1):.1%}" for tier in (*TIERS, "computed"))
+        report.notes.append(f"Of {total:,} prompt tokens in {self.plan.mode} mode: {shares}.")
+        report.hit_tokens[self.plan.mode] = dict(self._tokens)
+        report.possible_paths.update(+report.paths)  # a trace is not meant to take them all
 
     def _play(self, session: Session) -> None:
-        waiting, num_audits, quiet_steps = iter(enumerate(self.lines, 1)), 0, 0
+        waiting, num_audits, quiet_steps = iter(self.lines.items()), 0, 0
         while True:
-            arrivals = [self._board(number, line) for number, line in islice(waiting, CONCURRENCY - len(self._flights))]
-            is_audited = not self._flights or self._report.num_requests // REQUESTS_PER_AUDIT > num_audits
+            arrivals = [self._board(name, line) for name, line in islice(waiting, CONCURRENCY - len(self._flights))]
+            is_audited = not self._flights or self._num_ended // REQUESTS_PER_AUDIT > num_audits
             num_audits += is_audited
             with BlamingTarget(0):
                 for request in arrivals:
@@ -155,11 +139,11 @@ class Replay:
             if is_over:
                 return
 
-    def _board(self, number: int, line: Line) -> Request:
+    def _board(self, name: str, line: Line) -> Request:
         lengths = [BLOCK_TOKENS] * (len(line.hash_ids) - 1) + [(line.input_length - 1) % BLOCK_TOKENS + 1]
         prompt = tuple((f"block {block}", length) for block, length in zip(line.hash_ids, lengths, strict=True))
-        submit = Submit(id=f"line {number}", prompt=prompt, max_new_tokens=self._output_tokens(line))
-        case = Case(format=FORMAT, family=self.family, config=self.values, steps=(Action(submit=submit),))
+        submit = Submit(id=name, prompt=prompt, max_new_tokens=line.output_length)
+        case = replace(self.blank, steps=(Action(submit=submit),))
         flight = self._flights[submit.id] = Flight(case, Oracle(case, "witness"))
         return flight.oracle.requests[submit.id]
 
@@ -180,31 +164,28 @@ class Replay:
                 self._judge(name, self._flights.pop(name))
 
     def _judge(self, name: str, flight: Flight) -> None:
-        plan = Plan(self.config, "witness", self.mode, flight.case.steps, flight.oracle.requests)
+        plan = replace(self.plan, steps=flight.case.steps, requests=flight.oracle.requests)
         run = Run(flight.case, plan, flight.oracle, Trace([Frame(0, flight.events)]))
         hits, length = run.reused(name, plan.prefill_role), len(plan.requests[name].prompt)
-        self.tokens.update(msgspec.structs.asdict(hits), computed=length - hits.device - hits.host - hits.storage)
+        self._tokens.update(asdict(hits), computed=length - hits.device - hits.host - hits.storage)
         findings = [*check_state(run), *check_tokens(run), *check_reported_hits(run), *check_endings(run)]
         answer = Answer(name, run.outcomes[name].tokens, hits, length)
-        self._report.count(
-            result := Result(flight.case, "witness", self.mode, [answer], findings, [], count_paths(run))
-        )
-        self._on_request(self._report.num_requests)
+        result = Result(flight.case, "witness", plan.mode, [answer], findings, [], count_paths(run))
+        self._report.count(result)
+        self._num_ended += 1
+        bar = "#" * (BAR_WIDTH * self._num_ended // len(self.lines))
+        self._show(f"{plan.mode} [{bar:.<{BAR_WIDTH}}] {self._num_ended} of {len(self.lines)} requests")
         for finding in result.findings:
             raise Stopped(finding)
 
     def _prompts(self) -> Prompts:
         prompts, page = Prompts(self.config), self.config.page_tokens
         names: dict[tuple[int, ...], int] = {}
-        for number, line in enumerate(self.lines, 1):
+        for name, line in self.lines.items():
             cacheable = min((line.input_length - 1) // page, getattr(self.config, "token_hash_list_size", 0)) * page
             prefixes: dict[int, int] = {}
             for end in range(page, cacheable + 1, page):
                 blocks = line.hash_ids[(end - page) // BLOCK_TOKENS : (end - 1) // BLOCK_TOKENS + 1]
                 prefixes[end] = names.setdefault((prefixes.get(end - page, -1), *blocks), len(names))
-            final_length = line.input_length + self._output_tokens(line)
-            prompts[f"line {number}"] = Prompt(line.input_length, final_length, cacheable, prefixes)
+            prompts[name] = Prompt(line.input_length, line.input_length + line.output_length, cacheable, prefixes)
         return prompts
-
-    def _output_tokens(self, line: Line) -> int:
-        return max(1, min(line.output_length, self.max_new_tokens))

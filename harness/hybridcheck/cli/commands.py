@@ -1,0 +1,310 @@
+"""The commands. They import what they need when they run, so that `--help` does not wait for torch."""
+
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal, NoReturn
+
+import typer
+from typer import Argument, Option
+
+from hybridcheck.cli.options import (
+    FAILURES,
+    STORES,
+    TARGETS,
+    Failures,
+    Jobs,
+    Python,
+    ReportOptions,
+    RunOptions,
+    SearchOptions,
+    Seed,
+    TargetName,
+    fresh_or,
+    parse_settings,
+    with_groups,
+)
+from hybridcheck.errors import UsageError
+
+app = typer.Typer(
+    help="Check an LLM server's hybrid-attention cache: tokens, state, hits and slot accounting.",
+    epilog="Exit status: 0 verified, 1 a finding, 2 bad usage or input, 3 inconclusive.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+Paths = Annotated[
+    list[Path] | None, Argument(help="Case files or folders. Default: the bundled cases.", show_default=False)
+]
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        typer.echo(f"hybridcheck {version('hybridcheck')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+@with_groups
+def verify(
+    *, paths: Paths = None, target: TargetName = "bundled", jobs: Jobs = 1, options: RunOptions, files: ReportOptions
+) -> None:
+    """Run cases against the reference and their goldens."""
+    from hybridcheck.cli.running import finish, run_jobs
+    from hybridcheck.verify import verify
+
+    finish(
+        run_jobs([target], options, jobs, lambda job: verify(job.checker, paths or [], job.selection, job.report)),
+        files,
+    )
+
+
+@app.command()
+@with_groups
+def fuzz(
+    *, target: TargetName = "bundled", jobs: Jobs = 1, search: SearchOptions, options: RunOptions, files: ReportOptions
+) -> None:
+    """Generate schedules; shrink and save those that fail."""
+    from hybridcheck.cli.running import finish, run_jobs
+    from hybridcheck.fuzz import fuzz
+
+    plan = search.search()
+    finish(run_jobs([target], options, jobs, lambda job: fuzz(job.checker, plan, job.selection, job.report)), files)
+
+
+@app.command()
+@with_groups
+def compare(
+    *,
+    a: Annotated[str, Argument(help=f"The baseline: {TARGETS}.")],
+    b: Annotated[str, Argument(help="The target that should behave just as it does.")],
+    paths: Annotated[list[Path] | None, Argument(help="Default: the bundled cases, then a search.")] = None,
+    jobs: Jobs = 1,
+    search: SearchOptions,
+    options: RunOptions,
+    files: ReportOptions,
+) -> None:
+    """Run the same cases and generated schedules on two targets. Any difference is a finding."""
+    from hybridcheck.cli.running import Job, finish, run_jobs
+    from hybridcheck.fuzz import fuzz
+    from hybridcheck.verify import verify
+
+    plan = search.search()
+
+    def work(job: Job) -> None:
+        verify(job.checker, paths or [], job.selection, job.report)
+        if (not paths or search.schedules or search.budget) and not job.report.is_interrupted:
+            fuzz(job.checker, plan, job.selection, job.report)
+
+    finish(run_jobs([a, b], options, jobs, work), files)
+
+
+@app.command()
+@with_groups
+def bisect(
+    *,
+    case: Annotated[Path, Argument(help="A case that fails.")],
+    target: TargetName = "bundled",
+    git: Annotated[str | None, Option(metavar="GOOD..BAD", help="Also find the commit that broke or fixed it.")] = None,
+    failures: Failures = FAILURES,
+    options: RunOptions,
+    files: ReportOptions,
+) -> None:
+    """Go from a divergent token to the cell, the steps, the features and the commit."""
+    from hybridcheck.bisect import bisect_report
+    from hybridcheck.bisect.commits import search_history
+    from hybridcheck.cli.running import finish, is_server, open_job
+    from hybridcheck.findings import lead
+
+    if git and (options.launch or is_server(target)):
+        raise UsageError("--git cannot rebuild a live server; run `git bisect run hybridcheck verify` in your build")
+    with open_job([target], options) as job, job.report.until_stopped():
+        failure = bisect_report(job.checker, case, job.selection, job.report, failures)
+        if git:
+            narrowed = replace(options, model=failure.model, mode=failure.mode) if failure else options
+            arguments = [str(case.absolute()), *narrowed.from_anywhere()]
+            signature = lead(failure.findings).signature if failure else None
+            job.report.history = search_history(git, target, arguments, signature, job.selection.on_progress)
+    finish(job.output(), files)
+
+
+@app.command()
+@with_groups
+def golden(
+    *,
+    action: Literal["record", "diff"],
+    paths: Paths = None,
+    target: TargetName = "bundled",
+    options: RunOptions,
+    files: ReportOptions,
+) -> None:
+    """Record the reference's tokens or a server's as goldens, or show what recording would change."""
+    from hybridcheck.cli.running import finish, is_server, open_job
+    from hybridcheck.servers.golden import DEFAULT_PATH
+    from hybridcheck.servers.recording import Recorder
+    from hybridcheck.verify import verify
+
+    if not (options.launch or is_server(target)):
+        if (target, options, files) != ("bundled", RunOptions(), ReportOptions()):
+            raise UsageError(
+                "goldens come from the reference, which takes no options, or from --target URL or --launch"
+            )
+        _reference_goldens(action, paths)
+    options = options if action == "record" else replace(options, golden=options.golden or DEFAULT_PATH)
+    with open_job([target], options, records=action == "record") as job:
+        verify(job.checker, paths or [], job.selection, job.report)
+        if isinstance(job.checker, Recorder):
+            job.checker.write(job.report)
+    finish(job.output(), files)
+
+
+def _reference_goldens(action: str, paths: list[Path] | None) -> NoReturn:
+    from hybridcheck.case_files import bundled_cases
+    from hybridcheck.cli.running import progress
+    from hybridcheck.recording import propose
+    from hybridcheck.targets.bundled import Bundled
+
+    with progress() as show:
+        changes = propose(paths or [bundled_cases()], Bundled(), show)
+    for change in changes:
+        typer.echo("\n  ".join([str(change.path), *change.lines]))
+        if action == "record":
+            change.apply()
+    typer.echo(f"{len(changes)} goldens {'changed' if action == 'record' else 'would change'}.")
+    raise typer.Exit(1 if changes and action == "diff" else 0)
+
+
+@app.command()
+@with_groups
+def faults(
+    *,
+    names: Annotated[list[str] | None, Argument(help="Default: all.", show_default=False)] = None,
+    families: Annotated[list[str] | None, Option("--family", help="Only this family's. Repeatable.")] = None,
+    seed: Seed = None,
+    schedules: Annotated[int | None, Option(min=1, help="The most to try on each fault.")] = None,
+    budget: Annotated[str | None, Option(help="Or the longest. Default: 60s.")] = None,
+    baselines: Annotated[bool, Option(help="Also try fixed cases with the real model, which is slow.")] = True,
+    failures: Failures = Path(".hybridcheck/faults"),
+    jobs: Jobs = 1,
+    files: ReportOptions,
+) -> None:
+    """Plant each known fault in the bundled engine, and score what is found."""
+    from hybridcheck.cli.running import finish, progress
+    from hybridcheck.jobs import in_processes
+    from hybridcheck.reports.faults import faults_output
+    from hybridcheck.scorecard import Scorecard, score_faults
+    from hybridcheck.targets.faults import choose_faults
+
+    search = SearchOptions(None, seed, schedules, budget or (None if schedules else "60s"), failures).search()
+    chosen = choose_faults(names or (), families or ())
+
+    def share(index: int) -> Scorecard:
+        with progress(is_quiet=index > 0) as show:
+            return score_faults(chosen[index::jobs], search, baselines, show)
+
+    card, *others = in_processes(share, jobs)
+    for other in others:
+        card.absorb(other)
+    card.scores.sort(key=lambda score: [fault.name for fault in chosen].index(score.fault.name))
+    finish(faults_output(card), files)
+
+
+@app.command()
+@with_groups
+def store(
+    *,
+    name: Annotated[str, Argument(metavar="STORE", help=f"{STORES}.")],
+    paths: Annotated[list[Path] | None, Argument(help="Saved cases to replay. Default: a search.")] = None,
+    seed: Seed = None,
+    schedules: Annotated[int, Option(min=1, help="How many cases to generate.")] = 200,
+    layout: Annotated[
+        Literal["page_first", "page_first_direct", "page_first_kv_split"] | None, Option(help="Default: all.")
+    ] = None,
+    failures: Failures = Path(".hybridcheck/store-failures"),
+    python: Python = None,
+    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the store.")] = None,
+    files: ReportOptions,
+) -> None:
+    """Check a storage backend's conformance, in a scratch folder."""
+    from hybridcheck.cli.running import finish, progress
+    from hybridcheck.reports.stores import store_output
+    from hybridcheck.stores.remote import RemoteStores
+    from hybridcheck.stores.strategies import LAYOUTS
+    from hybridcheck.stores.suite import Suite
+
+    with closing(RemoteStores(name, python, parse_settings(settings))) as stores, progress() as show:
+        suite = Suite(stores, failures, show)
+        if paths:
+            suite.replay(paths)
+        else:
+            suite.search(fresh_or(seed), schedules, [layout] if layout else LAYOUTS)
+    in_engine = RunOptions(python, store=name, settings=[f"store.{text}" for text in settings or ()])
+    replay = ["store", name, *RunOptions(python, settings=settings).words()]
+    finish(store_output(suite.report, replay, ["verify", *in_engine.words()]), files)
+
+
+@app.command()
+@with_groups
+def trace(
+    *,
+    file: Annotated[Path, Argument(help="One request on each line, in Mooncake's format.")],
+    limit: Annotated[int | None, Option(min=1, help="Replay only this many requests.")] = None,
+    family: Annotated[str, Option(help="linear_full, deepseek_v4, mla or full.")] = "linear_full",
+    max_new_tokens: Annotated[int, Option(min=1, max=10_000, help="The most output tokens of a request.")] = 4,
+    target: Annotated[str, Option(help="bundled or fault:NAME.")] = "bundled",
+    jobs: Annotated[int, Option(min=1, max=256, help="With 2, the modes are replayed side by side.")] = 1,
+    options: RunOptions,
+    files: ReportOptions,
+) -> None:
+    """Replay a production trace on the bundled engine, with the witness."""
+    from hybridcheck.cli.running import finish, run_jobs
+    from hybridcheck.mooncake import read_trace
+    from hybridcheck.replay import replay_trace
+
+    if options.launch or options.model == "real" or target.partition(":")[0] not in ("bundled", "fault"):
+        raise UsageError("a trace is replayed only with the witness, on --target bundled or fault:NAME")
+    lines = read_trace(file, limit, max_new_tokens)
+    finish(
+        run_jobs(
+            [target],
+            options,
+            jobs,
+            lambda job: replay_trace(job.checker, file, lines, family, job.selection, job.report),
+        ),
+        files,
+    )
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, Argument(help="The top of your repository.")] = Path(),
+    target: TargetName = "bundled",
+    python: Python = None,
+) -> None:
+    """Give a repository a first case, its golden and a CI workflow. Overwrites nothing."""
+    from hybridcheck.cli.running import is_server, progress
+    from hybridcheck.starter import start_repository
+
+    if is_server(target):
+        raise UsageError("a live server needs no case of yours to begin with; run `hybridcheck golden record` on it")
+    with progress() as show:
+        message = start_repository(folder, target, python, show)
+    typer.echo(message)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a case, for editors and other tools."""
+    from hybridcheck.schema import case_schema
+
+    typer.echo(case_schema(), nl=False)
