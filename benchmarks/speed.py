@@ -62,12 +62,12 @@ def jobs():
 
 
 def trace(path):
-    print(f"trace, first 1,000 requests: {hybridcheck('trace', path, '--limit', 1000)[1]:.0f} s")
+    print(f"trace, first 1,000 requests in both modes: {hybridcheck('trace', path, '--limit', 1000)[1]:.0f} s")
     for limit in (["--limit", 1200], []):
-        report, _, peak_gb = hybridcheck("trace", path, *limit)
+        report, _, peak_gb = hybridcheck("trace", path, "--mode", "normal", *limit)
         stats = report["stats"]
         per_token = 1e6 * stats["seconds"] / stats["prompt_tokens"]
-        print(f"trace, {stats['requests']:,} requests: {per_token:.2f} µs a token, {peak_gb:.1f} GB")
+        print(f"trace, {stats['requests']:,} requests in normal mode: {per_token:.2f} µs a token, {peak_gb:.1f} GB")
 
 
 def start_up():

@@ -9,17 +9,14 @@ from torch import Tensor, int32
 from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.memory import Hardware
 from hybridcheck_engine.models import Output
-from hybridcheck_engine.models.mla import PagedMla
-from hybridcheck_engine.models.qwen import PagedQwen
+from hybridcheck_engine.models.decoder import Decoder
 from hybridcheck_engine.ragged import Ragged, Sizes, StaticBatch, Work, lay_out
 
 LEAST_POSITIONS = 256  # of a static table, so that short requests share one graph
 
 
 class RaggedModel:
-    def __init__(
-        self, model: PagedQwen | PagedMla, spare_slot: int, live: LinearState | None, hardware: Hardware
-    ) -> None:
+    def __init__(self, model: Decoder, spare_slot: int, live: LinearState | None, hardware: Hardware) -> None:
         self.model, self._hardware = model, hardware
         self._lay_out: Callable[[list[Work], Sizes], list[np.ndarray]] = lambda works, sizes: lay_out(
             works, sizes, spare_slot, live

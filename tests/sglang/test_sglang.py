@@ -48,7 +48,12 @@ def test_it_gives_the_observed_hits(sglang, file):
 
 
 @pytest.mark.parametrize(
-    ("name", "signature"), [("over_promise", "hit.over-promise"), ("flipped_bit", "state.damaged-file")]
+    ("name", "signature"),
+    [
+        ("over_promise", "hit.over-promise"),
+        ("flipped_bit", "state.damaged-file"),
+        ("uncounted_head", "hit.expect.host"),
+    ],
 )
 def test_each_finding_shows_there_and_not_on_the_bundled_engine(sglang, name, signature):
     [file] = load_cases([ROOT / f"findings/sglang/{name}.yaml"])

@@ -1,39 +1,22 @@
 """Multi-head latent attention over paged memory, in float32. Queries are moved into the latent space, as in serving."""
 
 import torch
-from torch import Tensor, float32
+from torch import Tensor
 from torch.nn import functional
 
 from hybridcheck_engine.memory import Hardware
+from hybridcheck_engine.models.decoder import Decoder
 from hybridcheck_engine.ragged import Ragged
 from hybridcheck_reference.weights.mla import MlaShape, mla_weights
 
 
-class PagedMla:
+class PagedMla(Decoder):
     def __init__(self, kv: Tensor, hardware: Hardware) -> None:
         self.shape = shape = MlaShape()
-        self.ops, self._kv = hardware.ops, kv.view(float32)
-        self.weights = {name: torch.tensor(w, device=hardware.device) for name, w in mla_weights(shape).items()}
-        exponents = torch.arange(0, shape.rotary_dim, 2, dtype=torch.float64, device=hardware.device)
-        self._frequencies = shape.rope_theta ** -(exponents / shape.rotary_dim)
+        super().__init__(shape, shape.layers, mla_weights(shape), kv, hardware)
 
-    def forward(self, batch: Ragged) -> Tensor:
-        """The input of the output head, for each token."""
-        x = self.weights["model.embed_tokens.weight"][batch.tokens]
-        for index in range(self.shape.layers):
-            layer = f"model.layers.{index}"
-            normed = self._norm(x, f"{layer}.input_layernorm")
-            x = x + self._attend(normed, f"{layer}.self_attn", self._kv[index], batch)
-            normed = self._norm(x, f"{layer}.post_attention_layernorm")
-            gate, up = (self._linear(normed, f"{layer}.mlp.{name}_proj") for name in ("gate", "up"))
-            x = x + self._linear(functional.silu(gate) * up, f"{layer}.mlp.down_proj")
-        return x
-
-    def logits(self, x: Tensor) -> Tensor:
-        return self._linear(self._norm(x, "model.norm"), "lm_head")
-
-    def _attend(self, x: Tensor, name: str, rows: Tensor, batch: Ragged) -> Tensor:
-        s, count = self.shape, len(x)
+    def _mix_tokens(self, x: Tensor, index: int, batch: Ragged) -> Tensor:
+        s, count, name, rows = self.shape, len(x), f"model.layers.{index}.self_attn", self._kv[index]
         angles = batch.positions[:, None] * self._frequencies
         turn = angles.cos().float(), angles.sin().float()
 
@@ -58,9 +41,6 @@ class PagedMla:
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], self.weights[f"{name}.weight"], self.shape.eps)
-
-    def _linear(self, x: Tensor, name: str) -> Tensor:
-        return functional.linear(x, self.weights[f"{name}.weight"])
 
 
 def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Qwen3.5 over paged memory, in float32. Nothing here waits for the device, so a pass can be captured in a graph."""
+"""Qwen3.5 over paged memory."""
 
 import torch
 from torch import Tensor, float32
@@ -6,41 +6,27 @@ from torch.nn import functional
 
 from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.memory import Hardware
+from hybridcheck_engine.models.decoder import Decoder
 from hybridcheck_engine.ragged import Ragged
 from hybridcheck_reference.config import Config
 from hybridcheck_reference.weights.qwen import qwen_shape, qwen_weights
 
 
-class PagedQwen:
+class PagedQwen(Decoder):
     def __init__(self, config: Config, kv: Tensor, live: LinearState | None, hardware: Hardware) -> None:
-        self.shape, self.ops = qwen_shape(config), hardware.ops
-        self._kv, self._live, self._ssm_dtype = kv.view(float32), live, getattr(torch, config.ssm_dtype)
-        self.weights = {name: torch.tensor(w, device=hardware.device) for name, w in qwen_weights(self.shape).items()}
-        exponents = torch.arange(0, self.shape.rotary_dim, 2, dtype=torch.float64, device=hardware.device)
-        self._frequencies = self.shape.rope_theta ** -(exponents / self.shape.rotary_dim)
+        self.shape = shape = qwen_shape(config)
+        super().__init__(shape, len(shape.layer_types), qwen_weights(shape), kv, hardware)
+        self._live, self._ssm_dtype = live, getattr(torch, config.ssm_dtype)
 
-    def forward(self, batch: Ragged) -> Tensor:
-        """The input of the output head, for each token."""
-        x = self.weights["model.embed_tokens.weight"][batch.tokens]
-        for index, layer_type in enumerate(self.shape.layer_types):
-            layer = f"model.layers.{index}"
-            like_index = self.shape.layer_types[:index].count(layer_type)
-            normed = self._norm(x, f"{layer}.input_layernorm")
-            if layer_type == "full_attention":
-                x = x + self._attend(normed, f"{layer}.self_attn", self._kv[like_index], batch)
-            else:
-                x = x + self._scan(normed, f"{layer}.linear_attn", like_index, batch)
-            normed = self._norm(x, f"{layer}.post_attention_layernorm")
-            gate, up = (self._linear(normed, f"{layer}.mlp.{name}_proj") for name in ("gate", "up"))
-            x = x + self._linear(functional.silu(gate) * up, f"{layer}.mlp.down_proj")
-        return x
-
-    def logits(self, x: Tensor) -> Tensor:
-        return self._linear(self._norm(x, "model.norm"), "lm_head")
+    def _mix_tokens(self, x: Tensor, index: int, batch: Ragged) -> Tensor:
+        layer, types = f"model.layers.{index}", self.shape.layer_types
+        like_index = types[:index].count(types[index])
+        if types[index] == "full_attention":
+            return self._attend(x, f"{layer}.self_attn", self._kv[like_index], batch)
+        return self._scan(x, f"{layer}.linear_attn", like_index, batch)
 
     def _attend(self, x: Tensor, name: str, rows: Tensor, batch: Ragged) -> Tensor:
         count, head_dim = len(x), self.shape.head_dim
-        # In float32, an angle at position 3,000 would be off by 2e-4 on its own.
         angles = (batch.positions[:, None, None] * self._frequencies).repeat(1, 1, 2)
         turn = angles.cos().float(), angles.sin().float()
 
@@ -92,6 +78,3 @@ class PagedQwen:
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], 1 + self.weights[f"{name}.weight"], self.shape.eps)
-
-    def _linear(self, x: Tensor, name: str) -> Tensor:
-        return functional.linear(x, self.weights[f"{name}.weight"])
