@@ -123,6 +123,14 @@ class IgnoresLayout(Plain):
         super().__init__(replace(spec, layout=""))
 
 
+class IgnoresRankAndReverses(Plain):
+    def __init__(self, spec):
+        super().__init__(replace(spec, tp_rank=0))
+
+    def fill(self, tensors, content):
+        super().fill(tensors, content[::-1])
+
+
 class NamesFilesByOptions(Plain):
     @staticmethod
     def promises(options):
@@ -153,6 +161,47 @@ class TakesTheLeastOfEachPool(Plain):
 class Dies(Plain):
     def refuse(self, key):
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+class DiesInAFork(Dies):
+    num_started = 0
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        DiesInAFork.num_started += 1
+
+    @classmethod
+    def wants_new_process(cls):
+        return cls.num_started > 0
+
+
+class StartsOnlyWhenEmpty(Plain):
+    def __init__(self, spec):
+        super().__init__(spec)
+        if any(Path(spec.folder).iterdir()):
+            raise OSError("the folder is in use")
+
+
+class FailsToClose(Plain):
+    def close(self):
+        raise OSError("busy")
+
+
+class InterruptsItsSecondCase(ClearsItsSource):
+    has_started = False
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        if InterruptsItsSecondCase.has_started:
+            Path("pid").write_text(str(os.getpid()))
+            os.kill(os.getppid(), signal.SIGTERM)
+            signal.pause()
+        InterruptsItsSecondCase.has_started = True
+
+
+class HasNoMethods:
+    def __init__(self, spec):
+        pass
 
 
 class OneCallAtATime(Plain):

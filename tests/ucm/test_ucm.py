@@ -21,7 +21,9 @@ ALWAYS = {"whole-block.early-hit", "identity.layout", "identity.dtype", "damage.
     ],
 )
 def test_the_suite_finds_the_known_defects_unaimed(cli, tmp_path, options, found, sound):
-    status, output = cli("store", "ucm", "--python", PYTHON, "--seed", 1, "--json", "out.json", *options)
+    status, output = cli(
+        "store", "ucm", "--python", PYTHON, "--seed", 1, "--schedules", 100, "--json", "out.json", *options
+    )
     report = json.loads((tmp_path / "out.json").read_text())
     assert status == 1
     assert found <= {finding["signature"] for finding in report["findings"]}, output

@@ -2,12 +2,13 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from hybridcheck.case_files import format_case
 from hybridcheck.reports.json_report import FORMAT, encode
 from hybridcheck.reports.output import Check, Output, printable
-from hybridcheck.stores.invariants import CLAIMS
+from hybridcheck.stores.invariants import CLAIMS, Invariant
 from hybridcheck.stores.suite import StoreReport, Violation
 
 STATUSES: dict[str, Any] = {
@@ -16,40 +17,46 @@ STATUSES: dict[str, Any] = {
     "not promised": "skipped",
     "not reached": "inconclusive",
 }
-KINDS = {"tasks": "crash", "serialisation": "hang", "tokens": "token"} | dict.fromkeys(
-    ("lookup", "honest-hit", "visible", "hybrid"), "hit"
-)
+KINDS = {
+    "lookup": "hit",
+    "honest-hit": "hit",
+    "visible": "hit",
+    "hybrid": "hit",
+    "tasks": "crash",
+    "serialisation": "hang",
+    "tokens": "token",
+}
 
 
 def store_output(report: StoreReport, replay: Sequence[str], replay_in_engine: Sequence[str]) -> Output:
-    text = _text(report, replay, replay_in_engine)
-    checks = []
-    for name in (name for name in CLAIMS if report.seed is not None or report.status(name) != "not reached"):
+    failures: dict[Invariant, list[str]] = {name: [] for name in CLAIMS}
+    for violation in report.violations.values():
+        failures[violation.invariant] += _failure(violation, replay if violation.case else replay_in_engine)
+    rows, checks = [], []
+    for number, (name, claim) in enumerate(CLAIMS.items(), 1):
+        status = report.status(name)
+        if status == "not reached" and report.seed is None:  # a replay does not set out to reach them all
+            continue
         broken = [violation for violation in report.violations.values() if violation.invariant == name]
-        details = [line for item in broken for line in _failure(item, replay if item.case else replay_in_engine)]
-        message = broken[0].message if broken else report.status(name)
-        checks.append(Check("store", name, STATUSES[report.status(name)], message, printable(details)))
+        evidence = (
+            f"{report.checks[name]} checks" if status == "holds" else ", ".join(each.file.name for each in broken)
+        )
+        rows.append(f"{number:2} {name:<14}{claim:<52}{status.upper() if broken else status:<14}{evidence}".rstrip())
+        message = broken[0].message if broken else status
+        checks.append(Check("store", name, STATUSES[status], message, printable(failures[name])))
+    refusals = [f"Refused at start, {count} times: {reason}." for reason, count in report.refusals.most_common(3)]
+    text = printable([*chain(*failures.values()), *rows, *report.notes, *refusals, _summary(report)])
     return Output(report.verdict, text.rpartition("\n")[2], text, _json(report), checks)
 
 
-def _text(report: StoreReport, replay: Sequence[str], replay_in_engine: Sequence[str]) -> str:
-    lines: list[str] = []
-    for violation in sorted(report.violations.values(), key=lambda violation: [*CLAIMS].index(violation.invariant)):
-        lines += _failure(violation, replay if violation.case else replay_in_engine)
-    for number, (invariant, claim) in enumerate(CLAIMS.items(), 1):
-        status = report.status(invariant)
-        files = [violation.file.name for violation in report.violations.values() if violation.invariant == invariant]
-        evidence = ", ".join(files) or (f"{report.checks[invariant]} checks" if status == "holds" else "")
-        if status != "not reached" or report.seed is not None:
-            lines.append(
-                f"{number:2} {invariant:<14}{claim:<52}{status.upper() if files else status:<14}{evidence}".rstrip()
-            )
-    lines += report.notes
-    lines += [f"Refused at start, {count} times: {reason}." for reason, count in report.refusals.most_common(3)]
+def _summary(report: StoreReport) -> str:
     layouts = ", ".join(f"{layout} {count}" for layout, count in sorted(report.layouts.items()))
-    facts = [f"{report.layouts.total()} cases ({layouts})", *([] if report.seed is None else [f"seed {report.seed}"])]
-    facts += ["interrupted"] * report.is_interrupted + [report.description, f"{report.seconds:.1f} s"]
-    return printable([*lines, f"{report.verdict.upper()}: {'; '.join(facts)}"])
+    facts = [f"{report.layouts.total()} cases ({layouts})" if layouts else "0 cases"]
+    if report.seed is not None:
+        facts.append(f"seed {report.seed}")
+    if report.is_interrupted:
+        facts.append("interrupted")
+    return f"{report.verdict.upper()}: {'; '.join(facts)}; {report.description}; {report.seconds:.1f} s"
 
 
 def _json(report: StoreReport) -> str:

@@ -1,5 +1,7 @@
 """A store's case: a geometry, and steps that each name a method of the player."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,10 +10,14 @@ from msgspec import Meta
 
 from hybridcheck.case import Name, Strict
 from hybridcheck.documents import load_file
+from hybridcheck.errors import UsageError
+from hybridcheck.stores.pages import Geometry
 from hybridcheck_reference.config import HostLayout
 
 FORMAT = 1
-Blocks = Annotated[tuple[Name, ...], Meta(max_length=128)]
+# The player keeps each call's guarded memory until the case ends, which takes about ten times what the call moved.
+MAX_MOVED_BYTES = 64 << 20
+LEAST_SHARD_BYTES = 8 << 10
 Few = Annotated[int, Meta(ge=1, le=8)]
 Page = Annotated[int, Meta(ge=0, le=16)]
 Width = Annotated[int, Meta(ge=1, le=1024)]
@@ -42,10 +48,14 @@ class Shape(Strict, frozen=True, kw_only=True):
 
 
 class Names(Strict, frozen=True, kw_only=True):
-    blocks: Blocks
+    blocks: Annotated[tuple[Name, ...], Meta(max_length=128)]
 
 
-class Dump(Names, frozen=True, kw_only=True):
+class Transfer(Strict, frozen=True, kw_only=True):
+    blocks: Annotated[tuple[Name, ...], Meta(min_length=1, max_length=128)]
+
+
+class Dump(Transfer, frozen=True, kw_only=True):
     shards: Annotated[tuple[Page, ...], Meta(max_length=8)] = ()  # in this order. Empty means all
     rewrite: bool = False  # with other bytes than last time
     disk: Literal["is full", "is gone", "kills"] | None = None
@@ -57,7 +67,7 @@ class Race(Strict, frozen=True, kw_only=True):
 
 class Damage(Race, frozen=True, kw_only=True):
     how: Literal["flip", "truncate", "delete"]
-    at: Annotated[int, Meta(ge=0)]  # a byte, modulo the file's size
+    at: Annotated[int, Meta(ge=0, le=MAX_MOVED_BYTES)]  # a byte, modulo the file's size
 
 
 class AuxiliaryPool(Strict, frozen=True, kw_only=True):
@@ -66,7 +76,7 @@ class AuxiliaryPool(Strict, frozen=True, kw_only=True):
 
 
 class Hybrid(Strict, frozen=True, kw_only=True):
-    pages: Page
+    pages: Annotated[int, Meta(ge=1, le=16)]
     pools: Annotated[tuple[AuxiliaryPool, ...], Meta(max_length=2)]
 
 
@@ -78,7 +88,7 @@ class Hold(Strict, frozen=True, kw_only=True):
 
 class Step(Strict, frozen=True, kw_only=True):
     dump: Dump | None = None
-    load: Names | None = None
+    load: Transfer | None = None
     lookup: Names | None = None
     restart: Restart | None = None
     damage: Damage | None = None
@@ -94,11 +104,47 @@ class Step(Strict, frozen=True, kw_only=True):
 class StoreCase(Strict, frozen=True, kw_only=True):
     format: int
     geometry: Shape = Shape()
-    variant: dict[str, Any] = msgspec.field(
-        default_factory=dict
-    )  # the store's options at first. `--set` overrides them
+    variant: dict[str, Any] = msgspec.field(default_factory=dict)  # the store's options at first, unless `--set`
     steps: Annotated[tuple[Step, ...], Meta(max_length=1000)]
 
 
-def load_store_case(path: Path) -> StoreCase:
-    return load_file(path, StoreCase, FORMAT)
+def load_store_case(path: Path, variants: Sequence[Mapping[str, Any]]) -> StoreCase:
+    """A file may choose only among the store's own `variants`, since other options can name paths or code."""
+    case = load_file(path, StoreCase, FORMAT)
+    if problem := next(problems(case), None):
+        raise UsageError(f"{path}: {problem}")
+    offered = msgspec.json.decode(msgspec.json.encode([dict(variant) for variant in variants]))
+    for variant in (case.variant, *(step.restart.variant for step in case.steps if step.restart)):
+        if variant and variant not in offered:
+            raise UsageError(f"{path}: this store has no variant {variant}; remove it, and give options with --set")
+    return case
+
+
+def problems(case: StoreCase) -> Iterator[str]:
+    """What no single value shows. Each is a cause and its fix."""
+    geometry, moved_bytes = Geometry(**msgspec.to_builtins(case.geometry)), 0
+    layouts = {geometry.layout}
+    for number, step in enumerate(case.steps, 1):
+        if step.restart:
+            geometry = replace(
+                geometry, layers=step.restart.layers or geometry.layers, dtype=step.restart.dtype or geometry.dtype
+            )
+            layouts.add(step.restart.layout or geometry.layout)
+        if step.dump and max(step.dump.shards, default=0) >= geometry.shards:
+            yield f"step {number} dumps a shard beyond a block's {geometry.shards}; count from 0, or raise `shards`"
+        if step.hybrid and any(page >= step.hybrid.pages for pool in step.hybrid.pools for page in pool.has):
+            yield f"a pool in step {number} has a page beyond the {step.hybrid.pages}; count from 0, or raise `pages`"
+        moved_bytes += _num_blocks(step) * geometry.shards * max(LEAST_SHARD_BYTES, sum(geometry.tensor_sizes))
+    if "page_first_kv_split" in layouts and not geometry.mla:
+        yield "only MLA has the layout page_first_kv_split; set `mla: true`, or choose another"
+    if moved_bytes > MAX_MOVED_BYTES:
+        yield f"the steps move {moved_bytes >> 20} MiB, over the limit of {MAX_MOVED_BYTES >> 20}; use smaller blocks"
+
+
+def _num_blocks(step: Step) -> int:
+    """How many it dumps or loads, at the most."""
+    if transfer := step.dump or step.load:
+        return len(transfer.blocks)
+    if step.hybrid:
+        return step.hybrid.pages
+    return 4 if step.race or step.hold else 0

@@ -34,6 +34,7 @@ def hold(player: Player, held: str, at: str, other: str) -> None:
         with _in_copy(player) if at == "copy" else _at_file(player) as is_held:
             first = threads.submit(call, "held", held)
             if not _comes_to_be_held(first, is_held):
+                player.outcome.not_promised.add("serialisation")
                 return
             second = threads.submit(call, "other", other)
             is_stalled = not wait([second], WATCHDOG_SECONDS).done
@@ -68,7 +69,7 @@ def _in_copy(player: Player) -> Iterator[IsHeld]:
             raise Broken("serialisation.dispatcher", "a copy runs on the thread that dispatches all the others")
         return bool(holders)
 
-    dispatcher = getattr(player.store, "watch_copies", lambda before_copy: None)(before_copy)
+    dispatcher = player.store.watch_copies(before_copy) if hasattr(player.store, "watch_copies") else None
     try:
         yield is_held
     finally:

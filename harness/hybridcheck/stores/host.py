@@ -2,10 +2,11 @@
 
 import faulthandler
 import os
+import signal
 import sys
 import tempfile
-import time
 import traceback
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -15,12 +16,14 @@ from typing import Any
 
 from hybridcheck.errors import AdapterFault, UsageError
 from hybridcheck.stores.holds import hold
-from hybridcheck.stores.invariants import FAILURES, WATCHDOG_SECONDS, Broken, Outcome
+from hybridcheck.stores.invariants import FAILURES, Broken, Outcome, Refused
 from hybridcheck.stores.pages import Geometry, aligned_bytes
-from hybridcheck.stores.player import Player
+from hybridcheck.stores.player import Player, await_hit, open_store
 from hybridcheck_reference.store import Promises, Shard, Store, StoreSpec
 
 FACTORIES = {"bundled": "hybridcheck_engine.store:HostPoolStore", "ucm": "hybridcheck.stores.ucm:UcmPosix"}
+SPENT_STATUS = 75
+SUITE_FILES = [Path(__file__).with_name(f"{name}.py") for name in ("holds", "host", "model", "pages", "player")]
 
 
 def load_factory(name: str) -> Any:
@@ -37,6 +40,7 @@ def load_factory(name: str) -> Any:
 class Host:
     def __init__(self, name: str) -> None:
         self._name, self._factory = name, load_factory(name)
+        self.wears_out = hasattr(self._factory, "wants_new_process")
         self._stores: dict[str, tuple[Store, int]] = {}  # the engine's, by folder, each with its shard's bytes
 
     def configure(self, options: dict[str, Any]) -> tuple[Promises, str]:
@@ -62,14 +66,17 @@ class Host:
                 player.finish()
             except Broken as broken:
                 outcome.violations = {broken.signature: str(broken)} | outcome.violations
+            except Refused as refusal:
+                outcome.refusal = str(refusal)
             except Exception as error:
-                self._blame(error, player)
+                outcome.violations |= _crash(error)
             finally:
-                player.close()
+                with suppress(Exception):  # it is still open only if the case has failed already
+                    player.close()
         return outcome
 
     def is_spent(self) -> bool:
-        return not self._stores and getattr(self._factory, "wants_new_process", bool)()
+        return self.wears_out and not self._stores and self._factory.wants_new_process()
 
     # The engine's pages come as one tensor, padded as direct I/O would need.
 
@@ -77,8 +84,10 @@ class Host:
         size = sum(spec.tensor_size_list)
         size += -size % self._promises.alignment_bytes
         try:
-            store = self._factory(replace(spec, tensor_size_list=(size,), is_mla=True, options=self._options))
-        except (ValueError, *FAILURES) as error:
+            store = open_store(
+                self._factory, replace(spec, tensor_size_list=(size,), is_mla=True, options=self._options)
+            )
+        except Refused as error:
             raise UsageError(f"{self._name} does not start: {error}") from None
         self._stores[spec.folder] = store, size
 
@@ -90,9 +99,8 @@ class Host:
         tensor = aligned_bytes(size)
         tensor[: len(content)] = content
         store.dump([Shard(key, 0, [tensor])])
-        deadline = time.monotonic() + WATCHDOG_SECONDS * (not self._promises.is_visible_at_once)
-        while time.monotonic() < deadline and not store.lookup([key])[0]:
-            time.sleep(0.001)
+        if not self._promises.is_visible_at_once:
+            await_hit(store, key)
 
     def load(self, folder: str, key: bytes) -> bytes:
         store, size = self._stores[folder]
@@ -102,42 +110,54 @@ class Host:
     def close(self, folder: str) -> None:
         self._stores.pop(folder)[0].close()
 
-    def _blame(self, error: Exception, player: Player) -> None:
-        """A refusal at start is the store's right. An error from the suite's own lines is never a finding."""
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        if not player.is_open and isinstance(error, (ValueError, *FAILURES)):
-            player.outcome.refusal = f"{error}"
-        elif Path(frame.filename).parent == Path(__file__).parent and Path(frame.filename).stem not in (
-            "ucm",
-            "hicache",
-        ):
-            raise error
-        else:
-            name = type(error).__name__
-            player.outcome.violations[f"tasks.{name}"] = f"{name} in {Path(frame.filename).name}:{frame.name}: {error}"
+
+def _crash(error: Exception) -> dict[str, str]:
+    """As a violation. An error from the suite's own lines is never a finding, and is raised again."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    if Path(frame.filename) in SUITE_FILES:
+        raise error
+    name = type(error).__name__
+    return {f"tasks.{name}": f"{name} in {Path(frame.filename).name}:{frame.name}: {error}"}
 
 
-def serve(pipe: "Connection[Any, Any]", name: str) -> None:
+def serve(pipe: "Connection[Any, Any]", name: str) -> int:
+    """Returns the exit status."""
     try:
         host = Host(name)
         pipe.send(None)
-        while True:
+        pipe.send(host.configure(pipe.recv()))
+        if host.wears_out:
+            _go_on_in_forks()
+        while not host.is_spent():
             method, arguments = pipe.recv()
             try:
                 pipe.send(getattr(host, method)(*arguments))
-            except FAILURES as error:
-                if method not in ("dump", "load"):
-                    raise
-                pipe.send(OSError(str(error)))
+            except UsageError:
+                raise
+            except Exception as error:
+                is_failure = isinstance(error, FAILURES) and method in ("dump", "load")
+                pipe.send(OSError(str(error)) if is_failure else Outcome(_crash(error)))
+        return SPENT_STATUS
     except EOFError:
-        return
+        pass
     except UsageError as error:
         pipe.send(error)
     except Exception:
         pipe.send(AdapterFault(traceback.format_exc()))
+    return 0
+
+
+def _go_on_in_forks() -> None:
+    """Returns in a fork, and in a new one whenever that is spent, which saves importing the store again."""
+    while pid := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if status < 0:
+            signal.raise_signal(-status)  # the harness reports how this process ended
+        if status != SPENT_STATUS:
+            os._exit(status)
 
 
 if __name__ == "__main__":
     faulthandler.enable(all_threads=False)
-    serve(Connection(int(sys.argv[1])), sys.argv[2])
-    os._exit(0)  # outside code may have left threads and exit hooks, and nothing here needs either
+    # Outside code may have left threads and exit hooks, and nothing here needs either.
+    os._exit(serve(Connection(int(sys.argv[1])), sys.argv[2]))

@@ -47,6 +47,10 @@ class Broken(Exception):
         self.signature = signature
 
 
+class Refused(Exception):
+    """The store will not start with a geometry or with options, which is its right."""
+
+
 @dataclass
 class Outcome:
     """Of one case."""
@@ -54,4 +58,5 @@ class Outcome:
     violations: dict[str, str] = field(default_factory=dict)  # messages by signature, all from one step
     step: int = 0
     checks: Counter[Invariant] = field(default_factory=Counter)
+    not_promised: set[Invariant] = field(default_factory=set)  # the store lacked what a step needed
     refusal: str = ""  # why the store would not start with the case's geometry

@@ -106,19 +106,19 @@ class Model:
         fillers = {SENTINEL: "was never filled", b"\0": "holds zeros"}
         problem = next((text for byte, text in fillers.items() if tensor == byte * len(tensor)), "")
         num_wrong = sum(a != b for a, b in zip(tensor, due[index], strict=True))
-        where = f"tensor {index}" + f" of shard {number}" * (geometry.shards > 1)
+        where = f"tensor {index} of shard {number}" if geometry.shards > 1 else f"tensor {index}"
         message = f"{where} {problem or f'is wrong in {num_wrong} of {len(tensor)} bytes'}"
-        if problem == fillers[SENTINEL] and not self._others(name):
+        if problem == fillers[SENTINEL] and not self._changes(name):
             blamed = "round-trip.unfilled"
-        elif any(map(any, right)) and not self._damage(name) and not self._others(name):
+        elif any(map(any, right)) and not self._damage(name) and not self._changes(name):
             blamed = "whole-block.mixture"
         signature = blamed or self._blame(name) or "round-trip.wrong-bytes"
         raise Broken(signature, f"block {name} loads with success{self._history(name)}, but {message}")
 
     def _blame(self, name: str) -> str:
         """The signature of the likeliest cause, if the case has given one."""
-        others, block = self._others(name), self.block(name)
-        identity = f"identity.{self._differences(others[-1])[0]}" if others else ""
+        changes, block = self._changes(name), self.block(name)
+        identity = f"identity.{next(iter(changes))}" if changes else ""
         return self._damage(name) or identity or block.mishap or self._blame_variant(block)
 
     def _alike(self, name: str) -> list[Block]:
@@ -132,12 +132,19 @@ class Model:
         return "options.unreadable" if block.is_due and block.variant != self.variant else ""
 
     def _history(self, name: str) -> str:
-        others = self._others(name)
-        changes = (f"{key} {getattr(other, key)}" for other in others[-1:] for key in self._differences(other))
-        return f" although it was dumped with {', '.join(changes)}" if others else ""
+        changes = ", ".join(f"{key} {value}" for key, value in self._changes(name).items())
+        return f" although it was dumped with {changes}" if changes else ""
 
-    def _differences(self, other: Geometry) -> list[str]:
-        return [key for key, value in asdict(other).items() if value != getattr(self.geometry, key)]
+    def _changes(self, name: str) -> dict[str, object]:
+        """What was different when another kind of pool last dumped under the name. MLA's ranks are one kind."""
+        own = asdict(self.geometry)
+        for other in reversed(self._others(name)):
+            changes = {key: value for key, value in asdict(other).items() if value != own[key]}
+            if self.geometry.mla:
+                changes.pop("tp_rank", None)
+            if changes:
+                return changes
+        return {}
 
     def block(self, name: str) -> Block:
         return self.blocks.setdefault(name, {}).setdefault(self.geometry, Block())

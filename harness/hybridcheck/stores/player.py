@@ -12,10 +12,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hybridcheck.stores.invariants import FAILURES, WATCHDOG_SECONDS, Broken, Outcome
+from hybridcheck.errors import UsageError
+from hybridcheck.stores.invariants import FAILURES, WATCHDOG_SECONDS, Broken, Outcome, Refused
 from hybridcheck.stores.model import Model
 from hybridcheck.stores.pages import DESTINATION_GUARD, SOURCE_GUARD, Arena, Geometry, key_of
 from hybridcheck_reference.store import Promises, Shard, Store, StoreSpec
+
+
+def open_store(factory: Callable[[StoreSpec], Store], spec: StoreSpec) -> Store:
+    try:
+        store = factory(spec)
+    except (ValueError, *FAILURES) as error:
+        raise Refused(str(error)) from None
+    if missing := [name for name in ("lookup", "dump", "load", "close") if not hasattr(store, name)]:
+        raise UsageError(f"{type(store).__name__} has no method `{missing[0]}`; add the four in docs/stores.md")
+    return store
+
+
+def await_hit(store: Store, key: bytes) -> None:
+    """For a store whose dumps show only some time after they have returned."""
+    deadline = time.monotonic() + WATCHDOG_SECONDS
+    while time.monotonic() < deadline and not any(store.lookup([key])):
+        time.sleep(0.001)
 
 
 class Player:
@@ -26,6 +44,7 @@ class Player:
         self.outcome = Outcome()
         self.model = Model(promises, self.outcome.checks)
         self._store: Store | None = None
+        self._accepted: list[StoreSpec] = []
         self._returned: list[tuple[Arena, bytes]] = []  # memory that is ours again, as we left it
 
     @property
@@ -33,17 +52,22 @@ class Player:
         assert self._store
         return self._store
 
-    @property
-    def is_open(self) -> bool:
-        return self._store is not None
-
     def start(self, geometry: Geometry, variant: dict[str, Any]) -> None:
         self.close()
+        if geometry.shards > 1 and not self.promises.has_shards:
+            raise Refused("its blocks have one shard")
         misalign = geometry.misalign - geometry.misalign % self.promises.alignment_bytes
         self.geometry = replace(geometry, misalign=misalign)
         self.model.restart(self.geometry, variant)
         self.folder.mkdir(exist_ok=True)
-        self._store = self.factory(self.geometry.spec(str(self.folder), variant | self.options))
+        spec = self.geometry.spec(str(self.folder), variant | self.options)
+        try:
+            self._store = open_store(self.factory, spec)
+        except Refused as refusal:
+            if spec in self._accepted:
+                raise Broken("tasks.restart", f"the store started once, and does not start again: {refusal}") from None
+            raise
+        self._accepted.append(spec)
 
     def close(self) -> None:
         store, self._store = self._store, None
@@ -66,13 +90,14 @@ class Player:
         self.start(replace(self.geometry, **changes), self.model.variant if variant is None else variant)
 
     def dump(self, blocks: Sequence[str], shards: Sequence[int] = (), rewrite: bool = False, disk: str = "") -> None:
-        numbers = list(dict.fromkeys(n % self.geometry.shards for n in shards)) or list(range(self.geometry.shards))
+        numbers = list(dict.fromkeys(shards or range(self.geometry.shards)))
         is_whole = len(numbers) == self.geometry.shards
         was_hit = dict(zip(blocks, self.lookup(blocks), strict=True))
         for name in blocks:
             block = self.model.block(name)
             # Shards of two versions in one unfinished block would be the caller's mistake.
-            block.version += rewrite and is_whole and block.is_due and not block.shards_lately and not block.mishap
+            if rewrite and is_whole and block.is_due and not block.shards_lately and not block.mishap:
+                block.version += 1
             block.shards_lately.update(numbers)
             block.expect(numbers)
         with self._disk(disk):
@@ -87,7 +112,8 @@ class Player:
                 self.model.count("whole-block" if disk == "kills" else "honest-hit")
             elif len(block.shards_lately) == self.geometry.shards:
                 self.model.complete(name, was_hit[name], is_whole, disk)
-                self._await(name, has_patience=not disk)
+                if not (disk or self.promises.is_visible_at_once):
+                    await_hit(self.store, key_of(name))
             else:
                 self.model.count("whole-block")
         if disk:
@@ -111,14 +137,16 @@ class Player:
 
     def lookup(self, blocks: Sequence[str]) -> list[bool]:
         keys, is_settled = [key_of(name) for name in blocks], self.promises.is_visible_at_once
-        hits = [bool(hit) for hit in self.store.lookup(keys)]
-        answers: dict[str, object] = {"lookup": hits}
-        each = [bool(self.store.lookup([key])[0]) for key in keys]
-        due = {"lookup": each, "count_leading": [*each, False].index(False)}
-        due["find_last"] = max((index for index, hit in enumerate(each) if hit), default=-1)
-        answers |= {
-            name: getattr(self.store, name)(keys) for name in due if name != "lookup" and hasattr(self.store, name)
+        answers: dict[str, object] = {"lookup": self._hits(keys)}
+        each = [self._hits([key])[0] for key in keys]
+        due = {
+            "lookup": each,
+            "count_leading": [*each, False].index(False),
+            "find_last": max((index for index, hit in enumerate(each) if hit), default=-1),
         }
+        for name in ("count_leading", "find_last"):
+            if hasattr(self.store, name):
+                answers[name] = getattr(self.store, name)(keys)
         self.model.count("lookup")
         for name, answer in answers.items():
             if answer != due[name] and (is_settled or all(self.model.is_steady(block) for block in blocks)):
@@ -128,7 +156,10 @@ class Player:
         return each
 
     def damage(self, block: str, how: str, at: int) -> None:
-        for path in self.files_of(block):
+        paths = self.files_of(block)
+        if not paths and self.model.is_sound(block):
+            self.outcome.not_promised.add("damage")
+        for path in paths:
             content = bytearray(path.read_bytes())
             self.model.damage(bytes(content), how)
             if how == "delete":
@@ -162,9 +193,7 @@ class Player:
         names = [f"step {self.outcome.step}, page {page}" for page in range(pages + 1)]
         self.dump(names[:pages])
         keys = [key_of(name) for name in names]
-        answer = hybrid_hit(
-            keys, [(pool["trailing"], [keys[page] for page in pool["has"] if page < pages]) for pool in pools]
-        )
+        answer = hybrid_hit(keys, [(pool["trailing"], [keys[page] for page in pool["has"]]) for pool in pools])
 
         def is_restorable(end: int) -> bool:
             return all(set(range(end)[-pool["trailing"] :]) <= set(pool["has"]) for pool in pools)
@@ -211,8 +240,15 @@ class Player:
         found = []
         for path in files:
             with suppress(FileNotFoundError):  # a temporary file of the store's
-                found += [path] * self.model.is_in(path.read_bytes(), name, self.geometry)
+                if self.model.is_in(path.read_bytes(), name, self.geometry):
+                    found.append(path)
         return found
+
+    def _hits(self, keys: Sequence[bytes]) -> list[bool]:
+        hits = [bool(hit) for hit in self.store.lookup(keys)]
+        if len(hits) != len(keys):
+            raise Broken("lookup.length", f"a lookup of {len(keys)} keys gives {len(hits)} answers")
+        return hits
 
     def _call(
         self, method: Callable[[Sequence[Shard]], None], places: list[tuple[str, int]], arena: Arena
@@ -223,11 +259,6 @@ class Player:
         except FAILURES as error:
             return f"{type(error).__name__}: {error}"
         return None
-
-    def _await(self, name: str, has_patience: bool) -> None:
-        deadline = time.monotonic() + WATCHDOG_SECONDS * (has_patience and not self.promises.is_visible_at_once)
-        while time.monotonic() < deadline and not self.store.lookup([key_of(name)])[0]:
-            time.sleep(0.001)
 
     def _take_back(self, arena: Arena) -> bytes:
         """Reuses the memory at once, as a server would."""

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -12,7 +13,6 @@ from hybridcheck.stores.case import StoreCase
 from hybridcheck.stores.invariants import Outcome
 from hybridcheck_reference.store import Promises, Shard, StoreSpec
 
-STORES = "bundled, ucm, hicache:CLASS or module:factory"
 SILENCE_SECONDS = 120
 
 
@@ -23,7 +23,7 @@ class RemoteStores:
 
     def __init__(self, name: str, python: str | None = None, options: Mapping[str, Any] = {}) -> None:
         if name not in ("bundled", "ucm") and not all(name.partition(":")):
-            raise UsageError(f"the store `{name}` is not known; use {STORES}")
+            raise UsageError(f"the store `{name}` is not known; use bundled, ucm, hicache:CLASS or module:factory")
         self.name, self.options = name, dict(options)
         self._child = ChildProcess(python or sys.executable, "hybridcheck.stores.host", name, "and the store")
         try:
@@ -33,34 +33,23 @@ class RemoteStores:
             raise
 
     def play(self, case: StoreCase) -> Outcome:
-        self._renew()
         try:
-            outcome: Outcome = self.call("play", msgspec.to_builtins(case))
+            outcome: Outcome = self._ask("play", msgspec.to_builtins(case))
         except TargetFault as fault:
             return Outcome({f"tasks.{fault.name}": str(fault)})
         return outcome
 
     def open(self, spec: StoreSpec) -> "RemoteStore":
         """A factory for the engine."""
-        self._renew()
         self.call("open", spec)
         return RemoteStore(self, spec.folder)
 
     def call(self, method: str, *arguments: object) -> Any:
-        if not self._child.is_running:
-            self._start()
-        try:
-            self._child.send((method, arguments))
-            result = self._child.receive(SILENCE_SECONDS)
-        except TimeoutError:
-            self._child.stop()
-            raise TargetFault("silent", f"the store has not answered for {SILENCE_SECONDS} s") from None
-        except (EOFError, OSError):
-            ending = self._child.stop()
-            raise TargetFault(ending.replace(" ", "-"), f"the store's process ended with {ending}") from None
-        except BaseException:
-            self._child.stop()
-            raise
+        """For the engine, to which a store's crash is a fault of the target."""
+        result = self._ask(method, *arguments)
+        if isinstance(result, Outcome):
+            [(signature, message)] = result.violations.items()
+            raise TargetFault(signature.removeprefix("tasks."), message)
         if isinstance(result, OSError):
             raise result
         return result
@@ -72,13 +61,28 @@ class RemoteStores:
     def close(self) -> None:
         self._child.close()
 
-    def _renew(self) -> None:
-        if self.call("is_spent"):
-            self._child.stop()
-
     def _start(self) -> None:
         self._child.start()
-        self.promises, self.description = self.call("configure", self.options)
+        self.promises, self.description = self._exchange(self.options)
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        if not self._child.is_running:
+            self._start()
+        return self._exchange((method, arguments))
+
+    def _exchange(self, message: object) -> Any:
+        try:
+            self._child.send(message)
+            return self._child.receive(SILENCE_SECONDS)
+        except TimeoutError:
+            self._child.stop()
+            raise TargetFault("silent", f"the store has not answered for {SILENCE_SECONDS} s") from None
+        except (EOFError, OSError):
+            ending = self._child.stop()
+            raise TargetFault(ending.replace(" ", "-"), f"the store's process ended with {ending}") from None
+        except BaseException:
+            self._child.stop()
+            raise
 
 
 class RemoteStore:
@@ -100,4 +104,5 @@ class RemoteStore:
 
     def close(self) -> None:
         if self._stores.is_running:
-            self._stores.call("close", self._folder)
+            with suppress(TargetFault):  # the engine's run is over by now, and the suite's own cases judge closing
+                self._stores.call("close", self._folder)

@@ -2,28 +2,26 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from random import Random
 from typing import Literal, cast
 
-import hypothesis
-
-from hybridcheck.case_files import bundled_cases, load_cases, save_case
+from hybridcheck.case_files import bundled_cases, files_in, load_cases, save_case
 from hybridcheck.checker import Checker
 from hybridcheck.errors import UsageError
 from hybridcheck.results import Verdict
 from hybridcheck.stores.case import StoreCase, load_store_case
 from hybridcheck.stores.invariants import CLAIMS, Invariant, Outcome
 from hybridcheck.stores.remote import RemoteStores
-from hybridcheck.stores.strategies import HOLDS, simpler, store_cases
+from hybridcheck.stores.strategies import HOLDS, generate, simpler
 from hybridcheck_reference.config import HostLayout
 
 Status = Literal["holds", "broken", "not promised", "not reached"]
 # The bundled engine's cases that judge an invariant, with the store as its storage tier.
 ENGINE_CASES: dict[Invariant, str] = {"hybrid": "deepseek_v4/broken_promise.yaml", "tokens": "mla/hicache.yaml"}
-# These need something of a store that it may lack: files that can be found, or a place where it can be held.
-OPTIONAL: tuple[Invariant, ...] = ("damage", "serialisation")
 MAX_SHRINKS = 3  # of a signature that keeps turning out to be another
 WATCHED = ("serialisation.stalled", "tasks.silent")  # each try at shrinking these would wait for a watchdog
 
@@ -47,6 +45,7 @@ class StoreReport:
     seed: int | None = None  # None when cases are replayed
     violations: dict[str, Violation] = field(default_factory=dict)
     checks: Counter[Invariant] = field(default_factory=Counter)
+    not_promised: set[Invariant] = field(default_factory=set)
     layouts: Counter[str] = field(default_factory=Counter)  # the cases that ran with each
     refusals: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
@@ -58,7 +57,7 @@ class StoreReport:
             return "broken"
         if self.checks[invariant]:
             return "holds"
-        return "not promised" if invariant in OPTIONAL and self.seed is not None else "not reached"
+        return "not promised" if invariant in self.not_promised else "not reached"
 
     @property
     def seconds(self) -> float:
@@ -68,7 +67,8 @@ class StoreReport:
     def verdict(self) -> Verdict:
         if self.violations:
             return "fail"
-        is_partial = self.seed is not None and "not reached" in map(self.status, CLAIMS)
+        # A search can do without a geometry that is refused, and a replay cannot.
+        is_partial = bool(self.refusals) if self.seed is None else "not reached" in map(self.status, CLAIMS)
         return "inconclusive" if is_partial or self.is_interrupted or not self.layouts else "pass"
 
 
@@ -81,44 +81,46 @@ class Suite:
             self.report.notes.append("Not promised by this store: refusing a file in which a byte has changed.")
 
     def replay(self, paths: Sequence[Path]) -> None:
-        for path in paths:
-            outcome = self._play(case := load_store_case(path))
-            for signature, message in outcome.violations.items():
-                self.report.violations.setdefault(signature, Violation(signature, message, path, case, outcome.step))
+        """Files, and the files in folders."""
+        files = [file for path in paths for file in (files_in(path) if path.is_dir() else [path])]
+        if not files:
+            raise UsageError(f"{paths[0]}: there is no case here; name a saved case or a folder with some")
+        cases = {file: load_store_case(file, self.stores.promises.variants) for file in files}
+        with self._until_stopped():
+            for file, case in cases.items():
+                outcome = self._play(case)
+                for signature, message in outcome.violations.items():
+                    self.report.violations.setdefault(
+                        signature, Violation(signature, message, file, case, outcome.step)
+                    )
 
     def search(self, seed: int, num_cases: int, layouts: Sequence[HostLayout]) -> None:
-        self.report.seed = seed
-        try:
-            for case in self._generate(seed, num_cases, layouts):
-                self._try(case)
-            if not self.report.layouts:
+        self.report.seed, random = seed, Random(seed)
+        with self._until_stopped():
+            for _ in range(num_cases):
+                self._try(generate(random, self.stores.promises, layouts))
+            if self.report.refusals and not self.report.layouts:
                 raise UsageError(f"{self.stores.name} refuses every case: {self.report.refusals.most_common(1)[0][0]}")
             for case in HOLDS:
                 if self.report.status("serialisation") != "broken":
                     self._try(case)
-            self._run_engine()
+            try:
+                self._run_engine()
+            except UsageError as error:
+                self.report.notes.append(f"The engine's cases did not run: {error}.")
+
+    @contextmanager
+    def _until_stopped(self) -> Iterator[None]:
+        try:
+            yield
         except KeyboardInterrupt:
             self.report.is_interrupted = True
-
-    def _generate(self, seed: int, count: int, layouts: Sequence[HostLayout]) -> list[StoreCase]:
-        cases: list[StoreCase] = []
-
-        # Hypothesis follows each fresh example with variations on it, so more are drawn than are played.
-        @hypothesis.seed(seed)
-        @hypothesis.settings(
-            max_examples=4 * count, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
-        )
-        @hypothesis.given(store_cases(self.stores.promises, layouts))
-        def collect(case: StoreCase) -> None:
-            cases.append(case)
-
-        collect()
-        return cases[3::4]
 
     def _play(self, case: StoreCase) -> Outcome:
         self.on_progress(f"{self.report.layouts.total()} cases, {len(self.report.violations)} violations")
         outcome = self.stores.play(case)
         self.report.checks += outcome.checks
+        self.report.not_promised |= outcome.not_promised
         if outcome.refusal:
             self.report.refusals[outcome.refusal] += 1
         if outcome.step:
@@ -131,24 +133,27 @@ class Suite:
             if signature not in self.report.violations and self._num_shrunk[signature] < MAX_SHRINKS:
                 self._num_shrunk[signature] += 1
                 self.on_progress(f"shrinking {signature}")
-                self._save(*self._shrink(signature, case, outcome))
+                self._shrink_and_save(signature, case, outcome)
 
-    def _shrink(self, signature: str, case: StoreCase, outcome: Outcome) -> tuple[str, StoreCase, Outcome]:
-        """A signature guesses at a cause. If simpler steps fail in another way, theirs is the better guess."""
-        while signature not in WATCHED:
-            other: tuple[StoreCase, Outcome] | None = None
-            for candidate in simpler(case):
-                result = self.stores.play(candidate)
-                if signature in result.violations:
-                    case, outcome = candidate, result
-                    break
-                other = other or ((candidate, result) if result.violations and candidate.steps != case.steps else None)
-            else:
-                if not other:
-                    break
-                case, outcome = other
-                signature = next(iter(outcome.violations))
-        return signature, case, outcome
+    def _shrink_and_save(self, signature: str, case: StoreCase, outcome: Outcome) -> None:
+        """A signature guesses at a cause. If simpler steps fail only in another way, theirs is the better guess."""
+        start = 0  # where the last gain was made. The candidates before it have just failed, so they go last
+        try:
+            while signature not in WATCHED:
+                candidates, other = list(enumerate(simpler(case))), None
+                for index, candidate in candidates[start:] + candidates[:start]:
+                    result = self.stores.play(candidate)
+                    if signature in result.violations:
+                        start, case, outcome = index, candidate, result
+                        break
+                    if not other and result.violations and candidate.steps != case.steps:
+                        other = next(iter(result.violations)), candidate, result
+                else:
+                    if not other:
+                        return
+                    signature, case, outcome = other
+        finally:  # whatever stops the shrinking, the finding is kept
+            self._save(signature, case, outcome)
 
     def _save(self, signature: str, case: StoreCase, outcome: Outcome) -> None:
         if signature in self.report.violations:

@@ -79,7 +79,7 @@ class UcmPosix:
         self._store.wait(self._store.load_data(*self._arguments(shards)))
 
     def close(self) -> None:
-        """Destroying an instance takes four seconds, in which its threads sleep. So it idles until the process ends."""
+        """Destroying an instance takes four seconds, in which its threads sleep. So it idles until its process ends."""
         self._closed.append(self._store)
         if len(self._closed) > 2 * self._max_closed:
             self._closed.popleft()
