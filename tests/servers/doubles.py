@@ -6,6 +6,7 @@ Run as a script, it serves one of them: doubles.py NAME PORT.
 
 import json
 import os
+import signal
 import sys
 import threading
 import zlib
@@ -26,6 +27,7 @@ from hybridcheck_reference.weights import VOCAB_SIZE
 
 CONTEXT, PAGE, CAPACITY = 800, 32, 2048
 CONFIG = {"linear_att_hash_page_size": PAGE, "linear_att_page_block_num": 4, "chunked_prefill_size": 256}
+LINE_BREAKS = "\x85\u2028"  # to Unicode, and not to an event stream. A token may be either
 
 
 class Refusal(Exception):
@@ -238,7 +240,7 @@ class Vllm(Double):
             logprobs = {"top_logprobs": [{f"token_id:{other}": value for other, value in top(step, body["logprobs"])}]}
             ids = [token] if body["return_token_ids"] else None
             events.append(
-                {"choices": [{"index": 0, "text": "", "token_ids": ids, "logprobs": logprobs}], "usage": None}
+                {"choices": [{"index": 0, "text": LINE_BREAKS, "token_ids": ids, "logprobs": logprobs}], "usage": None}
             )
         details = {"cached_tokens": total(job.hits)} if self.gives_details else None
         usage = {"choices": [], "usage": {"prompt_tokens": len(job.prompt), "prompt_tokens_details": details}}
@@ -271,7 +273,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def send(self, status, answer, mishap=None):
         events = answer if isinstance(answer, list) else []
-        parts = [f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n" for e in events]
+        parts = [f"data: {e if isinstance(e, str) else json.dumps(e, ensure_ascii=False)}\n\n" for e in events]
         content = ("".join(parts) or (answer if isinstance(answer, str) else json.dumps(answer))).encode()
         try:
             self.send_response(status)
@@ -302,8 +304,18 @@ def serving(double, port=0):
         server.server_close()
 
 
+def as_a_script(job):
+    """A hit on a prompt of 77 tokens ends this process, and one of 78 interrupts the harness that started it."""
+    if job.hits.device and len(job.prompt) == 77:
+        os._exit(7)
+    if job.hits.device and len(job.prompt) == 78:
+        os.kill(os.getppid(), signal.SIGTERM)
+        return "stall"
+    return None
+
+
 if __name__ == "__main__":
     with serving(globals()[sys.argv[1]](), int(sys.argv[2])) as served:
-        served.mishap = lambda job: os._exit(7) if job.hits.device and len(job.prompt) == 77 else None
+        served.mishap = as_a_script
         print("pid", os.getpid(), flush=True)
         served.released.wait()

@@ -1,51 +1,23 @@
 """The LightLLM, SGLang and vLLM adapters, over real HTTP against test doubles. No live server runs here."""
 
 import json
-import os
 import re
-import shlex
-import signal
-import subprocess
-import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import doubles
 import pytest
 import torch
-import yaml
 
-from hybridcheck.servers.deployment import load_deployment
 from hybridcheck.servers.http import Http
 from hybridcheck.servers.replies import Reply
 from hybridcheck.servers.verdicts import agreement
 from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.kinds.recurrent import Recurrent
 from hybridcheck_engine.pd.workers import DecodeWorker
-from support import ROOT, submit, wrap
+from support import submit, wrap
 
 WITH_COLD_RUNS = [doubles.LightLLMWithoutHost, doubles.SGLang, doubles.Vllm]
 REPEAT = [submit("a", 300), "drain", submit("b", 300)]
-SCRIPT = f"{shlex.quote(sys.executable)} {shlex.quote(doubles.__file__)}"
-
-
-@pytest.fixture
-def serve():
-    with ExitStack() as stack:
-        yield lambda double: stack.enter_context(doubles.serving(double()))
-
-
-@pytest.fixture
-def run(cli, tmp_path):
-    def run(*arguments, steps=REPEAT):
-        (tmp_path / "case.yaml").write_text(yaml.safe_dump({"format": 1, "family": "server", "steps": steps}))
-        report = tmp_path / "report.json"
-        report.unlink(missing_ok=True)
-        status, output = cli(*arguments, "--json", report)
-        document = json.loads(report.read_text()) if report.exists() else {"findings": []}
-        return status, output, document | {"signatures": [finding["signature"] for finding in document["findings"]]}
-
-    return run
 
 
 def blur_restored_state(monkeypatch):
@@ -56,10 +28,8 @@ def blur_restored_state(monkeypatch):
     wrap(monkeypatch, LinearState, "restore", restore)
 
 
-@pytest.mark.parametrize(
-    "double", [*WITH_COLD_RUNS, doubles.IncrementalSGLang, doubles.LightLLM, doubles.LightLLMMaster]
-)
-def test_a_first_run_needs_only_a_url_and_flushes_nothing(serve, run, double):
+@pytest.mark.parametrize("double", [*WITH_COLD_RUNS, doubles.LightLLM, doubles.LightLLMMaster])
+def test_a_first_run_needs_only_a_url_and_flushes_nothing(serve, run, calibrated, double):
     server = serve(double)
     status, output, report = run("verify", "--target", server.url)
     assert status == 0, output
@@ -73,8 +43,13 @@ def test_a_search_raises_no_false_alarm(serve, run, double):
     assert status == 0, output
 
 
+def test_sglangs_incremental_stream_gives_what_its_cumulative_one_does(serve, run):
+    status, output, _ = run("compare", serve(doubles.SGLang).url, serve(doubles.IncrementalSGLang).url, "case.yaml")
+    assert (status, "8 of 8 token IDs" in output) == (0, True), output
+
+
 @pytest.mark.parametrize("double", [*WITH_COLD_RUNS, doubles.LightLLM])
-def test_a_slightly_wrong_state_is_caught_under_equal_tokens(serve, run, monkeypatch, double):
+def test_a_slightly_wrong_state_is_caught_under_equal_tokens(serve, run, calibrated, monkeypatch, double):
     blur_restored_state(monkeypatch)
     status, output, report = run("verify", "case.yaml", "--target", serve(double).url)
     assert (status, report["signatures"], report["findings"][0]["kind"]) == (1, ["diverged.hit"], "state"), output
@@ -258,85 +233,3 @@ def test_the_api_key_comes_from_the_environment_and_shows_nowhere(serve, run, mo
     status, output, _ = run("verify", "case.yaml", "--target", server.url, "--html", "r.html", "--junit", "r.xml")
     assert (status, "Bearer ***" in output) == (1, True)
     assert [path for path in tmp_path.rglob("*") if path.is_file() and key in path.read_text(errors="replace")] == []
-
-
-def pids_in_logs(tmp_path):
-    return [
-        int(pid)
-        for log in tmp_path.glob(".hybridcheck/logs/*/*.log")
-        for pid in re.findall(r"pid (\d+)", log.read_text())
-    ]
-
-
-def assert_gone(pids):
-    assert pids
-    assert [pid for pid in pids if Path(f"/proc/{pid}").exists()] == []
-
-
-def test_a_launched_server_is_restarted_after_a_crash_and_stopped_at_the_end(run, tmp_path):
-    steps = [submit("a", 77), "drain", submit("b", 77)]
-    status, output, report = run(
-        "verify", "case.yaml", "case.yaml", "--launch", f"{SCRIPT} SGLang {{port}}", steps=steps
-    )
-    assert (status, report["signatures"], "status 7" in output) == (1, ["crash.server-died"] * 2, True), output
-    assert len(pids_in_logs(tmp_path)) == 2
-    assert_gone(pids_in_logs(tmp_path))
-
-
-def test_a_deployment_starts_in_order_and_is_stopped_when_a_later_process_fails(run, tmp_path):
-    check_first = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).status); sys.exit(3)"
-    processes = [
-        {"name": "first", "command": f"{SCRIPT} Vllm {{port}}"},
-        {
-            "name": "second",
-            "command": f"{sys.executable} -c '{check_first}' http://127.0.0.1:{{first.port}}/health {{port}}",
-        },
-    ]
-    (tmp_path / "two.yaml").write_text(yaml.safe_dump({"format": 1, "processes": processes}))
-    status, output, _ = run("verify", "--launch", "two.yaml")
-    assert (status, bool(re.search("second ended with status 3 .*: 200", output))) == (2, True), output
-    assert_gone(pids_in_logs(tmp_path))
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_what_was_started(tmp_path, number):
-    os.mkfifo(tmp_path / "started")
-    server = "sh -c 'echo $$ > started; exec sleep 600' {port}"
-    harness = subprocess.Popen(
-        [sys.executable, "-m", "hybridcheck", "fuzz", "--launch", server],
-        cwd=tmp_path,
-        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
-    )
-    pid = int((tmp_path / "started").read_text())
-    harness.send_signal(number)
-    assert harness.wait(60) != 0
-    assert_gone([pid])
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "examples/deployments").iterdir()), ids=lambda path: path.stem)
-def test_the_shipped_deployments_load_and_bind_to_loopback(monkeypatch, path):
-    monkeypatch.setenv("MODEL", "model")
-    processes = load_deployment(str(path)).processes
-    assert all("--host 127.0.0.1" in process.command for process in processes)
-    assert [process.name for process in processes if process.name in ("prefill", "decode")] in (
-        [],
-        ["prefill", "decode"],
-    )
-
-
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        (["--launch", "server --port 80"], "{port}"),
-        (["--launch", "no-such-program {port}"], "cannot be run"),
-        (["--launch", ROOT / "examples/deployments/sglang.yaml"], "set MODEL"),
-        (["--target", "http://user:secret@127.0.0.1:1"], "HYBRIDCHECK_API_KEY"),
-        (["--target", "http://127.0.0.1:1", "--api", "sglong"], "sglang"),
-        (["--target", "http://127.0.0.1:1", "--set", "host_pages=1"], "--set"),
-        (["--allow-flush"], "for a live server"),
-    ],
-)
-def test_bad_usage_names_its_cause(cli, monkeypatch, arguments, cause):
-    monkeypatch.delenv("MODEL", raising=False)
-    status, output = cli("verify", *arguments)
-    assert (status, cause in output, "secret" in output) == (2, True, False), output

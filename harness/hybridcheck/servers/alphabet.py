@@ -1,10 +1,14 @@
 """The tokens that prompts are made of. They are ordinary ones: a special or unknown ID can end a server."""
 
-from msgspec import Struct
+from typing import Annotated
 
-from hybridcheck.servers.replies import Prompt
+from msgspec import Meta
+
+from hybridcheck.case import Name, Strict
+from hybridcheck.servers.replies import Prompt, Reply
 from hybridcheck_reference.weights import hashed_words
 
+FIRST_ID, END_ID = 1000, 2000  # in a vocabulary that has them
 # Most tokenizers have one token for each of these, with its space.
 WORDS = """
 the of and to in is was for on that with as by at from it an be this which or are not have had has but one all were
@@ -15,20 +19,28 @@ great good old day way man game team music film book line area early end left ri
 """
 
 
-class Alphabet(Struct, frozen=True, omit_defaults=True):
+class Alphabet(Strict, frozen=True, kw_only=True):
     """IDs in [low, high), or words."""
 
-    low: int = 0
-    high: int = 0
-    words: tuple[str, ...] = ()
+    low: Annotated[int, Meta(ge=0, le=FIRST_ID)] = 0
+    high: Annotated[int, Meta(ge=0, le=END_ID)] = 0
+    words: tuple[Name, ...] = ()
+
+    def __post_init__(self) -> None:
+        if bool(self.words) == (self.low < self.high):
+            raise ValueError("prompts need one source; give either `words`, or `low` below `high`")
 
     @classmethod
     def of_ids(cls, vocab_size: int) -> "Alphabet":
         """Special tokens lie at the two ends of a vocabulary, and the 256 bytes near its start."""
-        return cls(min(1000, vocab_size // 2 + 8), min(2000, vocab_size))
+        return cls(low=min(FIRST_ID, vocab_size // 2 + 8), high=min(END_ID, vocab_size))
 
     def stream(self, name: str, start: int, count: int) -> Prompt:
         return self.spell(hashed_words(f"stream {name}", count, start=start).tolist())
+
+    def output_of(self, reply: Reply) -> Prompt:
+        """As it would stand in a later prompt."""
+        return tuple(reply.texts) if self.words else tuple(reply.tokens)
 
     def spell(self, numbers: list[int]) -> Prompt:
         if self.words:

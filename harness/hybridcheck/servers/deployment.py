@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
@@ -13,62 +13,87 @@ from hybridcheck.documents import load_file
 from hybridcheck.errors import UsageError, suggest
 
 FORMAT = 1
-# {dir}, {port}, {nccl_port}, {prefill.port} and {env.MODEL}. Other braces, such as JSON's, are left alone.
-PLACEHOLDER = re.compile(r"\{(dir|env\.\w+|(?:[\w-]+\.)?(?:\w+_)?port)\}")
-Label = Annotated[str, Meta(pattern=r"^[A-Za-z][\w-]{0,39}\Z")]  # it names a log file
+MAX_START_SECONDS = 86_400
+# Any name in braces, so that a misspelt one is refused. JSON's braces, a shell's ${NAME} and {{name}} are left alone.
+PLACEHOLDER = re.compile(r"(?<![${])\{(\w[\w.-]*)\}")
+OWN_PORT = re.compile(r"(\w+_)?port")
 
 
 class Process(Strict, frozen=True, kw_only=True):
-    name: Label
+    name: str
     command: str  # split as a shell would, and run without one
     env: dict[str, str] = field(default_factory=dict)
-    ready: Annotated[str, Meta(pattern="^/")] = "/health"  # the next one starts when this answers 200 on {port}
+    ready: str = "/health"  # the next one starts when this answers 200 on {port}
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w[\w-]{0,39}", self.name):
+            raise ValueError(f"{self.name!r} cannot name a log file; use up to 40 letters, digits, `_` and `-`")
+        if any("=" in key for key in self.env) or "\0" in "".join([self.command, *self.env, *self.env.values()]):
+            raise ValueError("a process cannot be given a NUL, or a variable with `=` in its name; remove it")
+        try:
+            shlex.split(self.command)
+        except ValueError:
+            raise ValueError("the command has an open quote or ends in a backslash; correct it") from None
+        if not self.command.strip():
+            raise ValueError("the command is empty; write one")
+        if not {"port", f"{self.name}.port"} & set(self.placeholders):
+            raise ValueError(f"`{self.name}` is never told its port; put {{port}} in its command")
+        _check_route(self.ready)
+
+    @property
+    def placeholders(self) -> list[str]:
+        return PLACEHOLDER.findall(" ".join([self.command, *self.env.values()]))
 
 
 class Deployment(Strict, frozen=True, kw_only=True):
     format: int
     processes: Annotated[tuple[Process, ...], Meta(min_length=1, max_length=64)]
-    entry: Label | None = None  # the process that takes requests. The last, if left out
-    ready: Annotated[str, Meta(pattern="^/")] | None = None  # asked of the entry once all have started
-    api: str | None = None
+    entry: str | None = None  # the process that takes requests. The last, if left out
+    ready: str | None = None  # asked of the entry once all have started
+    api: Literal["lightllm", "sglang", "vllm", "llama-server"] | None = None
     mode: Mode | None = None
-    start_seconds: Annotated[int, Meta(ge=1)] = 1800
+    start_seconds: Annotated[int, Meta(ge=1, le=MAX_START_SECONDS)] = 1800
 
     def __post_init__(self) -> None:
         names = [process.name for process in self.processes]
         if len(set(names)) < len(names):
             raise ValueError("two processes have one name; give each its own")
-        for name in {self.entry_name, *(name for process in self.processes for name in _named_by(process))} - {*names}:
-            raise ValueError(f"there is no process `{name}`; {suggest(name, names)}")
+        if self.entry_name not in names:
+            raise ValueError(f"there is no process `{self.entry_name}`; {suggest(self.entry_name, names)}")
+        if self.ready is not None:
+            _check_route(self.ready)
+        known = {"dir", "port", *(f"{name}.port" for name in names)}
         for process in self.processes:
-            if not {"port", f"{process.name}.port"} & set(_placeholders(process)):
-                raise ValueError(f"`{process.name}` is never told its port; put {{port}} in its command")
-            if not shlex.split(process.command):
-                raise ValueError(f"the command of `{process.name}` is empty; write one")
+            for port in filter(OWN_PORT.fullmatch, process.placeholders):
+                known |= {port, f"{process.name}.{port}"}
+        for name in self.placeholders:
+            if name not in known and not name.startswith("env."):
+                raise ValueError(f"{{{name}}} stands for nothing; {suggest(name, known)}")
 
     @property
     def entry_name(self) -> str:
-        return self.entry or self.processes[-1].name
+        return self.processes[-1].name if self.entry is None else self.entry
+
+    @property
+    def placeholders(self) -> list[str]:
+        return [name for process in self.processes for name in process.placeholders]
 
 
 def load_deployment(text: str) -> Deployment:
-    """`text` is a file's path if it is one word that ends as a case file would, and otherwise a command."""
-    if text.lower().endswith((".yaml", ".yml", ".json")) and ("{port}" not in text or Path(text).is_file()):
+    """`text` is a file's path or a command. A command has {port}, and may well end in a config file's name."""
+    if text.lower().endswith((".yaml", ".yml", ".json")) and "{port}" not in text:
         deployment = load_file(Path(text), Deployment, FORMAT)
     else:
         try:
             deployment = Deployment(format=FORMAT, processes=(Process(name="server", command=text),))
         except ValueError as error:
             raise UsageError(f"--launch cannot be used: {error}") from None
-    for name in (name for process in deployment.processes for name in _placeholders(process)):
+    for name in deployment.placeholders:
         if name.startswith("env.") and name.removeprefix("env.") not in os.environ:
             raise UsageError(f"the deployment uses {{{name}}}; set {name.removeprefix('env.')} in the environment")
     return deployment
 
 
-def _placeholders(process: Process) -> list[str]:
-    return PLACEHOLDER.findall(" ".join([process.command, *process.env.values()]))
-
-
-def _named_by(process: Process) -> list[str]:
-    return [name.partition(".")[0] for name in _placeholders(process) if "." in name and not name.startswith("env.")]
+def _check_route(route: str) -> None:
+    if not (route.startswith("/") and route.isprintable()):
+        raise ValueError(f"`ready` is {route!r}, which is no route; write it like /health")

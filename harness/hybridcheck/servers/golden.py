@@ -1,14 +1,18 @@
 """A server's golden: what it answered to some cases, and which server that was."""
 
 from pathlib import Path
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from hybridcheck.documents import load_file
+from hybridcheck.case import Length, Mode
+from hybridcheck.documents import MAX_FILE_BYTES, load_file, write_atomically
 from hybridcheck.errors import UsageError
+from hybridcheck.golden import format_golden
 from hybridcheck.servers.alphabet import Alphabet
+from hybridcheck.servers.noise import MARGIN, MOST_NOISE
 from hybridcheck.servers.player import Player
-from hybridcheck.servers.replies import Reply
+from hybridcheck.servers.replies import Logprobs, Reply
 from hybridcheck.servers.server import Server
 
 FORMAT = 1
@@ -16,11 +20,18 @@ DEFAULT_PATH = Path("server-golden.json")
 TOP_KEPT = 5
 OPTIONS_SHOWN = 8
 
+TokenId = Annotated[int, Meta(ge=0, lt=1 << 32)]
+
 
 class Recorded(Struct, forbid_unknown_fields=True):
-    tokens: list[int]
-    logprobs: list[list[tuple[int, float]]]
-    hit: int | None  # None if it depended on timing or on what the server had seen before
+    tokens: list[TokenId]
+    logprobs: list[list[tuple[TokenId, float]]]
+    hit: Length | None  # None if it depended on timing or on what the server had seen before
+
+    def __post_init__(self) -> None:
+        has_each = all(token in dict(step) for token, step in zip(self.tokens, self.logprobs, strict=False))
+        if len(self.tokens) != len(self.logprobs) or not has_each:
+            raise ValueError("the logprobs are not those of the tokens; delete the file and record it again")
 
     def reply(self) -> Reply:
         return Reply(self.tokens, [dict(step) for step in self.logprobs], cached=self.hit or 0)
@@ -30,7 +41,7 @@ class Origin(Struct, forbid_unknown_fields=True):
     api: str
     model: str
     version: str
-    mode: str
+    mode: Mode
     options: dict[str, str]
 
 
@@ -38,8 +49,27 @@ class ServerGolden(Struct, forbid_unknown_fields=True):
     format: int
     server: Origin
     alphabet: Alphabet
-    tolerance: float
+    tolerance: Annotated[float, Meta(gt=0, le=MARGIN * MOST_NOISE)]
     cases: dict[str, dict[str, Recorded]]  # by the case's name and the hash of its requests
+
+
+def check_name(path: Path) -> None:
+    """Under another name it would be read as YAML, where 1e-05 is text."""
+    if path.suffix.lower() != ".json":
+        raise UsageError(f"{path}: a server's golden is JSON; give it a name that ends in .json")
+
+
+def read_golden(path: Path) -> ServerGolden:
+    check_name(path)
+    return load_file(path, ServerGolden, FORMAT)
+
+
+def write_golden(path: Path, golden: ServerGolden) -> None:
+    if len(text := format_golden(golden)) > MAX_FILE_BYTES:
+        raise UsageError(
+            f"{path} would pass the limit of {MAX_FILE_BYTES >> 20} MiB; record fewer cases in each golden"
+        )
+    write_atomically(path, text)
 
 
 def origin_of(server: Server) -> Origin:
@@ -49,44 +79,36 @@ def origin_of(server: Server) -> Origin:
 
 def record(player: Player, met_old_prompts: bool) -> dict[str, Recorded]:
     """Of the requests that always run to their end."""
-    exchanges = player.exchanges
-    is_steady = not met_old_prompts and not any(
-        each.is_concurrent or each.ask.will_be_cut for each in exchanges.values()
-    )
-    return {
-        name: Recorded(
-            exchange.reply.tokens,
-            [
-                sorted(((token, round(value, 6)) for token, value in step.items()), key=lambda pair: -pair[1])[
-                    :TOP_KEPT
-                ]
-                for step in exchange.reply.logprobs
-            ],
-            exchange.reply.cached if is_steady else None,
-        )
-        for name, exchange in exchanges.items()
-        if exchange.reply.is_complete and not exchange.ask.will_be_cut
-    }
+    races = any(exchange.is_concurrent or exchange.ask.will_be_cut for exchange in player.exchanges.values())
+    recorded = {}
+    for name, reply in player.whole_replies().items():
+        logprobs = [_top(token, step) for token, step in zip(reply.tokens, reply.logprobs, strict=True)]
+        recorded[name] = Recorded(reply.tokens, logprobs, None if races or met_old_prompts else reply.cached)
+    return recorded
+
+
+def _top(chosen: int, logprobs: Logprobs) -> list[tuple[int, float]]:
+    """The chosen token need not be among the likeliest, since end tokens are passed over."""
+    others = sorted(logprobs.keys() - {chosen}, key=lambda token: (-logprobs[token], token))
+    return [(token, round(logprobs[token], 6)) for token in [chosen, *others][:TOP_KEPT]]
 
 
 def adopt(path: Path, server: Server) -> tuple[ServerGolden, list[str]]:
     """Makes the server speak as the golden's did. Also returns how the two servers differ."""
-    golden, now = load_file(path, ServerGolden, FORMAT), origin_of(server)
+    golden, now = read_golden(path), origin_of(server)
     then = golden.server
     if Path(then.model).name != Path(now.model).name:
         raise UsageError(f"{path} was recorded with {then.model}, and this server has {now.model}; record one for it")
     if server.facts.takes_only_text and not golden.alphabet.words:
         raise UsageError(f"{path} was recorded with token IDs, and this server takes only text; record it with --text")
     if golden.alphabet.words and not server.alphabet.words:
-        server.run(server.words())
+        server.run(server.words())  # which refuses a server that cannot be sent text
     server.alphabet = golden.alphabet
-    before, after = ({"version": each.version, "mode": each.mode, **each.options} for each in (then, now))
-    changes = [
-        f"{key} {before[key]} -> {after[key]}"
-        for key in before
-        if before[key] != after.get(key, before[key]) and "port" not in key
-    ]
-    notes = [
-        f"Since {path} was recorded: {', '.join(changes[:OPTIONS_SHOWN])}{', ...' * (len(changes) > OPTIONS_SHOWN)}."
-    ]
-    return golden, notes * bool(changes)
+    before, after = (
+        {"api": each.api, "version": each.version, "mode": each.mode, **each.options} for each in (then, now)
+    )
+    shared = [key for key in before if key in after and "port" not in key.split("_")]
+    changes = [f"{key} {before[key]} -> {after[key]}" for key in shared if before[key] != after[key]]
+    if len(changes) > OPTIONS_SHOWN:
+        changes[OPTIONS_SHOWN:] = [f"and {len(changes) - OPTIONS_SHOWN} more"]
+    return golden, [f"Since {path} was recorded: {', '.join(changes)}."] if changes else []

@@ -41,29 +41,40 @@ class Http:
             verify=address.scheme == "https",  # loading certificates is slow, and plain HTTP has no use for them
         )
 
-    async def call(self, path: str, body: object = None, headers: dict[str, str] | None = None) -> Any:
-        """A POST if there is a body. Returns the reply's JSON, or its text if it is none."""
+    async def text(self, path: str, body: object = None, headers: dict[str, str] | None = None) -> str:
+        """A POST if there is a body."""
         async with self._open(path, body, headers) as response:
             await response.aread()
-        return response.json() if response.text.lstrip()[:1] in ("{", "[") else response.text
+        return response.text
 
-    async def get_if_there(self, path: str) -> Any:
+    async def call(self, path: str, body: object = None, headers: dict[str, str] | None = None) -> Any:
+        return json.loads(await self.text(path, body, headers))
+
+    async def text_if_there(self, path: str) -> str:
+        """Empty if the server has no such route."""
         try:
-            return await self.call(path)
+            return await self.text(path)
         except ServerError as error:
             if not error.status or error.status in (401, 403):
                 raise
-            return None
+            return ""
+
+    async def get_if_there(self, path: str) -> Any:
+        return json.loads(await self.text_if_there(path) or "null")
 
     async def events(self, path: str, body: object, headers: dict[str, str] | None = None) -> AsyncIterator[Any]:
         async with self._open(path, body, headers) as response:
-            async for line in response.aiter_lines():
-                name, _, data = line.partition(":")
-                if name in ("data", "error") and data.strip() != "[DONE]":
-                    event = json.loads(data)
-                    if name == "error" or "error" in event:
-                        raise ServerError("http-error", f"the stream reports an error: {_quote(data)}")
-                    yield event
+            rest = ""
+            # Not `aiter_lines`, which also breaks at characters that a token's text may have, such as U+2028.
+            async for chunk in response.aiter_text():
+                *lines, rest = (rest + chunk).split("\n")
+                for line in lines:
+                    name, _, data = line.partition(":")
+                    if name in ("data", "error") and data.strip() != "[DONE]":
+                        event = json.loads(data)
+                        if name == "error" or "error" in event:
+                            raise ServerError("http-error", f"the stream reports an error: {_quote(data)}")
+                        yield event
 
     async def close(self) -> None:
         await self._client.aclose()

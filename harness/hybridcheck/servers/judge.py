@@ -8,11 +8,13 @@ from operator import eq
 from hybridcheck.case import Case, Expect
 from hybridcheck.findings import Finding
 from hybridcheck.results import Answer, Result
-from hybridcheck.servers.noise import MOST_NOISE, Noise, measure
+from hybridcheck.servers.noise import Noise, measure
 from hybridcheck.servers.player import Exchange, Player
 from hybridcheck.servers.replies import Ask, Prompt, Reply, ServerError
-from hybridcheck.servers.verdicts import OUTCOMES, agreement, disagreement, mishap
+from hybridcheck.servers.verdicts import OUTCOMES, agreement, disagreement, first_of_each, mishap
 from hybridcheck_reference.events import Hits
+
+TIER_PATHS = {"device hit": "device", "host restore": "host", "disk restore": "storage"}
 
 
 class Judge:
@@ -38,7 +40,7 @@ class Judge:
             self._count_paths(exchange)
             if reply.is_complete and not exchange.ask.will_be_cut:
                 self._check_hit(name, exchange, result.case.submits()[name].expect)
-        result.findings = [*{finding.signature: finding for finding in reversed(result.findings)}.values()][::-1]
+        result.findings = first_of_each(result.findings)
         return result
 
     async def _outcome(self, name: str, exchange: Exchange) -> str | None:
@@ -47,7 +49,7 @@ class Judge:
             return await self._failed(name, exchange, reply.error)
         if not reply.tokens or self.server.is_broken:
             return None
-        if self.noise.level > MOST_NOISE:
+        if not self.noise.is_stable:
             return "cold runs unstable"
         if (cold := await self._reference(exchange)).error:
             return self._note(f"the cold run of request {name}", exchange.step, cold.error)
@@ -57,12 +59,10 @@ class Judge:
         outcome: str = agreement(cold, reply, self.noise.tolerance)
         if outcome == "diverged":
             return await self._second_look(name, exchange, cold)
-        if outcome == "near-tie" and not self.server.options.passes_near_ties:
-            finding = disagreement(name, exchange.step, "its cold run", cold, reply, self.noise.tolerance, "")
-            self.result.doubts.append(
-                f"{finding.message}, which is no fault of the cache; --near-ties-pass lets that pass"
-            )
         if outcome == "near-tie":
+            if not self.server.options.passes_near_ties:
+                flip = disagreement(name, exchange.step, "its cold run", cold, reply, self.noise.tolerance, "").message
+                self.result.doubts.append(f"{flip}, which is no fault of the cache; --near-ties-pass lets that pass")
             return outcome
         if reply.cached and cold.cached:
             return "no cold run to compare"
@@ -88,7 +88,7 @@ class Judge:
                 own = await measure(self.server, [exchange.ask.prompt])
             except ServerError as error:
                 return self._note(f"a cold run of request {name}", exchange.step, error)
-            if own.level < MOST_NOISE and agreement(cold, reply, own.tolerance) in ("identical", "within noise"):
+            if own.is_stable and agreement(cold, reply, own.tolerance) in ("identical", "within noise"):
                 return "within noise"
         cause = "no-hit" if not reply.cached else "slot-restore" if exchange.follows_restore else "hit"
         self.result.findings.append(
@@ -132,9 +132,10 @@ class Judge:
         for other in self.player.exchanges.values():
             is_before = other.step < own.step and other.reply.is_complete and not own.is_concurrent
             if other is not own and other.namespace == own.namespace and (is_before or not is_sure):
-                output = other.reply.texts if self.server.alphabet.words else other.reply.tokens
+                output = self.server.alphabet.output_of(other.reply)
                 common = sum(takewhile(bool, map(eq, own.ask.prompt, (*other.ask.prompt, *output))))
-                longest = max(longest, common + other.ask.num_tokens * (other.was_cut and not is_sure))
+                num_unseen = other.ask.num_tokens if other.was_cut and not is_sure else 0  # decoded after we hung up
+                longest = max(longest, common + num_unseen)
         return longest
 
     def _check_hit(self, name: str, exchange: Exchange, expect: Expect | None) -> None:
@@ -172,5 +173,5 @@ class Judge:
         paths["slot restore"] += reply.cached > 0 and exchange.follows_restore
         paths["concurrency"] += exchange.is_concurrent
         paths["abort"] += exchange.was_cut
-        for path, tier in (("device hit", "device"), ("host restore", "host"), ("disk restore", "storage")):
+        for path, tier in TIER_PATHS.items():
             paths[path] += getattr(reply.tiers, tier, 0) > 0

@@ -21,14 +21,17 @@ from hybridcheck.servers.replies import ServerError
 
 LOGS = Path(".hybridcheck/logs")
 POLL_SECONDS, PROBE_SECONDS, GRACE_SECONDS = 0.02, 30, 10
-LOG_LINES = 12
+LOG_LINES, LOG_TAIL_BYTES = 12, 1 << 16
 
 
 class Launch:
     def __init__(self, deployment: Deployment, show: Callable[[str], None]) -> None:
         self.deployment, self._show = deployment, show
-        LOGS.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=LOGS))
+        try:
+            LOGS.mkdir(parents=True, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=LOGS))
+        except OSError as error:
+            raise UsageError(f"{LOGS}: cannot write ({error.strerror}); run from another folder") from None
         self.logs = {process.name: LOGS / folder.name / f"{process.name}.log" for process in deployment.processes}
         self.start_seconds = 0.0
         self._running: dict[str, subprocess.Popen[bytes]] = {}
@@ -65,15 +68,16 @@ class Launch:
             if self.scratch:
                 shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def death(self) -> tuple[str, tuple[str, ...]] | None:
+    def death(self) -> ServerError | None:
         """How a process has ended, if one has, and the end of its log."""
         for name, process in self._running.items():
             if (status := process.poll()) is not None:
                 ending = signal.Signals(-status).name if status < 0 else f"status {status}"
                 with self.logs[name].open("rb") as log:
-                    log.seek(max(0, self.logs[name].stat().st_size - (1 << 16)))
+                    log.seek(max(0, self.logs[name].stat().st_size - LOG_TAIL_BYTES))
                     lines = redact(log.read().decode(errors="replace")).splitlines()[-LOG_LINES:]
-                return f"{name} ended with {ending} (its log is {self.logs[name]})", tuple(lines)
+                message = f"{name} ended with {ending} (its log is {self.logs[name]})"
+                return ServerError("server-died", message, details=tuple(lines))
         return None
 
     def _spawn(self, process: Process) -> None:
@@ -100,8 +104,8 @@ class Launch:
         http = Http(self._url(name), PROBE_SECONDS)
         try:
             while not (death := self.death()):
-                with suppress(ServerError, ValueError):
-                    await http.call(path)
+                with suppress(ServerError):
+                    await http.text(path)
                     return
                 if (seconds := time.monotonic() - started) > self.deployment.start_seconds:
                     raise UsageError(f"{name} has not answered {path} in {seconds:.0f} s; see {self.logs[name]}")
@@ -110,7 +114,7 @@ class Launch:
                 await asyncio.sleep(max(POLL_SECONDS, min(1, seconds / 20)))
         finally:
             await http.close()
-        raise UsageError(f"before it was ready, {death[0]}{''.join(f': {line}' for line in death[1][-1:])}")
+        raise UsageError(": ".join([f"before it was ready, {death}", *death.details[-1:]]))
 
     def _url(self, name: str) -> str:
         return f"http://127.0.0.1:{self._ports[f'{name}.port']}"

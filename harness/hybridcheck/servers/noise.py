@@ -11,6 +11,7 @@ MARGIN = 5
 LEAST_TOLERANCE = 1e-4
 MOST_NOISE = 0.5  # beyond this, a cache fault could not be told from the server's own drift
 NUM_TOKENS = 16
+MOST_TOKENS = 1200  # in a prompt and its output
 PREFILLED = (1, 6, 11)
 
 
@@ -25,6 +26,10 @@ class Noise:
     @property
     def level(self) -> float:
         return max(self.repeated, self.batched, self.prefilled)
+
+    @property
+    def is_stable(self) -> bool:
+        return self.level <= MOST_NOISE
 
     @property
     def tolerance(self) -> float:
@@ -43,14 +48,10 @@ class Noise:
 async def calibrate(server: Server) -> Noise:
     facts = server.facts
     # Where the cache cannot be passed by, only a prompt shorter than a page is sure to be cold.
-    longest = (
-        min(facts.context_tokens, 1200 if facts.has_cold_runs else max(2 * NUM_TOKENS, facts.page_tokens or 0))
-        - NUM_TOKENS
-        - 1
-    )
-    prompts = [
-        server.alphabet.stream(f"noise {share}", 0, max(2, int(longest * share))) for share in (0.03, 0.1, 0.3, 0.6, 1)
-    ]
+    most = MOST_TOKENS if facts.has_cold_runs else max(2 * NUM_TOKENS, facts.page_tokens or 0)
+    longest = min(facts.context_tokens, most) - NUM_TOKENS - 1
+    lengths = {share: max(2, int(longest * share)) for share in (0.03, 0.1, 0.3, 0.6, 1)}
+    prompts = [server.alphabet.stream(f"noise {share}", 0, length) for share, length in lengths.items()]
     return await measure(server, prompts)
 
 
@@ -69,7 +70,7 @@ async def measure(server: Server, prompts: list[Prompt]) -> Noise:
     batch = await asyncio.gather(*map(cold, prompts))
     prefilled = []
     for first, prompt in zip(firsts, prompts, strict=True):
-        output = first.texts if server.alphabet.words else first.tokens
+        output = server.alphabet.output_of(first)
         for count in PREFILLED if len(output) == NUM_TOKENS else ():
             reply = await cold(longer := (*prompt, *output[:count]), NUM_TOKENS - count)
             if reply.prompt_tokens in (None, len(longer)):

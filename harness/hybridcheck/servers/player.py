@@ -59,6 +59,11 @@ class Player:
                 task.cancel()
         await self.server.api.find_tiers([exchange.reply for exchange in self.exchanges.values()])
 
+    def whole_replies(self) -> dict[str, Reply]:
+        """Of the requests that ran to their end, and always would."""
+        exchanges = self.exchanges.items()
+        return {name: each.reply for name, each in exchanges if each.reply.is_complete and not each.ask.will_be_cut}
+
     async def _take(self, number: int, step: Step) -> None:
         match step:
             case Action(submit=Submit() as submit):
@@ -74,7 +79,9 @@ class Player:
                 await self._drain()
                 slots = [exchange.reply.slot for exchange in self.exchanges.values() if exchange.reply.slot is not None]
                 file = self._slot_files.setdefault(name, len(self._slot_files))
-                await self.server.api.move_slot("save" if step.save_slot else "restore", [0, *slots][-1], file)
+                await self.server.api.move_slot(
+                    "save" if step.save_slot else "restore", slots[-1] if slots else 0, file
+                )
                 self._has_restored |= bool(step.restore_slot)
             case "drain":
                 await self._drain()
@@ -82,12 +89,8 @@ class Player:
     async def _submit(self, number: int, submit: Submit) -> None:
         prompt = await self._prompt(submit)
         will_be_cut = any(step != "drain" and step.abort == submit.id for step in self.case.steps)
-        exchange = Exchange(
-            number,
-            Ask(prompt, submit.max_new_tokens, self._salt + submit.namespace, False, will_be_cut),
-            submit.namespace,
-        )
-        exchange.follows_restore = self._has_restored
+        ask = Ask(prompt, submit.max_new_tokens, self._salt + submit.namespace, will_be_cut=will_be_cut)
+        exchange = Exchange(number, ask, submit.namespace, follows_restore=self._has_restored)
         for name, other in self.exchanges.items():
             if not self._tasks[name].done() and not other.was_cut:
                 other.is_concurrent = exchange.is_concurrent = True
@@ -101,9 +104,8 @@ class Player:
             if isinstance(segment, tuple):
                 part = alphabet.stream(f"{segment[0]} {self._nonce}", len(prompt), count)
             elif segment.output:
-                part = await self._output(segment.output) or alphabet.stream(
-                    f"{segment.output} {self._nonce}", len(prompt), count
-                )
+                stand_in = alphabet.stream(f"{segment.output} {self._nonce}", len(prompt), count)
+                part = await self._output(segment.output) or stand_in
             else:
                 part = alphabet.spell([*(segment.tokens or ())]) if alphabet.words else segment.tokens or ()
             prompt += part
@@ -121,17 +123,18 @@ class Player:
             return tuple(reply.tokens)
         word = self.server.alphabet.words[0]
         is_whole = await self.server.api.count_tokens("".join([word, *reply.texts, word])) == len(reply.texts) + 2
-        return tuple(reply.texts) * is_whole
+        return tuple(reply.texts) if is_whole else ()
 
     async def _let_run(self, count: int) -> None:
         """A scheduler step cannot be seen from outside, so this counts the newest request's tokens instead."""
-        running = [(self.exchanges[name], task) for name, task in self._tasks.items() if not task.done()]
-        for exchange, task in [pair for pair in running if not pair[0].was_cut][-1:]:
-            reply, goal = exchange.reply, len(exchange.reply.tokens) + count
-            while self.server.api.streams(exchange.ask) and len(reply.tokens) < goal and not task.done():
-                await reply.progress.wait()
-                reply.progress.clear()
-                await asyncio.sleep(0)
+        running = [name for name, task in self._tasks.items() if not (task.done() or self.exchanges[name].was_cut)]
+        if not running:
+            return
+        exchange, task = self.exchanges[running[-1]], self._tasks[running[-1]]
+        reply, goal = exchange.reply, len(exchange.reply.tokens) + count
+        while self.server.api.streams(exchange.ask) and len(reply.tokens) < goal and not task.done():
+            await reply.progress.wait()
+            reply.progress.clear()
 
     async def _drain(self) -> None:
         for outcome in await asyncio.gather(*self._tasks.values(), return_exceptions=True):

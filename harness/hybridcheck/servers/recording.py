@@ -4,12 +4,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hybridcheck.case_files import CaseFile
-from hybridcheck.documents import load_file, write_atomically
 from hybridcheck.findings import Finding
-from hybridcheck.golden import format_golden
 from hybridcheck.results import Report, Result
 from hybridcheck.servers.checker import ServerChecker, golden_key
-from hybridcheck.servers.golden import FORMAT, Recorded, ServerGolden, origin_of, record
+from hybridcheck.servers.golden import (
+    FORMAT,
+    Recorded,
+    ServerGolden,
+    check_name,
+    origin_of,
+    read_golden,
+    record,
+    write_golden,
+)
 from hybridcheck.servers.server import Server
 
 
@@ -19,9 +26,14 @@ class Recorder(ServerChecker):
     def __init__(self, server: Server, path: Path) -> None:
         super().__init__(server)
         self.path, self.recordings = path, dict[str, dict[str, Recorded]]()
+        check_name(path)
         if path.exists():
-            old = load_file(path, ServerGolden, FORMAT)  # which refuses a file that is not ours to replace
-            if (old.server.model, old.alphabet) == (server.facts.model, server.alphabet):
+            old = read_golden(path)  # which refuses a file that is not ours to replace
+            if (old.server.model, old.server.mode, old.alphabet) == (
+                server.facts.model,
+                server.facts.mode,
+                server.alphabet,
+            ):
                 self.recordings = old.cases
 
     def golden_findings(self, file: CaseFile, result: Result) -> Iterator[Finding]:
@@ -31,11 +43,11 @@ class Recorder(ServerChecker):
         yield from ()
 
     def write(self, report: Report) -> None:
-        if report.verdict == "fail" or report.is_interrupted or not report.results:
+        if report.verdict == "fail":
             report.notes.append(f"{self.path} was not written. Fix the findings, or accept them with --known.")
-            return
-        report.notes.append(f"Recorded {len(report.results)} cases in {self.path}.")
-        golden = ServerGolden(
-            FORMAT, origin_of(self.server), self.server.alphabet, self.noise.tolerance, self.recordings
-        )
-        write_atomically(self.path, format_golden(golden))
+        elif report.is_interrupted or not report.results or not self.noise.is_stable:
+            report.notes.append(f"{self.path} was not written.")
+        else:
+            origin, tolerance = origin_of(self.server), self.noise.tolerance
+            write_golden(self.path, ServerGolden(FORMAT, origin, self.server.alphabet, tolerance, self.recordings))
+            report.notes.append(f"Recorded {len(report.results)} cases in {self.path}.")

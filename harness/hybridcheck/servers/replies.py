@@ -67,11 +67,18 @@ def difference(due: Reply, reply: Reply, offset: int = 0) -> Difference:
     for index, (a, b) in enumerate(zip(due.logprobs[offset:], reply.logprobs, strict=False)):
         first, second = due.tokens[offset + index], reply.tokens[index]
         # Some servers give only the chosen token's logprob. At a tie, the two choices have the same one.
-        pairs = [(a[token], b[token]) for token in a.keys() & b.keys()] + [
-            (a.get(first, math.nan), b.get(second, math.nan))
-        ]
-        distances.append(max(0.0 if x == y else math.inf if math.isnan(x - y) else abs(x - y) for x, y in pairs))
+        pairs = [(a[token], b[token]) for token in a.keys() & b.keys()]
+        pairs.append((a.get(first, math.nan), b.get(second, math.nan)))
+        distances.append(max(_apart(*pair) for pair in pairs))
         if first != second:
-            lead = a[first] - a[second] if second in a else math.inf if len(a) > 1 else distances[-1]
+            unlisted = math.inf if len(a) > 1 else distances[-1]
+            lead = a[first] - a[second] if second in a else unlisted
             return Difference(distances, index, lead)
     return Difference(distances, None, 0.0)
+
+
+def _apart(a: float, b: float) -> float:
+    """A NaN is far from everything, and an infinity from all but itself."""
+    if a == b:
+        return 0.0
+    return math.inf if math.isnan(a - b) else abs(a - b)

@@ -4,7 +4,9 @@ import asyncio
 import math
 import re
 import secrets
+import signal
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +15,7 @@ from hybridcheck.case import Mode
 from hybridcheck.errors import KEY_VARIABLE, TargetGone, UsageError, redact
 from hybridcheck.servers import apis
 from hybridcheck.servers.alphabet import WORDS, Alphabet
+from hybridcheck.servers.apis.base import Facts
 from hybridcheck.servers.deployment import load_deployment
 from hybridcheck.servers.http import Http
 from hybridcheck.servers.launch import Launch
@@ -51,7 +54,7 @@ class Server:
         self.may_flush = options.may_flush or self.launch is not None
         self.is_clean = self.launch is not None  # whether it has served nothing yet
         self.is_broken = False
-        self._name, self._loop = name, asyncio.Runner()
+        self._name, self._runner = name, asyncio.Runner()
         self._http: Http | None = None
         try:
             self.run(self._meet())
@@ -60,7 +63,25 @@ class Server:
             raise
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return self._loop.run(work)
+        """SIGTERM cancels the work, as asyncio has Ctrl-C do. An exception from its handler would tear a task."""
+        loop, is_terminated = self._runner.get_loop(), False
+
+        def cancel_all() -> None:
+            for task in asyncio.all_tasks(loop):
+                task.cancel()
+
+        def terminate(*_: object) -> None:
+            nonlocal is_terminated
+            is_terminated = True
+            loop.call_soon_threadsafe(cancel_all)
+
+        previous = signal.signal(signal.SIGTERM, terminate)
+        try:
+            return self._runner.run(work)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+            if is_terminated:
+                raise KeyboardInterrupt from None
 
     @property
     def description(self) -> str:
@@ -72,14 +93,17 @@ class Server:
         """Whether a run meets nothing of earlier ones."""
         return self.api.has_salt or (self.launch is not None and self.launch.start_seconds < QUICK_START_SECONDS)
 
-    @property
-    def can_fill(self) -> bool:
-        return self.facts.filler_tokens is not None and self.facts.filler_tokens <= MAX_FILLER_TOKENS
+    def can_evict(self, tier: str) -> bool:
+        can_fill = self.facts.filler_tokens is not None and self.facts.filler_tokens <= MAX_FILLER_TOKENS
+        return (self.may_flush and tier in self.facts.flushes) or (tier == "device" and can_fill)
 
     async def prepare(self) -> None:
         """For the next run. Only a server that was started here is ever restarted."""
         if self.launch and (self.is_broken or (self.is_isolated and not self.api.has_salt and not self.is_clean)):
-            await self._connect()
+            try:
+                await self._connect()
+            except UsageError as error:
+                raise TargetGone(f"the server did not start again ({error})") from None
         elif self.is_broken and not await self.is_alive():
             raise TargetGone("the server no longer answers; with --launch it would have been restarted")
         self.is_broken = False
@@ -91,9 +115,7 @@ class Server:
             try:
                 await self.api.generate(ask, reply)
             except MALFORMED as error:
-                raise ServerError(
-                    "bad-reply", redact(f"the reply is not {self.api.title}'s ({error!r:.200})")
-                ) from None
+                raise _bad_reply(error) from None
             if not reply.is_complete or len(reply.tokens) + reply.num_unsent != ask.num_tokens:
                 raise ServerError("stream-cut", f"the reply ended after {len(reply.tokens)} of {ask.num_tokens} tokens")
         except ServerError as error:
@@ -112,12 +134,12 @@ class Server:
             await asyncio.sleep(0.2)  # a process closes its sockets before it can be waited for
         if self.launch and (death := self.launch.death()):
             self.is_broken = True
-            return ServerError("server-died", death[0], details=death[1])
+            return death
         return error if is_alive else ServerError("server-died", f"the server has stopped answering ({error})")
 
     async def is_alive(self) -> bool:
         try:
-            await self.api.http.call("/health")
+            await self.api.http.text("/health")
         except ServerError as error:
             return error.trouble == "refused" and error.status != 503
         return True
@@ -139,26 +161,27 @@ class Server:
     def close(self) -> None:
         try:
             if self._http:
-                self.run(self._http.close())
-            self._loop.close()
+                with suppress(asyncio.CancelledError):  # by a SIGTERM that came just as the last work ended
+                    self.run(self._http.close())
+            self._runner.close()
         finally:
             if self.launch:
                 self.launch.stop()
 
-    async def _connect(self) -> None:
+    async def _connect(self) -> Facts:
         if self._http:
             await self._http.close()
         self._http = Http(await self.launch.start() if self.launch else self._name, self.options.timeout_seconds)
         if not self.api_type:
             stated = self.launch and self.launch.deployment.api
             self.api_type = apis.named(stated) if stated else await self._guarded(apis.detect(self._http))
-        self.api = self.api_type(self._http, [*self.launch.logs.values()] if self.launch else self.options.logs)
-        self._told = await self._guarded(self.api.facts())
+        own_logs = self.launch.logs.values() if self.launch else ()
+        self.api = self.api_type(self._http, [*own_logs, *self.options.logs])
         self.is_clean = self.launch is not None
+        return await self._guarded(self.api.facts())
 
     async def _meet(self) -> None:
-        await self._connect()
-        self.facts = facts = self._told
+        self.facts = facts = await self._connect()
         facts.mode = self.options.mode or (self.launch and self.launch.deployment.mode) or facts.mode
         facts.options = {key: redact(str(value)) for key, value in facts.options.items() if not SECRET.search(key)}
         if facts.takes_only_text or self.options.uses_text:
@@ -183,23 +206,23 @@ class Server:
 
     async def _probe(self, ask: Ask) -> Reply:
         if (reply := await self.ask(ask)).error:
-            raise self._unusable(reply.error)
+            raise _unusable(reply.error)
         return reply
 
     async def _guarded(self, work: Awaitable[T]) -> T:
         try:
             return await work
         except ServerError as error:
-            raise self._unusable(error) from None
+            raise _unusable(error) from None
         except MALFORMED as error:
-            raise self._unusable(
-                ServerError("bad-reply", redact(f"a reply is not as expected ({error!r:.200})"))
-            ) from None
+            raise _unusable(_bad_reply(error)) from None
 
-    def _unusable(self, error: ServerError) -> UsageError:
-        fix = (
-            f"set {KEY_VARIABLE} to its key"
-            if error.status in (401, 403)
-            else "check the address, --api and the server's log"
-        )
-        return UsageError(f"the server cannot be used: {error}; {fix}")
+
+def _bad_reply(error: Exception) -> ServerError:
+    return ServerError("bad-reply", redact(f"a reply is not as its API describes ({error!r:.200})"))
+
+
+def _unusable(error: ServerError) -> UsageError:
+    is_locked = error.status in (401, 403)
+    fix = f"set {KEY_VARIABLE} to its key" if is_locked else "check the address, --api and the server's log"
+    return UsageError(f"the server cannot be used: {error}; {fix}")

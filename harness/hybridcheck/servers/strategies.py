@@ -18,8 +18,7 @@ def server_cases(draw: st.DrawFn, facts: Facts, upsets: tuple[str, ...], has_nam
     longest = min(room, max(page * draw(st.sampled_from((3, 6))), draw(st.sampled_from((320, 320, 700)))))
     config = ServerConfig(page_size=min(page, room), chunked_prefill_size=facts.chunk_tokens or 4 * page)
     builder = Builder(config, longest)
-    for wish in draw(
-        st.lists(wishes(False, frozenset(["namespace"] * has_namespaces), upsets), min_size=3, max_size=12)
-    ):
+    features = frozenset(["namespace"] if has_namespaces else [])
+    for wish in draw(st.lists(wishes(False, features, upsets), min_size=3, max_size=12)):
         builder.add(wish)
     return Case(format=FORMAT, family="server", steps=tuple(builder.steps))

@@ -1,5 +1,7 @@
 """From two continuations of one prompt to what their difference means."""
 
+import math
+from collections.abc import Iterable
 from typing import Literal
 
 from hybridcheck.checks.tokens import side_by_side
@@ -14,7 +16,9 @@ def agreement(due: Reply, reply: Reply, tolerance: float) -> Agreement:
     found = difference(due, reply)
     if found.distance > tolerance or found.lead > 2 * tolerance:
         return "diverged"
-    return "near-tie" if found.flip is not None else "within noise" if found.distance else "identical"
+    if found.flip is not None:
+        return "near-tie"
+    return "within noise" if found.distance else "identical"
 
 
 def disagreement(
@@ -23,35 +27,34 @@ def disagreement(
     """The first different token does not locate a fault, so the first step beyond the tolerance is named too."""
     found = difference(due, reply)
     beyond = next((index for index, distance in enumerate(found.distances) if distance > tolerance), None)
-    details: tuple[str, ...] = ()
+    details: list[str] = []
     if found.flip is None:
         message = f"request {request} has the tokens of {source}, and other logprobs"
     else:
         is_tie = agreement(due, reply, tolerance) == "near-tie"
         verb = "flips at a near-tie" if is_tie else "diverges"
         message = f"request {request} {verb} from {source} at output token {found.flip}"
-        details = side_by_side(
-            source.removeprefix("its ").removeprefix("the ").removeprefix("another "),
-            due.tokens,
-            reply.tokens,
-            found.flip,
-        )
-        details += (f"The first of these leads by {found.lead:.2g}.",) * (found.lead < float("inf"))
+        label = source.removeprefix("its ").removeprefix("the ").removeprefix("another ")
+        details += side_by_side(label, due.tokens, reply.tokens, found.flip)
+        if found.lead < math.inf:
+            details.append(f"The first of these leads by {found.lead:.2g}.")
     if beyond is not None:
-        details += (
+        details.append(
             f"Logprobs first pass the tolerance of {tolerance:.2g} at output token {beyond}, "
-            f"and move by up to {found.distance:.2g}.",
+            f"and move by up to {found.distance:.2g}."
         )
-    tiers = (
-        f" (device {reply.tiers.device}, host {reply.tiers.host}, storage {reply.tiers.storage})" if reply.tiers else ""
-    )
-    return Finding(
-        "state" if found.flip is None else "token",
-        signature,
-        message,
-        step,
-        (*details, f"The server reports a hit of {reply.cached} tokens{tiers}."),
-    )
+    hits = reply.tiers
+    tiers = f" (device {hits.device}, host {hits.host}, storage {hits.storage})" if hits else ""
+    details.append(f"The server reports a hit of {reply.cached} tokens{tiers}.")
+    return Finding("state" if found.flip is None else "token", signature, message, step, tuple(details))
+
+
+def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
+    """One for each signature, in order."""
+    firsts: dict[str, Finding] = {}
+    for finding in findings:
+        firsts.setdefault(finding.signature, finding)
+    return list(firsts.values())
 
 
 def mishap(subject: str, step: int, error: ServerError) -> Finding:

@@ -29,7 +29,7 @@ class Facts:
     takes_only_text: bool = False
     has_cold_runs: bool = True  # whether a request can be made to pass every tier by
     flushes: tuple[Tier, ...] = ()
-    # Unrelated prompts that push everything off the device: how many tokens in all, and in how many at the least.
+    # Unrelated prompts push everything off the device once they have this many tokens and have met every slot.
     filler_tokens: int | None = None
     num_slots: int = 0
 
@@ -50,6 +50,9 @@ class Api(ABC):
     @abstractmethod
     async def generate(self, ask: Ask, reply: Reply) -> None:
         """Greedy, and on past any end token. Fills in the reply as it comes."""
+
+    async def model_card(self) -> Any:
+        return (await self.http.call("/v1/models"))["data"][0]
 
     def streams(self, ask: Ask) -> bool:
         return True

@@ -31,7 +31,7 @@ class LightLLM(Api):
         self._hits: dict[str, list[Hits]] = {}
 
     async def facts(self) -> Facts:
-        options, [model, *_] = await self.http.call("/get_server_info"), (await self.http.call("/v1/models"))["data"]
+        options, model = await self.http.call("/get_server_info"), await self.model_card()
         if options["run_mode"] in ("prefill", "decode"):
             raise ServerError("refused", f"this is a {options['run_mode']} node, and requests go to the PD master")
         self._is_master = options["run_mode"] == "pd_master"
@@ -78,19 +78,15 @@ class LightLLM(Api):
         answer = await self.http.call("/generate", body, headers)
         for token in answer["tokens"]:
             _add(reply, token)
-        reply.cached, reply.prompt_tokens, reply.is_complete = (
-            answer["tokens"][0]["prompt_cache_len"],
-            answer["prompt_tokens"],
-            True,
-        )
+        reply.cached, reply.prompt_tokens = answer["tokens"][0]["prompt_cache_len"], answer["prompt_tokens"]
+        reply.is_complete = True
 
     async def flush(self, tier: Tier) -> None:
-        await self.http.call("/flush_cache", {})
+        await self.http.text("/flush_cache", {})
 
     async def count_tokens(self, text: str) -> int | None:
-        return int(
-            (await self.http.call("/tokens", {"text": text, "parameters": {"add_special_tokens": False}}))["ntokens"]
-        )
+        answer = await self.http.call("/tokens", {"text": text, "parameters": {"add_special_tokens": False}})
+        return int(answer["ntokens"])
 
     async def find_tiers(self, replies: Sequence[Reply]) -> None:
         """A line is logged after its reply has gone. In PD both workers log one, and prefill's has the total."""
@@ -100,7 +96,7 @@ class LightLLM(Api):
                 number = self._numbers.get(reply.request_id, "")
                 lines = self._hits.get(self._renamed.get(number, number), ())
                 fitting = (hits for hits in lines if hits.device + hits.host + hits.storage == reply.cached)
-                reply.tiers = max(fitting, key=lambda hits: -hits.device, default=None)
+                reply.tiers = min(fitting, key=lambda hits: hits.device, default=None)
             if all(reply.tiers or not reply.cached for reply in replies):
                 return
             await asyncio.sleep(LOG_PAUSE_SECONDS)

@@ -10,7 +10,7 @@ class LlamaServer(Api):
     name, title, owner = "llama-server", "llama-server", "llamacpp"
 
     async def facts(self) -> Facts:
-        properties, [model, *_] = await self.http.call("/props"), (await self.http.call("/v1/models"))["data"]
+        properties, model = await self.http.call("/props"), await self.model_card()
         context, num_slots = properties["default_generation_settings"]["n_ctx"], properties["total_slots"]
         return Facts(
             PurePath(model["id"]).name,

@@ -13,7 +13,7 @@ class SGLang(Api):
     name, title, owner, has_salt = "sglang", "SGLang", "sglang", True
 
     async def facts(self) -> Facts:
-        [model, *_] = (await self.http.call("/v1/models"))["data"]
+        model = await self.model_card()
         info = await self.http.get_if_there("/server_info") or await self.http.call("/get_server_info")
         is_router = "decode" in info or info.get("disaggregation_mode", "null") != "null"
         has_host = info.get("enable_hierarchical_cache")
@@ -57,13 +57,10 @@ class SGLang(Api):
                     meta["output_token_logprobs"][-count:], meta["output_top_logprobs"][-count:], strict=True
                 ):
                     reply.add(chosen[1], {token: logprob for logprob, token, _ in (chosen, *top)})
-            reply.cached, reply.prompt_tokens, reply.is_complete = (
-                meta["cached_tokens"],
-                meta["prompt_tokens"],
-                bool(reason),
-            )
+            reply.cached, reply.prompt_tokens = meta["cached_tokens"], meta["prompt_tokens"]
+            reply.is_complete = bool(reason)
             if details := meta.get("cached_tokens_details"):
                 reply.tiers = Hits(*(details.get(tier) or 0 for tier in ("device", "host", "storage")))
 
     async def flush(self, tier: Tier) -> None:
-        await self.http.call("/hicache/storage-backend/clear" if tier == "storage" else "/flush_cache?timeout=30", {})
+        await self.http.text("/hicache/storage-backend/clear" if tier == "storage" else "/flush_cache?timeout=30", {})

@@ -1,5 +1,6 @@
 """vLLM's completions API."""
 
+import json
 import re
 import secrets
 
@@ -13,11 +14,10 @@ class Vllm(Api):
     no_hits_hint = "start it with --enable-prefix-caching and --enable-prompt-tokens-details"
 
     async def facts(self) -> Facts:
-        [model, *_] = (await self.http.call("/v1/models"))["data"]
+        model = await self.model_card()
         self._model = model["id"]
-        labels = re.search(
-            r"^vllm:cache_config_info\{(.*)\}", await self.http.get_if_there("/metrics") or "", re.MULTILINE
-        )
+        metrics = await self.http.text_if_there("/metrics")
+        labels = re.search(r"^vllm:cache_config_info\{(.*)\}", metrics, re.MULTILINE)
         options = dict(re.findall(r'(\w+)="([^"]*)"', labels[1] if labels else ""))
         capacity = options.get("kv_cache_size_tokens", "")
         is_dev_mode = await self.http.get_if_there("/is_sleeping") is not None  # which the reset route needs too
@@ -27,7 +27,7 @@ class Vllm(Api):
             model["max_model_len"],
             (await self.http.get_if_there("/version") or {}).get("version", ""),
             options,
-            flushes=("device", "host") * is_dev_mode,
+            flushes=("device", "host") if is_dev_mode else (),
             filler_tokens=int(capacity) if capacity.isdigit() else None,
         )
 
@@ -56,6 +56,7 @@ class Vllm(Api):
                 reply.prompt_tokens, reply.is_complete = usage["prompt_tokens"], True
 
     async def flush(self, tier: Tier) -> None:
-        answer = await self.http.call(f"/reset_prefix_cache{'?reset_external=true' * (tier == 'host')}", {})
-        if isinstance(answer, dict) and not answer["success"]:  # which still comes with a 200
+        query = "?reset_external=true" if tier == "host" else ""
+        answer = await self.http.text(f"/reset_prefix_cache{query}", {})
+        if answer and not json.loads(answer)["success"]:  # which still comes with a 200
             raise ServerError("refused", "the cache was not reset, since blocks are still held")
