@@ -5,6 +5,11 @@ from pathlib import PurePath
 from hybridcheck.servers.apis.base import TOP_K, Api, Facts
 from hybridcheck.servers.replies import Ask, Reply, ServerError
 
+SHARED_CONTEXT_NOISE = (
+    "Where slots share a context, flash attention can move logprobs by more than cold runs show. "
+    "To rule that out, start llama-server with -fa off."
+)
+
 
 class LlamaServer(Api):
     name, title, owner = "llama-server", "llama-server", "llamacpp"
@@ -21,6 +26,7 @@ class LlamaServer(Api):
             page_tokens=1,
             filler_tokens=0,  # an unrelated prompt takes the slot, and what was there goes to the host
             num_slots=num_slots,
+            hidden_noise=SHARED_CONTEXT_NOISE if num_slots > 1 else "",
         )
 
     async def generate(self, ask: Ask, reply: Reply) -> None:
