@@ -1,7 +1,10 @@
 """`bisect`, along each of its axes."""
 
 import json
+import os
+import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -159,3 +162,26 @@ def test_a_range_that_cannot_be_searched_says_why(bisect, history, span, cause):
     [file, *_] = load_cases([EXAMPLE.parents[1] / "cases/full"])
     status, output, _ = bisect(file.case, "--target", "block_adapter:BlockAdapter", "--git", span)
     assert (status, cause in output, len(git("worktree", "list").splitlines())) == (2, True, 1), output
+
+
+def test_ctrl_c_at_a_commit_leaves_no_process_worktree_or_scratch_folder(history, tmp_path):
+    scratch, pipe, sound = tmp_path / "scratch", tmp_path / "pipe", Path("block_cache.py").read_text()
+    stall = f"import os, signal\nos.write(os.open('{pipe}', os.O_WRONLY), b'%d\\n' % os.getpid())\nsignal.pause()\n"
+    Path("block_cache.py").write_text(stall)
+    git("commit", "-am", "stall")
+    Path("block_cache.py").write_text(sound)
+    scratch.mkdir(), os.mkfifo(pipe)
+    [file, *_] = load_cases([EXAMPLE.parents[1] / "cases/full"])
+    command = ["bisect", file.path, "--target", "block_adapter:BlockAdapter", "--git", "HEAD~..HEAD"]
+    with (
+        pipe.open("r+b", buffering=0) as stalls,
+        subprocess.Popen(
+            [sys.executable, "-m", "hybridcheck", *command],
+            env=os.environ | {"TMPDIR": str(scratch)},
+            start_new_session=True,
+        ) as process,
+    ):
+        target = int(stalls.readline())
+        os.killpg(process.pid, signal.SIGINT)
+    assert (process.returncode, Path(f"/proc/{target}").exists(), list(scratch.iterdir())) == (3, False, [])
+    assert len(git("worktree", "list").splitlines()) == 1

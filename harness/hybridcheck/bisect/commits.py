@@ -34,36 +34,39 @@ class Worktree:
         report.unlink(missing_ok=True)
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(imports + outside), "PYTHONDONTWRITEBYTECODE": "1"}
         environment.pop("GITHUB_STEP_SUMMARY", None)
-        command = [
-            sys.executable,
-            "-m",
-            "hybridcheck",
-            "verify",
-            *self._arguments,
-            "--target",
-            target,
-            "--json",
-            str(report),
-        ]
+        arguments = ["verify", *self._arguments, "--target", target, "--json", str(report)]
         try:
-            done = subprocess.run(
-                command,
-                cwd=here if here.is_dir() else self.folder,
-                env=environment,
-                capture_output=True,
-                text=True,
-                timeout=RUN_SECONDS,
-            )
+            status, output, errors = _hybridcheck(arguments, here if here.is_dir() else self.folder, environment)
         except subprocess.TimeoutExpired:
             return f"it ran for over {RUN_SECONDS} s"
-        if done.returncode not in (0, 1) or not report.exists():
-            output = (done.stderr or done.stdout).strip().splitlines()
-            return "".join(output[-1:] if done.stderr else output[:1]).removeprefix("error: ")
+        if status not in (0, 1) or not report.exists():
+            lines = (errors or output).strip().splitlines()
+            return "".join(lines[-1:] if errors else lines[:1]).removeprefix("error: ")
         return [finding["signature"] for finding in json.loads(report.read_text())["findings"]]
 
     def _moved(self, path: str) -> Path:
         real = Path(path).expanduser().resolve()
         return self.folder / real.relative_to(self.repository) if real.is_relative_to(self.repository) else real
+
+
+def _hybridcheck(arguments: list[str], folder: Path, environment: dict[str, str]) -> tuple[int, str, str]:
+    """`subprocess.run` would end it with SIGKILL, which leaves its target and its scratch folder behind."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "hybridcheck", *arguments],
+        cwd=folder,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,  # so that it is signalled only once, from here
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=RUN_SECONDS)
+        except BaseException:
+            process.terminate()
+            process.communicate()
+            raise
+    return process.returncode, output, errors
 
 
 def search_history(
