@@ -46,6 +46,11 @@ def test_a_sliding_window_model_with_four_slots_raises_no_false_alarm(cli, comma
     assert status == 0, output
 
 
+def test_the_default_slots_which_share_a_context_raise_no_false_alarm(cli, command):
+    status, output = cli("verify", "--launch", command(options=""), "--near-ties-pass")
+    assert (status, "wider than usual" in output) == (0, True), output
+
+
 @has_the_defects
 def test_a_search_finds_the_wrong_output_after_a_slot_restore(cli, command):
     status, output = cli("fuzz", "--launch", command(), "--seed", 1, "--schedules", 100, "--json", "out.json")

@@ -57,15 +57,14 @@ def test_a_slightly_wrong_state_is_caught_under_equal_tokens(serve, run, calibra
     assert (status, report["signatures"], report["findings"][0]["kind"]) == (1, ["diverged.hit"], "state"), output
 
 
-def test_a_known_cause_of_noise_is_named_only_beside_a_finding_that_it_could_explain(serve, run, monkeypatch):
+def test_a_known_cause_of_noise_is_named_and_does_not_hide_a_wrong_state(serve, run, monkeypatch):
     async def facts(original, api):
-        return replace(await original(api), hidden_noise="Try -fa off.")
+        return replace(await original(api), hidden_noise="Try -np 1.")
 
     wrap(monkeypatch, Vllm, "facts", facts)
-    assert "-fa off" not in run("verify", "case.yaml", "--target", serve(doubles.Vllm).url)[1]
     blur_restored_state(monkeypatch)
-    status, output, _ = run("verify", "case.yaml", "--target", serve(doubles.Vllm).url)
-    assert (status, "-fa off" in output) == (1, True)
+    status, output, report = run("verify", "case.yaml", "--target", serve(doubles.Vllm).url)
+    assert (status, report["signatures"], "Try -np 1." in output) == (1, ["diverged.hit"], True)
 
 
 def test_a_search_shrinks_a_fault_on_a_server_that_it_may_not_flush_and_bisect_says_what_it_needs(

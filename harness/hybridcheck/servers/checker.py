@@ -146,12 +146,10 @@ class ServerChecker(Checker):
         report.notes += self._notes
         report.possible_paths.update(path for path in TIER_PATHS if report.paths[path])
         if self._noise:
-            report.notes.append(f"Noise of cold runs: {self._noise}. Logprobs may move by {self._noise.tolerance:.2g}.")
+            note = f"Noise of cold runs: {self._noise}. Logprobs may move by {self._noise.tolerance:.2g}."
+            report.notes.append(f"{note} {self.server.facts.hidden_noise}".strip())
             if not self._noise.is_stable:
                 report.doubts.append("cold runs are unstable, so no logprob or token was judged against them")
-        kinds = {finding.kind for result in report.results for finding in result.findings}
-        if "state" in kinds and self.server.facts.hidden_noise:
-            report.notes.append(self.server.facts.hidden_noise)
         if report.num_requests and not report.paths["cache hit"] and report.verdict != "fail":
             report.doubts.append(
                 f"no request had a hit, so the cache was not exercised; {self.server.api.no_hits_hint}"

@@ -8,6 +8,7 @@ from hybridcheck.servers.server import Server
 
 # A few dozen samples understate the worst of thousands. On llama-server healthy runs reach about twice the calibration.
 MARGIN = 5
+HIDDEN_NOISE = 4  # times what cold runs show, on a server that is known to have some
 LEAST_TOLERANCE = 1e-4
 MOST_NOISE = 0.5  # beyond this, a cache fault could not be told from the server's own drift
 NUM_TOKENS = 16
@@ -22,10 +23,11 @@ class Noise:
     repeated: float = 0.0
     batched: float = 0.0
     prefilled: float = 0.0  # a position decoded in one run, and part of the prompt in the other
+    is_understated: bool = False
 
     @property
     def level(self) -> float:
-        return max(self.repeated, self.batched, self.prefilled)
+        return max(self.repeated, self.batched, self.prefilled) * (HIDDEN_NOISE if self.is_understated else 1)
 
     @property
     def is_stable(self) -> bool:
@@ -75,4 +77,9 @@ async def measure(server: Server, prompts: list[Prompt]) -> Noise:
             reply = await cold(longer := (*prompt, *output[:count]), NUM_TOKENS - count)
             if reply.prompt_tokens in (None, len(longer)):
                 prefilled.append(difference(first, reply, count))
-    return Noise(largest(repeated), largest([*map(difference, firsts, batch)]), largest(prefilled))
+    return Noise(
+        largest(repeated),
+        largest([*map(difference, firsts, batch)]),
+        largest(prefilled),
+        bool(server.facts.hidden_noise),
+    )

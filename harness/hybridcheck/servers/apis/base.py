@@ -32,7 +32,7 @@ class Facts:
     # Unrelated prompts push everything off the device once they have this many tokens and have met every slot.
     filler_tokens: int | None = None
     num_slots: int = 0
-    hidden_noise: str = ""  # a known cause of noise that cold runs do not show, and how to rule it out
+    hidden_noise: str = ""  # a known cause of noise that cold runs do not show, and how to be rid of it
 
 
 class Api(ABC):

@@ -6,8 +6,8 @@ from hybridcheck.servers.apis.base import TOP_K, Api, Facts
 from hybridcheck.servers.replies import Ask, Reply, ServerError
 
 SHARED_CONTEXT_NOISE = (
-    "Where slots share a context, flash attention can move logprobs by more than cold runs show. "
-    "To rule that out, start llama-server with -fa off."
+    "That is wider than usual, because flash attention rounds by where a request lies among slots that share a "
+    "context, which cold runs do not show. With -np 1 the check is tighter."
 )
 
 
