@@ -35,7 +35,7 @@ def test_a_known_finding_is_shown_with_its_reason_and_fails_nothing(verify, monk
     assert verify()[0] == 1
     status, output = verify(AFTER_PAUSE)
     assert status == 0
-    assert output.startswith("EXCUSED hit.reported.device.after-pause, in 1 runs: tracked upstream\n")
+    assert output.startswith("EXCUSED hit.reported.device.after-pause, in 1 run: tracked upstream\n")
 
 
 def test_it_does_not_mask_another_miscount_of_the_same_tier(verify, monkeypatch):

@@ -133,7 +133,7 @@ def test_the_names_of_the_hybrid_refactor_are_detected(unpack, cli):
 def test_compare_passes_across_commits_that_leave_the_cache_alone(unpack, cli):
     status, output = cli("compare", f"lightllm:{unpack(f'{CURRENT}~5')}", f"lightllm:{unpack(CURRENT)}", ROOT / "cases")
     assert status == 0
-    assert "EXCUSED hit.reported.device.after-pause, in 1 runs: pre-existing" in output
+    assert "EXCUSED hit.reported.device.after-pause, in 1 run: pre-existing" in output
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def format_case(case: msgspec.Struct) -> str:
     header = msgspec.to_builtins(case)
     steps = header.pop("steps")
     lines = [f"{key}: {_flow(value)}" for key, value in header.items()]
-    return "\n".join([*lines, "steps:", *(f"  - {format_step(step)}" for step in steps), ""])
+    return "\n".join([*lines, "steps:" if steps else "steps: []", *(f"  - {format_step(step)}" for step in steps), ""])
 
 
 def save_case(case: msgspec.Struct, comment: str, folder: Path) -> Path:

@@ -43,7 +43,8 @@ def golden_path(case_path: Path) -> Path | None:
     case_path = case_path.resolve()
     for folder in case_path.parents[:2]:
         if folder.name == "cases":
-            return folder.with_name("golden") / case_path.relative_to(folder).with_suffix(".json")
+            path = folder.with_name("golden") / case_path.relative_to(folder).with_suffix(".json")
+            return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     return None
 
 

@@ -73,11 +73,20 @@ def test_a_chosen_token_outside_the_likeliest_is_recorded(command):
     assert [command(*words)[0] for words in (("golden", "record"), ("verify",))] == [0, 0]
 
 
-def test_a_golden_that_would_not_load_is_not_written(command, monkeypatch, tmp_path):
-    status, output = command("golden", "record", path="golden.yaml")
-    assert (status, "ends in .json" in output) == (2, True)
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (("verify", "--launch", "absent {port}"), "gone.json: No such file"),
+        (("compare", "launch:absent {port}", "launch:absent {port}"), "drop --golden"),
+    ],
+)
+def test_a_golden_that_cannot_be_used_is_refused_before_any_server_starts(cli, words, cause):
+    status, output = cli(*words, "--golden", "gone.json")
+    assert (status, cause in output) == (2, True), output
 
-    monkeypatch.setattr(golden, "MAX_FILE_BYTES", 100)
+
+def test_a_golden_that_would_not_load_is_not_written(command, monkeypatch, tmp_path):
+    monkeypatch.setattr(golden, "MAX_RECORDED_BYTES", 100)
     status, output = command("golden", "record")
     assert (status, "record fewer cases" in output) == (2, True)
 

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal, NoReturn
 
@@ -10,6 +11,7 @@ from typer import Argument, Option
 
 from hybridcheck.cli.options import (
     FAILURES,
+    FOR_SERVERS,
     STORES,
     TARGETS,
     Failures,
@@ -172,6 +174,7 @@ def _reference_goldens(action: str, paths: list[Path] | None) -> NoReturn:
     from hybridcheck.case_files import bundled_cases
     from hybridcheck.cli.running import progress
     from hybridcheck.recording import propose
+    from hybridcheck.reports.output import counted
     from hybridcheck.targets.bundled import Bundled
 
     with progress() as show:
@@ -180,7 +183,7 @@ def _reference_goldens(action: str, paths: list[Path] | None) -> NoReturn:
         typer.echo("\n  ".join([str(change.path), *change.lines]))
         if action == "record":
             change.apply()
-    typer.echo(f"{len(changes)} goldens {'changed' if action == 'record' else 'would change'}.")
+    typer.echo(f"{counted(len(changes), 'golden')} {'changed' if action == 'record' else 'would change'}.")
     raise typer.Exit(1 if changes and action == "diff" else 0)
 
 
@@ -254,7 +257,7 @@ def store(
 
 
 @app.command()
-@with_groups
+@partial(with_groups, without=FOR_SERVERS)
 def trace(
     *,
     file: Annotated[Path, Argument(help="One request on each line, in Mooncake's format.")],
@@ -271,7 +274,7 @@ def trace(
     from hybridcheck.mooncake import read_trace
     from hybridcheck.replay import replay_trace
 
-    if options.launch or options.model == "real" or target.partition(":")[0] not in ("bundled", "fault"):
+    if options.model == "real" or target.partition(":")[0] not in ("bundled", "fault"):
         raise UsageError("a trace is replayed only with the witness, on --target bundled or fault:NAME")
     lines = read_trace(file, limit, max_new_tokens)
     finish(

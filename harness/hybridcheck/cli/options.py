@@ -28,6 +28,8 @@ Seed = Annotated[int | None, Option(help="Default: a fresh one.")]
 Jobs = Annotated[int, Option(min=1, max=256, help="Processes to share the work, and the GPUs, between.")]
 Failures = Annotated[Path, Option(help="Shrunk cases go here.")]
 FAILURES = Path(".hybridcheck/failures")
+FOR_SERVERS = ("launch", "api", "golden", "timeout", "allow_flush", "near_ties_pass", "text", "log")
+NOT_FOR_SERVERS = ("python", "device", "ops", "pd_processes", "store", "settings")
 
 
 def _for_servers(text: str, *names: str, **more: Any) -> Any:
@@ -125,18 +127,23 @@ class ReportOptions:
             check_writable(path)
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows each parameter that is a group as its fields, which is what Typer reads."""
+def with_groups(command: Callable[..., None], without: tuple[str, ...] = ()) -> Callable[..., None]:
+    """Shows each parameter that is a group as its fields, which is what Typer reads. Those `without` keep defaults."""
     parameters = inspect.signature(command).parameters
     groups: dict[str, Any] = {name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)}
 
     @wraps(command)
     def call(**values: Any) -> None:
-        made = {name: group(*(values.pop(field.name) for field in fields(group))) for name, group in groups.items()}
+        made = {
+            name: group(*(values.pop(field.name, field.default) for field in fields(group)))
+            for name, group in groups.items()
+        }
         command(**values, **made)
 
     spread = [p for name, p in parameters.items() if name not in groups]
-    spread += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
+    spread += [
+        p for group in groups.values() for p in inspect.signature(group).parameters.values() if p.name not in without
+    ]
     vars(call)["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in spread])
     call.__annotations__ = {p.name: p.annotation for p in spread}
     return call

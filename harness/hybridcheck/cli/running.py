@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.text import Text
 
 from hybridcheck.checker import Checker
-from hybridcheck.cli.options import ReportOptions, RunOptions, parse_settings
+from hybridcheck.cli.options import FOR_SERVERS, NOT_FOR_SERVERS, ReportOptions, RunOptions, parse_settings
 from hybridcheck.comparison import Comparison
-from hybridcheck.documents import write_atomically
+from hybridcheck.documents import check_writable, write_atomically
 from hybridcheck.errors import UsageError, redact
 from hybridcheck.jobs import in_processes, take_a_gpu
 from hybridcheck.known import load_known
@@ -30,8 +30,6 @@ from hybridcheck.verify import Selection
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 LOG_SECONDS = 60
-FOR_SERVERS = ("api", "golden", "timeout", "allow_flush", "near_ties_pass", "text", "log")
-NOT_FOR_SERVERS = ("python", "device", "ops", "pd_processes", "store", "settings")
 
 
 @dataclass(frozen=True)
@@ -104,13 +102,20 @@ def _open_servers(
     names: list[str], options: RunOptions, records: bool, stack: ExitStack, show: Callable[[str], None]
 ) -> Checker:
     from hybridcheck.servers.checker import ServerChecker, ServerComparison
-    from hybridcheck.servers.golden import DEFAULT_PATH
+    from hybridcheck.servers.golden import DEFAULT_PATH, read_golden
     from hybridcheck.servers.recording import Recorder
     from hybridcheck.servers.server import Server, ServerOptions
 
     if not all(map(is_server, names)):
         raise UsageError("a live server has its own model, so it can be compared only with another server")
     _refuse(options, NOT_FOR_SERVERS, "does not reach a live server; give the server its own options")
+    if options.golden and len(names) > 1:
+        raise UsageError("`compare` holds B to A, not to a golden; drop --golden, or use `verify`")
+    path = options.golden or DEFAULT_PATH
+    if len(names) == 1 and (path.exists() or (options.golden and not records)):
+        read_golden(path)  # before a server that may take minutes to start
+    if records:
+        check_writable(path)
     how = ServerOptions(
         options.api,
         options.mode,
@@ -123,7 +128,6 @@ def _open_servers(
     first, *others = (stack.enter_context(closing(Server(name, how, show))) for name in names)
     if others:
         return ServerComparison(first, *others)
-    path = options.golden or DEFAULT_PATH
     return Recorder(first, path) if records else ServerChecker(first, path if options.golden or path.exists() else None)
 
 

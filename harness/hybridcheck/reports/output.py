@@ -28,6 +28,10 @@ class Output:
     results: Sequence[Result] = ()  # the runs that can be drawn
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def printable(lines: Sequence[str]) -> str:
     """Names come from users' files and messages from their code. Neither may drive a terminal or break a file."""
     return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)

@@ -7,7 +7,7 @@ from typing import Any
 
 from hybridcheck.case_files import format_case
 from hybridcheck.reports.json_report import FORMAT, encode
-from hybridcheck.reports.output import Check, Output, printable
+from hybridcheck.reports.output import Check, Output, counted, printable
 from hybridcheck.stores.invariants import CLAIMS, Invariant
 from hybridcheck.stores.suite import StoreReport, Violation
 
@@ -39,7 +39,7 @@ def store_output(report: StoreReport, replay: Sequence[str], replay_in_engine: S
             continue
         broken = [violation for violation in report.violations.values() if violation.invariant == name]
         evidence = (
-            f"{report.checks[name]} checks" if status == "holds" else ", ".join(each.file.name for each in broken)
+            counted(report.checks[name], "check") if status == "holds" else ", ".join(each.file.name for each in broken)
         )
         rows.append(f"{number:2} {name:<14}{claim:<52}{status.upper() if broken else status:<14}{evidence}".rstrip())
         message = broken[0].message if broken else status
@@ -51,7 +51,7 @@ def store_output(report: StoreReport, replay: Sequence[str], replay_in_engine: S
 
 def _summary(report: StoreReport) -> str:
     layouts = ", ".join(f"{layout} {count}" for layout, count in sorted(report.layouts.items()))
-    facts = [f"{report.layouts.total()} cases ({layouts})" if layouts else "0 cases"]
+    facts = [f"{counted(report.layouts.total(), 'case')} ({layouts})" if layouts else "0 cases"]
     if report.seed is not None:
         facts.append(f"seed {report.seed}")
     if report.is_interrupted:

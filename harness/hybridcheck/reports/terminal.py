@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from hybridcheck.case_files import format_step
 from hybridcheck.findings import Finding
-from hybridcheck.reports.output import printable
+from hybridcheck.reports.output import counted, printable
 from hybridcheck.results import Report, Result
 from hybridcheck_reference.config import DeepseekV4Config
 
@@ -26,7 +26,7 @@ def render_text(report: Report, replay: Sequence[str] = ("verify",)) -> str:
         lines += [f"FAIL {finding.message}", *_details(finding), ""]
     lines += [f"INCONCLUSIVE {doubt}" for doubt in report.all_doubts]
     for signature, item in report.excused.items():
-        lines += [f"EXCUSED {signature}, in {item.count} runs: {item.reason}", f"    {item.finding.message}"]
+        lines += [f"EXCUSED {signature}, in {counted(item.count, 'run')}: {item.reason}", f"    {item.finding.message}"]
     lines += [f"NOT SEEN {entry.signature} is listed as known, but did not fire." for entry in report.silent_entries]
     lines += report.notes
     if report.outcomes:
@@ -53,13 +53,7 @@ def failure_lines(result: Result, others: list[Result], replay: Sequence[str]) -
         yield from _schedule(result, marked)
         yield ""
     for finding in rest:
-        label = (
-            "First wrong read"
-            if result.origin and finding.kind == "state"
-            else "First wrong state"
-            if finding.kind == "state"
-            else "Also"
-        )
+        label = f"First wrong {'read' if result.origin else 'state'}" if finding.kind == "state" else "Also"
         yield f"  {label}{f', step {finding.step}' if finding.step else ''}: {finding.message}"
         yield from _details(finding)
     yield from (f"  {line}".rstrip() for line in result.diagnosis)
@@ -97,8 +91,14 @@ def _schedule(result: Result, marked: set[int]) -> Iterator[str]:
 
 
 def summary_lines(report: Report) -> list[str]:
-    counts = f"{report.num_passed} runs passed" + (f", {report.num_failed} failed" if report.num_failed else "")
-    checked = f"{report.num_schedules} schedules, {report.num_requests} requests, {report.num_tokens} token IDs"
+    counts = f"{counted(report.num_passed, 'run')} passed" + (
+        f", {report.num_failed} failed" if report.num_failed else ""
+    )
+    checked = ", ".join(
+        map(
+            counted, (report.num_schedules, report.num_requests, report.num_tokens), ("schedule", "request", "token ID")
+        )
+    )
     seed = [] if report.seed is None else [f"seed {report.seed}"]
     headline = "; ".join([counts, checked, *seed, report.target.description, f"{report.seconds:.1f} s"])
     taken = ", ".join(f"{path} {count}" for path, count in report.path_counts.items() if count)

@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from hybridcheck.case import Length, Mode
-from hybridcheck.documents import MAX_FILE_BYTES, load_file, write_atomically
+from hybridcheck.documents import MAX_RECORDED_BYTES, load_file, write_atomically
 from hybridcheck.errors import UsageError
 from hybridcheck.golden import format_golden
 from hybridcheck.servers.alphabet import Alphabet
@@ -53,21 +53,14 @@ class ServerGolden(Struct, forbid_unknown_fields=True):
     cases: dict[str, dict[str, Recorded]]  # by the case's name and the hash of its requests
 
 
-def check_name(path: Path) -> None:
-    """Under another name it would be read as YAML, where 1e-05 is text."""
-    if path.suffix.lower() != ".json":
-        raise UsageError(f"{path}: a server's golden is JSON; give it a name that ends in .json")
-
-
 def read_golden(path: Path) -> ServerGolden:
-    check_name(path)
-    return load_file(path, ServerGolden, FORMAT)
+    return load_file(path, ServerGolden, FORMAT, MAX_RECORDED_BYTES)
 
 
 def write_golden(path: Path, golden: ServerGolden) -> None:
-    if len(text := format_golden(golden)) > MAX_FILE_BYTES:
+    if len(text := format_golden(golden)) > MAX_RECORDED_BYTES:
         raise UsageError(
-            f"{path} would pass the limit of {MAX_FILE_BYTES >> 20} MiB; record fewer cases in each golden"
+            f"{path} would pass the limit of {MAX_RECORDED_BYTES >> 20} MiB; record fewer cases in each golden"
         )
     write_atomically(path, text)
 

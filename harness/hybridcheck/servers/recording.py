@@ -11,7 +11,6 @@ from hybridcheck.servers.golden import (
     FORMAT,
     Recorded,
     ServerGolden,
-    check_name,
     origin_of,
     read_golden,
     record,
@@ -26,7 +25,6 @@ class Recorder(ServerChecker):
     def __init__(self, server: Server, path: Path) -> None:
         super().__init__(server)
         self.path, self.recordings = path, dict[str, dict[str, Recorded]]()
-        check_name(path)
         if path.exists():
             old = read_golden(path)  # which refuses a file that is not ours to replace
             if (old.server.model, old.server.mode, old.alphabet) == (
@@ -50,4 +48,4 @@ class Recorder(ServerChecker):
         else:
             origin, tolerance = origin_of(self.server), self.noise.tolerance
             write_golden(self.path, ServerGolden(FORMAT, origin, self.server.alphabet, tolerance, self.recordings))
-            report.notes.append(f"Recorded {len(report.results)} cases in {self.path}.")
+            report.notes.append(f"{self.path} was written.")

@@ -1,0 +1,109 @@
+"""What has been released keeps working.
+
+To add to the list: python tests/test_released.py > tests/released/surface.txt
+"""
+
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+import typer
+
+import hybridcheck
+from hybridcheck import UsageError, load_case, load_report, pytest_plugin
+from hybridcheck.case_files import load_cases
+from hybridcheck.cli.commands import app
+from hybridcheck.golden import read_golden
+from hybridcheck.known import load_known
+from hybridcheck.servers import golden as server_golden
+from hybridcheck.servers.checker import golden_key
+from hybridcheck.servers.deployment import load_deployment
+from hybridcheck.stores.case import load_store_case
+
+RELEASED = Path(__file__).parent / "released"
+FORMAT_1 = RELEASED / "format_1"
+LOADERS = {
+    "cases/every_key.yaml": load_case,
+    "golden/every_key.json": read_golden,
+    "known.yaml": load_known,
+    "report.json": load_report,
+    "deployment.yaml": lambda path: load_deployment(str(path)),
+    "server-golden.json": server_golden.read_golden,
+    "store_case.yaml": lambda path: load_store_case(path, []),
+}
+
+
+def is_ours(thing):
+    return str(getattr(thing, "__module__", "")).startswith("hybridcheck")
+
+
+def describe(name, thing):
+    """A line for each thing that a program could rely on."""
+    yield name
+    if inspect.ismodule(thing) or inspect.isclass(thing):
+        for member in dir(thing):
+            value = inspect.getattr_static(thing, member)
+            if not member.startswith("_") and (is_ours(value) or (inspect.isclass(thing) and not callable(value))):
+                yield from describe(f"{name}.{member}", value)
+    if is_ours(thing) and callable(thing) and thing is not UsageError:
+        for index, parameter in enumerate(inspect.signature(thing).parameters.values()):
+            if parameter.kind is parameter.KEYWORD_ONLY:
+                yield f"{name}({parameter.name})"
+            elif parameter.name not in ("self", "args", "kwargs"):
+                yield f"{name}({parameter.name} at {index})"
+
+
+def surface():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield from (
+            f"hybridcheck {name} {word}"
+            for parameter in command.params
+            for word in (*parameter.opts, *parameter.secondary_opts)
+            if word.startswith("--")
+        )
+    yield from (f"pytest hybridcheck_{name}" for name in pytest_plugin.SETTINGS)
+    for name in hybridcheck.__all__:
+        yield from describe(name, getattr(hybridcheck, name))
+
+
+def test_every_released_flag_name_and_argument_is_still_there():
+    assert set((RELEASED / "surface.txt").read_text().splitlines()) - set(surface()) == set()
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_format_1_file_opens_and_a_newer_one_is_refused_by_name(tmp_path, name):
+    assert LOADERS[name](FORMAT_1 / name)
+    text = (FORMAT_1 / name).read_text()
+    newer = tmp_path / Path(name).name
+    newer.write_text(text.replace("format: 1", "format: 99").replace('"format": 1', '"format": 99'))
+    with pytest.raises(UsageError, match=r"format 99 is not one that this version reads; upgrade"):
+        LOADERS[name](newer)
+
+
+def test_format_1_cases_still_give_their_goldens(cli):
+    status, output = cli("verify", FORMAT_1 / "cases")
+    assert (status, "8 runs passed" in output) == (0, True), output
+
+
+def test_a_format_1_server_golden_still_belongs_to_its_bundled_case():
+    [file] = load_cases([Path(hybridcheck.__file__).parent / "servers/suite/tiny.yaml"])
+    assert [*server_golden.read_golden(FORMAT_1 / "server-golden.json").cases] == [golden_key(file)]
+
+
+def keys(value, place=""):
+    if isinstance(value, dict):
+        return {key for name, item in value.items() for key in {f"{place}.{name}", *keys(item, f"{place}.{name}")}}
+    return {key for item in value for key in keys(item, place)} if isinstance(value, list) else set()
+
+
+def test_a_report_still_has_every_key_of_format_1(cli):
+    options = ["--target", "fault:handoff-skips-the-ring", "--model", "witness", "--known", FORMAT_1 / "known.yaml"]
+    assert cli("verify", FORMAT_1 / "cases/every_key.yaml", *options, "--json", "new.json")[0] == 1
+    old = load_report(FORMAT_1 / "report.json")
+    assert old == json.loads((FORMAT_1 / "report.json").read_text())
+    assert keys(old) - keys(load_report("new.json")) == set()
+
+
+if __name__ == "__main__":
+    print(*sorted(set(surface())), sep="\n")
