@@ -37,7 +37,9 @@ def test_the_suite_finds_the_known_defects_unaimed(cli, tmp_path, options, found
     ids=lambda path: path.stem,
 )
 def test_each_documented_finding_replays(cli, path):
-    status, output = cli("store", "ucm", path, "--python", PYTHON, *AIO * (path.stem == "second_tensor"))
+    status, output = cli(
+        "store", "ucm", path, "--python", PYTHON, *AIO * (path.stem in ("second_tensor", "unaligned_size"))
+    )
     assert (status, f"FAIL {path.read_text().split()[1].rstrip(':')}" in output) == (1, True), output
     assert cli("store", "bundled", path)[0] == 0
 
