@@ -54,7 +54,8 @@ class Recurrent(StateKind):
         self.live.initialise(sequence)
         if node:
             pool = self._pool(node.end)
-            self.live.restore(sequence, pool.records, pool.in_tree[node])
+            with self.live.hardware.on_side_stream():
+                self.live.restore(sequence, pool.records, pool.in_tree[node])
 
     def can_publish(self, sequence: Sequence, end: int) -> bool:
         # A request that stops short of its last big page publishes nothing, as upstream.
@@ -138,7 +139,8 @@ class Recurrent(StateKind):
         return position % self.big_page_tokens == 0 and position <= sequence.num_cacheable_tokens
 
     def _snapshot(self, sequence: Sequence, pool: CheckpointPool) -> None:
-        self.live.save(sequence, pool.records, pool.allocate(sequence, sequence.position))
+        with self.live.hardware.on_side_stream():  # the pool is in host memory, which the host reads and poisons
+            self.live.save(sequence, pool.records, pool.allocate(sequence, sequence.position))
 
     def _find_small_slot(self) -> bool:
         """Steals from the least recently used node if need be. Its holders have already copied the checkpoint."""
