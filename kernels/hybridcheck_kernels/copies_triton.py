@@ -7,7 +7,7 @@ from torch import Tensor
 TILE_WORDS = 4096
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_rows"])
 def copy_rows(
     p_live: tl.tensor,
     p_rows: tl.tensor,

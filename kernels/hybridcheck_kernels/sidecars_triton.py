@@ -7,7 +7,7 @@ from torch import Tensor
 TILE_WORDS = 4096
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_rows"])
 def move_rows(
     p_data: tl.tensor,
     p_scales: tl.tensor,

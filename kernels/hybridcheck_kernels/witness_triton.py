@@ -8,7 +8,7 @@ from torch import Tensor
 TILE_WORDS = 4096
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_tokens"])
 def read_rows(
     p_kv: tl.tensor,
     p_slots: tl.tensor,

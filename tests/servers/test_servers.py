@@ -57,6 +57,13 @@ def test_a_slightly_wrong_state_is_caught_under_equal_tokens(serve, run, calibra
     assert (status, report["signatures"], report["findings"][0]["kind"]) == (1, ["diverged.hit"], "state"), output
 
 
+def test_a_request_that_was_cut_before_its_hit_was_told_is_not_said_to_have_had_none(serve, run, monkeypatch):
+    blur_restored_state(monkeypatch)
+    steps = [submit("a", 300), "drain", submit("b", 300, max_new_tokens=200), {"step": 1}, {"abort": "b"}]
+    status, output, report = run("verify", "case.yaml", "--target", serve(doubles.Vllm).url, steps=steps)
+    assert (status, report["signatures"], "hit of 0" in output) == (1, ["diverged.hit"], False), output
+
+
 def test_a_known_cause_of_noise_is_named_and_does_not_hide_a_wrong_state(serve, run, monkeypatch):
     async def facts(original, api):
         return replace(await original(api), hidden_noise="Try -np 1.")

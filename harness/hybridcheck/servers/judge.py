@@ -90,7 +90,8 @@ class Judge:
                 return self._note(f"a cold run of request {name}", exchange.step, error)
             if own.is_stable and agreement(cold, reply, own.tolerance) in ("identical", "within noise"):
                 return "within noise"
-        cause = "no-hit" if not reply.cached else "slot-restore" if exchange.follows_restore else "hit"
+        may_have_hit = reply.cached if reply.is_hit_known else self._shared(exchange, is_sure=False)
+        cause = "no-hit" if not may_have_hit else "slot-restore" if exchange.follows_restore else "hit"
         self.result.findings.append(
             disagreement(name, exchange.step, "its cold run", cold, reply, tolerance, f"diverged.{cause}")
         )

@@ -42,6 +42,11 @@ class Reply:
     error: ServerError | None = None
     progress: asyncio.Event = field(default_factory=asyncio.Event)
 
+    @property
+    def is_hit_known(self) -> bool:
+        """Some servers give it only with the last token, which a request that was cut never gets."""
+        return self.is_complete or self.cached > 0
+
     def add(self, token: int, logprobs: dict[int, float | None]) -> None:
         self.tokens.append(int(token))
         self.logprobs.append({int(key): math.nan if value is None else float(value) for key, value in logprobs.items()})

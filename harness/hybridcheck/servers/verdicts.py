@@ -45,7 +45,8 @@ def disagreement(
         )
     hits = reply.tiers
     tiers = f" (device {hits.device}, host {hits.host}, storage {hits.storage})" if hits else ""
-    details.append(f"The server reports a hit of {reply.cached} tokens{tiers}.")
+    if reply.is_hit_known:
+        details.append(f"The server reports a hit of {reply.cached} tokens{tiers}.")
     return Finding("state" if found.flip is None else "token", signature, message, step, tuple(details))
 
 
