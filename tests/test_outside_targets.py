@@ -59,6 +59,12 @@ def test_a_fault_in_an_adapted_cache_is_found(name, signature):
     assert signature in [finding.signature for finding in findings(f"outside_caches:{name}")]
 
 
+@pytest.mark.parametrize("command", [["verify"], ["fuzz", "--seed", 1, "--schedules", 100]], ids=["cases", "search"])
+def test_a_key_that_leaves_out_the_prefix_is_found_unaimed(cli, command):
+    status, output = cli(*command, "--target", "outside_caches:Unchained")
+    assert (status, "state.resumed.kv" in output) == (1, True), output
+
+
 def test_an_adapter_can_keep_recurrent_state_by_its_own_policy(cli):
     assert cli("fuzz", "--target", "outside_caches:Hybrid", "--seed", 0, "--schedules", 30, "--json", "r.json")[0] in (
         0,

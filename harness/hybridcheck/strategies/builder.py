@@ -1,5 +1,6 @@
 """Turns wishes into steps."""
 
+from collections.abc import Iterator
 from typing import Any, get_args
 
 from hybridcheck.case import Action, Segment, Step, Submit, Verbatim, prompt_length, segment_length
@@ -68,6 +69,9 @@ class Builder:
         length = prompt_length(parent, self.submits)
         if wish.relation == "repeat":
             return parent.prompt
+        if wish.relation == "graft":  # the same tokens in the same places, after another beginning
+            fork, root = self._tokens(wish.fork, length), _first_stream(self.recent(wish.parent + 1))
+            return ((stream if root == _first_stream(parent) else root, fork), *self._rest(parent.prompt, fork, stream))
         if wish.relation in ("prefix", "fork"):
             head = self._cut(parent.prompt, self._tokens(wish.fork, length))
         else:
@@ -94,3 +98,19 @@ class Builder:
                 head.append((segment[0], min(segment[1], num_tokens)) if isinstance(segment, tuple) else segment)
             num_tokens -= segment_length(segment, self.submits)
         return tuple(head)
+
+    def _rest(self, prompt: tuple[Segment, ...], start: int, filler: str) -> Iterator[Segment]:
+        """An output cannot be cut, so `filler` takes the place of one that `start` falls in."""
+        for segment in prompt:
+            length = segment_length(segment, self.submits)
+            if start <= 0:
+                yield segment
+            elif start < length:
+                yield (segment[0] if isinstance(segment, tuple) else filler, length - start)
+            start -= length
+
+
+def _first_stream(submit: Submit) -> str:
+    first = submit.prompt[0]
+    assert isinstance(first, tuple)
+    return first[0]

@@ -58,7 +58,7 @@ def wishes(has_drafts: bool, features: frozenset[Feature], upsets: tuple[str, ..
 
 
 def _wish(dice: Dice, has_drafts: bool, features: frozenset[Feature], upsets: tuple[str, ...]) -> Wish:
-    relation = dice.pick("repeat", "repeat", "new", "new", "prefix", "fork", "fork", "extend", "next turn")
+    relation = dice.pick("repeat", "repeat", "new", "new", "prefix", "fork", "fork", "extend", "next turn", "graft")
     parent, fork, total = dice.pick(0, 0, 1, 2, 4), dice.pick(*_LENGTHS), dice.pick(*_LENGTHS)
     max_new_tokens, wait = dice.pick(1, 2, 3, 4, 4, 5, 6, 8, 12), dice.pick(*_WAITS)
     upset = None
