@@ -62,6 +62,16 @@ def test_no_edit_makes_a_golden_pass_unread(command):
         assert (status, cause in output, "Traceback" in output) == (due, True, False), output
 
 
+def test_hits_that_an_earlier_run_left_are_not_asked_of_a_fresh_server(serve, run):
+    steps = [submit("a", 300), "drain", submit("b", 300)]
+    warm, fresh = (serve(doubles.LightLLMWithoutHost).url for _ in range(2))
+    assert run("verify", "case.yaml", "--target", warm, steps=steps)[0] == 0
+    status, output, _ = run("golden", "record", "case.yaml", "--target", warm, steps=steps)
+    assert (status, "lacks the hits" in output) == (0, True), output
+    status, output, _ = run("verify", "case.yaml", "--target", fresh, steps=steps)
+    assert status == 0, output
+
+
 def test_a_chosen_token_outside_the_likeliest_is_recorded(command):
     finish = command.server.finish
 

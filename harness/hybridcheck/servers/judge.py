@@ -131,8 +131,11 @@ class Judge:
         """The longest prefix in common with what another request computed: surely before it, or possibly."""
         longest = 0
         for other in self.player.exchanges.values():
-            is_before = other.step < own.step and other.reply.is_complete and not own.is_concurrent
-            if other is not own and other.namespace == own.namespace and (is_before or not is_sure):
+            if is_sure:
+                is_before = other.step < own.step and other.reply.is_complete and not own.is_concurrent
+            else:
+                is_before = other.step < own.step or own.is_concurrent
+            if other is not own and other.namespace == own.namespace and is_before:
                 output = self.server.alphabet.output_of(other.reply)
                 common = sum(takewhile(bool, map(eq, own.ask.prompt, (*other.ask.prompt, *output))))
                 num_unseen = other.ask.num_tokens if other.was_cut and not is_sure else 0  # decoded after we hung up

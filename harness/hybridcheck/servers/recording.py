@@ -49,3 +49,5 @@ class Recorder(ServerChecker):
             origin, tolerance = origin_of(self.server), self.noise.tolerance
             write_golden(self.path, ServerGolden(FORMAT, origin, self.server.alphabet, tolerance, self.recordings))
             report.notes.append(f"{self.path} was written.")
+            if any(result.met_old_prompts for result in report.results):
+                report.notes.append("It lacks the hits of prompts that the server already had; a fresh one gives them.")
