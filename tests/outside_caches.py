@@ -96,6 +96,10 @@ class Hybrid(BlockAdapter):
         self.live[request] = state
 
 
+class Stateless(BlockAdapter):
+    family = "linear_full"
+
+
 class StaleHybrid(Hybrid):
     def match(self, request, tokens, namespace):
         hit = super().match(request, tokens, namespace)

@@ -40,7 +40,8 @@ def findings(name, case=PLAIN):
 def test_the_example_is_short_and_passes_its_cases_and_a_search(cli):
     assert len((EXAMPLE / "block_adapter.py").read_text().splitlines()) < 100
     assert findings("block_adapter:BlockAdapter") == []
-    assert cli("verify", "--target", "block_adapter:BlockAdapter")[0] == 0
+    status, output = cli("verify", "--target", "block_adapter:BlockAdapter")
+    assert (status, "Skipped: the linear_full cases" in output) == (0, True)
     assert cli("fuzz", "--target", "block_adapter:BlockAdapter", "--seed", 0, "--schedules", 60)[0] == 0
 
 
@@ -106,7 +107,9 @@ def test_outside_code_is_never_imported_into_the_harness():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--target", "nonsense"], "use bundled, lightllm:PATH, sglang or module:factory"),
+        (["--target", "nonsense"], "use lightllm:PATH, sglang, module:factory, a URL or bundled"),
+        (["--target", "127.0.0.1:8000"], "begin it with http://"),
+        (["--target", "outside_caches:Stateless"], "no `read_state`"),
         (["--target", "absent:make"], "No module named 'absent'"),
         (["--target", "block_adapter:absent"], "has no attribute 'absent'"),
         (["--target", "builtins:dict"], "return a CacheAdapter or a Target"),

@@ -99,6 +99,7 @@ class CacheAdapter(Adapter):
         raise NotImplementedError("a linear_full adapter needs read_state")
 
     def write_state(self, request: str, state: Bytes) -> None:
+        """Replaces it after each forward pass. That comes before `commit`, where a checkpoint may copy it."""
         raise NotImplementedError("a linear_full adapter needs write_state")
 
 

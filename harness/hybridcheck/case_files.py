@@ -62,6 +62,8 @@ def load_cases(paths: Iterable[Path], overrides: Mapping[str, Any] = {}) -> list
                 case = with_config(convert(document.data, Case), overrides)
                 validate(case)
             except Invalid as invalid:
+                if invalid.place in [("config", key) for key in overrides]:
+                    raise UsageError(f"--set {invalid.place[1]} does not suit {document.path}: {invalid}") from None
                 raise document.error(invalid) from None
             cases.append(CaseFile(document.path, case, document.line))
     return cases

@@ -69,6 +69,8 @@ def first_difference(a: Behaviour, b: Behaviour) -> Finding | None:
     (step, _), aspect, subject, index = min(differences)
     sides = a.values[aspect][subject], b.values[aspect][subject]
     shown = [side[index] if index < len(side) else "nothing" for side in sides]
+    if aspect == "page bytes" and index:  # one side wrote the page again, with other bytes
+        shown = [side[: index + 1][-1] for side in sides]
     if isinstance(shown[0], bytes) and isinstance(shown[1], bytes):
         message, details = _bytes_differ(subject, shown[0], shown[1])
     else:

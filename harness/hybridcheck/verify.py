@@ -42,7 +42,9 @@ def verify(checker: Checker, paths: list[Path], selection: Selection, report: Re
     folders = paths or [checker.own_cases()]
     files = load_cases(folders, selection.overrides)
     if not paths and not checker.capabilities.follows_policy:
-        files = [file for file in files if not file.case.settings().recurrent]  # their hits are that policy's
+        files = [file for file in files if not file.case.settings().recurrent]
+        if not selection.job:
+            report.skipped.append("the linear_full cases (their hits are those of LightLLM's policy)")
     with report.until_stopped():
         for file in files[selection.job :: selection.num_jobs]:
             verify_case(checker, file, selection, report, is_named=file.path in paths)

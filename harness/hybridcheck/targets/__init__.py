@@ -25,8 +25,12 @@ def open_target(name: str, python: str | None = None, engine: EngineOptions | No
     """`bundled`, `fault:NAME`, `lightllm:PATH`, `sglang` or `module:factory`. Close it after use."""
     if name == "bundled" or name.startswith("fault:"):
         return _open_bundled(python, engine or EngineOptions(), name.partition(":")[2])
+    if name.rpartition(":")[2].isdigit() and not name.startswith("lightllm:"):
+        raise UsageError(f"the target `{name}` is not known; for a live server, begin it with http://")
     if name != "sglang" and not all(name.partition(":")):
-        raise UsageError(f"the target `{name}` is not known; use bundled, lightllm:PATH, sglang or module:factory")
+        raise UsageError(
+            f"the target `{name}` is not known; use lightllm:PATH, sglang, module:factory, a URL or bundled"
+        )
     if engine not in (None, EngineOptions()):
         raise UsageError(
             f"--device, --ops, --pd-processes and --store are for the bundled engine; drop them for {name}"

@@ -28,6 +28,9 @@ class Adapted(Target):
                 raise UsageError(f"{name} has the unknown family `{cache.family}`; {suggest(cache.family, FAMILIES)}")
             if FAMILIES[cache.family].windowed != isinstance(cache, V4Adapter):
                 raise UsageError(f"{name} has the family {cache.family}; only deepseek_v4 derives from V4Adapter")
+            for method in ("read_state", "write_state") if FAMILIES[cache.family].recurrent else ():
+                if getattr(type(cache), method) is getattr(CacheAdapter, method):
+                    raise UsageError(f"{name} has the family {cache.family}, and no `{method}`; add it")
         self.caches = {FAMILIES[cache.family]: cache for cache in caches}
         self.capabilities = Capabilities(
             f"{name} under hybridcheck's scheduler, on CPU",
