@@ -135,7 +135,7 @@ def history(cli, tmp_path):
 )
 def test_git_finds_a_regression_or_a_fix_and_leaves_the_users_tree_alone(bisect, history, span, culprit, is_fix):
     before = git("status", "--porcelain"), git("rev-parse", "HEAD"), git("worktree", "list"), git("for-each-ref")
-    [file, *_] = load_cases([EXAMPLE.parents[1] / "cases/full"])
+    [file] = load_cases([EXAMPLE.parents[1] / "cases/full/prefix_cache.yaml"])
     status, output, report = bisect(
         file.case, "--target", "block_adapter:BlockAdapter", "--git", "..".join(map(history.get, span.split("..")))
     )
@@ -159,7 +159,7 @@ def test_git_finds_a_regression_or_a_fix_and_leaves_the_users_tree_alone(bisect,
     ],
 )
 def test_a_range_that_cannot_be_searched_says_why(bisect, history, span, cause):
-    [file, *_] = load_cases([EXAMPLE.parents[1] / "cases/full"])
+    [file] = load_cases([EXAMPLE.parents[1] / "cases/full/prefix_cache.yaml"])
     status, output, _ = bisect(file.case, "--target", "block_adapter:BlockAdapter", "--git", span)
     assert (status, cause in output, len(git("worktree", "list").splitlines())) == (2, True, 1), output
 
@@ -171,7 +171,7 @@ def test_ctrl_c_at_a_commit_leaves_no_process_worktree_or_scratch_folder(history
     git("commit", "-am", "stall")
     Path("block_cache.py").write_text(sound)
     scratch.mkdir(), os.mkfifo(pipe)
-    [file, *_] = load_cases([EXAMPLE.parents[1] / "cases/full"])
+    [file] = load_cases([EXAMPLE.parents[1] / "cases/full/prefix_cache.yaml"])
     command = ["bisect", file.path, "--target", "block_adapter:BlockAdapter", "--git", "HEAD~..HEAD"]
     with (
         pipe.open("r+b", buffering=0) as stalls,

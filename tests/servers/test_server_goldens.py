@@ -3,12 +3,14 @@
 import json
 import math
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import doubles
 import pytest
 
 from hybridcheck.servers import checker, golden
 from hybridcheck.servers.noise import Noise
+from hybridcheck.servers.server import Server
 from support import submit
 
 PATH = Path("références du jour.json")
@@ -62,7 +64,8 @@ def test_no_edit_makes_a_golden_pass_unread(command):
         assert (status, cause in output, "Traceback" in output) == (due, True, False), output
 
 
-def test_hits_that_an_earlier_run_left_are_not_asked_of_a_fresh_server(serve, run):
+def test_hits_that_an_earlier_run_left_are_not_asked_of_a_fresh_server(serve, run, monkeypatch):
+    monkeypatch.setattr(Server, "_measure_page", AsyncMock(return_value=doubles.PAGE))  # or its probes would evict them
     steps = [submit("a", 300), "drain", submit("b", 300)]
     warm, fresh = (serve(doubles.LightLLMWithoutHost).url for _ in range(2))
     assert run("verify", "case.yaml", "--target", warm, steps=steps)[0] == 0
