@@ -3,6 +3,8 @@ JOBS ?= 2
 # A folder for the reports of `verify` and `verify-gpu`, and a Mooncake trace for `bench`. Both are optional.
 REPORTS ?=
 TRACE ?=
+# A clone of LightLLM with its history, for `test-lightllm`. Nothing here downloads one.
+LIGHTLLM_REPO ?=
 BIN := .venv/bin
 READY := .venv/ready
 
@@ -14,7 +16,7 @@ PYTHON312 ?= PYENV_VERSION=3.12 python3.12
 LLAMA := .venv-llama/bin/llama-server
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(CURDIR)/$(LLAMA))
 
-.PHONY: verify test test-sglang test-ucm test-llama faults verify-gpu bench lint lint-workflows format
+.PHONY: verify test test-lightllm test-sglang test-ucm test-llama faults verify-gpu bench lint lint-workflows format
 
 verify: $(READY)
 	$(BIN)/hybridcheck verify --jobs $(JOBS) $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
@@ -31,7 +33,10 @@ bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(TRACE)
 
 test: $(READY)
-	$(BIN)/pytest -n auto -m "not (sglang or ucm or llama)"
+	$(BIN)/pytest -n auto -m "not (lightllm or sglang or ucm or llama)"
+
+test-lightllm: $(READY)
+	LIGHTLLM_REPO='$(abspath $(LIGHTLLM_REPO))' $(BIN)/pytest -n auto -m lightllm
 
 test-sglang: $(READY) $(SGLANG)/ready
 	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m sglang

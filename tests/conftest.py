@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -15,6 +16,22 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "lightllm_repo" in getattr(item, "fixturenames", ()):
+            item.add_marker("lightllm")
+
+
+@pytest.fixture(scope="session")
+def lightllm_repo():
+    """Fails where there is no clone, since a skip would read as a pass."""
+    path = os.environ.get("LIGHTLLM_REPO")
+    if not path or subprocess.run(["git", "-C", path, "cat-file", "-e", "87881ae7^^{commit}"]).returncode:
+        pytest.fail("run `make test-lightllm LIGHTLLM_REPO=PATH`, with a clone that has LightLLM's history", False)
+    return path
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The LightLLM target. LIGHTLLM_REPO names a clone with its history; commits are unpacked from it, read-only."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -15,7 +14,6 @@ from hybridcheck.checker import Checker
 from hybridcheck.targets import open_target
 from support import ROOT, bundled_case, check
 
-REPO = os.environ.get("LIGHTLLM_REPO")
 CURRENT = "87881ae7"
 KNOWN = ROOT / "examples/lightllm_known.yaml"
 REFACTOR = ROOT / "cases/linear_full/checkpoint_refactor.yaml"
@@ -34,13 +32,11 @@ FINDINGS = [
 
 
 @pytest.fixture
-def unpack(tmp_path_factory):
-    if not REPO:
-        pytest.skip("set LIGHTLLM_REPO to a clone of LightLLM")
-
+def unpack(tmp_path_factory, lightllm_repo):
     def unpack(commit, edits=()):
         folder = tmp_path_factory.mktemp("checkout")
-        archive = subprocess.run(["git", "-C", REPO, "archive", commit, "lightllm"], capture_output=True, check=True)
+        command = ["git", "-C", lightllm_repo, "archive", commit, "lightllm"]
+        archive = subprocess.run(command, capture_output=True, check=True)
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
         for name, old, new in edits:
             path = folder / "lightllm" / name
@@ -176,8 +172,7 @@ def test_a_folder_that_is_no_checkout_exits_2(cli):
     assert "use a commit from June 2026 on" in output
 
 
-@pytest.mark.skipif(not REPO, reason="set LIGHTLLM_REPO to a clone of LightLLM")
-def test_bisect_names_the_commit_that_fixed_the_leaked_checkpoints(cli):
+def test_bisect_names_the_commit_that_fixed_the_leaked_checkpoints(cli, lightllm_repo):
     case = ROOT / "findings/lightllm/leaked_checkpoints.yaml"
-    status, output = cli("bisect", case, "--target", f"lightllm:{REPO}", "--git", f"3a15cb096..{CURRENT}")
+    status, output = cli("bisect", case, "--target", f"lightllm:{lightllm_repo}", "--git", f"3a15cb096..{CURRENT}")
     assert (status, "Fixed by b0231dea8" in output) == (1, True), output
