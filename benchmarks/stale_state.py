@@ -11,9 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from hybridcheck.case import Case
+from hybridcheck.schedule.case import Case
 from hybridcheck.servers.apis.llama import LlamaServer
-from hybridcheck.servers.checker import ServerChecker
+from hybridcheck.servers.checker import SingleServer
 from hybridcheck.servers.server import Server, ServerOptions
 
 CACHED_TOKENS, SUFFIX_TOKENS = 200, 256
@@ -32,7 +32,7 @@ def count_catches(command, num_runs, is_stale):
                 await super().move_slot(action, slot, number)
 
         server.api_type = Tampering
-        checker = ServerChecker(server)
+        checker = SingleServer(server)
         results = [next(checker.check(_case(f"run {run}"), "real", ())) for run in range(num_runs)]
     assert all(result.answers[-1].hits.device == CACHED_TOKENS for result in results)
     kinds = [{finding.kind for finding in result.findings} for result in results]

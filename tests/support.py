@@ -3,14 +3,14 @@ from pathlib import Path
 import msgspec
 import torch
 
-from hybridcheck.case import Case
-from hybridcheck.case_files import load_cases
-from hybridcheck.checker import Checker
-from hybridcheck.oracle import Oracle
-from hybridcheck.run import Run
+from hybridcheck.checks.oracle import Oracle
+from hybridcheck.checks.run import Run
+from hybridcheck.execution.trace import Plan
+from hybridcheck.schedule.case import Case
+from hybridcheck.schedule.files import load_cases
+from hybridcheck.schedule.validation import validate
+from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets.bundled import Bundled
-from hybridcheck.trace import Plan
-from hybridcheck.validation import validate
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples/block_cache"
@@ -66,7 +66,7 @@ def bundled_case(name):
 
 
 def check(case, model="witness", mode="normal", target=None):
-    [result] = Checker(target or Bundled()).check(case, model, (mode,))
+    [result] = SingleTarget(target or Bundled()).check(case, model, (mode,))
     return result
 
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybridcheck.case_files import with_config
-from hybridcheck.strategies import cases
+from hybridcheck.schedule.files import with_config
+from hybridcheck.schedule.generate import cases
 from hybridcheck_engine.eager_coordinator import EagerCoordinator
 from hybridcheck_engine.tree import Node
 from hybridcheck_engine.worker import Worker

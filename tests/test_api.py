@@ -20,7 +20,7 @@ def test_the_page_lists_exactly_the_public_names():
 def test_an_adapter_needs_few_of_our_dependencies():
     code = "import sys; from hybridcheck import CacheAdapter, Pool, Target, events; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "hybridcheck.adapter" in modules
+    assert "hybridcheck.execution.adapter" in modules
     assert not {"hypothesis", "torch", "typer", "yaml"} & set(modules)
 
 

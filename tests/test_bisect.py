@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given, settings
 from msgspec.structs import replace
 
-from hybridcheck.bisect.cell import scan
-from hybridcheck.case_files import format_case, load_cases
-from hybridcheck.oracle import Oracle
-from hybridcheck.run import Run
-from hybridcheck.strategies import cases
+from hybridcheck.checks.oracle import Oracle
+from hybridcheck.checks.run import Run
+from hybridcheck.commands.bisect.cell import scan
+from hybridcheck.execution.trace import Plan
+from hybridcheck.schedule.files import format_case, load_cases
+from hybridcheck.schedule.generate import cases
 from hybridcheck.targets.bundled import Bundled
-from hybridcheck.trace import Plan
 from hybridcheck_kernels import copies
 from support import DEVICE, DISK, EXAMPLE, HICACHE, KERNELS, make_case, make_v4_case, submit
 

@@ -5,8 +5,8 @@ import yaml
 from hypothesis import given, settings
 from jsonschema import Draft202012Validator
 
-from hybridcheck.case_files import format_case, load_cases
-from hybridcheck.strategies import cases
+from hybridcheck.schedule.files import format_case, load_cases
+from hybridcheck.schedule.generate import cases
 from support import ROOT
 
 SCHEMA = ROOT / "docs/case.schema.json"

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 import torch
 
-from hybridcheck.checks import policy
+from hybridcheck.checks import lockstep
 from hybridcheck_engine.coordinator import Coordinator
 from hybridcheck_engine.kinds.full_kv import FullKV
 from hybridcheck_engine.kinds.linear_state import LinearState
@@ -262,6 +262,6 @@ def test_a_flip_at_a_near_tie_is_neither_a_finding_nor_a_pass(monkeypatch):
 
 
 def test_a_fault_in_the_harness_is_not_a_finding(monkeypatch):
-    wrap(monkeypatch, policy.Lockstep, "follow", fail)
+    wrap(monkeypatch, lockstep.Lockstep, "follow", fail)
     with pytest.raises(OSError, match="planted"):
         check(REPEAT)

@@ -7,8 +7,8 @@ import msgspec
 import pytest
 import torch
 
-from hybridcheck.case_files import format_case
-from hybridcheck.checks import policy
+from hybridcheck.checks import lockstep
+from hybridcheck.schedule.files import format_case
 from hybridcheck_engine.kinds.full_kv import FullKV
 from support import ROOT, make_case, submit, wrap
 
@@ -107,7 +107,7 @@ def test_cuda_without_a_gpu_is_an_error(cli, monkeypatch):
 
 @pytest.mark.parametrize("command", ["verify", "fuzz"])
 def test_a_fault_in_the_harness_exits_2(cli, monkeypatch, command):
-    wrap(monkeypatch, policy.Lockstep, "follow", lambda *arguments: 1 / 0)
+    wrap(monkeypatch, lockstep.Lockstep, "follow", lambda *arguments: 1 / 0)
     status, output = cli(command)
     assert status == 2
     assert "ZeroDivisionError" in output

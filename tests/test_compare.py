@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from hybridcheck.case_files import load_cases
+from hybridcheck.schedule.files import load_cases
 from support import ROOT
 
 pytestmark = pytest.mark.usefixtures("outside_code")

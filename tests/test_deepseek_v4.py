@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hybridcheck.case_files import load_cases
+from hybridcheck.schedule.files import load_cases
 from hybridcheck.targets.bundled import Bundled
 from hybridcheck_engine.memory import Hardware
 from hybridcheck_engine.paged_rows import PagedRows

@@ -2,7 +2,7 @@
 
 import json
 
-from hybridcheck.baselines import _mean_kl
+from hybridcheck.commands.baselines import _mean_kl
 from hybridcheck.targets.faults import FAULTS, Faulty
 from hybridcheck_engine.kinds.recurrent import Recurrent
 from support import make_case, play, signatures, submit

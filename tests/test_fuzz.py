@@ -3,13 +3,13 @@ from pathlib import Path
 
 from hypothesis import given, settings
 
-from hybridcheck.case_files import load_cases
-from hybridcheck.fuzz import Fuzzer
-from hybridcheck.paths import REQUIRED
-from hybridcheck.shrink import shrink
-from hybridcheck.strategies import cases
-from hybridcheck.target import Capabilities
-from hybridcheck.validation import validate
+from hybridcheck.checks.paths import REQUIRED
+from hybridcheck.commands.fuzz import Fuzzer
+from hybridcheck.execution.target import Capabilities
+from hybridcheck.schedule.files import load_cases
+from hybridcheck.schedule.generate import cases
+from hybridcheck.schedule.shrink import shrink
+from hybridcheck.schedule.validation import validate
 from hybridcheck_engine.kinds.recurrent import Recurrent
 from hybridcheck_engine.tiers.cpu_cache import CpuCache
 from support import make_case, submit, wrap

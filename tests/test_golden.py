@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from hybridcheck.case_files import format_case
+from hybridcheck.schedule.files import format_case
 from support import bundled_case, make_case, submit
 
 CASE, GOLDEN = Path("cases/mine.yaml"), Path("golden/mine.json")

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from hybridcheck.errors import TargetFault
-from hybridcheck.targets.kernel_bounds import check_kernel_bounds
+from hybridcheck.core.errors import TargetFault
+from hybridcheck.targets.toolkit.kernel_bounds import check_kernel_bounds
 from hybridcheck_kernels import load_ops
 from support import KERNELS
 

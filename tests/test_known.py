@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from hybridcheck.case_files import format_case
+from hybridcheck.schedule.files import format_case
 from hybridcheck_engine.worker import Worker
 from support import make_case, submit, wrap
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from hybridcheck.case_files import load_cases
-from hybridcheck.checker import Checker
+from hybridcheck.schedule.files import load_cases
+from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from support import ROOT, bundled_case, check
 
@@ -49,7 +49,7 @@ def unpack(tmp_path_factory, lightllm_repo):
 
 def signatures_at(folder, case):
     with closing(open_target(f"lightllm:{folder}")) as target:
-        results = Checker(target).check(case, "witness", case.modes)
+        results = SingleTarget(target).check(case, "witness", case.modes)
         return [{finding.signature for finding in result.findings} for result in results]
 
 

@@ -5,7 +5,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from hybridcheck.case_files import with_config
+from hybridcheck.schedule.files import with_config
 from hybridcheck.targets.bundled import Bundled, BundledSession
 from hybridcheck_reference.config import HostLayout
 from hybridcheck_reference.weights.witness import witness_layout

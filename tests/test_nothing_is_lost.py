@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from hybridcheck import bisect
-from hybridcheck.documents import write_atomically
-from hybridcheck.errors import UsageError
+from hybridcheck.commands import bisect
+from hybridcheck.core.documents import write_atomically
+from hybridcheck.core.errors import UsageError
 from support import ROOT
 
 

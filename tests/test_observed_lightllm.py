@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from hybridcheck.case import Action
-from hybridcheck.case_files import load_cases
-from hybridcheck.oracle import Oracle
+from hybridcheck.checks.oracle import Oracle
+from hybridcheck.schedule.case import Action
+from hybridcheck.schedule.files import load_cases
 from hybridcheck_reference.events import Hits, Ran
 from hybridcheck_reference.rules.lightllm.cache import LightLLMRules
 from hybridcheck_reference.rules.prompts import Prompts

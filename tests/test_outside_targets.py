@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from hybridcheck.case import Case
+from hybridcheck.schedule.case import Case
 from hybridcheck.targets import child, open_target
 from support import EXAMPLE, check, make_case, submit
 

@@ -12,14 +12,14 @@ import typer
 
 import hybridcheck
 from hybridcheck import UsageError, load_case, load_report, pytest_plugin
-from hybridcheck.case_files import load_cases
 from hybridcheck.cli.commands import app
-from hybridcheck.golden import read_golden
-from hybridcheck.known import load_known
+from hybridcheck.schedule.files import load_cases
 from hybridcheck.servers import golden as server_golden
 from hybridcheck.servers.checker import golden_key
 from hybridcheck.servers.deployment import load_deployment
 from hybridcheck.stores.case import load_store_case
+from hybridcheck.subjects.golden import read_golden
+from hybridcheck.subjects.known import load_known
 
 RELEASED = Path(__file__).parent / "released"
 FORMAT_1 = RELEASED / "format_1"

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from hybridcheck.case_files import format_case
+from hybridcheck.schedule.files import format_case
 from support import HOST, make_case, submit
 
 HOSTILE = '<img src=x onerror="document.title=1">&\x1b[2J````\n# b ]]>'

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 
-from hybridcheck.jobs import take_a_gpu
+from hybridcheck.core.jobs import take_a_gpu
 from support import ROOT
 
 

@@ -12,8 +12,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hybridcheck.case_files import load_cases
-from hybridcheck.golden import check_golden
+from hybridcheck.schedule.files import load_cases
+from hybridcheck.subjects.golden import check_golden
 from hybridcheck.targets.bundled import BundledSession
 from hybridcheck_engine.stack import Options
 from hybridcheck_engine.store import BundledStore, HostPoolStore

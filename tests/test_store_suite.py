@@ -8,8 +8,8 @@ from random import Random
 
 import pytest
 
-from hybridcheck.case_files import save_case
-from hybridcheck.errors import UsageError
+from hybridcheck.core.errors import UsageError
+from hybridcheck.schedule.files import save_case
 from hybridcheck.stores.case import load_store_case
 from hybridcheck.stores.invariants import CLAIMS
 from hybridcheck.stores.remote import RemoteStores

@@ -8,30 +8,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hybridcheck.adapter import Bytes, CacheAdapter, Reuse, V4Adapter
-    from hybridcheck.case import Case
-    from hybridcheck.errors import UsageError
+    from hybridcheck.bench import Bench, load_case
+    from hybridcheck.core.errors import UsageError
+    from hybridcheck.execution.adapter import Bytes, CacheAdapter, Reuse, V4Adapter
+    from hybridcheck.execution.runner import Session
+    from hybridcheck.execution.target import Capabilities, Target
+    from hybridcheck.execution.trace import Plan
     from hybridcheck.reports.json_report import load_report
-    from hybridcheck.runner import Session
-    from hybridcheck.strategies import cases
-    from hybridcheck.target import Capabilities, Target
-    from hybridcheck.testing import Bench, load_case
-    from hybridcheck.trace import Plan
+    from hybridcheck.schedule.case import Case
+    from hybridcheck.schedule.generate import cases
     from hybridcheck_reference import events
     from hybridcheck_reference.config import Config, DeepseekV4Config
     from hybridcheck_reference.events import Pool, Tally
     from hybridcheck_reference.store import Promises, Shard, Store, StoreSpec
 
 _HOMES = {
-    "hybridcheck.adapter": ("Bytes", "CacheAdapter", "Reuse", "V4Adapter"),
-    "hybridcheck.case": ("Case",),
-    "hybridcheck.errors": ("UsageError",),
+    "hybridcheck.execution.adapter": ("Bytes", "CacheAdapter", "Reuse", "V4Adapter"),
+    "hybridcheck.schedule.case": ("Case",),
+    "hybridcheck.core.errors": ("UsageError",),
     "hybridcheck.reports.json_report": ("load_report",),
-    "hybridcheck.runner": ("Session",),
-    "hybridcheck.strategies": ("cases",),
-    "hybridcheck.target": ("Capabilities", "Target"),
-    "hybridcheck.testing": ("Bench", "load_case"),
-    "hybridcheck.trace": ("Plan",),
+    "hybridcheck.execution.runner": ("Session",),
+    "hybridcheck.schedule.generate": ("cases",),
+    "hybridcheck.execution.target": ("Capabilities", "Target"),
+    "hybridcheck.bench": ("Bench", "load_case"),
+    "hybridcheck.execution.trace": ("Plan",),
     "hybridcheck_reference.config": ("Config", "DeepseekV4Config"),
     "hybridcheck_reference.events": ("Pool", "Tally"),
     "hybridcheck_reference.store": ("Promises", "Shard", "Store", "StoreSpec"),

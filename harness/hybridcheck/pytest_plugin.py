@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from hybridcheck.case_files import CaseFile
-    from hybridcheck.testing import Bench
+    from hybridcheck.bench import Bench
+    from hybridcheck.schedule.files import CaseFile
 
 SETTINGS = {
     "target": "the cache under test: bundled (the default), lightllm:PATH or module:factory",
@@ -38,7 +38,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     ]
     if not texts or hasattr(config, "workerinput"):
         return
-    from hybridcheck.documents import write_atomically
+    from hybridcheck.core.documents import write_atomically
     from hybridcheck.reports.json_report import encode
     from hybridcheck.reports.merged import merge_reports
 
@@ -53,7 +53,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
     if any(file_path.is_relative_to(path.resolve()) for path in parent.config.getini("hybridcheck_cases")):
-        from hybridcheck.case_files import is_case_file
+        from hybridcheck.schedule.files import is_case_file
 
         if is_case_file(file_path):
             return CaseCollector.from_parent(parent, path=file_path)
@@ -68,8 +68,8 @@ def hybridcheck_target(pytestconfig: pytest.Config) -> "Bench":
 
 class CaseCollector(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
-        from hybridcheck.case_files import load_cases
-        from hybridcheck.errors import UsageError
+        from hybridcheck.core.errors import UsageError
+        from hybridcheck.schedule.files import load_cases
 
         try:
             files = load_cases([self.path])
@@ -88,7 +88,7 @@ class CaseItem(pytest.Item):
             pytest.skip(reason)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
-        from hybridcheck.errors import UsageError
+        from hybridcheck.core.errors import UsageError
 
         is_ours = isinstance(excinfo.value, AssertionError | UsageError)
         return str(excinfo.value) if is_ours else super().repr_failure(excinfo, style)
@@ -99,8 +99,8 @@ class CaseItem(pytest.Item):
 
 def _bench(config: pytest.Config) -> "Bench":
     if BENCH not in config.stash:
-        from hybridcheck.jobs import take_a_gpu
-        from hybridcheck.testing import Bench
+        from hybridcheck.bench import Bench
+        from hybridcheck.core.jobs import take_a_gpu
 
         given = {
             name: config.getoption(f"hybridcheck_{name}") or config.getini(f"hybridcheck_{name}") for name in SETTINGS

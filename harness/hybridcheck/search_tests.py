@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import pytest
 
+from hybridcheck.bench import Bench
 from hybridcheck.reports.json_report import render_json
-from hybridcheck.testing import Bench
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -238,7 +238,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Component:
+class RowShape:
     """One sort of row that DeepSeek-V4 stores. A row is its data and then its block scales, in 32-bit words."""
 
     layers: int

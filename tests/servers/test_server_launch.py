@@ -15,7 +15,7 @@ import doubles
 import pytest
 import yaml
 
-from hybridcheck.errors import UsageError
+from hybridcheck.core.errors import UsageError
 from hybridcheck.servers.deployment import load_deployment
 from hybridcheck.servers.server import Server, ServerOptions
 from support import ROOT, submit

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hybridcheck.case_files import load_cases
+from hybridcheck.schedule.files import load_cases
 from hybridcheck.targets import open_target
 from support import COLD_TIERS, REAL_V4, ROOT, check, make_v4_case, signatures, submit
 

@@ -6,14 +6,14 @@ from hybridcheck_engine.kinds.rows import RowKind
 from hybridcheck_engine.memory import Hardware, Slots
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.tree import Node
-from hybridcheck_reference.config import Component, DeepseekV4Config
+from hybridcheck_reference.config import DeepseekV4Config, RowShape
 
 
 class Compressed(RowKind):
     page_kind = "kv"
     per_token = True
 
-    def __init__(self, config: DeepseekV4Config, layout: dict[str, Component], hardware: Hardware) -> None:
+    def __init__(self, config: DeepseekV4Config, layout: dict[str, RowShape], hardware: Hardware) -> None:
         fine, coarse = config.compress_ratios
         self._ratios = {"c4": fine, "key": fine, "c128": coarse}
         rows_per_page = {name: config.page_tokens // ratio for name, ratio in self._ratios.items()}

@@ -7,7 +7,7 @@ from hybridcheck_engine.kinds.rows import RowKind
 from hybridcheck_engine.memory import Hardware, SlotAllocator, Slots
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.tree import Node
-from hybridcheck_reference.config import Component, DeepseekV4Config
+from hybridcheck_reference.config import DeepseekV4Config, RowShape
 from hybridcheck_reference.events import Pool
 
 
@@ -16,7 +16,7 @@ class RequestRing(RowKind):
     per_token = False
     is_cached = False
 
-    def __init__(self, config: DeepseekV4Config, layout: dict[str, Component], hardware: Hardware) -> None:
+    def __init__(self, config: DeepseekV4Config, layout: dict[str, RowShape], hardware: Hardware) -> None:
         self._ratio = config.compress_ratios[1]
         rows = {"c128_ring": self._ratio + config.mtp_step}  # or a rejected draft could overwrite a row still needed
         super().__init__(config, layout, rows, config.running_max_req_size, hardware)

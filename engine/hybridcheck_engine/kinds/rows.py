@@ -16,14 +16,14 @@ from hybridcheck_engine.tree import Node
 from hybridcheck_kernels import Ops
 from hybridcheck_kernels.fp8 import Format
 from hybridcheck_kernels.witness import Words
-from hybridcheck_reference.config import FREED, Component, DeepseekV4Config
+from hybridcheck_reference.config import FREED, DeepseekV4Config, RowShape
 
 
 class RowKind(StateKind):
     def __init__(
         self,
         config: DeepseekV4Config,
-        layout: dict[str, Component],
+        layout: dict[str, RowShape],
         rows_per_page: dict[str, int],
         num_pages: int,
         hardware: Hardware,

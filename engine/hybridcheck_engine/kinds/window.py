@@ -10,7 +10,7 @@ from hybridcheck_engine.kinds.rows import RowKind
 from hybridcheck_engine.memory import Hardware, SlotAllocator, Slots
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.tree import Node
-from hybridcheck_reference.config import Component, DeepseekV4Config
+from hybridcheck_reference.config import DeepseekV4Config, RowShape
 from hybridcheck_reference.events import Entry, Pool, Tally
 
 
@@ -22,7 +22,7 @@ class Window(RowKind):
     has_own_pool = True
 
     def __init__(
-        self, config: DeepseekV4Config, layout: dict[str, Component], hardware: Hardware, *, is_cached: bool
+        self, config: DeepseekV4Config, layout: dict[str, RowShape], hardware: Hardware, *, is_cached: bool
     ) -> None:
         self._ratio, page = config.compress_ratios[0], config.page_tokens
         ring_rows = 2 * self._ratio + config.mtp_step  # or a rejected draft could overwrite a row still needed

@@ -3,15 +3,15 @@
 from collections import Counter
 
 from hybridcheck.checks.accounting import check_accounting
-from hybridcheck.checks.any_policy import check_any_policy
+from hybridcheck.checks.hit_bounds import check_any_policy
 from hybridcheck.checks.hits import check_expectations, check_promises, check_reported_hits
-from hybridcheck.checks.policy import check_policy
+from hybridcheck.checks.lockstep import check_policy
 from hybridcheck.checks.progress import check_endings, check_handoffs
+from hybridcheck.checks.run import Run
 from hybridcheck.checks.state import DAMAGE_SERVED, check_copies, check_state
 from hybridcheck.checks.tokens import check_tokens
-from hybridcheck.findings import Finding
-from hybridcheck.run import Run
-from hybridcheck.target import Capabilities
+from hybridcheck.core.findings import Finding
+from hybridcheck.execution.target import Capabilities
 
 
 def check_run(run: Run, paths: Counter[str], capabilities: Capabilities) -> list[Finding]:

@@ -6,13 +6,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from hybridcheck.findings import Finding
-from hybridcheck.run import Run
+from hybridcheck.checks.run import Run
+from hybridcheck.core.findings import Finding
 from hybridcheck_reference.events import Audit, Pool
 
 
 def check_accounting(run: Run) -> Iterator[Finding]:
-    """Reports the first audit that fails, since books that are wrong stay wrong."""
+    """Reports the first audit that fails, since what is wrong in one stays wrong."""
     for step, audit in run.events:
         if isinstance(audit, Audit) and (findings := audit_findings(audit, step)):
             yield from findings

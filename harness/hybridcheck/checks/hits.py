@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import get_args
 
-from hybridcheck.case import Expect
-from hybridcheck.findings import Finding
-from hybridcheck.run import Run, Visit, who
+from hybridcheck.checks.run import Run, WorkerStay, who
+from hybridcheck.core.findings import Finding
+from hybridcheck.schedule.case import Expect
 from hybridcheck_reference.events import PAGE_KINDS, Arrived, Finished, Flushed, Hits, Lost, Ran, Role, Tier
 
 TIERS: tuple[Tier, ...] = get_args(Tier)
@@ -15,26 +15,26 @@ def check_expectations(run: Run) -> Iterator[Finding]:
     for request, submit in run.case.submits().items():
         expectations: dict[Role, Expect | None] = {"main": submit.expect, "prefill": submit.expect}
         expectations["decode"] = submit.expect_decode
-        for role, visit in run.outcomes[request].visits.items():
+        for role, stay in run.outcomes[request].stays.items():
             for tier in TIERS:
-                expected, reused = getattr(expectations[role], tier, None), getattr(visit.reused, tier)
+                expected, reused = getattr(expectations[role], tier, None), getattr(stay.reused, tier)
                 if expected is not None and expected != reused:
                     message = (
                         f"{who(request, role)} reused {reused} tokens from {tier}, and the case expects {expected}"
                     )
-                    yield Finding("hit", f"hit.expect.{tier}", message, visit.admitted_step or visit.finished_step)
+                    yield Finding("hit", f"hit.expect.{tier}", message, stay.admitted_step or stay.finished_step)
 
 
 def check_reported_hits(run: Run) -> Iterator[Finding]:
     """Users are billed and dashboards drawn by these numbers."""
     for request, outcome in run.outcomes.items():
-        for role, visit in outcome.visits.items():
-            reported = visit.finished.hits if visit.finished else visit.reused
+        for role, stay in outcome.stays.items():
+            reported = stay.finished.hits if stay.finished else stay.reused
             for tier in TIERS:
-                if getattr(reported, tier) != getattr(visit.reused, tier):
-                    cause, details = _explain(visit, reported, tier)
-                    message = f"{who(request, role)} reports {describe(reported)}, but reused {describe(visit.reused)}"
-                    yield Finding("hit", f"hit.reported.{tier}.{cause}", message, visit.finished_step, details)
+                if getattr(reported, tier) != getattr(stay.reused, tier):
+                    cause, details = _explain(stay, reported, tier)
+                    message = f"{who(request, role)} reports {describe(reported)}, but reused {describe(stay.reused)}"
+                    yield Finding("hit", f"hit.reported.{tier}.{cause}", message, stay.finished_step, details)
 
 
 def check_promises(run: Run) -> Iterator[Finding]:
@@ -54,13 +54,13 @@ def check_promises(run: Run) -> Iterator[Finding]:
                 yield Finding("hit", "hit.over-promise", message, step, (f"No stored page has {lacking}.",))
 
 
-def _explain(visit: Visit, reported: Hits, tier: Tier) -> tuple[str, tuple[str, ...]]:
+def _explain(stay: WorkerStay, reported: Hits, tier: Tier) -> tuple[str, tuple[str, ...]]:
     """Names a miscount by where its number comes from, so that accepting one does not hide the others."""
-    if tier == "device" and reported.device in visit.resumed:
+    if tier == "device" and reported.device in stay.resumed:
         return "after-pause", ("That is what it matched on resuming after a pause.",)
-    if tier == "host" and not visit.reused.host and reported.host == visit.found_on_host - visit.matched:
+    if tier == "host" and not stay.reused.host and reported.host == stay.found_on_host - stay.matched:
         return "not-loaded", ("That is what was found on the host, although it was not loaded.",)
-    return "too-high" if getattr(reported, tier) > getattr(visit.reused, tier) else "too-low", ()
+    return "too-high" if getattr(reported, tier) > getattr(stay.reused, tier) else "too-low", ()
 
 
 def describe(hits: Hits) -> str:

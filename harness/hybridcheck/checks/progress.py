@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from hybridcheck.case import Action
-from hybridcheck.findings import Finding
-from hybridcheck.run import Run, Visit
+from hybridcheck.checks.run import Run, WorkerStay
+from hybridcheck.core.findings import Finding
+from hybridcheck.schedule.case import Action
 from hybridcheck_reference.config import Config, DeepseekV4Config
 from hybridcheck_reference.events import Finished, Moved, Received
 
@@ -19,13 +19,13 @@ def check_endings(run: Run) -> Iterator[Finding]:
     }
     for name, request in run.plan.requests.items():
         count = len(run.outcomes[name].tokens)
-        visit = run.outcomes[name].visits.get(run.plan.decode_role, Visit())
-        if not visit.finished:
+        stay = run.outcomes[name].stays.get(run.plan.decode_role, WorkerStay())
+        if not stay.finished:
             yield Finding(
                 "hang", "hang.lost", f"the target is idle, but request {name} never ended", len(run.case.steps) + 1
             )
             continue
-        reason, step = visit.finished.reason, visit.finished_step
+        reason, step = stay.finished.reason, stay.finished_step
         if (reason == "abort" and name not in aborted) or (reason == "error" and name not in failed):
             yield Finding("crash", f"crash.ended.{reason}", f"request {name} ended with `{reason}` for no cause", step)
         elif count > request.max_new_tokens or (reason == "length" and count < request.max_new_tokens):
@@ -46,7 +46,7 @@ def check_handoffs(run: Run) -> Iterator[Finding]:
                 yield Finding("accounting", "accounting.late-page", message, step)
             landed.setdefault(event.request, []).append((event.page_kind, event.start, event.end))
         elif isinstance(event, Received):
-            first = run.outcomes[event.request].visits["decode"].loaded
+            first = run.outcomes[event.request].stays["decode"].loaded
             due = sorted(_pages_due(run.plan.config, first, len(run.plan.requests[event.request].prompt)))
             if (pages := sorted(landed.get(event.request, []))) != due:
                 message = f"request {event.request} began to decode on other pages than its prompt needs"

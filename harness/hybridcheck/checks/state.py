@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hybridcheck.findings import Finding
-from hybridcheck.run import Run, who
+from hybridcheck.checks.run import Run, who
+from hybridcheck.core.findings import Finding
 from hybridcheck_reference.config import FREED, TORN, UNWRITTEN
 from hybridcheck_reference.events import Cells, Damaged
 from hybridcheck_reference.model import Array, Pass

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from hybridcheck.findings import Finding
-from hybridcheck.run import Run
+from hybridcheck.checks.run import Run
+from hybridcheck.core.findings import Finding
 from hybridcheck_reference.events import Cells
 
 CONTEXT_TOKENS = 6

@@ -8,7 +8,7 @@ import traceback
 import typer
 
 from hybridcheck.cli.commands import app
-from hybridcheck.errors import UsageError, redact
+from hybridcheck.core.errors import UsageError, redact
 
 
 def main() -> None:

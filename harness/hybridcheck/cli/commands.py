@@ -26,7 +26,7 @@ from hybridcheck.cli.options import (
     parse_settings,
     with_groups,
 )
-from hybridcheck.errors import UsageError
+from hybridcheck.core.errors import UsageError
 
 app = typer.Typer(
     help="Check an LLM server's hybrid-attention cache: tokens, state, hits and slot accounting.",
@@ -63,7 +63,7 @@ def verify(
 ) -> None:
     """Run cases against the reference and their goldens."""
     from hybridcheck.cli.running import finish, run_jobs
-    from hybridcheck.verify import verify
+    from hybridcheck.commands.verify import verify
 
     finish(
         run_jobs([target], options, jobs, lambda job: verify(job.checker, paths or [], job.selection, job.report)),
@@ -78,7 +78,7 @@ def fuzz(
 ) -> None:
     """Generate schedules; shrink and save those that fail."""
     from hybridcheck.cli.running import finish, run_jobs
-    from hybridcheck.fuzz import fuzz
+    from hybridcheck.commands.fuzz import fuzz
 
     plan = search.search()
     finish(run_jobs([target], options, jobs, lambda job: fuzz(job.checker, plan, job.selection, job.report)), files)
@@ -97,13 +97,13 @@ def compare(
     files: ReportOptions,
 ) -> None:
     """Run the same cases and generated schedules on two targets. Any difference is a finding."""
-    from hybridcheck.cli.running import Job, finish, run_jobs
-    from hybridcheck.fuzz import fuzz
-    from hybridcheck.verify import verify
+    from hybridcheck.cli.running import Invocation, finish, run_jobs
+    from hybridcheck.commands.fuzz import fuzz
+    from hybridcheck.commands.verify import verify
 
     plan = search.search()
 
-    def work(job: Job) -> None:
+    def work(job: Invocation) -> None:
         verify(job.checker, paths or [], job.selection, job.report)
         if (not paths or search.schedules or search.budget) and not job.report.is_interrupted:
             fuzz(job.checker, plan, job.selection, job.report)
@@ -123,14 +123,14 @@ def bisect(
     files: ReportOptions,
 ) -> None:
     """Go from a divergent token to the cell, the steps, the features and the commit."""
-    from hybridcheck.bisect import bisect_report
-    from hybridcheck.bisect.commits import search_history
-    from hybridcheck.cli.running import finish, is_server, open_job
-    from hybridcheck.findings import lead
+    from hybridcheck.cli.running import finish, invoke, is_server
+    from hybridcheck.commands.bisect import bisect_report
+    from hybridcheck.commands.bisect.commits import search_history
+    from hybridcheck.core.findings import lead
 
     if git and (options.launch or is_server(target)):
         raise UsageError("--git cannot rebuild a live server; run `git bisect run hybridcheck verify` in your build")
-    with open_job([target], options) as job, job.report.until_stopped():
+    with invoke([target], options) as job, job.report.until_stopped():
         failure = bisect_report(job.checker, case, job.selection, job.report, failures)
         if git:
             narrowed = replace(options, model=failure.model, mode=failure.mode) if failure else options
@@ -151,10 +151,10 @@ def golden(
     files: ReportOptions,
 ) -> None:
     """Record the reference's tokens or a server's as goldens, or show what recording would change."""
-    from hybridcheck.cli.running import finish, is_server, open_job
+    from hybridcheck.cli.running import finish, invoke, is_server
+    from hybridcheck.commands.verify import verify
     from hybridcheck.servers.golden import DEFAULT_PATH
     from hybridcheck.servers.recording import Recorder
-    from hybridcheck.verify import verify
 
     if not (options.launch or is_server(target)):
         if (target, options, files) != ("bundled", RunOptions(), ReportOptions()):
@@ -163,7 +163,7 @@ def golden(
             )
         _reference_goldens(action, paths)
     options = options if action == "record" else replace(options, golden=options.golden or DEFAULT_PATH)
-    with open_job([target], options, records=action == "record") as job:
+    with invoke([target], options, records=action == "record") as job:
         verify(job.checker, paths or [], job.selection, job.report)
         if isinstance(job.checker, Recorder):
             job.checker.write(job.report)
@@ -171,10 +171,10 @@ def golden(
 
 
 def _reference_goldens(action: str, paths: list[Path] | None) -> NoReturn:
-    from hybridcheck.case_files import bundled_cases
     from hybridcheck.cli.running import progress
-    from hybridcheck.recording import propose
+    from hybridcheck.commands.golden import propose
     from hybridcheck.reports.output import counted
+    from hybridcheck.schedule.files import bundled_cases
     from hybridcheck.targets.bundled import Bundled
 
     with progress() as show:
@@ -203,9 +203,9 @@ def faults(
 ) -> None:
     """Plant each known fault in the bundled engine, and score what is found."""
     from hybridcheck.cli.running import finish, progress
-    from hybridcheck.jobs import in_processes
+    from hybridcheck.commands.scorecard import Scorecard, score_faults
+    from hybridcheck.core.jobs import in_processes
     from hybridcheck.reports.faults import faults_output
-    from hybridcheck.scorecard import Scorecard, score_faults
     from hybridcheck.targets.faults import choose_faults
 
     search = SearchOptions(None, seed, schedules, budget or (None if schedules else "60s"), failures).search()
@@ -240,10 +240,10 @@ def store(
 ) -> None:
     """Check a storage backend's conformance, in a scratch folder."""
     from hybridcheck.cli.running import finish, progress
+    from hybridcheck.commands.store import Suite
     from hybridcheck.reports.stores import store_output
     from hybridcheck.stores.remote import RemoteStores
     from hybridcheck.stores.strategies import LAYOUTS
-    from hybridcheck.stores.suite import Suite
 
     with closing(RemoteStores(name, python, parse_settings(settings))) as stores, progress() as show:
         suite = Suite(stores, failures, show)
@@ -271,8 +271,8 @@ def trace(
 ) -> None:
     """Replay a production trace on the bundled engine, with the witness."""
     from hybridcheck.cli.running import finish, run_jobs
-    from hybridcheck.mooncake import read_trace
-    from hybridcheck.replay import replay_trace
+    from hybridcheck.commands.mooncake import read_trace
+    from hybridcheck.commands.replay import replay_trace
 
     if options.model == "real" or target.partition(":")[0] not in ("bundled", "fault"):
         raise UsageError("a trace is replayed only with the witness, on --target bundled or fault:NAME")
@@ -296,7 +296,7 @@ def init(
 ) -> None:
     """Give a repository a first case, its golden and a CI workflow. Overwrites nothing."""
     from hybridcheck.cli.running import is_server, progress
-    from hybridcheck.starter import start_repository
+    from hybridcheck.commands.init import start_repository
 
     if is_server(target):
         raise UsageError("a live server needs no case of yours to begin with; run `hybridcheck golden record` on it")
@@ -308,6 +308,6 @@ def init(
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of a case, for editors and other tools."""
-    from hybridcheck.schema import case_schema
+    from hybridcheck.commands.schema import case_schema
 
     typer.echo(case_schema(), nl=False)

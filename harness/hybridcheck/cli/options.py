@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from hybridcheck.errors import UsageError
+from hybridcheck.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from hybridcheck.fuzz import Search
+    from hybridcheck.commands.fuzz import Search
 
 DEFAULT_SCHEDULES = 300
 TARGETS = "bundled, fault:NAME, lightllm:PATH, sglang, module:factory, a URL or launch:COMMAND"
@@ -101,8 +101,8 @@ class SearchOptions:
     failures: Annotated[Path, Option(help="Shrunk cases go here, and replay first.")] = FAILURES
 
     def search(self) -> "Search":
-        from hybridcheck.documents import check_writable
-        from hybridcheck.fuzz import Search
+        from hybridcheck.commands.fuzz import Search
+        from hybridcheck.core.documents import check_writable
 
         check_writable(self.failures / "case.yaml")
         num_schedules = self.schedules or (None if self.budget else DEFAULT_SCHEDULES)
@@ -118,7 +118,7 @@ class ReportOptions:
 
     def __post_init__(self) -> None:
         """A path that cannot be written is refused before the run, whose report it would lose."""
-        from hybridcheck.documents import check_writable
+        from hybridcheck.core.documents import check_writable
 
         paths = [path for path in (self.json_file, self.junit_file, self.html_file) if path]
         if len(set(paths)) < len(paths):

@@ -13,28 +13,28 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from hybridcheck.checker import Checker
 from hybridcheck.cli.options import FOR_SERVERS, NOT_FOR_SERVERS, ReportOptions, RunOptions, parse_settings
-from hybridcheck.comparison import Comparison
-from hybridcheck.documents import check_writable, write_atomically
-from hybridcheck.errors import UsageError, redact
-from hybridcheck.jobs import in_processes, take_a_gpu
-from hybridcheck.known import load_known
+from hybridcheck.commands.verify import Selection
+from hybridcheck.core.documents import check_writable, write_atomically
+from hybridcheck.core.errors import UsageError, redact
+from hybridcheck.core.jobs import in_processes, take_a_gpu
 from hybridcheck.reports.ci import render_junit, render_summary
 from hybridcheck.reports.html import render_html
 from hybridcheck.reports.output import Output, printable
 from hybridcheck.reports.runs import runs_output
-from hybridcheck.results import Report
+from hybridcheck.subjects.comparison import Comparison
+from hybridcheck.subjects.known import load_known
+from hybridcheck.subjects.results import Report
+from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import EngineOptions, open_target
-from hybridcheck.verify import Selection
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 LOG_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Job:
-    checker: Checker
+class Invocation:
+    checker: SingleTarget
     selection: Selection
     report: Report
     replay: list[str]
@@ -44,7 +44,9 @@ class Job:
 
 
 @contextmanager
-def open_job(names: list[str], options: RunOptions, records: bool = False, is_quiet: bool = False) -> Iterator[Job]:
+def invoke(
+    names: list[str], options: RunOptions, records: bool = False, is_quiet: bool = False
+) -> Iterator[Invocation]:
     """On one target, or on two that are compared. `records` is for a server's golden."""
     command = ["compare", *names] if len(names) > 1 else ["verify", *["--target", names[0]] * (names != ["bundled"])]
     if options.launch and names != ["bundled"]:
@@ -62,11 +64,13 @@ def open_job(names: list[str], options: RunOptions, records: bool = False, is_qu
         gc.set_threshold(50_000)
         stack.callback(gc.unfreeze)
         report = Report(checker.capabilities, known)
-        yield Job(checker, Selection(options.model, options.mode, overrides, show), report, command + options.words())
+        yield Invocation(
+            checker, Selection(options.model, options.mode, overrides, show), report, command + options.words()
+        )
         checker.conclude(report)
 
 
-def run_jobs(names: list[str], options: RunOptions, num_jobs: int, work: Callable[[Job], None]) -> Output:
+def run_jobs(names: list[str], options: RunOptions, num_jobs: int, work: Callable[[Invocation], None]) -> Output:
     """`work` does its job's share, and the reports are merged."""
     if num_jobs > 1 and any(name.startswith("http") for name in names):
         raise UsageError("jobs would evict each other's prompts on one server; drop --jobs, or use --launch")
@@ -76,7 +80,7 @@ def run_jobs(names: list[str], options: RunOptions, num_jobs: int, work: Callabl
     def share(index: int) -> tuple[Report, list[str]]:
         if num_jobs > 1 and options.device == "cuda":
             take_a_gpu(index)
-        with open_job(names, options, is_quiet=index > 0) as job:
+        with invoke(names, options, is_quiet=index > 0) as job:
             work(replace(job, selection=replace(job.selection, job=index, num_jobs=num_jobs)))
         return job.report, job.replay
 
@@ -90,18 +94,18 @@ def is_server(name: str) -> bool:
     return name.startswith(("http://", "https://", "launch:"))
 
 
-def _open_targets(names: list[str], options: RunOptions, overrides: dict[str, Any], stack: ExitStack) -> Checker:
+def _open_targets(names: list[str], options: RunOptions, overrides: dict[str, Any], stack: ExitStack) -> SingleTarget:
     _refuse(options, FOR_SERVERS, "is for a live server; name one with --target URL or --launch")
     store_options = {key.removeprefix("store."): overrides.pop(key) for key in [*overrides] if key.startswith("store.")}
     engine = EngineOptions(options.device, options.ops, options.pd_processes, options.store, store_options)
     first, *others = (stack.enter_context(closing(open_target(name, options.python, engine))) for name in names)
-    return Comparison(first, *others) if others else Checker(first)
+    return Comparison(first, *others) if others else SingleTarget(first)
 
 
 def _open_servers(
     names: list[str], options: RunOptions, records: bool, stack: ExitStack, show: Callable[[str], None]
-) -> Checker:
-    from hybridcheck.servers.checker import ServerChecker, ServerComparison
+) -> SingleTarget:
+    from hybridcheck.servers.checker import ServerComparison, SingleServer
     from hybridcheck.servers.golden import DEFAULT_PATH, read_golden
     from hybridcheck.servers.recording import Recorder
     from hybridcheck.servers.server import Server, ServerOptions
@@ -128,7 +132,7 @@ def _open_servers(
     first, *others = (stack.enter_context(closing(Server(name, how, show))) for name in names)
     if others:
         return ServerComparison(first, *others)
-    return Recorder(first, path) if records else ServerChecker(first, path if options.golden or path.exists() else None)
+    return Recorder(first, path) if records else SingleServer(first, path if options.golden or path.exists() else None)
 
 
 def _refuse(options: RunOptions, names: tuple[str, ...], reason: str) -> None:

@@ -3,10 +3,10 @@
 import time
 from typing import Any, Literal
 
-from hybridcheck.baselines import KL_GATE
+from hybridcheck.commands.baselines import KL_GATE
+from hybridcheck.commands.scorecard import Score, Scorecard
 from hybridcheck.reports.json_report import FORMAT, encode
 from hybridcheck.reports.output import Check, Output, printable
-from hybridcheck.scorecard import Score, Scorecard
 
 MARKS = {True: "yes", False: "no", None: "-"}
 ROW = "{:<38}{:<32}{:>8}{:>7}{:>9}{:>8}{:>5}"

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hybridcheck.case_files import format_step
+from hybridcheck.checks.run import Run, who
 from hybridcheck.checks.state import first_wrong_cells
 from hybridcheck.reports.output import Output, printable
-from hybridcheck.results import Answer, Result
-from hybridcheck.run import Run, who
+from hybridcheck.schedule.files import format_step
+from hybridcheck.subjects.results import Answer, Result
 from hybridcheck_reference import events
 
 MAX_RUNS, MAX_REQUESTS, MAX_MOMENTS, MAP_COLUMNS, TOKENS_SHOWN = 40, 60, 160, 64, 24
-# A later deed in the same scheduler step hides an earlier one.
-DEEDS = {events.Arrived: "waiting", events.Reserved: "transfer", events.Moved: "transfer", events.Paused: "paused"}
+# A later action in the same scheduler step hides an earlier one.
+ACTIONS = {events.Arrived: "waiting", events.Reserved: "transfer", events.Moved: "transfer", events.Paused: "paused"}
 
 
 @dataclass(frozen=True)
@@ -70,37 +70,37 @@ def _timeline(run: Run) -> dict[str, Any]:
     columns: list[tuple[int, dict[str, str]]] = []
     lasting: dict[str, str] = {}
     for frame in run.trace.frames:
-        deeds: dict[str, str] = {}
+        actions: dict[str, str] = {}
         for event in frame.events:
             name = who(getattr(event, "request", ""), event.worker).removeprefix("request ")
             if isinstance(event, events.Ran):
-                deeds |= {
+                actions |= {
                     who(chunk.request, event.worker).removeprefix("request "): event.phase for chunk in event.chunks
                 }
             elif isinstance(event, events.Finished):
-                deeds[name] = "ended" if event.reason == "length" else "aborted"
-            elif deed := DEEDS.get(type(event)):
-                deeds[name] = deed
-        if deeds:
-            columns.append((frame.step, lasting | deeds))
+                actions[name] = "ended" if event.reason == "length" else "aborted"
+            elif action := ACTIONS.get(type(event)):
+                actions[name] = action
+        if actions:
+            columns.append((frame.step, lasting | actions))
             lasting = {
-                name: "paused" if deed == "paused" else "waiting"
-                for name, deed in columns[-1][1].items()
-                if deed not in ("ended", "aborted")
+                name: "paused" if action == "paused" else "waiting"
+                for name, action in columns[-1][1].items()
+                if action not in ("ended", "aborted")
             }
-            lasting = {name: deed for name, deed in lasting.items() if name not in _ended(columns)}
+            lasting = {name: action for name, action in lasting.items() if name not in _ended(columns)}
     columns = columns[-MAX_MOMENTS:]
-    names = [*dict.fromkeys(name for _, deeds in columns for name in deeds)][:MAX_REQUESTS]
+    names = [*dict.fromkeys(name for _, actions in columns for name in actions)][:MAX_REQUESTS]
     steps = [step for step, _ in columns]
     return {
         "steps": [(step, steps.count(step)) for step in dict.fromkeys(steps)],
-        "rows": [(name, [deeds.get(name, "") for _, deeds in columns]) for name in names],
+        "rows": [(name, [actions.get(name, "") for _, actions in columns]) for name in names],
     }
 
 
 def _ended(columns: list[tuple[int, dict[str, str]]]) -> set[str]:
     """A copy to storage may outlast its request."""
-    return {name for _, deeds in columns for name, deed in deeds.items() if deed in ("ended", "aborted")}
+    return {name for _, actions in columns for name, action in actions.items() if action in ("ended", "aborted")}
 
 
 def _tokens(run: Run, answer: Answer) -> tuple[str, int, list[tuple[int, int]]] | None:

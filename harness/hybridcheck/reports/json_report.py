@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from hybridcheck.documents import MAX_RECORDED_BYTES, load_file
-from hybridcheck.findings import Finding
-from hybridcheck.results import Answer, Report, Result, Verdict
+from hybridcheck.core.documents import MAX_RECORDED_BYTES, load_file
+from hybridcheck.core.findings import Finding
+from hybridcheck.subjects.results import Answer, Report, Result, Verdict
 
 FORMAT = 1
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from hybridcheck.results import Result, Verdict
+from hybridcheck.subjects.results import Result, Verdict
 
 
 @dataclass(frozen=True)

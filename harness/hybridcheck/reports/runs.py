@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from hybridcheck.reports.json_report import render_json
 from hybridcheck.reports.output import Check, Output, printable
 from hybridcheck.reports.terminal import failure_lines, render_text, summary_lines
-from hybridcheck.results import Report
+from hybridcheck.subjects.results import Report
 
 
 def runs_output(report: Report, replay: Sequence[str]) -> Output:

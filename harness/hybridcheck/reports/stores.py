@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from hybridcheck.case_files import format_case
+from hybridcheck.commands.store import StoreReport, Violation
 from hybridcheck.reports.json_report import FORMAT, encode
 from hybridcheck.reports.output import Check, Output, counted, printable
+from hybridcheck.schedule.files import format_case
 from hybridcheck.stores.invariants import CLAIMS, Invariant
-from hybridcheck.stores.suite import StoreReport, Violation
 
 STATUSES: dict[str, Any] = {
     "holds": "passed",

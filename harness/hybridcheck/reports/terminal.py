@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from hybridcheck.case_files import format_step
-from hybridcheck.findings import Finding
+from hybridcheck.core.findings import Finding
 from hybridcheck.reports.output import counted, printable
-from hybridcheck.results import Report, Result
+from hybridcheck.schedule.files import format_step
+from hybridcheck.subjects.results import Report, Result
 from hybridcheck_reference.config import DeepseekV4Config
 
 STEPS_SHOWN = 14

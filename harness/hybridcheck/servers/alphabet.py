@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from hybridcheck.case import Name, Strict
+from hybridcheck.schedule.case import Name, Strict
 from hybridcheck.servers.replies import Prompt, Reply
 from hybridcheck_reference.weights import hashed_words
 

@@ -8,12 +8,12 @@ from typing import Any
 from hypothesis.strategies import SearchStrategy
 from msgspec.structs import replace
 
-from hybridcheck.case import Case, Mode, Verbatim
-from hybridcheck.case_files import CaseFile
-from hybridcheck.checker import Checker
-from hybridcheck.errors import UsageError
-from hybridcheck.findings import Finding
-from hybridcheck.results import Report, Result
+from hybridcheck.core.errors import UsageError
+from hybridcheck.core.findings import Finding
+from hybridcheck.execution.target import Capabilities
+from hybridcheck.schedule.case import Case, Mode, Verbatim
+from hybridcheck.schedule.files import CaseFile
+from hybridcheck.schedule.shrink import shrink
 from hybridcheck.servers.golden import ServerGolden, adopt, record
 from hybridcheck.servers.judge import TIER_PATHS, Judge
 from hybridcheck.servers.needs import unmet_needs
@@ -24,12 +24,12 @@ from hybridcheck.servers.server import Server
 from hybridcheck.servers.strategies import server_cases
 from hybridcheck.servers.variants import in_turn, server_variants
 from hybridcheck.servers.verdicts import agreement, disagreement, first_of_each
-from hybridcheck.shrink import shrink
-from hybridcheck.target import Capabilities
+from hybridcheck.subjects.results import Report, Result
+from hybridcheck.subjects.single import SingleTarget
 from hybridcheck_reference.config import ModelName
 
 
-class ServerChecker(Checker):
+class SingleServer(SingleTarget):
     """A case's family and config are the server's own business, and are ignored."""
 
     uses_goldens = False  # those of the reference
@@ -77,13 +77,13 @@ class ServerChecker(Checker):
         return Path(__file__).with_name("suite")
 
     def cases(self, family: str, overrides: Mapping[str, Any]) -> SearchStrategy[Case]:
-        upsets = ["abort"]
-        upsets += [tier for tier in ("device", "host") if all(server.can_evict(tier) for server in self.servers)]
+        disruptions = ["abort"]
+        disruptions += [tier for tier in ("device", "host") if all(server.can_evict(tier) for server in self.servers)]
         if all(server.can_save_slots for server in self.servers):
-            upsets += ["save", "restore"] * 2  # twice as likely, since it takes both to restore anything
+            disruptions += ["save", "restore"] * 2  # twice as likely, since it takes both to restore anything
         facts = min((server.facts for server in self.servers), key=lambda facts: facts.context_tokens)
         has_salt = all(server.api.has_salt for server in self.servers)
-        return server_cases(facts, tuple(upsets), has_salt).filter(lambda case: not self.lacks(case))
+        return server_cases(facts, tuple(disruptions), has_salt).filter(lambda case: not self.lacks(case))
 
     def possible_paths(self, family: str, modes: tuple[Mode, ...]) -> list[str]:
         paths = ["cold", "cache hit", "hit against a cold run", "concurrency", "abort"]
@@ -167,12 +167,12 @@ class ServerChecker(Checker):
         return self._attempts[requests_hash(case)] - 1
 
 
-class ServerComparison(ServerChecker):
+class ServerComparison(SingleServer):
     """B against A. Each is held to its own cold runs too."""
 
     def __init__(self, a: Server, b: Server) -> None:
         super().__init__(b)
-        self._a, self.servers = ServerChecker(a), [a, b]
+        self._a, self.servers = SingleServer(a), [a, b]
         description = f"A is {a.description}; B is {b.description}"
         self.capabilities = replace(self.capabilities, description=description)
         if a.alphabet.words or b.alphabet.words:

@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from hybridcheck.case import Mode, Strict
-from hybridcheck.documents import load_file
-from hybridcheck.errors import UsageError, suggest
+from hybridcheck.core.documents import load_file
+from hybridcheck.core.errors import UsageError, suggest
+from hybridcheck.schedule.case import Mode, Strict
 
 FORMAT = 1
 MAX_START_SECONDS = 86_400

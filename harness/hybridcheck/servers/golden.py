@@ -5,15 +5,15 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from hybridcheck.case import Length, Mode
-from hybridcheck.documents import MAX_RECORDED_BYTES, load_file, write_atomically
-from hybridcheck.errors import UsageError
-from hybridcheck.golden import format_golden
+from hybridcheck.core.documents import MAX_RECORDED_BYTES, load_file, write_atomically
+from hybridcheck.core.errors import UsageError
+from hybridcheck.schedule.case import Length, Mode
 from hybridcheck.servers.alphabet import Alphabet
 from hybridcheck.servers.noise import MARGIN, MOST_NOISE
 from hybridcheck.servers.player import Player
 from hybridcheck.servers.replies import Logprobs, Reply
 from hybridcheck.servers.server import Server
+from hybridcheck.subjects.golden import format_golden
 
 FORMAT = 1
 DEFAULT_PATH = Path("server-golden.json")

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from hybridcheck.errors import KEY_VARIABLE, UsageError, redact
+from hybridcheck.core.errors import KEY_VARIABLE, UsageError, redact
 from hybridcheck.servers.replies import ServerError
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")

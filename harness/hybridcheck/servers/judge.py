@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import takewhile
 from operator import eq
 
-from hybridcheck.case import Case, Expect
-from hybridcheck.findings import Finding
-from hybridcheck.results import Answer, Result
+from hybridcheck.core.findings import Finding
+from hybridcheck.schedule.case import Case, Expect
 from hybridcheck.servers.noise import Noise, measure
 from hybridcheck.servers.player import Exchange, Player
 from hybridcheck.servers.replies import Ask, Prompt, Reply, ServerError
-from hybridcheck.servers.verdicts import OUTCOMES, agreement, disagreement, first_of_each, mishap
+from hybridcheck.servers.verdicts import OUTCOMES, agreement, disagreement, error_finding, first_of_each
+from hybridcheck.subjects.results import Answer, Result
 from hybridcheck_reference.events import Hits
 
 TIER_PATHS = {"device hit": "device", "host restore": "host", "disk restore": "storage"}
@@ -27,7 +27,7 @@ class Judge:
 
     async def judge(self) -> Result:
         result, exchanges = self.result, self.player.exchanges
-        for step, error in self.player.mishaps:
+        for step, error in self.player.errors:
             self._note(f"step {step}", step, error)
         for name, exchange in exchanges.items():
             reply = exchange.reply
@@ -109,7 +109,7 @@ class Judge:
         if error.trouble == "refused":
             self.result.doubts.append(f"{subject} was refused: {error}")
         else:
-            self.result.findings.append(mishap(subject, step, error))
+            self.result.findings.append(error_finding(subject, step, error))
         return OUTCOMES.get(error.trouble, "failed")
 
     async def _reference(self, exchange: Exchange) -> Reply:

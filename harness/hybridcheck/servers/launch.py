@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from hybridcheck.errors import UsageError, redact
+from hybridcheck.core.errors import UsageError, redact
 from hybridcheck.servers.deployment import PLACEHOLDER, Deployment, Process
 from hybridcheck.servers.http import Http
 from hybridcheck.servers.replies import ServerError

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hybridcheck.case import Action, Case, Verbatim, prompt_length
+from hybridcheck.schedule.case import Action, Case, Verbatim, prompt_length
 from hybridcheck.servers.server import Server
 
 

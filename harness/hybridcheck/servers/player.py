@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from hybridcheck.case import Action, Case, Step, Submit, segment_length
+from hybridcheck.schedule.case import Action, Case, Step, Submit, segment_length
 from hybridcheck.servers.replies import Ask, Prompt, Reply, ServerError
 from hybridcheck.servers.server import Server
 from hybridcheck_reference.events import Tier
@@ -38,7 +38,7 @@ class Player:
     def __init__(self, server: Server, case: Case, attempt: int) -> None:
         self.server, self.case = server, case
         self.exchanges: dict[str, Exchange] = {}
-        self.mishaps: list[tuple[int, ServerError]] = []  # of steps other than requests
+        self.errors: list[tuple[int, ServerError]] = []  # of steps other than requests
         self._nonce, self._salt = f"{requests_hash(case)} {attempt}", secrets.token_hex(8)
         self._tasks: dict[str, asyncio.Task[Reply]] = {}
         self._slot_files: dict[str, int] = {}
@@ -50,7 +50,7 @@ class Player:
                 try:
                     await self._take(number, step)
                 except ServerError as error:
-                    self.mishaps.append((number, await self.server.diagnose(error)))
+                    self.errors.append((number, await self.server.diagnose(error)))
                 if self.server.is_broken:
                     break
             await self._drain()

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from hybridcheck.case_files import CaseFile
-from hybridcheck.findings import Finding
-from hybridcheck.results import Report, Result
-from hybridcheck.servers.checker import ServerChecker, golden_key
+from hybridcheck.core.findings import Finding
+from hybridcheck.schedule.files import CaseFile
+from hybridcheck.servers.checker import SingleServer, golden_key
 from hybridcheck.servers.golden import (
     FORMAT,
     Recorded,
@@ -17,9 +16,10 @@ from hybridcheck.servers.golden import (
     write_golden,
 )
 from hybridcheck.servers.server import Server
+from hybridcheck.subjects.results import Report, Result
 
 
-class Recorder(ServerChecker):
+class Recorder(SingleServer):
     """Verifies, and keeps the answers. A case that is not run again keeps its recording, if that is this server's."""
 
     def __init__(self, server: Server, path: Path) -> None:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hybridcheck.case import Mode
-from hybridcheck.errors import KEY_VARIABLE, TargetGone, UsageError, redact
+from hybridcheck.core.errors import KEY_VARIABLE, TargetGone, UsageError, redact
+from hybridcheck.schedule.case import Mode
 from hybridcheck.servers import apis
 from hybridcheck.servers.alphabet import WORDS, Alphabet
 from hybridcheck.servers.apis.base import Facts

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hybridcheck.case import Case, Step
-from hybridcheck.variants import without_reuse
+from hybridcheck.schedule.case import Case, Step
+from hybridcheck.schedule.variants import without_reuse
 
 VERBS = {"disconnects": "abort", "eviction": "evict", "slot restore": "restore_slot"}
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from hybridcheck.checks.tokens import side_by_side
-from hybridcheck.findings import Finding, Kind
+from hybridcheck.core.findings import Finding, Kind
 from hybridcheck.servers.replies import Reply, ServerError, difference
 
 Agreement = Literal["identical", "within noise", "near-tie", "diverged"]
@@ -58,7 +58,7 @@ def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
     return list(firsts.values())
 
 
-def mishap(subject: str, step: int, error: ServerError) -> Finding:
+def error_finding(subject: str, step: int, error: ServerError) -> Finding:
     kind: Kind = "hang" if error.trouble == "hung" else "crash"
     name = f"http-{error.status}" if error.status else error.trouble
     return Finding(kind, f"{kind}.{name}", f"{subject}: {error}", step, error.details)

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from hybridcheck.case import Name, Strict
-from hybridcheck.documents import load_file
-from hybridcheck.errors import UsageError
+from hybridcheck.core.documents import load_file
+from hybridcheck.core.errors import UsageError
+from hybridcheck.schedule.case import Name, Strict
 from hybridcheck.stores.pages import Geometry
 from hybridcheck_reference.config import HostLayout
 

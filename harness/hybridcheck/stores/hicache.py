@@ -12,7 +12,7 @@ from sglang.srt.mem_cache import hicache_storage as upstream
 from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
 from torch import Tensor
 
-from hybridcheck.errors import suggest
+from hybridcheck.core.errors import suggest
 from hybridcheck_reference.store import Shard, StoreSpec
 
 AUXILIARY_POOLS = ("swa", "mamba")

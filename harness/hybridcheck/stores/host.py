@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from hybridcheck.errors import AdapterFault, UsageError
+from hybridcheck.core.errors import AdapterFault, UsageError
 from hybridcheck.stores.holds import hold
 from hybridcheck.stores.invariants import FAILURES, Broken, Outcome, Refused
 from hybridcheck.stores.pages import Geometry, aligned_bytes

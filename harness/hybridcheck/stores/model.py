@@ -19,7 +19,7 @@ class Block:
     shards_ever: set[int] = field(default_factory=set)  # it may be a hit once these are all
     shards_lately: set[int] = field(default_factory=set)  # since the last restart
     is_due: bool = False  # whether it must be a hit
-    mishap: str = ""  # the signature for whatever is wrong with it, if something was done to it
+    error: str = ""  # the signature for whatever is wrong with it, if something was done to it
     variant: dict[str, Any] = field(default_factory=dict)  # the options that it was dumped with
 
     def expect(self, numbers: Iterable[int]) -> None:
@@ -46,14 +46,14 @@ class Model:
         for name, by_geometry in self.blocks.items():
             for geometry, block in by_geometry.items():
                 if self.is_in(file, name, geometry):
-                    block.is_due, block.mishap = False, f"damage.{'changed-byte' if how == 'flip' else how}"
+                    block.is_due, block.error = False, f"damage.{'changed-byte' if how == 'flip' else how}"
         self.count("damage")
 
     def complete(self, name: str, was_hit: bool, is_whole: bool, disk: str) -> None:
         """All of the block's shards have been dumped with success."""
         block = self.block(name)
         block.shards_lately = set() if is_whole else block.shards_lately
-        if self._others(name) or (was_hit and block.mishap):
+        if self._others(name) or (was_hit and block.error):
             return  # a store may skip a key that it believes it has
         if not was_hit or self.promises.overwrite == "last":
             block.allowed = {block.version}
@@ -61,7 +61,7 @@ class Model:
             block.allowed.discard(block.version)
             block.version = max(block.allowed)
         block.is_due, block.variant = True, self.variant
-        block.mishap = "visible.lost-write" if disk else ""
+        block.error = "visible.lost-write" if disk else ""
         self.count("visible")
 
     def judge_lookup(self, name: str, is_hit: bool) -> None:
@@ -73,7 +73,7 @@ class Model:
                 raise Broken("whole-block.early-hit", f"block {name} is a hit when only {count} have been dumped")
             raise Broken("honest-hit.never-dumped", f"block {name} is a hit, and was never dumped")
         if not is_hit and block.is_due and not others:
-            blamed = block.mishap or self._blame_variant(block) or "visible.miss"
+            blamed = block.error or self._blame_variant(block) or "visible.miss"
             raise Broken(blamed, f"block {name} was dumped with success, and is a miss")
 
     def judge_failure(self, name: str, was_hit: bool, is_still_hit: bool, failure: str) -> None:
@@ -119,14 +119,14 @@ class Model:
         """The signature of the likeliest cause, if the case has given one."""
         changes, block = self._changes(name), self.block(name)
         identity = f"identity.{next(iter(changes))}" if changes else ""
-        return self._damage(name) or identity or block.mishap or self._blame_variant(block)
+        return self._damage(name) or identity or block.error or self._blame_variant(block)
 
     def _alike(self, name: str) -> list[Block]:
         """A store may serve any of these under the name."""
         return [block for geometry, block in self.blocks[name].items() if geometry.meaning == self.geometry.meaning]
 
     def _damage(self, name: str) -> str:
-        return next((block.mishap for block in self._alike(name) if block.mishap.startswith("damage")), "")
+        return next((block.error for block in self._alike(name) if block.error.startswith("damage")), "")
 
     def _blame_variant(self, block: Block) -> str:
         return "options.unreadable" if block.is_due and block.variant != self.variant else ""
@@ -154,7 +154,7 @@ class Model:
         return [other for other, block in self.blocks.get(name, {}).items() if other != self.geometry and block.allowed]
 
     def is_sound(self, name: str) -> bool:
-        return self.block(name).is_due and not self.block(name).mishap and not self._others(name)
+        return self.block(name).is_due and not self.block(name).error and not self._others(name)
 
     def is_steady(self, name: str) -> bool:
         return self.is_sound(name) or not (self.block(name).allowed or self._others(name))

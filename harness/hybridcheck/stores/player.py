@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hybridcheck.errors import UsageError
+from hybridcheck.core.errors import UsageError
 from hybridcheck.stores.invariants import FAILURES, WATCHDOG_SECONDS, Broken, Outcome, Refused
 from hybridcheck.stores.model import Model
 from hybridcheck.stores.pages import DESTINATION_GUARD, SOURCE_GUARD, Arena, Geometry, key_of
@@ -96,7 +96,7 @@ class Player:
         for name in blocks:
             block = self.model.block(name)
             # Shards of two versions in one unfinished block would be the caller's mistake.
-            if rewrite and is_whole and block.is_due and not block.shards_lately and not block.mishap:
+            if rewrite and is_whole and block.is_due and not block.shards_lately and not block.error:
                 block.version += 1
             block.shards_lately.update(numbers)
             block.expect(numbers)
@@ -108,7 +108,7 @@ class Player:
         for name in blocks:
             block = self.model.block(name)
             if failure:
-                block.mishap = block.mishap or ("whole-block.killed" if disk == "kills" else "honest-hit.failed-dump")
+                block.error = block.error or ("whole-block.killed" if disk == "kills" else "honest-hit.failed-dump")
                 self.model.count("whole-block" if disk == "kills" else "honest-hit")
             elif len(block.shards_lately) == self.geometry.shards:
                 self.model.complete(name, was_hit[name], is_whole, disk)

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from hybridcheck.child_process import ChildProcess
-from hybridcheck.errors import TargetFault, UsageError
+from hybridcheck.core.child_process import ChildProcess
+from hybridcheck.core.errors import TargetFault, UsageError
 from hybridcheck.stores.case import StoreCase
 from hybridcheck.stores.invariants import Outcome
 from hybridcheck_reference.store import Promises, Shard, StoreSpec

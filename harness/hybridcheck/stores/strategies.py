@@ -14,7 +14,7 @@ from hybridcheck_reference.store import Promises
 LAYOUTS: tuple[HostLayout, ...] = get_args(HostLayout)
 # A latent and a rotary width. The first two make every tensor a multiple of 4 KiB.
 WIDTHS = ((1024, 512), (512, 512), (512, 64), (37, 6))
-WEIGHTS = {"dump": 4, "mishap": 2, "load": 3, "lookup": 1, "restart": 3, "damage": 2, "race": 1, "hybrid": 2}
+WEIGHTS = {"dump": 4, "bad disk": 2, "load": 3, "lookup": 1, "restart": 3, "damage": 2, "race": 1, "hybrid": 2}
 HOLDS = [
     msgspec.convert({"format": FORMAT, "steps": [{"hold": {"held": held, "at": at, "other": other}}]}, StoreCase)
     for held, at in (("load", "copy"), ("dump", "copy"), ("load", "file"))
@@ -45,7 +45,7 @@ def _step(random: Random, kind: str, shape: Shape, promises: Promises) -> dict[s
         case "dump":
             shards = _some(random, range(shape.shards or 1), 0)
             return {"dump": {"blocks": _some(random, "abc", 1), "shards": shards, "rewrite": random.random() < 0.5}}
-        case "mishap":
+        case "bad disk":
             blocks = random.choice((["d"], ["e", "d"], ["a", "d"], ["a"]))
             return {"dump": {"blocks": blocks, "disk": random.choice(("is full", "is gone", "kills"))}}
         case "load":

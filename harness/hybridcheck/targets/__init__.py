@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from hybridcheck.errors import UsageError
-from hybridcheck.target import Target
+from hybridcheck.core.errors import UsageError
+from hybridcheck.execution.target import Target
 
 
 @dataclass(frozen=True)

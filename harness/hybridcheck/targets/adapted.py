@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from hybridcheck.adapter import Adapter, CacheAdapter, Reuse, V4Adapter
-from hybridcheck.damage import Damage
-from hybridcheck.errors import TargetFault, UsageError, suggest
-from hybridcheck.runner import Session
-from hybridcheck.target import Capabilities, Feature, Target
-from hybridcheck.targets.guests import Guest, KVGuest, V4Guest
-from hybridcheck.trace import Plan
+from hybridcheck.core.errors import TargetFault, UsageError, suggest
+from hybridcheck.execution.adapter import Adapter, CacheAdapter, Reuse, V4Adapter
+from hybridcheck.execution.runner import Session
+from hybridcheck.execution.target import Capabilities, Feature, Target
+from hybridcheck.execution.trace import Plan
+from hybridcheck.targets.adapter_witness import AdapterWitness, KVAdapterWitness, V4AdapterWitness
+from hybridcheck.targets.toolkit.damage import Damage
 from hybridcheck_reference import events
 from hybridcheck_reference.config import FAMILIES, DeepseekV4Config
 from hybridcheck_reference.events import Chunk, Event, Hits, Reason, Request, StoredComponent, Tier
@@ -49,7 +49,7 @@ class Adapted(Target):
 
 
 @dataclass(eq=False)
-class Job:
+class TrackedRequest:
     request: Request
     tokens: list[int]
     position: int | None = None  # None while it holds nothing in the cache
@@ -64,7 +64,7 @@ class Scheduler:
 
     def __init__(self, cache: Adapter, plan: Plan) -> None:
         self.cache, self.config = cache, plan.config
-        self.jobs: dict[str, Job] = {}
+        self.requests: dict[str, TrackedRequest] = {}
         self._events: list[Event] = []
         self._damage = Damage()
         # A cache of whole pages needs room for a request's last one, and may keep one for padding.
@@ -74,24 +74,24 @@ class Scheduler:
             device_tokens=capacity + -capacity % page + page,
             running_max_req_size=min(self.config.running_max_req_size, len(plan.requests)),
         )
-        self.guest: Guest
+        self.witness: AdapterWitness
         if isinstance(config, DeepseekV4Config) and isinstance(cache, V4Adapter):
-            self.guest = V4Guest(cache, config)
+            self.witness = V4AdapterWitness(cache, config)
         else:
             assert isinstance(cache, CacheAdapter)
-            self.guest = KVGuest(cache, config)
+            self.witness = KVAdapterWitness(cache, config)
         self._num_evictions = cache.num_evictions
 
     def submit(self, request: Request) -> None:
-        self.jobs[request.id] = Job(request, request.prompt.tolist())
+        self.requests[request.id] = TrackedRequest(request, request.prompt.tolist())
 
     def abort(self, request_id: str) -> None:
-        if job := self.jobs.get(request_id):
-            job.reason = job.reason or "abort"
+        if tracked := self.requests.get(request_id):
+            tracked.reason = tracked.reason or "abort"
 
     def pause(self, request_id: str) -> None:
-        if (job := self.jobs.get(request_id)) and job.position is not None and not job.reason:
-            self._pause(job)
+        if (tracked := self.requests.get(request_id)) and tracked.position is not None and not tracked.reason:
+            self._pause(tracked)
 
     def evict(self, tier: Tier) -> None:
         {"device": self.cache.flush, "host": self.cache.flush_host, "storage": self.cache.flush_storage}[tier]()
@@ -107,35 +107,35 @@ class Scheduler:
         self._emit(events.Lost("main", component))
 
     def step(self) -> None:
-        for job in [job for job in self.jobs.values() if job.reason]:
-            self._finish(job)
-        for job in list(self.jobs.values())[: self.config.running_max_req_size]:
-            if job.position is None and not (job.is_held_back and self._running()):
-                self._match(job)
+        for tracked in [tracked for tracked in self.requests.values() if tracked.reason]:
+            self._finish(tracked)
+        for tracked in list(self.requests.values())[: self.config.running_max_req_size]:
+            if tracked.position is None and not (tracked.is_held_back and self._running()):
+                self._match(tracked)
         prefill: list[Chunk] = []
         decode: list[Chunk] = []
-        sampled: dict[Job, int] = {}
-        for job in self._running():
-            if (start := job.position) is not None and (end := self._make_room(job, start)):
-                (prefill if end <= job.num_admitted_tokens else decode).append(
-                    Chunk(job.request.id, start, end, end - start)
+        sampled: dict[TrackedRequest, int] = {}
+        for tracked in self._running():
+            if (start := tracked.position) is not None and (end := self._make_room(tracked, start)):
+                (prefill if end <= tracked.num_admitted_tokens else decode).append(
+                    Chunk(tracked.request.id, start, end, end - start)
                 )
-                sampled[job] = self._forward(job, start, end)
+                sampled[tracked] = self._forward(tracked, start, end)
         if prefill:
             self._emit(events.Ran("main", "prefill", prefill))
         if decode:
             self._emit(events.Ran("main", "decode", decode))
-        for job, token in sampled.items():
-            if job.position == len(job.tokens):
-                self._deliver(job, token)
+        for tracked, token in sampled.items():
+            if tracked.position == len(tracked.tokens):
+                self._deliver(tracked, token)
 
     def is_idle(self) -> bool:
-        return not self.jobs
+        return not self.requests
 
     def audit(self) -> None:
-        books = self.cache.audit()
-        pools = [item for item in books if isinstance(item, events.Pool)]
-        self._emit(events.Audit("main", pools, [item for item in books if isinstance(item, events.Tally)], []))
+        audit = self.cache.audit()
+        pools = [item for item in audit if isinstance(item, events.Pool)]
+        self._emit(events.Audit("main", pools, [item for item in audit if isinstance(item, events.Tally)], []))
 
     def take_events(self) -> list[Event]:
         taken, self._events = self._events, []
@@ -148,63 +148,63 @@ class Scheduler:
             self._events.append(events.Evicted("main"))
         self._events.append(event)
 
-    def _running(self) -> list[Job]:
-        return [job for job in self.jobs.values() if job.position is not None]
+    def _running(self) -> list[TrackedRequest]:
+        return [tracked for tracked in self.requests.values() if tracked.position is not None]
 
-    def _match(self, job: Job) -> None:
-        name = job.request.id
-        reuse = self.cache.match(name, list(job.tokens), job.request.namespace)
+    def _match(self, tracked: TrackedRequest) -> None:
+        name = tracked.request.id
+        reuse = self.cache.match(name, list(tracked.tokens), tracked.request.namespace)
         reuse = reuse if isinstance(reuse, Reuse) else Reuse(int(reuse))
         position = reuse.device + reuse.host + reuse.storage
-        if not 0 <= position < len(job.tokens):
-            message = f"request {name} matched {position} of {len(job.tokens)} tokens; the last must be computed"
+        if not 0 <= position < len(tracked.tokens):
+            message = f"request {name} matched {position} of {len(tracked.tokens)} tokens; the last must be computed"
             raise TargetFault("hit-out-of-range", message)
-        job.position, job.num_admitted_tokens, job.is_held_back = position, len(job.tokens), False
-        job.hits = job.hits or Hits(reuse.device, reuse.host, reuse.storage)
+        tracked.position, tracked.num_admitted_tokens, tracked.is_held_back = position, len(tracked.tokens), False
+        tracked.hits = tracked.hits or Hits(reuse.device, reuse.host, reuse.storage)
         self._emit(events.Arrived("main", name, reuse.device + reuse.host, reuse.promised))
         self._emit(events.Matched("main", name, reuse.device))
         self._emit(events.Loaded("main", name, position))
-        self._emit(events.Cells("main", name, "resumed", position, self.guest.cells(name, 0, position)))
+        self._emit(events.Cells("main", name, "resumed", position, self.witness.cells(name, 0, position)))
 
-    def _make_room(self, job: Job, start: int) -> int | None:
-        """The end of the job's next chunk, or None if it was itself the one to be paused."""
-        name, limit = job.request.id, min(len(job.tokens), start + self.config.chunk_tokens)
+    def _make_room(self, tracked: TrackedRequest, start: int) -> int | None:
+        """The end of the tracked's next chunk, or None if it was itself the one to be paused."""
+        name, limit = tracked.request.id, min(len(tracked.tokens), start + self.config.chunk_tokens)
         if not start < (end := self.cache.cut(name, start, limit)) <= limit:
             raise TargetFault("cut-out-of-range", f"request {name}'s chunk [{start}, {limit}) was cut at {end}")
         while not self.cache.allocate(name, end):
             youngest = self._running()[-1]
             self._pause(youngest)
             youngest.is_held_back = True
-            if youngest is job:
+            if youngest is tracked:
                 return None
         return end
 
-    def _forward(self, job: Job, start: int, end: int) -> int:
-        name = job.request.id
-        token, logits = self.guest.forward(name, job.tokens[start:end], start)
-        self.cache.commit(name, job.tokens[:end])
-        job.position = end
-        self._emit(events.Cells("main", name, "written", end, self.guest.cells(name, start, end) | logits))
+    def _forward(self, tracked: TrackedRequest, start: int, end: int) -> int:
+        name = tracked.request.id
+        token, logits = self.witness.forward(name, tracked.tokens[start:end], start)
+        self.cache.commit(name, tracked.tokens[:end])
+        tracked.position = end
+        self._emit(events.Cells("main", name, "written", end, self.witness.cells(name, start, end) | logits))
         return token
 
-    def _deliver(self, job: Job, token: int) -> None:
-        job.tokens.append(token)
-        self._emit(events.Emitted("main", job.request.id, [token]))
-        if len(job.tokens) == len(job.request.prompt) + job.request.max_new_tokens:
-            job.reason = "length"
+    def _deliver(self, tracked: TrackedRequest, token: int) -> None:
+        tracked.tokens.append(token)
+        self._emit(events.Emitted("main", tracked.request.id, [token]))
+        if len(tracked.tokens) == len(tracked.request.prompt) + tracked.request.max_new_tokens:
+            tracked.reason = "length"
 
-    def _pause(self, job: Job) -> None:
-        self.cache.release(job.request.id)
-        job.position = None
-        self._emit(events.Paused("main", job.request.id))
+    def _pause(self, tracked: TrackedRequest) -> None:
+        self.cache.release(tracked.request.id)
+        tracked.position = None
+        self._emit(events.Paused("main", tracked.request.id))
 
-    def _finish(self, job: Job) -> None:
-        assert job.reason
-        if job.reason == "length":
-            self.cache.finish(job.request.id)
-        if job.position is not None:
-            self.cache.release(job.request.id)
-        del self.jobs[job.request.id]
-        for other in self.jobs.values():
+    def _finish(self, tracked: TrackedRequest) -> None:
+        assert tracked.reason
+        if tracked.reason == "length":
+            self.cache.finish(tracked.request.id)
+        if tracked.position is not None:
+            self.cache.release(tracked.request.id)
+        del self.requests[tracked.request.id]
+        for other in self.requests.values():
             other.is_held_back = False
-        self._emit(events.Finished("main", job.request.id, job.reason, job.hits or Hits()))
+        self._emit(events.Finished("main", tracked.request.id, tracked.reason, tracked.hits or Hits()))

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from hybridcheck.damage import Damage
-from hybridcheck.errors import UsageError
-from hybridcheck.runner import Session
+from hybridcheck.core.errors import UsageError
+from hybridcheck.execution.runner import Session
+from hybridcheck.execution.target import FEATURES, Capabilities, Target
+from hybridcheck.execution.trace import Plan
 from hybridcheck.stores.remote import RemoteStores
-from hybridcheck.target import FEATURES, Capabilities, Target
-from hybridcheck.trace import Plan
+from hybridcheck.targets.toolkit.damage import Damage
 from hybridcheck_engine.memory import PoolTooLarge
 from hybridcheck_engine.pd.master import Master
 from hybridcheck_engine.pd.processes import DistributedMaster, ProcessPair

@@ -2,11 +2,11 @@
 
 from contextlib import AbstractContextManager
 
-from hybridcheck.child_process import ChildProcess
-from hybridcheck.findings import Finding
-from hybridcheck.runner import Session
-from hybridcheck.target import Target
-from hybridcheck.trace import Frame, Plan, Trace
+from hybridcheck.core.child_process import ChildProcess
+from hybridcheck.core.findings import Finding
+from hybridcheck.execution.runner import Session
+from hybridcheck.execution.target import Target
+from hybridcheck.execution.trace import Frame, Plan, Trace
 
 SILENCE_SECONDS = 120
 

@@ -9,10 +9,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from hybridcheck.adapter import Adapter
-from hybridcheck.errors import AdapterFault, UsageError
-from hybridcheck.runner import run_plan
-from hybridcheck.target import Target
+from hybridcheck.core.errors import AdapterFault, UsageError
+from hybridcheck.execution.adapter import Adapter
+from hybridcheck.execution.runner import run_plan
+from hybridcheck.execution.target import Target
 
 
 def load(name: str) -> Target:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
-from hybridcheck_reference.config import Component, DeepseekV4Config
+from hybridcheck_reference.config import DeepseekV4Config, RowShape
 from hybridcheck_reference.weights import VOCAB_SIZE, Weights
 
 
@@ -67,19 +67,19 @@ def v4_shape(config: DeepseekV4Config) -> V4Shape:
     return V4Shape((0, c4, c128, c4), config.sliding_window)
 
 
-def v4_layout(shape: V4Shape) -> dict[str, Component]:
+def v4_layout(shape: V4Shape) -> dict[str, RowShape]:
     c4_layers, c128_layers = shape.ratios.count(shape.c4_ratio), shape.ratios.count(shape.c128_ratio)
     data_words = (shape.fp8_dim + 2 * shape.rotary_dim) // 4
     scale_words = math.ceil(shape.fp8_dim // shape.fp8_block / 4)
     ring_words = 2 * shape.state_bytes // 4  # per channel: a content and a gate
     return {
-        "window": Component(len(shape.ratios), data_words, scale_words),
-        "c4": Component(c4_layers, data_words, scale_words),
-        "key": Component(c4_layers, shape.index_dim // 4, 1),
-        "c4_ring": Component(c4_layers, 2 * shape.head_dim * ring_words),
-        "key_ring": Component(c4_layers, 2 * shape.index_dim * ring_words),
-        "c128": Component(c128_layers, data_words, scale_words),
-        "c128_ring": Component(c128_layers, shape.head_dim * ring_words),
+        "window": RowShape(len(shape.ratios), data_words, scale_words),
+        "c4": RowShape(c4_layers, data_words, scale_words),
+        "key": RowShape(c4_layers, shape.index_dim // 4, 1),
+        "c4_ring": RowShape(c4_layers, 2 * shape.head_dim * ring_words),
+        "key_ring": RowShape(c4_layers, 2 * shape.index_dim * ring_words),
+        "c128": RowShape(c128_layers, data_words, scale_words),
+        "c128_ring": RowShape(c128_layers, shape.head_dim * ring_words),
     }
 
 

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from hybridcheck_reference.config import Component, Config, Layout, MlaConfig
+from hybridcheck_reference.config import Config, Layout, MlaConfig, RowShape
 from hybridcheck_reference.weights import Words, hashed_words
 
 
@@ -40,13 +40,13 @@ def witness_weights(layout: Layout) -> dict[str, Words]:
 
 
 V4_WITNESS_LAYOUT = {
-    "window": Component(4, 3, 1),
-    "c4": Component(2, 3, 1),
-    "key": Component(2, 2, 1),
-    "c128": Component(1, 3, 1),
-    "c4_ring": Component(2, 4),  # half A, then half B
-    "key_ring": Component(2, 2),
-    "c128_ring": Component(1, 2),
+    "window": RowShape(4, 3, 1),
+    "c4": RowShape(2, 3, 1),
+    "key": RowShape(2, 2, 1),
+    "c128": RowShape(1, 3, 1),
+    "c4_ring": RowShape(2, 4),  # half A, then half B
+    "key_ring": RowShape(2, 2),
+    "c128_ring": RowShape(1, 2),
 }
 
 

@@ -1,6 +1,6 @@
 """One module for each server's API."""
 
-from hybridcheck.errors import UsageError, suggest
+from hybridcheck.core.errors import UsageError, suggest
 from hybridcheck.servers.apis.base import Api
 from hybridcheck.servers.apis.lightllm import LightLLM
 from hybridcheck.servers.apis.llama import LlamaServer

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from hybridcheck.case import Mode
+from hybridcheck.schedule.case import Mode
 from hybridcheck.servers.http import Http
 from hybridcheck.servers.replies import Ask, Reply
 from hybridcheck_reference.events import Tier

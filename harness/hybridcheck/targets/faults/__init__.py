@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hybridcheck.errors import UsageError, suggest
+from hybridcheck.core.errors import UsageError, suggest
 from hybridcheck.targets.faults import deepseek_v4, linear_full, mla
 from hybridcheck.targets.faults.planting import FAULTS, Fault, Faulty
 

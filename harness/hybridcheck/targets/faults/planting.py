@@ -8,10 +8,10 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from hybridcheck.errors import AdapterFault
-from hybridcheck.runner import Session, run_plan
+from hybridcheck.core.errors import AdapterFault
+from hybridcheck.execution.runner import Session, run_plan
+from hybridcheck.execution.trace import Plan, Trace
 from hybridcheck.targets.bundled import Bundled
-from hybridcheck.trace import Plan, Trace
 
 Original = Callable[..., Any]
 

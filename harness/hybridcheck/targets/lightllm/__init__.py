@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from hybridcheck.errors import TargetFault, UsageError
-from hybridcheck.runner import Session
-from hybridcheck.target import Capabilities, Feature, Target
+from hybridcheck.core.errors import TargetFault, UsageError
+from hybridcheck.execution.runner import Session
+from hybridcheck.execution.target import Capabilities, Feature, Target
+from hybridcheck.execution.trace import Plan
 from hybridcheck.targets.lightllm import stand_ins
 from hybridcheck.targets.lightllm.checkout import Checkout
 from hybridcheck.targets.lightllm.pd import Pair
 from hybridcheck.targets.lightllm.worker import Worker
-from hybridcheck.trace import Plan
 
 FEATURES: frozenset[Feature] = frozenset({"host", "pause", "delay", "lost-page"})
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hybridcheck.errors import UsageError
-from hybridcheck.targets.kernel_bounds import check_kernel_bounds
+from hybridcheck.core.errors import UsageError
 from hybridcheck.targets.lightllm import stand_ins
+from hybridcheck.targets.toolkit.kernel_bounds import check_kernel_bounds
 from hybridcheck_reference.weights import VOCAB_SIZE
 
 BACKENDS = "server.router.model_infer.mode_backend"

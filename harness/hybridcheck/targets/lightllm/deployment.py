@@ -8,11 +8,11 @@ from queue import SimpleQueue
 from typing import Any
 from unittest import mock
 
-from hybridcheck.targets.guest_witness import Components
+from hybridcheck.execution.trace import Plan
 from hybridcheck.targets.lightllm.checkout import BACKENDS, Checkout, get
 from hybridcheck.targets.lightllm.model import Model, words
 from hybridcheck.targets.lightllm.stand_ins import Anything, SharedMemory
-from hybridcheck.trace import Plan
+from hybridcheck.targets.toolkit.witness import Components
 from hybridcheck_reference.config import FREED, UNWRITTEN, LinearFullConfig
 from hybridcheck_reference.events import Role
 

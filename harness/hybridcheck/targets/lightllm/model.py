@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybridcheck.errors import TargetFault
-from hybridcheck.targets.guest_witness import Components, GuestWitness, cells
+from hybridcheck.core.errors import TargetFault
 from hybridcheck.targets.lightllm.checkout import MODEL_CONFIG, Checkout
+from hybridcheck.targets.toolkit.witness import Components, PoolWitness, cells
 from hybridcheck_reference.config import UNWRITTEN, Config
 from hybridcheck_reference.weights import VOCAB_SIZE
 
@@ -28,7 +28,7 @@ class Model:
         """`on_forward` gets each request's row, the range that it ran, and what it wrote."""
         args, self._on_forward = checkout.args, on_forward
         self._output = checkout.module("common.basemodel.batch_objs").ModelOutput
-        self._witness = GuestWitness(config)
+        self._witness = PoolWitness(config)
         layout, linear_config = self._witness.layout, checkout.linear_config.load_from_args()
         self.mem_manager = checkout.module("common.kv_cache_mem_manager").Qwen3NextMemManager(
             size=config.device_tokens,

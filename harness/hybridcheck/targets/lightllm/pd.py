@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hybridcheck.execution.trace import Plan
 from hybridcheck.targets.lightllm.checkout import PAGE_KINDS, Checkout
-from hybridcheck.targets.lightllm.worker import Job, Worker
-from hybridcheck.trace import Plan
+from hybridcheck.targets.lightllm.worker import TrackedRequest, Worker
 from hybridcheck_engine.transfers import Transfers
 from hybridcheck_reference.events import Event, Moved, Received, Request, Tier
 
@@ -24,7 +24,7 @@ def _key(task: Any) -> tuple[str, int, int]:
 
 @dataclass
 class Handoff:
-    job: Job  # on the decode worker
+    tracked: TrackedRequest  # on the decode worker
     awaited: dict[tuple[str, int, int], Any] = field(default_factory=dict)
     num_sent: int = 0
 
@@ -68,7 +68,7 @@ class Pair:
         self.prefill.step()
         for task in _drain(self.prefill):
             handoff = self._handoffs[task.request_id]
-            self._transfers.start(handoff.job.request, "pd", partial(self._land, handoff, task), handoff.num_sent)
+            self._transfers.start(handoff.tracked.request, "pd", partial(self._land, handoff, task), handoff.num_sent)
             handoff.num_sent += 1
 
     def is_idle(self) -> bool:
@@ -82,15 +82,15 @@ class Pair:
         return self.prefill.take_events() + self.decode.take_events()
 
     def _open_handoff(self, tasks: list[Any]) -> None:
-        first, job = tasks[0], self.decode.job_of(tasks[0].request_id)
+        first, tracked = tasks[0], self.decode.tracked(tasks[0].request_id)
         if not first.need_transfer_page():  # the prefill worker would have nothing to add
             self._settle(self.decode, first, ok=True)
             return
-        self._handoffs[job.number] = Handoff(job, {_key(task): task for task in tasks})
+        self._handoffs[tracked.number] = Handoff(tracked, {_key(task): task for task in tasks})
         node = self._structs.PDDecodeNodeInfo(
-            0, 0, "decode", b"", 1, b"", job.number, ready_kv_len=first.start_kv_index
+            0, 0, "decode", b"", 1, b"", tracked.number, ready_kv_len=first.start_kv_index
         )
-        self.prefill.submit(replace(job.request, max_new_tokens=1), pickle.dumps(node))
+        self.prefill.submit(replace(tracked.request, max_new_tokens=1), pickle.dumps(node))
 
     def _land(self, handoff: Handoff, sent: Any, ok: bool) -> None:
         awaited = handoff.awaited.pop(_key(sent), None)
@@ -100,31 +100,31 @@ class Pair:
             _move_page(self.decode, "read_page_kv_move_buffer_to_mem", awaited)
         self._settle(self.prefill, sent, ok and awaited is not None)
         kind = PAGE_KINDS.get(sent.page_kind, sent.page_kind)
-        self.decode.events.append(Moved("decode", handoff.job.request.id, "pd", ok, kind, *_key(sent)[1:]))
+        self.decode.events.append(Moved("decode", handoff.tracked.request.id, "pd", ok, kind, *_key(sent)[1:]))
         if awaited:
             self._settle(self.decode, sent, ok)
-            if not handoff.awaited and not handoff.job.has_lost_page:
-                self.decode.events.append(Received("decode", handoff.job.request.id))
-                self.decode.show_state(handoff.job)
-            handoff.job.is_receiving = bool(handoff.awaited)
+            if not handoff.awaited and not handoff.tracked.has_lost_page:
+                self.decode.events.append(Received("decode", handoff.tracked.request.id))
+                self.decode.show_state(handoff.tracked)
+            handoff.tracked.is_receiving = bool(handoff.awaited)
 
     def _conclude_handoffs(self) -> None:
         """Pages that the prefill worker left without sending fail, as they would by timing out."""
         for number, handoff in list(self._handoffs.items()):
-            if handoff.job.request.id not in self.prefill.jobs:
+            if handoff.tracked.request.id not in self.prefill.requests:
                 for task in self._handoffs.pop(number).awaited.values():
                     self._settle(self.decode, task, ok=False)
 
     def _settle(self, worker: Worker, task: Any, ok: bool) -> None:
-        job = worker.job_of(task.request_id)
-        job.has_lost_page |= not ok
+        tracked = worker.tracked(task.request_id)
+        tracked.has_lost_page |= not ok
         first_token = {name: getattr(task, name) for name in ("first_gen_token_id", "first_gen_token_logprob")}
         result = self._structs.PDChunckedTransTaskRet(task.request_id, *_key(task)[1:], has_error=not ok, **first_token)
         worker.deployment.enter()
         backend = worker.deployment.backend
         backend.shm_pd_trans_io_buffer = SimpleNamespace(read_obj=lambda: [result], sub_state=lambda: None)
         backend._read_pd_trans_io_buffer_and_update_req_status()
-        worker.emit_tokens(job)
+        worker.emit_tokens(tracked)
 
 
 def _drain(worker: Worker) -> list[Any]:

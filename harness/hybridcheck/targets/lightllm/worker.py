@@ -6,11 +6,11 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from hybridcheck.targets.guest_witness import Components
-from hybridcheck.targets.lightllm import books
+from hybridcheck.execution.trace import Plan
+from hybridcheck.targets.lightllm import audit as auditing
 from hybridcheck.targets.lightllm.checkout import Checkout, get, spelling
 from hybridcheck.targets.lightllm.deployment import Deployment, after
-from hybridcheck.trace import Plan
+from hybridcheck.targets.toolkit.witness import Components
 from hybridcheck_reference import events
 from hybridcheck_reference.events import Chunk, Event, Hits, Reason, Request, Role, Tier
 
@@ -18,7 +18,7 @@ ID_STRIDE = 8  # LightLLM keeps the IDs in between for the other samples of a re
 
 
 @dataclass(eq=False)
-class Job:
+class TrackedRequest:
     request: Request
     number: int
     pd_params: bytes | None = None
@@ -44,12 +44,12 @@ class Countdown:
 class Worker:
     def __init__(self, checkout: Checkout, plan: Plan, role: Role) -> None:
         self.checkout, self.plan, self.role = checkout, plan, role
-        self.jobs: dict[str, Job] = {}
+        self.requests: dict[str, TrackedRequest] = {}
         self.events: list[Event] = []
         self._numbers = {name: ID_STRIDE * index for index, name in enumerate(plan.requests, 1)}
         self._names = {number: name for name, number in self._numbers.items()}
-        self._prefixes: books.Prefixes = {}
-        self._ran: list[tuple[Job, int, int, tuple[int, bool]]] = []
+        self._prefixes: auditing.Prefixes = {}
+        self._ran: list[tuple[TrackedRequest, int, int, tuple[int, bool]]] = []
         self._offloads: list[Any] = []
 
         self.deployment = deployment = Deployment(checkout, plan, role, self._on_forward)
@@ -65,18 +65,20 @@ class Worker:
 
     def submit(self, request: Request, pd_params: bytes | None = None) -> None:
         self.deployment.enter()
-        self.jobs[request.id] = Job(request, self._numbers[request.id], pd_params)
+        self.requests[request.id] = TrackedRequest(request, self._numbers[request.id], pd_params)
         self._receive()
 
     def abort(self, request_id: str) -> None:
-        if job := self.jobs.get(request_id):
-            job.is_aborted = True
+        if tracked := self.requests.get(request_id):
+            tracked.is_aborted = True
 
     def pause(self, request_id: str) -> None:
         # A prefill node's router admits only what fits, so no request is ever paused there.
-        job = self.jobs.get(request_id)
-        if job and job.infer and self.role != "prefill" and not (job.is_aborted or job.is_receiving):
-            job.infer.wait_pause = not (job.infer.paused or job.infer.finish_status.is_finished() or job.has_lost_page)
+        tracked = self.requests.get(request_id)
+        if tracked and tracked.infer and self.role != "prefill" and not (tracked.is_aborted or tracked.is_receiving):
+            tracked.infer.wait_pause = not (
+                tracked.infer.paused or tracked.infer.finish_status.is_finished() or tracked.has_lost_page
+            )
 
     def evict(self, tier: Tier) -> None:
         self.deployment.enter()
@@ -105,138 +107,149 @@ class Worker:
         self._time_offloads()
 
     def is_idle(self) -> bool:
-        return not self.jobs
+        return not self.requests
 
     def audit(self) -> None:
         self.deployment.enter()
-        live = {name: job.infer for name, job in self.jobs.items() if job.infer}
-        pins = [page for job in self.jobs.values() if job.shm and not job.infer for page in self._host_pages(job)]
-        self.events.append(books.audit(self.deployment, self.role, live, pins, self._prefixes))
+        live = {name: tracked.infer for name, tracked in self.requests.items() if tracked.infer}
+        pins = [
+            page
+            for tracked in self.requests.values()
+            if tracked.shm and not tracked.infer
+            for page in self._host_pages(tracked)
+        ]
+        self.events.append(auditing.audit(self.deployment, self.role, live, pins, self._prefixes))
 
     def take_events(self) -> list[Event]:
         taken, self.events = self.events, []
         return taken
 
-    def show_state(self, job: Job) -> None:
-        cells = self.deployment.model.cells(job.infer.req_idx, 0, job.infer.cur_kv_len)
-        self.events.append(events.Cells(self.role, job.request.id, "resumed", job.infer.cur_kv_len, cells))
+    def show_state(self, tracked: TrackedRequest) -> None:
+        cells = self.deployment.model.cells(tracked.infer.req_idx, 0, tracked.infer.cur_kv_len)
+        self.events.append(events.Cells(self.role, tracked.request.id, "resumed", tracked.infer.cur_kv_len, cells))
 
-    def emit_tokens(self, job: Job) -> None:
-        tokens = job.infer.get_input_token_ids()[len(job.request.prompt) + job.num_emitted :].tolist()
+    def emit_tokens(self, tracked: TrackedRequest) -> None:
+        tokens = tracked.infer.get_input_token_ids()[len(tracked.request.prompt) + tracked.num_emitted :].tolist()
         if tokens and self.role != "prefill":
-            self.events.append(events.Emitted(self.role, job.request.id, tokens))
-        job.num_emitted += len(tokens)
+            self.events.append(events.Emitted(self.role, tracked.request.id, tokens))
+        tracked.num_emitted += len(tokens)
 
-    def job_of(self, number: int) -> Job:
-        return self.jobs[self._names[number]]
+    def tracked(self, number: int) -> TrackedRequest:
+        return self.requests[self._names[number]]
 
     def _receive(self) -> None:
         """The HTTP server's part: a shared `Req` for each request while there are any, then the host tier's match."""
         manager = self.deployment.shm_requests
-        for job in [job for job in self.jobs.values() if not job.shm]:
+        for tracked in [tracked for tracked in self.requests.values() if not tracked.shm]:
             if (index := manager.alloc_req_index()) is None:
                 return
-            job.shm = manager.get_req_obj_by_index(index)
+            tracked.shm = manager.get_req_obj_by_index(index)
             sampling = self.checkout.module("server.core.objs").SamplingParams()
-            sampling.init(None, do_sample=False, ignore_eos=True, max_new_tokens=job.request.max_new_tokens)
-            if job.pd_params:
-                sampling.pd_kv_trans_params.set(job.pd_params)
-            job.shm.init(job.number, job.request.prompt.tolist(), sampling, None, self.plan.config.chunked_prefill_size)
-            for page, key in enumerate(get(job.shm, "linear_att_token_hash_list").get_all(), 1):
-                self._prefixes.setdefault(key, (job.request.id, page * self.plan.config.page_tokens))
-            manager.put_back_req_obj(job.shm)
+            sampling.init(None, do_sample=False, ignore_eos=True, max_new_tokens=tracked.request.max_new_tokens)
+            if tracked.pd_params:
+                sampling.pd_kv_trans_params.set(tracked.pd_params)
+            tracked.shm.init(
+                tracked.number, tracked.request.prompt.tolist(), sampling, None, self.plan.config.chunked_prefill_size
+            )
+            for page, key in enumerate(get(tracked.shm, "linear_att_token_hash_list").get_all(), 1):
+                self._prefixes.setdefault(key, (tracked.request.id, page * self.plan.config.page_tokens))
+            manager.put_back_req_obj(tracked.shm)
             found = 0
             if host := self.deployment.host:
-                group = SimpleNamespace(shm_req_indexes=[index], group_req_id=job.number)
+                group = SimpleNamespace(shm_req_indexes=[index], group_req_id=tracked.number)
                 host._handle_group_req_multi_cache_match(group, time.time())
-                found = [0, *job.shm.token_hash_page_len_list.get_all()][len(self._host_pages(job))]
-            self.events.append(events.Arrived(self.role, job.request.id, found))
+                found = [0, *tracked.shm.token_hash_page_len_list.get_all()][len(self._host_pages(tracked))]
+            self.events.append(events.Arrived(self.role, tracked.request.id, found))
 
     def _admit(self) -> None:
         """The router's part. Like it, this admits only prompts that fit together, so output is what causes pauses."""
-        for job in [job for job in self.jobs.values() if job.is_aborted]:
-            if job.infer:
-                job.infer.infer_aborted = True
+        for tracked in [tracked for tracked in self.requests.values() if tracked.is_aborted]:
+            if tracked.infer:
+                tracked.infer.infer_aborted = True
             else:
-                if pages := self._host_pages(job) if job.shm else []:
+                if pages := self._host_pages(tracked) if tracked.shm else []:
                     self.deployment.host.cpu_cache_client.deref_pages(pages)
-                self._finish(job, "abort", Hits())
+                self._finish(tracked, "abort", Hits())
         self._receive()
 
         room = self.plan.config.device_tokens - sum(
-            job.infer.get_cur_total_len() for job in self.jobs.values() if job.infer
+            tracked.infer.get_cur_total_len() for tracked in self.requests.values() if tracked.infer
         )
         batch = []
-        for job in [job for job in self.jobs.values() if job.shm and not job.infer]:
-            if (room := room - len(job.request.prompt)) <= 0:
+        for tracked in [tracked for tracked in self.requests.values() if tracked.shm and not tracked.infer]:
+            if (room := room - len(tracked.request.prompt)) <= 0:
                 break
-            batch.append(job)
+            batch.append(tracked)
         if not batch:
             return
         no_media = self.checkout.module("server.multimodal_params").MultimodalParams
-        self.deployment.backend._init_reqs([(job.number, job.shm.index_in_shm_mem, no_media(), 0) for job in batch])
-        for job in batch:
-            job.is_receiving = self.role == "decode" and job.infer.cur_kv_len == len(job.request.prompt)
-            if job.is_receiving:
-                self.events.append(events.Reserved(self.role, job.request.id))
+        self.deployment.backend._init_reqs(
+            [(tracked.number, tracked.shm.index_in_shm_mem, no_media(), 0) for tracked in batch]
+        )
+        for tracked in batch:
+            tracked.is_receiving = self.role == "decode" and tracked.infer.cur_kv_len == len(tracked.request.prompt)
+            if tracked.is_receiving:
+                self.events.append(events.Reserved(self.role, tracked.request.id))
                 continue
             if self.role != "decode":
-                self.events.append(events.Loaded(self.role, job.request.id, job.infer.cur_kv_len))
-            self.show_state(job)
+                self.events.append(events.Loaded(self.role, tracked.request.id, tracked.infer.cur_kv_len))
+            self.show_state(tracked)
 
-    def _host_pages(self, job: Job) -> list[int]:
-        return list(job.shm.cpu_cache_match_page_indexes.get_all()) if self.deployment.host else []
+    def _host_pages(self, tracked: TrackedRequest) -> list[int]:
+        return list(tracked.shm.cpu_cache_match_page_indexes.get_all()) if self.deployment.host else []
 
     def _on_matched(self, infer: Any) -> None:
-        job = self.job_of(infer.req_id)
-        is_resuming, job.infer = job.infer is not None, infer
-        self.events.append(events.Matched(self.role, job.request.id, infer.cur_kv_len))
+        tracked = self.tracked(infer.req_id)
+        is_resuming, tracked.infer = tracked.infer is not None, infer
+        self.events.append(events.Matched(self.role, tracked.request.id, infer.cur_kv_len))
         if is_resuming:
-            self.show_state(job)
+            self.show_state(tracked)
 
     def _on_forward(self, row: int, start: int, end: int, cells: Components) -> None:
-        job = next(job for job in self.jobs.values() if job.infer and job.infer.req_idx == row)
-        self._ran.append((job, start, end, _checkpoints(job)))
-        self.events.append(events.Cells(self.role, job.request.id, "written", end, cells))
+        tracked = next(tracked for tracked in self.requests.values() if tracked.infer and tracked.infer.req_idx == row)
+        self._ran.append((tracked, start, end, _checkpoints(tracked)))
+        self.events.append(events.Cells(self.role, tracked.request.id, "written", end, cells))
 
     def _on_batch(self, phase: Any) -> None:
         ran, self._ran = self._ran, []
         chunks = []
-        for job, start, end, (num_big, had_small) in ran:
-            now_big, has_small = _checkpoints(job)
+        for tracked, start, end, (num_big, had_small) in ran:
+            now_big, has_small = _checkpoints(tracked)
             taken: Any = "big" if now_big > num_big else "small" if has_small > had_small else None
-            chunks.append(Chunk(job.request.id, start, end, end - start, taken))
+            chunks.append(Chunk(tracked.request.id, start, end, end - start, taken))
         self.events.append(events.Ran(self.role, phase, chunks))
-        for job, *_ in ran:
-            self.emit_tokens(job)
+        for tracked, *_ in ran:
+            self.emit_tokens(tracked)
 
     def _on_ready(self, ready: list[Any], *_: object) -> None:
-        for job in (self.job_of(infer.req_id) for infer in ready):
-            if self.role == "decode" and job.has_lost_page:
-                self.events.append(events.Discarded(self.role, job.request.id))
+        for tracked in (self.tracked(infer.req_id) for infer in ready):
+            if self.role == "decode" and tracked.has_lost_page:
+                self.events.append(events.Discarded(self.role, tracked.request.id))
 
     def _on_retired(self, _: None, finished: list[Any]) -> None:
-        for job in (self.job_of(infer.req_id) for infer in finished):
-            if not job.is_retired:
-                job.is_retired = True
-                self.events.append(events.Retired(self.role, job.request.id))
+        for tracked in (self.tracked(infer.req_id) for infer in finished):
+            if not tracked.is_retired:
+                tracked.is_retired = True
+                self.events.append(events.Retired(self.role, tracked.request.id))
 
     def _on_released(self, _: None, free_slots: object, infer: Any) -> None:
-        job = self.job_of(infer.req_id)
-        if not job.is_retired:
-            self.events.append(events.Paused(self.role, job.request.id))
+        tracked = self.tracked(infer.req_id)
+        if not tracked.is_retired:
+            self.events.append(events.Paused(self.role, tracked.request.id))
             return
         is_complete = infer.finish_status.get_finish_reason() == "length"
-        reason: Reason = "length" if is_complete else "abort" if job.is_aborted else "error"
+        reason: Reason = "length" if is_complete else "abort" if tracked.is_aborted else "error"
         self._finish(
-            job, reason, Hits(job.shm.prompt_cache_len, job.shm.cpu_prompt_cache_len, job.shm.disk_prompt_cache_len)
+            tracked,
+            reason,
+            Hits(tracked.shm.prompt_cache_len, tracked.shm.cpu_prompt_cache_len, tracked.shm.disk_prompt_cache_len),
         )
 
-    def _finish(self, job: Job, reason: Reason, hits: Hits) -> None:
-        if job.shm:
-            self.deployment.shm_requests.release_req_index(job.shm.index_in_shm_mem)
-        del self.jobs[job.request.id]
-        self.events.append(events.Finished(self.role, job.request.id, reason, hits))
+    def _finish(self, tracked: TrackedRequest, reason: Reason, hits: Hits) -> None:
+        if tracked.shm:
+            self.deployment.shm_requests.release_req_index(tracked.shm.index_in_shm_mem)
+        del self.requests[tracked.request.id]
+        self.events.append(events.Finished(self.role, tracked.request.id, reason, hits))
 
     def _time_offloads(self) -> None:
         self._offloads = list(self.deployment.host_module.cpu_cache_handle_queue) if self.deployment.host else []
@@ -244,7 +257,7 @@ class Worker:
             if isinstance(task.sync_event, Countdown):
                 task.sync_event.steps_left -= 1
             else:
-                task.sync_event = Countdown((self.job_of(task.req_obj.req_id).request.delay.get("offload") or (0,))[0])
+                task.sync_event = Countdown((self.tracked(task.req_obj.req_id).request.delay.get("offload") or (0,))[0])
 
     def _on_offloads_checked(self, _: None) -> None:
         client = self.deployment.host.cpu_cache_client
@@ -261,6 +274,6 @@ class Worker:
             self.events.append(events.Moved(self.role, name, "offload", True))
 
 
-def _checkpoints(job: Job) -> tuple[int, bool]:
-    small = get(job.infer, "tail_linear_att_small_page_buffer_id")
-    return len(get(job.infer, "linear_att_len_to_big_page_id")), small is not None
+def _checkpoints(tracked: TrackedRequest) -> tuple[int, bool]:
+    small = get(tracked.infer, "tail_linear_att_small_page_buffer_id")
+    return len(get(tracked.infer, "linear_att_len_to_big_page_id")), small is not None

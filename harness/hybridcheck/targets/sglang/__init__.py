@@ -5,8 +5,8 @@ from importlib.metadata import PackageNotFoundError, version
 
 from msgspec.structs import replace
 
-from hybridcheck.errors import UsageError
-from hybridcheck.target import Target
+from hybridcheck.core.errors import UsageError
+from hybridcheck.execution.target import Target
 from hybridcheck.targets.adapted import Adapted
 from hybridcheck.targets.sglang.stand_ins import install_stand_ins
 

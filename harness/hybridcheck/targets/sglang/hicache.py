@@ -16,7 +16,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.runtime_context import get_parallel
 
 from hybridcheck import DeepseekV4Config, Reuse
-from hybridcheck.errors import TargetFault
+from hybridcheck.core.errors import TargetFault
 from hybridcheck.targets.sglang.tree import EVERYTHING
 from hybridcheck_reference.events import StoredComponent
 

@@ -20,7 +20,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import ServerArgs, set_global_server_args_for_scheduler
 
 from hybridcheck import Pool, Reuse, Tally
-from hybridcheck.adapter import Adapter
+from hybridcheck.execution.adapter import Adapter
 
 Slots = NDArray[np.int64]
 MAMBA_CHUNK_TOKENS = 64

@@ -60,7 +60,7 @@ class LightLLMRules(Rules):
         self.advance(request, self.prompts[request].length)
 
     def position(self, request: str) -> int:
-        return self.device.tenants[request].position
+        return self.device.residents[request].position
 
     def chunk_end(self, request: str) -> int:
         return self.device.chunk_end(request, self.num_tokens[request])
@@ -69,19 +69,23 @@ class LightLLMRules(Rules):
         self.device.allocate(request, num_tokens)
 
     def advance(self, request: str, position: int) -> None:
-        tenant = self.device.tenants[request]
-        tenant.position = tenant.allocated = position
+        resident = self.device.residents[request]
+        resident.position = resident.allocated = position
 
     def after_prefill(self, request: str) -> Literal["big", "small"] | None:
         return self.device.checkpoint(request)
 
     def retire(self, request: str) -> None:
         """Starts the offload of every page that the request has completed and has a checkpoint for."""
-        if not (tenant := self.device.tenants.get(request)):
+        if not (resident := self.device.residents.get(request)):
             return
         pages = self._pages(request)
-        ends = [end for end in pages if end <= tenant.position]
-        if ends and ends[-1] % self.config.big_page_tokens and not (self._keeps_tails and tenant.has_small_checkpoint):
+        ends = [end for end in pages if end <= resident.position]
+        if (
+            ends
+            and ends[-1] % self.config.big_page_tokens
+            and not (self._keeps_tails and resident.has_small_checkpoint)
+        ):
             ends.pop()
         if claimed := self._pin([pages[end] for end in ends]):
             self.host.start(request, "offload", claimed)
@@ -90,7 +94,7 @@ class LightLLMRules(Rules):
 
     def release(self, request: str, is_complete: bool) -> None:
         self.host.unpin(self._found.pop(request, []))
-        if request in self.device.tenants:
+        if request in self.device.residents:
             self.device.release(request)
 
     def settle(self, transfer: Transfer, ok: bool) -> bool:

@@ -20,7 +20,7 @@ class Node:
 
 
 @dataclass
-class Tenant:
+class Resident:
     """A request that has memory on the device."""
 
     prompt: Prompt
@@ -38,7 +38,7 @@ class DeviceRules:
         self.small_slots = config.linear_att_cache_size if isinstance(config, LinearFullConfig) else 0
         self.paths = paths
         self.nodes: dict[Prefix, Node] = {}
-        self.tenants: dict[str, Tenant] = {}
+        self.residents: dict[str, Resident] = {}
         self._clock = count(1)
 
     def available_tokens(self) -> int:
@@ -61,68 +61,68 @@ class DeviceRules:
             path.pop()
 
         hit = self._size(set(path))
-        tenant = self.tenants[request] = Tenant(prompt, path, hit, hit, hit)
+        resident = self.residents[request] = Resident(prompt, path, hit, hit, hit)
         tail = hit % self.big_page
         if tail and self.big_page <= self.config.max_request_tokens:
             # The request may outgrow these small pages, so it takes a copy of them and holds only big ones.
             if self.available_tokens() > tail:
                 self._make_room(tail)
             else:
-                tenant.allocated = tenant.position = hit - tail
+                resident.allocated = resident.position = hit - tail
                 self.paths["tail fallback"] += 1
-            tenant.held, tenant.shared = path[: hit // self.big_page], hit - tail
-        return tenant.position
+            resident.held, resident.shared = path[: hit // self.big_page], hit - tail
+        return resident.position
 
     def chunk_end(self, request: str, total_tokens: int) -> int:
-        tenant = self.tenants[request]
-        end = min(total_tokens, tenant.position + self.config.chunked_prefill_size)
+        resident = self.residents[request]
+        end = min(total_tokens, resident.position + self.config.chunked_prefill_size)
         if self.config.recurrent:
-            end = min(end, (tenant.position // self.big_page + 1) * self.big_page)
-            if tenant.position < tenant.prompt.cacheable:
-                end = min(end, tenant.prompt.cacheable)
+            end = min(end, (resident.position // self.big_page + 1) * self.big_page)
+            if resident.position < resident.prompt.cacheable:
+                end = min(end, resident.prompt.cacheable)
         return end
 
     def allocate(self, request: str, num_tokens: int) -> None:
         self._make_room(num_tokens)
-        self.tenants[request].allocated += num_tokens
+        self.residents[request].allocated += num_tokens
 
     def checkpoint(self, request: str) -> Literal["big", "small"] | None:
         """Takes the checkpoint that is due after a prefill chunk, if any."""
-        tenant = self.tenants[request]
-        if not self.config.recurrent or tenant.position > tenant.prompt.cacheable:
+        resident = self.residents[request]
+        if not self.config.recurrent or resident.position > resident.prompt.cacheable:
             return None
-        if tenant.position % self.big_page == 0:
+        if resident.position % self.big_page == 0:
             return "big"
-        if tenant.position < tenant.prompt.cacheable:
+        if resident.position < resident.prompt.cacheable:
             return None
         in_tree = [node for node in self.nodes.values() if node.resumable and node.end % self.big_page]
-        if len(in_tree) + sum(other.has_small_checkpoint for other in self.tenants.values()) == self.small_slots:
+        if len(in_tree) + sum(other.has_small_checkpoint for other in self.residents.values()) == self.small_slots:
             if not in_tree:
                 return None
             min(in_tree, key=lambda node: node.last_used).resumable = False
             self.paths["slot steal"] += 1
-        tenant.has_small_checkpoint = True
+        resident.has_small_checkpoint = True
         return "small"
 
     def release(self, request: str) -> None:
         """Finish, abort and pause all end here. Only now can others hit what the request computed."""
-        tenant = self.tenants.pop(request)
-        cacheable = tenant.prompt.cacheable
+        resident = self.residents.pop(request)
+        cacheable = resident.prompt.cacheable
         last_big = cacheable // self.big_page * self.big_page
         if not self.config.recurrent:
-            end = min(cacheable, tenant.position // self.page * self.page)
-        elif tenant.has_small_checkpoint:
+            end = min(cacheable, resident.position // self.page * self.page)
+        elif resident.has_small_checkpoint:
             end = cacheable
         else:
-            end = last_big if last_big <= tenant.position else 0
-        if end <= tenant.shared:
+            end = last_big if last_big <= resident.position else 0
+        if end <= resident.shared:
             return
 
         big_until = min(end, last_big)
         cuts = [*range(0, big_until, self.big_page), *range(big_until, end + 1, self.page)]
         for start, stop in pairwise(cuts):
-            new = Node(tenant.prompt.prefixes.get(start), start, stop)
-            node = self.nodes.setdefault(tenant.prompt.prefixes[stop], new)
+            new = Node(resident.prompt.prefixes.get(start), start, stop)
+            node = self.nodes.setdefault(resident.prompt.prefixes[stop], new)
             node.resumable |= stop <= big_until or stop == end
             node.last_used = next(self._clock)
 
@@ -141,10 +141,10 @@ class DeviceRules:
             self.paths["device eviction"] += 1
 
     def _held(self) -> set[Prefix]:
-        return {prefix for tenant in self.tenants.values() for prefix in tenant.held}
+        return {prefix for resident in self.residents.values() for prefix in resident.held}
 
     def _size(self, prefixes: set[Prefix]) -> int:
         return sum(self.nodes[prefix].end - self.nodes[prefix].start for prefix in prefixes)
 
     def _private_tokens(self) -> int:
-        return sum(tenant.allocated - tenant.shared for tenant in self.tenants.values())
+        return sum(resident.allocated - resident.shared for resident in self.residents.values())

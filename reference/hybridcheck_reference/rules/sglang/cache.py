@@ -9,7 +9,7 @@ from hybridcheck_reference.events import Hits, Role
 from hybridcheck_reference.rules.base import Contents, Impossible, Rules
 from hybridcheck_reference.rules.host_pages import HostPages, Key, Transfer
 from hybridcheck_reference.rules.prompts import Prompts
-from hybridcheck_reference.rules.sglang.device import Tenant, WindowDevice
+from hybridcheck_reference.rules.sglang.device import Resident, WindowDevice
 
 
 @dataclass
@@ -49,20 +49,20 @@ class SGLangRules(Rules):
 
     def match(self, request: str) -> int:
         """The longest prefix with a whole window. A handoff brings its own window, so there the longest will do."""
-        tenant = self.device.tenants[request] = Tenant(request, self.prefixes[request])
+        resident = self.device.residents[request] = Resident(request, self.prefixes[request])
         is_handoff = self.role == "decode" and request not in self.hits
-        hit = matched = self.device.walk(tenant, self._tail_start(request) if is_handoff else self._limit(request))
-        while hit and not is_handoff and not self.device.is_resumable(tenant.prefixes[hit - 1]):
+        hit = matched = self.device.walk(resident, self._tail_start(request) if is_handoff else self._limit(request))
+        while hit and not is_handoff and not self.device.is_resumable(resident.prefixes[hit - 1]):
             hit -= 1
-        tenant.shared = tenant.allocated = hit
-        tenant.anchor = hit if self.config.anchored_walk in ("always", self.role) else 0
-        self.device.move_window(tenant, hit if is_handoff else max(0, hit - self.device.window_pages))
+        resident.shared = resident.allocated = hit
+        resident.anchor = hit if self.config.anchored_walk in ("always", self.role) else 0
+        self.device.move_window(resident, hit if is_handoff else max(0, hit - self.device.window_pages))
         self.progress[request] = Progress(hit * self.page, matched, request not in self.hits)
         self.hits.setdefault(request, Hits(device=hit * self.page))
         return hit * self.page
 
     def load(self, request: str) -> int:
-        tenant, progress = self.device.tenants[request], self.progress[request]
+        resident, progress = self.device.residents[request], self.progress[request]
         claim = self.claims.get(request, Claim())
         must_wait = self.role == "decode" or self.config.hicache_storage_prefetch_policy == "wait_complete"
         if must_wait and claim.fetch in self.host.in_flight:
@@ -75,11 +75,11 @@ class SGLangRules(Rules):
         else:
             progress.branch_point, end = self._reach(request, self._limit(request))
             first = max(0, end - self.device.window_pages)
-            if end > tenant.shared and self.device.has_room(end - tenant.shared, end - first):
+            if end > resident.shared and self.device.has_room(end - resident.shared, end - first):
                 keys = self._pin(request, end)
-                tenant.shared = tenant.allocated = self.device.walk(tenant, end)
-                self.device.move_window(tenant, first)
-                self.device.allocate(tenant, end)
+                resident.shared = resident.allocated = self.device.walk(resident, end)
+                self.device.move_window(resident, first)
+                self.device.allocate(resident, end)
                 self._restore(request, end, claim)
                 self._unpin(keys)
                 self._insert(request, end)
@@ -87,9 +87,9 @@ class SGLangRules(Rules):
         return progress.position
 
     def reserve(self, request: str) -> int:
-        tenant, limit = self.device.tenants[request], self._tail_start(request)
-        self.device.move_window(tenant, limit)
-        self.device.allocate(tenant, ceil(self.prompts[request].length / self.page))
+        resident, limit = self.device.residents[request], self._tail_start(request)
+        self.device.move_window(resident, limit)
+        self.device.allocate(resident, ceil(self.prompts[request].length / self.page))
         self._prefetch(request, limit)
         if request not in self.claims:
             _, end = self._reach(request, limit)
@@ -107,16 +107,16 @@ class SGLangRules(Rules):
         return min(self.num_tokens[request], self.position(request) + self.config.chunk_tokens)
 
     def allocate(self, request: str, num_tokens: int) -> None:
-        self.device.allocate(self.device.tenants[request], ceil((self.position(request) + num_tokens) / self.page))
+        self.device.allocate(self.device.residents[request], ceil((self.position(request) + num_tokens) / self.page))
 
     def advance(self, request: str, position: int) -> None:
         self.progress[request].position = position
-        self.device.tenants[request].allocated = ceil(position / self.page)
+        self.device.residents[request].allocated = ceil(position / self.page)
 
     def after_prefill(self, request: str) -> None:
         """The first chunk to reach the branch point inserts up to there, and its own end only if the prompt's."""
         progress = self.progress[request]
-        is_branching = self.device.tenants[request].shared < progress.branch_point <= progress.position // self.page
+        is_branching = self.device.residents[request].shared < progress.branch_point <= progress.position // self.page
         if is_branching:
             self.paths["branch point"] += 1
             self._retire_window(request, progress.branch_point * self.page)
@@ -134,7 +134,7 @@ class SGLangRules(Rules):
         self._unpin(self.claims.pop(request, Claim()).keys)
         if is_complete:
             self._insert(request, self.position(request) // self.page)
-        self.device.tenants.pop(request, None)
+        self.device.residents.pop(request, None)
 
     def settle(self, transfer: Transfer, ok: bool) -> bool:
         request, link, _ = transfer
@@ -166,21 +166,23 @@ class SGLangRules(Rules):
         return max(0, self.prompts[request].length - 1 - window) // self.page
 
     def _retire_window(self, request: str, position: int) -> None:
-        self.device.retire_before(self.device.tenants[request], (position - 1) // self.page - self.device.window_pages)
+        self.device.retire_before(
+            self.device.residents[request], (position - 1) // self.page - self.device.window_pages
+        )
 
     def _insert(self, request: str, num_pages: int) -> None:
         """Each node that is walked counts the request once, and is offloaded when it has enough hits."""
-        tenant, progress = self.device.tenants[request], self.progress[request]
-        self.device.insert(tenant, num_pages)
+        resident, progress = self.device.residents[request], self.progress[request]
+        self.device.insert(resident, num_pages)
         hits_needed = {"write_through": 1, "write_through_selective": 2}.get(self.config.hicache_write_policy)
         keys = []
-        for prefix in tenant.prefixes[max(tenant.anchor, progress.counted) : num_pages] if hits_needed else ():
+        for prefix in resident.prefixes[max(resident.anchor, progress.counted) : num_pages] if hits_needed else ():
             self.device.nodes[prefix].num_hits += 1
             if self.device.nodes[prefix].num_hits >= (hits_needed or 0) or ("kv", prefix) in self.host.pages:
                 keys += [(kind, prefix) for kind in self.kinds if self._claim((kind, prefix))]
         progress.counted = num_pages
         if keys:
-            path: list[Key] = [("kv", prefix) for prefix in tenant.prefixes[:num_pages]]
+            path: list[Key] = [("kv", prefix) for prefix in resident.prefixes[:num_pages]]
             self.device.copying[self.host.start(request, "offload", keys)] = path + keys
 
     def _write_back(self, key: Key, origin: str) -> None:

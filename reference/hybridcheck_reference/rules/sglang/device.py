@@ -21,7 +21,7 @@ class Node:
 
 
 @dataclass
-class Tenant:
+class Resident:
     """A request that has memory on the device."""
 
     name: str
@@ -54,7 +54,7 @@ class WindowDevice:
         self.keeps_windows, self.paths, self.before_eviction = keeps_windows, paths, before_eviction
         self.nodes: dict[Prefix, Node] = {}
         self.windows: dict[Prefix, None] = {}  # least recently used first; any other node is a tombstone
-        self.tenants: dict[str, Tenant] = {}
+        self.residents: dict[str, Resident] = {}
         self.copying: dict[Transfer, list[Key]] = {}  # what offloads are still reading
         self._clock = count(1)
 
@@ -71,37 +71,37 @@ class WindowDevice:
             prefix = self.nodes[prefix].parent
         return True
 
-    def walk(self, tenant: Tenant, limit: int) -> int:
+    def walk(self, resident: Resident, limit: int) -> int:
         """How many pages match, at most `limit`. Marks those past the anchor as used."""
-        depth = tenant.anchor
-        while depth < limit and tenant.prefixes[depth] in self.nodes:
-            self.nodes[tenant.prefixes[depth]].last_used = next(self._clock)
+        depth = resident.anchor
+        while depth < limit and resident.prefixes[depth] in self.nodes:
+            self.nodes[resident.prefixes[depth]].last_used = next(self._clock)
             depth += 1
         return depth
 
-    def move_window(self, tenant: Tenant, first: int) -> None:
-        """Starts the tenant's window at that page, with whatever pages the tree has for it."""
-        tenant.retired, tenant.borrowed = first, set()
-        for page in range(first, tenant.shared):
-            if tenant.prefixes[page] in self.windows:
-                self._borrow(tenant, page)
+    def move_window(self, resident: Resident, first: int) -> None:
+        """Starts the resident's window at that page, with whatever pages the tree has for it."""
+        resident.retired, resident.borrowed = first, set()
+        for page in range(first, resident.shared):
+            if resident.prefixes[page] in self.windows:
+                self._borrow(resident, page)
 
-    def retire_before(self, tenant: Tenant, first: int) -> None:
-        tenant.retired = max(tenant.retired, first)
-        tenant.borrowed = {page for page in tenant.borrowed if page >= first}
+    def retire_before(self, resident: Resident, first: int) -> None:
+        resident.retired = max(resident.retired, first)
+        resident.borrowed = {page for page in resident.borrowed if page >= first}
 
-    def allocate(self, tenant: Tenant, num_pages: int) -> None:
+    def allocate(self, resident: Resident, num_pages: int) -> None:
         """Evicts the least recently used leaves for Full pages, and then the least recently used window pages."""
-        while len(self.nodes) + self._own_full() + num_pages - tenant.allocated > self.num_full:
+        while len(self.nodes) + self._own_full() + num_pages - resident.allocated > self.num_full:
             if not (leaves := self._leaves()):
-                raise Impossible(f"gave request {tenant.name} Full pages when none could be had")
+                raise Impossible(f"gave request {resident.name} Full pages when none could be had")
             self._evict(min(leaves, key=lambda prefix: self.nodes[prefix].last_used))
             self.paths["device eviction"] += 1
-        tenant.allocated = num_pages
+        resident.allocated = num_pages
         while len(self.windows) + self._own_windows() > self.num_windows:
             held = self._held("swa")
             if (victim := next((prefix for prefix in self.windows if prefix not in held), None)) is None:
-                raise Impossible(f"gave request {tenant.name} window pages when none could be had")
+                raise Impossible(f"gave request {resident.name} window pages when none could be had")
             self._strip(victim)
             self.paths["window eviction"] += 1
 
@@ -111,26 +111,26 @@ class WindowDevice:
             and len(self._held("swa")) + self._own_windows() + num_windows <= self.num_windows
         )
 
-    def insert(self, tenant: Tenant, num_pages: int) -> None:
-        """An existing node wins, but a tombstone adopts the tenant's window page."""
-        for page in range(tenant.anchor, num_pages):
-            prefix = tenant.prefixes[page]
+    def insert(self, resident: Resident, num_pages: int) -> None:
+        """An existing node wins, but a tombstone adopts the resident's window page."""
+        for page in range(resident.anchor, num_pages):
+            prefix = resident.prefixes[page]
             is_tombstone = prefix in self.nodes and prefix not in self.windows
-            node = self.nodes.setdefault(prefix, Node(tenant.prefixes[page - 1] if page else None, tenant.name))
+            node = self.nodes.setdefault(prefix, Node(resident.prefixes[page - 1] if page else None, resident.name))
             node.last_used = next(self._clock)
-            if self.keeps_windows and page >= tenant.retired:
+            if self.keeps_windows and page >= resident.retired:
                 self.paths["tombstone revived"] += is_tombstone
-                self._borrow(tenant, page)
-        tenant.shared = num_pages
+                self._borrow(resident, page)
+        resident.shared = num_pages
 
     def flush(self) -> None:
         while leaves := self._leaves():
             self._evict(min(leaves, key=lambda prefix: self.nodes[prefix].last_used))
 
-    def _borrow(self, tenant: Tenant, page: int) -> None:
-        tenant.borrowed.add(page)
-        self.windows.pop(tenant.prefixes[page], None)
-        self.windows[tenant.prefixes[page]] = None
+    def _borrow(self, resident: Resident, page: int) -> None:
+        resident.borrowed.add(page)
+        self.windows.pop(resident.prefixes[page], None)
+        self.windows[resident.prefixes[page]] = None
 
     def _evict(self, prefix: Prefix) -> None:
         self.before_eviction(("kv", prefix), self.nodes[prefix].origin)
@@ -147,12 +147,14 @@ class WindowDevice:
 
     def _held(self, kind: str) -> set[Prefix]:
         held = {prefix for keys in self.copying.values() for page_kind, prefix in keys if page_kind == kind}
-        for tenant in self.tenants.values():
-            held.update(tenant.prefixes[page] for page in (range(tenant.shared) if kind == "kv" else tenant.borrowed))
+        for resident in self.residents.values():
+            held.update(
+                resident.prefixes[page] for page in (range(resident.shared) if kind == "kv" else resident.borrowed)
+            )
         return held
 
     def _own_full(self) -> int:
-        return sum(tenant.allocated - tenant.shared for tenant in self.tenants.values())
+        return sum(resident.allocated - resident.shared for resident in self.residents.values())
 
     def _own_windows(self) -> int:
-        return sum(len(tenant.own_windows()) for tenant in self.tenants.values())
+        return sum(len(resident.own_windows()) for resident in self.residents.values())

@@ -1,0 +1,191 @@
+"""The cell axis: the first wrong state anywhere in a run, which may lie long before the first wrong read.
+
+The whole trace is scanned rather than halved, because damage need not last: a window slides past it.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec.structs import replace
+
+from hybridcheck.checks.oracle import Oracle
+from hybridcheck.checks.run import Run, who
+from hybridcheck.checks.state import FILLERS, WrongCells, cell_name, identify, wrong_cells
+from hybridcheck.execution.target import Target
+from hybridcheck.execution.trace import Plan
+from hybridcheck.subjects.diagnosis import Origin
+from hybridcheck.subjects.results import Result
+from hybridcheck_reference import events
+from hybridcheck_reference.config import DeepseekV4Config
+from hybridcheck_reference.events import Cells, Event, Held, Tier
+from hybridcheck_reference.model import Array
+
+COMPONENTS = {
+    "kv": ("kv", "c4", "key", "c128"),
+    "swa": ("window", "c4_ring", "key_ring"),
+    "linear_att_state": ("conv", "ssm"),
+}
+CONV_COLUMNS = 3
+
+
+def find_origin(target: Target, failure: Result) -> Origin | None:
+    """With the witness if it shows anything, since only its cells can be told in any layout."""
+    for model in dict.fromkeys(("witness", failure.model)):
+        if model in target.capabilities.models:
+            oracle = Oracle(failure.case, model)
+            plan = Plan(oracle.config, model, failure.mode, failure.case.steps, oracle.requests)
+            plan = replace(plan, with_contents=model == "witness")
+            if origin := scan(Run(failure.case, plan, oracle, target.run(plan))):
+                return origin
+    return None
+
+
+def scan(run: Run) -> Origin | None:
+    seen: set[object] = set()
+    for index, (step, event) in enumerate(run.events):
+        if isinstance(event, Cells) and (wrong := wrong_cells(run, step, event)):
+            return _in_a_request(run, wrong, _moment(run, index))
+        if isinstance(event, Held):
+            place = (event.worker, event.tier, event.page_kind, event.request, event.end)
+            if (content := (place, event.words.tobytes())) not in seen:
+                if origin := next(_in_a_page(run, step, event, _moment(run, index), place in seen), None):
+                    return origin
+                seen |= {place, content}
+    return None
+
+
+def _moment(run: Run, index: int) -> list[Event]:
+    """What the worker did in the scheduler step, or other call, that led up to the event."""
+    worker = run.events[index][1].worker
+    earlier = [event for _, event in run.events[:index] if event.worker == worker]
+    audits = [i for i, event in enumerate(earlier) if isinstance(event, events.Audit)]
+    is_in_audit = bool(audits) and all(isinstance(event, Held | Cells) for event in earlier[audits[-1] + 1 :])
+    start = ([0, 0, *audits])[-1 - is_in_audit]
+    return earlier[start:]
+
+
+def _in_a_request(run: Run, wrong: WrongCells, moment: list[Event]) -> Origin:
+    event, component = wrong.event, wrong.component
+    row, layer, _ = map(int, np.argwhere(wrong.is_wrong)[0])
+    position = _position(wrong.reference.strides.get(component, 1), event.end, len(wrong.due) - row)
+    subject = who(event.request, event.worker)
+    step = wrong.step
+    tier: Tier = "device"
+    if event.origin == "written":
+        operation = f"the forward pass of {subject} that ends at {event.end}"
+    elif event.origin == "held":
+        operation = _stray_write(moment)
+    else:
+        tier, operation = _restore(run, event, position, moment)
+        step = _landing(run, event.request, component, position) if "handoff" in operation else step
+    holds = (
+        None
+        if component == "logits"
+        else identify(run, component, event.components[component][row, layer], wrong.due[row, layer])
+    )
+    return Origin(
+        step, event.request, event.worker, tier, component, layer, position, wrong.name(row), operation, holds
+    )
+
+
+def _restore(run: Run, event: Cells, position: int, moment: list[Event]) -> tuple[Tier, str]:
+    subject = who(event.request, event.worker)
+    own = [other for other in moment if getattr(other, "request", None) == event.request]
+    stay = run.outcomes[event.request].stays[event.worker]
+    is_handoff = any(isinstance(other, events.Received) for other in own)
+    if is_handoff and position >= stay.loaded:
+        return "device", f"the PD handoff of request {event.request}"
+    if not event.end:
+        return "device", f"the cold start of {subject}"
+    if position < stay.matched or not any(isinstance(other, events.Loaded) for other in own):
+        return "device", f"the device hit of {subject}"
+    if position < stay.matched + stay.reused.host:
+        return "host", f"the load from the host for {subject}"
+    return "storage", f"the load from storage for {subject}"
+
+
+def _landing(run: Run, request: str, component: str, position: int) -> int:
+    """The step in which the page with that cell reached the decode worker, or else the last page."""
+    pages = [
+        (step, event)
+        for step, event in run.events
+        if isinstance(event, events.Moved) and (event.link, event.request) == ("pd", request)
+    ]
+    kind = next((kind for kind, components in COMPONENTS.items() if component in components), component)
+    own = (
+        step
+        for step, page in pages
+        if page.page_kind == kind and (page.start <= position < page.end or page.start == page.end)
+    )
+    return next(own, pages[-1][0])
+
+
+def _in_a_page(run: Run, step: int, page: Held, moment: list[Event], was_right: bool) -> Iterator[Origin]:
+    """The witness's words are as good as unique, so a page is right if all that are due are somewhere in it."""
+    reference, words = run.reference(page.request), page.words.view(np.uint32)
+    for component in COMPONENTS[page.page_kind] if page.end <= reference.num_tokens else ():
+        if component not in reference.components:
+            continue
+        due = reference.rows(component, page.end, _num_rows(run, component, page))
+        for row, layer, _ in np.argwhere(~np.isin(due, words))[:1].tolist():
+            position = _position(reference.strides.get(component, 1), page.end, len(due) - row)
+            name = cell_name(reference, component, page.end, len(due) - row)
+            operation = _stray_write(moment) if was_right else _arrival(page, moment)
+            holds = _content(run, component, layer, due, words)
+            yield Origin(step, page.request, page.worker, page.tier, component, layer, position, name, operation, holds)
+
+
+def _num_rows(run: Run, component: str, page: Held) -> int:
+    if component.endswith("_ring") and isinstance(config := run.plan.config, DeepseekV4Config):
+        return config.compress_ratios[0]
+    stride = run.reference(page.request).strides.get(component, 1)
+    return {"conv": CONV_COLUMNS, "ssm": 1}.get(component, page.end // stride - page.start // stride)
+
+
+def _position(stride: int, end: int, back: int) -> int:
+    """Of the first token that the row stands for, or of the last that a state has consumed."""
+    return max(0, (end // stride - back) * stride)
+
+
+def _arrival(page: Held, moment: list[Event]) -> str:
+    subject = who(page.request, page.worker)
+    if page.tier == "host":
+        links = [event.link for event in moment if isinstance(event, events.Moved) and event.request == page.request]
+        return f"the prefetch from storage for {subject}" if "prefetch" in links else f"the offload of {subject}"
+    chunks = (chunk for event in moment if isinstance(event, events.Ran) for chunk in event.chunks)
+    if page.page_kind == "linear_att_state" and any(chunk.checkpoint and chunk.end == page.end for chunk in chunks):
+        return f"the checkpoint that {subject} took at {page.end}"
+    return (
+        f"the insert of {subject}'s [{page.start}, {page.end})"
+        if page.start < page.end
+        else f"the insert of the checkpoint at {page.end}"
+    )
+
+
+def _stray_write(moment: list[Event]) -> str:
+    actions = []
+    for event in moment:
+        match event:
+            case events.Ran(phase=phase, chunks=chunks):
+                actions.append(f"the {phase} of {' and '.join(chunk.request for chunk in chunks)}")
+            case events.Moved(link=link, request=request):
+                actions.append(f"the {link} copy of {request}")
+            case events.Matched(request=request):
+                actions.append(f"the admission of {request}")
+            case events.Paused(request=request) | events.Finished(request=request):
+                actions.append(f"the release of {request}")
+    return "a write over the right value" + (
+        f", in one scheduler step with {', '.join(dict.fromkeys(actions))}" if actions else ""
+    )
+
+
+def _content(run: Run, component: str, layer: int, due: Array, words: Array) -> str | None:
+    """What the page has of that component and layer that it should not, or else which filler it has most of."""
+    strangers = words[~np.isin(words, due) & (words != 0)]
+    for request in run.outcomes:
+        reference = run.reference(request)
+        cells = reference.components[component][:, layer]
+        for row in np.flatnonzero(np.isin(cells, strangers).all(1))[:1].tolist():
+            return f"request {request}'s {cell_name(reference, component, reference.num_tokens, len(cells) - row)}"
+    filler = max(FILLERS, key=lambda filler: int((words == filler).sum()))
+    return FILLERS[filler] if (words == filler).any() else None

@@ -1,0 +1,156 @@
+"""The commit axis: `git bisect` in a temporary worktree, so that the user's own tree is never touched."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hybridcheck.core.errors import UsageError
+from hybridcheck.subjects.diagnosis import History
+
+RUN_SECONDS = 1800
+
+
+class Worktree:
+    def __init__(self, repository: Path, folder: Path, target: str, arguments: list[str]) -> None:
+        self.repository, self.folder, self._target, self._arguments = repository, folder, target, arguments
+
+    def git(self, *arguments: str) -> str:
+        return _git(self.folder, *arguments)
+
+    def signatures(self) -> list[str] | str:
+        """Of the case at the commit that is checked out, or why it could not run."""
+        kind, _, path = self._target.partition(":")
+        target = f"{kind}:{self._moved(path)}" if kind == "lightllm" else self._target
+        # All that is imported from the repository must come from the worktree. SGLang's package is in `python`.
+        inside = [self._moved(entry) for entry in sys.path if self._moved(entry) != Path(entry).resolve()]
+        outside = [str(self._moved(entry)) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+        imports = [str(entry) for entry in (*inside, *[self.folder / "python"] * (kind == "sglang")) if entry.exists()]
+        report, here = self.folder.with_name("report.json"), self._moved(".")
+        report.unlink(missing_ok=True)
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(imports + outside), "PYTHONDONTWRITEBYTECODE": "1"}
+        environment.pop("GITHUB_STEP_SUMMARY", None)
+        arguments = ["verify", *self._arguments, "--target", target, "--json", str(report)]
+        try:
+            status, output, errors = _hybridcheck(arguments, here if here.is_dir() else self.folder, environment)
+        except subprocess.TimeoutExpired:
+            return f"it ran for over {RUN_SECONDS} s"
+        if status not in (0, 1) or not report.exists():
+            lines = (errors or output).strip().splitlines()
+            return "".join(lines[-1:] if errors else lines[:1]).removeprefix("error: ")
+        return [finding["signature"] for finding in json.loads(report.read_text())["findings"]]
+
+    def _moved(self, path: str) -> Path:
+        real = Path(path).expanduser().resolve()
+        return self.folder / real.relative_to(self.repository) if real.is_relative_to(self.repository) else real
+
+
+def _hybridcheck(arguments: list[str], folder: Path, environment: dict[str, str]) -> tuple[int, str, str]:
+    """`subprocess.run` would end it with SIGKILL, which leaves its target and its scratch folder behind."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "hybridcheck", *arguments],
+        cwd=folder,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,  # so that it is signalled only once, from here
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=RUN_SECONDS)
+        except BaseException:
+            process.terminate()
+            process.communicate()
+            raise
+    return process.returncode, output, errors
+
+
+def search_history(
+    span: str, target: str, arguments: list[str], signature: str | None, show: Callable[[str], None]
+) -> History:
+    """`arguments` make `verify` run the case. Either end may fail, so this finds a fix as well as a regression."""
+    kind, _, path = target.partition(":")
+    repository = Path(_git(Path(path if kind == "lightllm" else ".").expanduser(), "rev-parse", "--show-toplevel"))
+    old, new = _ends(repository, span)
+    with _worktree(repository, old) as folder:
+        tree = Worktree(repository, folder, target, arguments)
+        at_old, at_new = (_run_end(tree, commit, show) for commit in (old, new))
+        changed = [name for name in (*at_new, *at_old) if (name in at_old) != (name in at_new)]
+        if not changed:
+            alike = f"fails alike ({', '.join(at_old)})" if at_old else "passes"
+            raise UsageError(f"the case {alike} at both ends of {span}; name one commit that fails and one that passes")
+        signature = signature if signature in changed else changed[0]
+        history = History(signature, is_fix=signature in at_old)
+        history.tried = dict(zip((old, new), ("fails", "passes")[:: 1 if history.is_fix else -1], strict=True))
+        _narrow(tree, history, old, new, at_new if history.is_fix else at_old, show)
+        # The newest commit that is known to be on the new side, and those before it that are on neither.
+        bounds = tree.git("for-each-ref", "--format=^%(objectname)", "refs/bisect/old-*").split()
+        history.suspects = tree.git("log", "--abbrev=9", "--format=%h %s", "refs/bisect/new", *bounds).splitlines()
+    return history
+
+
+def _narrow(
+    tree: Worktree, history: History, old: str, new: str, usual: list[str], show: Callable[[str], None]
+) -> None:
+    """`usual` are the findings that the passing end has too."""
+    tree.git("bisect", "start", "--no-checkout", "--term-old=old", "--term-new=new", new, old, "--")
+    while (commit := tree.git("rev-parse", "--verify", "--quiet", "BISECT_HEAD")) not in history.tried:
+        show(f"running {commit[:9]}, after {len(history.tried)} others")
+        tree.git("checkout", "--force", "--detach", commit)
+        found = tree.signatures()
+        if isinstance(found, str):
+            outcome = found
+        elif history.signature in found:
+            outcome = "fails"
+        else:
+            outcome = next((f"it fails in another way ({name})" for name in found if name not in usual), "passes")
+        history.tried[commit] = outcome
+        term = {"fails": ("new", "old"), "passes": ("old", "new")}.get(outcome, ("skip", "skip"))[history.is_fix]
+        _git(tree.folder, "bisect", term, commit, allowed=(0, 2))  # 2: only skipped commits are left
+
+
+def _run_end(tree: Worktree, commit: str, show: Callable[[str], None]) -> list[str]:
+    show(f"running {commit[:9]}")
+    tree.git("checkout", "--force", "--detach", commit)
+    if isinstance(found := tree.signatures(), str):
+        raise UsageError(f"the case cannot run at {commit[:9]}: {found}")
+    return found
+
+
+def _ends(repository: Path, span: str) -> tuple[str, str]:
+    """The older one first."""
+    first, _, second = span.partition("..")
+    if not first or not second or second.startswith("."):
+        raise UsageError(f"--git {span} is not a range; write GOOD..BAD, such as v1.0..HEAD")
+    a, b = (
+        _git(repository, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}") for name in (first, second)
+    )
+    if (base := _git(repository, "merge-base", a, b)) not in (a, b):
+        raise UsageError(f"neither end of {span} comes from the other; use their merge base, {base[:9]}, as one end")
+    return (a, b) if base == a else (b, a)
+
+
+@contextmanager
+def _worktree(repository: Path, commit: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="hybridcheck-") as scratch:
+        folder = Path(scratch).resolve() / "tree"
+        _git(repository, "worktree", "add", "--detach", str(folder), commit)
+        try:
+            yield folder
+        finally:
+            _git(repository, "worktree", "remove", "--force", str(folder))
+
+
+def _git(folder: Path, *arguments: str, allowed: tuple[int, ...] = (0,)) -> str:
+    command = ["git", "-C", str(folder), "-c", f"core.hooksPath={os.devnull}", *arguments]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise UsageError(f"git cannot be run ({error.strerror}); install it") from None
+    if done.returncode not in allowed:
+        raise UsageError(f"`git {' '.join(arguments)}` failed in {folder}: {' '.join(done.stderr.split())}")
+    return done.stdout.strip()

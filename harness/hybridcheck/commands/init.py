@@ -1,0 +1,46 @@
+"""`init`: a first case, its golden and a CI workflow, for a user's repository."""
+
+import shlex
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import jinja2
+
+from hybridcheck.commands.golden import propose
+from hybridcheck.core.documents import check_writable, write_atomically
+from hybridcheck.core.errors import UsageError
+from hybridcheck.targets import open_target
+
+
+def start_repository(folder: Path, target: str, python: str | None, show: Callable[[str], None]) -> str:
+    """Returns what to tell the user."""
+    case, golden, workflow = paths = [
+        folder / name for name in ("cases/first.yaml", "golden/first.json", ".github/workflows/hybridcheck.yml")
+    ]
+    for path in paths:
+        if path.exists() or path.is_symlink():
+            raise UsageError(f"{path} is already there, so nothing was written; move it, or name another folder")
+        check_writable(path)
+    show(f"asking {target} for its family")
+    with closing(open_target(target, python)) as opened:
+        family = opened.capabilities.families[0]
+
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("hybridcheck.commands"), keep_trailing_newline=True)
+    write_atomically(case, templates.get_template("first.yaml.j2").render(family=family))
+    with closing(open_target("bundled")) as drafter:
+        for change in propose([case], drafter, show):
+            change.apply()
+    extra = "[lightllm]" if target.startswith("lightllm:") else ""
+    write_atomically(workflow, templates.get_template("workflow.yml.j2").render(target=target, extra=extra))
+
+    options = ["--target", target] * (target != "bundled") + ["--python", str(python)] * bool(python)
+    commands = (["verify", str(case.parent)], ["fuzz", "--budget", "60s"])
+    return "\n".join(
+        [
+            f"Wrote {case}, {golden} and {workflow}. Next:",
+            *(f"  {shlex.join(['hybridcheck', *command, *options])}" for command in commands),
+            "For CI, set the repository variable HYBRIDCHECK_SOURCE, as the workflow's first line says.",
+            "Shrunk failures go to .hybridcheck/, which belongs in your .gitignore.",
+        ]
+    )

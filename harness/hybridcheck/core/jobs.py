@@ -1,0 +1,95 @@
+"""`--jobs`: the same work in several processes, each with its share of it and of the GPUs."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from hybridcheck.core.errors import AdapterFault, UsageError
+
+T = TypeVar("T")
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def in_processes(work: Callable[[int], T], count: int) -> list[T]:
+    """`work(0)` runs here, where it can show its progress. Forked, so that the others need not import torch again."""
+    if count == 1:
+        return [work(0)]
+    context = multiprocessing.get_context("fork")
+    children, pipes = [], []
+    for index in range(1, count):
+        ours, theirs = context.Pipe(duplex=False)
+        pipes.append(ours)
+        children.append(context.Process(target=_serve, args=(work, index, theirs, pipes)))
+        children[-1].start()
+        theirs.close()
+    results: list[T] = []
+
+    def interrupt(*_: object) -> None:
+        """The signal may have come to this process alone. Each job ends as after Ctrl-C, and sends what it found."""
+        for child in children:
+            child.terminate()
+        if not results:
+            raise KeyboardInterrupt
+
+    handlers = {number: signal.signal(number, interrupt) for number in STOP_SIGNALS}
+    try:
+        results.append(work(0))
+        return [*results, *map(_receive, pipes)]
+    finally:
+        for pipe, child in zip(pipes, children, strict=True):
+            pipe.close()
+            child.terminate()
+            child.join()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def take_a_gpu(index: int) -> None:
+    """Before this process first uses CUDA. Workers take the visible GPUs in turn."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        with suppress(OSError):
+            query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+            listed = ",".join(subprocess.run(query, capture_output=True, text=True).stdout.split())
+    if listed:
+        gpus = listed.split(",")
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
+
+
+def _serve(work: Callable[[int], T], index: int, pipe: Connection, inherited: list[Connection]) -> None:
+    is_working = True
+
+    def interrupt(*_: object) -> None:
+        """Once only, since the terminal and the parent may both send it, and the second would cut the clean-up."""
+        nonlocal is_working
+        if is_working:
+            is_working = False
+            raise KeyboardInterrupt
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, interrupt)
+    for other in inherited:
+        other.close()  # or a send to a parent that has given up would wait for ever
+    result: object
+    try:
+        result = work(index)
+    except (UsageError, KeyboardInterrupt) as error:
+        result = error
+    is_working = False
+    with suppress(BrokenPipeError):
+        pipe.send(result)
+
+
+def _receive(pipe: Connection) -> Any:
+    try:
+        result = pipe.recv()
+    except EOFError:
+        raise AdapterFault("a job ended without a result") from None
+    if isinstance(result, BaseException):
+        raise result
+    return result

@@ -1,0 +1,121 @@
+"""The cache adapter seam: a handful of calls into a cache. The harness adds the scheduler and the witness."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybridcheck.execution.target import Feature
+from hybridcheck_reference.config import Config, DeepseekV4Config
+from hybridcheck_reference.events import Pool, StoredComponent, Tally
+
+Bytes = NDArray[np.uint8]
+
+
+class Reuse(NamedTuple):
+    """The tokens put in place from each tier, beyond the tier before it."""
+
+    device: int
+    host: int = 0
+    storage: int = 0
+    promised: int = 0  # what the storage tier said beforehand that it could add
+
+
+class Adapter(ABC):
+    """A request lives from `match` to `release`. One that is paused is released, and later matched again."""
+
+    family: str
+    features: frozenset[Feature] = frozenset()  # "host" and "storage", for a cache that has those tiers
+    num_evictions = 0  # how often it has run short of room; only counted by a cache that is held to a policy
+
+    @abstractmethod
+    def match(self, request: str, tokens: list[int], namespace: str) -> int | Reuse:
+        """Admits the request. Returns how many of its tokens are already in place, which must be fewer than all."""
+
+    @abstractmethod
+    def allocate(self, request: str, end: int) -> bool:
+        """Makes room for the request's first `end` tokens, evicting if need be. False if it cannot."""
+
+    def commit(self, request: str, tokens: list[int]) -> None:
+        """Follows every forward pass. `tokens` are all those whose state is now in place."""
+        return
+
+    def finish(self, request: str) -> None:
+        """Comes before `release` if the request ran to its end."""
+        return
+
+    @abstractmethod
+    def release(self, request: str) -> None:
+        """The request has finished, or was aborted or paused."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Drops from the device everything that no request holds."""
+
+    @abstractmethod
+    def audit(self) -> list[Pool | Tally]:
+        """Who owns each slot, and each reference count beside a recount. Without these, a leak shows only as a hang."""
+
+    def cut(self, request: str, start: int, end: int) -> int:
+        """Where a prefill chunk from `start` must stop, for a cache that takes checkpoints only at chunk ends."""
+        return end
+
+    def flush_host(self) -> None:
+        return
+
+    def flush_storage(self) -> None:
+        return
+
+    def storage_files(self, component: StoredComponent | None = None) -> list[Path]:
+        """The storage tier's files, or those that hold the component, for the harness to damage or delete."""
+        return []
+
+    def close(self) -> None:
+        """Ends whatever `reset` started."""
+        return
+
+
+class CacheAdapter(Adapter):
+    """For a cache with one row of KV for each token."""
+
+    family = "full"  # or "linear_full", for a cache that also has `read_state` and `write_state`
+
+    @abstractmethod
+    def reset(self, config: Config, row_bytes: int, state_bytes: int) -> None:
+        """Starts empty, with room for `config.device_tokens` rows in pages of `config.page_tokens`."""
+
+    @abstractmethod
+    def write(self, request: str, start: int, rows: Bytes) -> None:
+        """Stores `rows`, [token, row_bytes], from position `start` on."""
+
+    @abstractmethod
+    def read(self, request: str, end: int) -> Bytes:
+        """The rows of positions [0, end), found as attention would find them."""
+
+    def read_state(self, request: str) -> Bytes:
+        """The request's live recurrent state, [state_bytes]. After a miss it is all zeros."""
+        raise NotImplementedError("a linear_full adapter needs read_state")
+
+    def write_state(self, request: str, state: Bytes) -> None:
+        """Replaces it after each forward pass. That comes before `commit`, where a checkpoint may copy it."""
+        raise NotImplementedError("a linear_full adapter needs write_state")
+
+
+class V4Adapter(Adapter):
+    """For DeepSeek-V4. `window` and the three rings have a row for each token, and the rest one for each entry."""
+
+    family = "deepseek_v4"
+
+    @abstractmethod
+    def reset(self, config: DeepseekV4Config, row_shapes: dict[str, tuple[int, int]]) -> None:
+        """Starts empty. `row_shapes` gives each component's layers, and its bytes in each."""
+
+    @abstractmethod
+    def write(self, request: str, component: str, start: int, rows: Bytes) -> None:
+        """Stores `rows`, [row, layer, byte], from row `start` on. In a ring, later rows overwrite earlier ones."""
+
+    @abstractmethod
+    def read(self, request: str, component: str, start: int, end: int) -> Bytes:
+        """Rows [start, end). Only rows that the real model could still read are asked for."""

@@ -1,0 +1,174 @@
+"""Plays a schedule against a target and records what happens. It judges nothing but crashes and hangs."""
+
+import traceback
+import zlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+from hybridcheck.core.errors import AdapterFault, TargetFault, UsageError
+from hybridcheck.core.findings import Finding
+from hybridcheck.execution.trace import Frame, Plan
+from hybridcheck.schedule.case import Action, Step, Submit
+from hybridcheck_reference.events import Event, Finished, Moved, Ran, Request, StoredComponent, Tier
+
+# Steps that a scheduler may idle for reasons of its own. LightLLM looks at paused requests every 100.
+IDLE_STEPS = 256
+
+
+class Session(Protocol):
+    """One deployment, from empty caches on. Only `step` advances time. Any call may add events."""
+
+    def submit(self, request: Request) -> None: ...
+
+    def abort(self, request_id: str) -> None:
+        """Does nothing if the request has ended."""
+
+    def pause(self, request_id: str) -> None:
+        """Does nothing unless the request is running."""
+
+    def evict(self, tier: Tier) -> None: ...
+
+    def damage_storage(self, bit: int) -> None:
+        """Flips that bit, modulo the file's size, in every file of the storage tier."""
+
+    def step(self) -> None: ...
+
+    def is_idle(self) -> bool:
+        """Whether no request and no transfer is left."""
+
+    def audit(self) -> None:
+        """Adds an Audit event for each worker."""
+
+    def take_events(self) -> list[Event]: ...
+
+
+class V4Session(Session, Protocol):
+    def lose_storage(self, component: StoredComponent) -> None:
+        """Deletes every file of the storage tier that holds the component."""
+
+
+class Stopped(Exception):
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+class BlamingTarget:
+    """Wraps the target's code and none of ours, so that a fault in the harness is never a finding."""
+
+    def __init__(self, step: int) -> None:
+        self._step = step
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, TargetFault):
+            raise Stopped(Finding("crash", f"crash.{error.name}", str(error), self._step)) from error
+        if isinstance(error, Exception) and not isinstance(error, UsageError | AdapterFault):
+            raise Stopped(_crash(error, self._step)) from error
+
+
+def run_plan(
+    plan: Plan, open_session: Callable[[Plan], AbstractContextManager[Session]], record: Callable[[Frame], None]
+) -> Finding | None:
+    """Gives each frame to `record` as it ends. Returns the crash or hang that cut the run short, if any."""
+    try:
+        with ExitStack() as stack:
+            with BlamingTarget(0):
+                session = stack.enter_context(open_session(plan))
+            Runner(plan, record).play(session)
+    except Stopped as stopped:
+        return stopped.finding
+    return None
+
+
+class Runner:
+    def __init__(self, plan: Plan, record: Callable[[Frame], None]) -> None:
+        self.plan, self._record = plan, record
+        self._step = 0
+        self._furthest: dict[tuple[str, str], int] = {}
+        # A paused request may recompute a token at a time before it gets any further than it was.
+        self._longest = max(len(request.prompt) + request.max_new_tokens for request in plan.requests.values())
+        delays = [delay for request in plan.requests.values() for link in request.delay.values() for delay in link]
+        self._patience = IDLE_STEPS + self._longest + max(delays, default=0)
+
+    def play(self, session: Session) -> None:
+        steps: list[Step] = [*self.plan.steps, "drain"]
+        for self._step, step in enumerate(steps, 1):
+            self._record(Frame(self._step, []))  # so that the step is known even if the target's process dies
+            match step:
+                case Action(submit=Submit(id=request_id)):
+                    self._call(session, session.submit, self.plan.requests[request_id])
+                case Action(step=int(count)):
+                    for _ in range(count):
+                        self._tick(session)
+                case Action(abort=str(request_id)):
+                    self._call(session, session.abort, request_id)
+                case Action(pause=str(request_id)):
+                    self._call(session, session.pause, request_id)
+                case Action(evict=str(tier)):
+                    self._call(session, session.evict, tier)
+                    self._call(session, session.audit)
+                case Action(damage_storage=int(bit)):
+                    self._call(session, session.damage_storage, bit)
+                case Action(lose_storage=str(component)):
+                    self._call(session, cast(V4Session, session).lose_storage, component)
+                case "drain":
+                    self._drain(session)
+        self._call(session, session.audit)
+
+    def _call(self, session: Session, method: Callable[..., None], *arguments: Any) -> list[Event]:
+        with BlamingTarget(self._step):
+            try:
+                method(*arguments)
+            finally:
+                if events := session.take_events():
+                    self._record(Frame(self._step, events))
+        return events
+
+    def _tick(self, session: Session) -> list[Event]:
+        if events := self._call(session, session.step):
+            self._call(session, session.audit)
+        return events
+
+    def _drain(self, session: Session) -> None:
+        steps_without_progress = 0
+        while not self._is_idle(session):
+            progress = sum(self._is_progress(event) for event in self._tick(session))
+            steps_without_progress = 0 if progress else steps_without_progress + 1
+            if steps_without_progress > self._patience:
+                message = f"work is left, but nothing got further in {self._patience} scheduler steps"
+                raise Stopped(Finding("hang", "hang.no-progress", message, self._step))
+
+    def _is_idle(self, session: Session) -> bool:
+        with BlamingTarget(self._step):
+            return session.is_idle()
+
+    def _is_progress(self, event: Event) -> bool:
+        """Whether something happened that can happen only so often: work that is redone does not count."""
+        match event:
+            case Ran(chunks=chunks):
+                ends = ((chunk.request, min(chunk.end, self._longest)) for chunk in chunks)
+                return sum(self._passes((event.worker, request), end) for request, end in ends) > 0
+            case Moved() | Finished():
+                return self._passes((event.worker, repr(event)), 1)
+        return False
+
+    def _passes(self, key: tuple[str, str], value: int) -> bool:
+        is_further = value > self._furthest.get(key, 0)
+        if is_further:
+            self._furthest[key] = value
+        return is_further
+
+
+def _crash(error: Exception, step: int) -> Finding:
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f"{Path(frames[-1].filename).name}:{frames[-1].name}"
+    name = type(error).__name__
+    theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parents[1])]
+    details = tuple(f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line}" for frame in theirs[-3:])
+    # The line's text tells two assertions in one function apart, and outlives edits that its number would not.
+    signature = f"crash.{name}.{place}.{zlib.crc32(str(frames[-1].line).encode()) % 0x10000:04x}"
+    return Finding("crash", signature, f"{name} in {place}: {error}".removesuffix(": "), step, details)

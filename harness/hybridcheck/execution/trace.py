@@ -1,0 +1,45 @@
+"""What a target is given, and the record of what it did."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from hybridcheck.core.findings import Finding
+from hybridcheck.schedule.case import Mode, Step
+from hybridcheck_reference.config import Config, ModelName
+from hybridcheck_reference.events import Event, Request, Role
+
+
+class Plan(Struct, frozen=True):
+    """A case made ready to run: one model, one mode, and token IDs in place of streams."""
+
+    config: Config
+    model: ModelName
+    mode: Mode
+    steps: tuple[Step, ...]
+    requests: dict[str, Request]
+    with_pages: bool = False  # whether to send Stored events
+    with_contents: bool = False  # whether each audit shows all state, cached and live. A target may ignore it
+
+    @property
+    def prefill_role(self) -> Role:
+        return "main" if self.mode == "normal" else "prefill"
+
+    @property
+    def decode_role(self) -> Role:
+        return "main" if self.mode == "normal" else "decode"
+
+
+class Frame(Struct, frozen=True):
+    """The events of one call to the target. Steps count from 1, and the implicit drain follows the last."""
+
+    step: int
+    events: list[Event]
+
+
+class Trace(Struct):
+    frames: list[Frame] = []
+    failure: Finding | None = None  # the crash or hang that cut the run short
+
+    def __iter__(self) -> Iterator[tuple[int, Event]]:
+        return ((frame.step, event) for frame in self.frames for event in frame.events)

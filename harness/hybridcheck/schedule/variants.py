@@ -1,0 +1,56 @@
+"""A case with one feature turned off at a time."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from hybridcheck.schedule.case import Action, Case, Step, Submit, prompt_length
+
+STORAGE_KEYS = ("enable_disk_cache", "hicache_storage_backend")
+
+
+def variants(case: Case) -> Iterator[tuple[str, Case | None]]:
+    """None where the case does not use the feature."""
+    config, submits = case.settings(), case.submits()
+    longest = max(case.request_lengths())
+    yield "reuse", without_reuse(case)
+    no_storage = _without_storage(case)
+    yield "the host tier", _configured(no_storage, host_pages=0) if config.host_pages else None
+    yield "the storage tier", no_storage if config.has_storage else None
+    whole = _configured(case, chunked_prefill_size=longest, batch_max_tokens=None)
+    yield "chunking", whole if config.chunked_prefill_size < longest else None
+    yield (
+        "batching",
+        _configured(case, running_max_req_size=1) if min(len(submits), config.running_max_req_size) > 1 else None,
+    )
+    plain = _with_submits(case, [replace(submit, accept=()) for submit in submits.values()])
+    yield "speculation", _configured(plain, mtp_step=0) if config.mtp_step else None
+
+
+def without_reuse(case: Case) -> Case | None:
+    submits = case.submits()
+    strangers = [
+        replace(submit, prompt=((f"only {name}", prompt_length(submit, submits)),)) for name, submit in submits.items()
+    ]
+    return _with_submits(case, strangers) if len(submits) > 1 else None
+
+
+def _configured(case: Case, **keys: object) -> Case:
+    return replace(case, config=case.config | keys)
+
+
+def _with_submits(case: Case, submits: list[Submit]) -> Case:
+    new = iter(submits)
+    return replace(
+        case, steps=tuple(Action(submit=next(new)) if step != "drain" and step.submit else step for step in case.steps)
+    )
+
+
+def _without_storage(case: Case) -> Case:
+    def needs_it(step: Step) -> bool:
+        return step != "drain" and (
+            step.evict == "storage" or step.damage_storage is not None or bool(step.lose_storage)
+        )
+
+    config = {key: value for key, value in case.config.items() if key not in STORAGE_KEYS}
+    return replace(case, config=config, steps=tuple(step for step in case.steps if not needs_it(step)))

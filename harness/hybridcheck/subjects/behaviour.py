@@ -1,0 +1,95 @@
+"""What a run did that a refactor must not change. Slot numbers, and which scheduler step did what, are left out."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from hybridcheck.checks.hits import describe
+from hybridcheck.checks.run import Run, who
+from hybridcheck.core.findings import Kind
+from hybridcheck_reference import events
+from hybridcheck_reference.events import Event, Role
+from hybridcheck_reference.rules.prompts import Prefix
+
+ASPECTS: dict[str, Kind] = {
+    "tokens": "token",
+    "endings": "token",
+    "hits": "hit",
+    "reported hits": "hit",
+    "chunk cuts": "hit",
+    "checkpoints": "hit",
+    "evictions": "hit",
+    "insertions": "hit",
+    "page bytes": "state",
+    "PD pages": "accounting",
+}
+
+
+@dataclass(frozen=True)
+class Moment:
+    step: int
+    fraction: float  # how far through the run's events, which orders moments within a step
+
+
+class Behaviour:
+    """`values[aspect][subject]` lists what was seen, in order, and `moments` when."""
+
+    def __init__(self, run: Run) -> None:
+        self.values: dict[str, dict[str, list[object]]] = {aspect: defaultdict(list) for aspect in ASPECTS}
+        self.moments: dict[tuple[str, str], list[Moment]] = defaultdict(list)
+        self._prompts = run.prompts()
+        self._first_with: dict[Prefix, str] = {}
+        for request in run.plan.requests.values():
+            for prefix in self._prompts[request.id].prefixes.values():
+                self._first_with.setdefault(prefix, request.id)
+        self._cached: dict[Role, set[tuple[str, str]]] = defaultdict(set)
+        for index, (step, event) in enumerate(run.events):
+            self._now = Moment(step, index / len(run.events))
+            self._see(event)
+
+    def _see(self, event: Event) -> None:
+        match event:
+            case events.Emitted(request=request):
+                self._add("tokens", f"request {request}", *event.tokens)
+            case events.Matched():
+                self._add("hits", who(event.request, event.worker), f"device resumes at {event.position}")
+            case events.Loaded():
+                self._add("hits", who(event.request, event.worker), f"host resumes at {event.position}")
+            case events.Finished():
+                self._add("endings", who(event.request, event.worker), event.reason)
+                self._add("reported hits", who(event.request, event.worker), describe(event.hits))
+            case events.Ran(phase="prefill"):
+                for chunk in event.chunks:
+                    self._add("chunk cuts", who(chunk.request, event.worker), chunk.end)
+                    if chunk.checkpoint:
+                        self._add("checkpoints", who(chunk.request, event.worker), f"{chunk.checkpoint} at {chunk.end}")
+            case events.Moved(link="pd"):
+                self._add("PD pages", f"request {event.request}", f"{event.page_kind} [{event.start}, {event.end})")
+            case events.Stored():
+                page = f"the {event.tier} page of {self._name(event.request, event.end)} that ends at {event.end}"
+                # A target may or may not write a page again that is still on its way.
+                if event.content not in self.values["page bytes"][page]:
+                    self._add("page bytes", page, event.content)
+            case events.Audit():
+                self._see_contents(event)
+
+    def _see_contents(self, audit: events.Audit) -> None:
+        cached = set()
+        for entry in audit.entries:
+            tier = f"the {entry.tier} tier" + ("" if audit.worker == "main" else f" of the {audit.worker} worker")
+            name = self._name(entry.request, entry.end)
+            if entry.tier == "device" or entry.resumable:
+                cached.add((tier, f"{name} {'window ' * (entry.page_kind == 'swa')}[{entry.start}, {entry.end})"))
+            if (entry.tier, entry.page_kind) == ("device", "kv") and entry.resumable:
+                cached.add((tier, f"{name} checkpoint {entry.end}"))
+        before, self._cached[audit.worker] = self._cached[audit.worker], cached
+        for aspect, changed in (("evictions", before - cached), ("insertions", cached - before)):
+            for tier, item in sorted(changed):
+                self._add(aspect, tier, item)
+
+    def _name(self, request: str, end: int) -> str:
+        """Targets may name one prefix after different requests."""
+        return self._first_with.get(self._prompts[request].prefixes.get(end, -1), request)
+
+    def _add(self, aspect: str, subject: str, *values: object) -> None:
+        self.values[aspect][subject] += values
+        self.moments[aspect, subject] += [self._now] * len(values)

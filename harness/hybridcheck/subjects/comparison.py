@@ -1,0 +1,112 @@
+"""`compare`: two targets on the same plan. Any difference is a finding, and what both get wrong is not."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
+
+from deepdiff import DeepDiff
+from msgspec.structs import replace
+
+from hybridcheck.checks.oracle import Oracle
+from hybridcheck.checks.run import Run
+from hybridcheck.core.errors import UsageError
+from hybridcheck.core.findings import Finding
+from hybridcheck.execution.target import Capabilities, Target
+from hybridcheck.execution.trace import Plan
+from hybridcheck.schedule.case import Case
+from hybridcheck.subjects.behaviour import ASPECTS, Behaviour
+from hybridcheck.subjects.results import Result
+from hybridcheck.subjects.single import SingleTarget, judge
+
+ITEMS_SHOWN = 3  # on each side of the first that differs
+
+
+class Comparison(SingleTarget):
+    uses_goldens = False  # each side is still held to the reference
+
+    def __init__(self, a: Target, b: Target) -> None:
+        self.targets = (a, b)
+        self.capabilities = _in_common(a.capabilities, b.capabilities)
+
+    def _check(self, case: Case, plan: Plan, oracle: Oracle) -> Result:
+        plan = replace(plan, with_pages=True)
+        with ThreadPoolExecutor(1) as pool:  # outside code runs in other processes, so the two can overlap
+            pending = pool.submit(self.targets[0].run, plan)
+            trace_b = self.targets[1].run(plan)
+            runs = [Run(case, plan, oracle, trace) for trace in (pending.result(), trace_b)]
+        before, result = map(judge, runs, self.targets)
+
+        on_a, on_b = ({finding.signature: finding for finding in side.findings} for side in (before, result))
+        result.excused = [
+            (on_b[signature], "pre-existing: A and B both have it") for signature in on_b if signature in on_a
+        ]
+        result.findings = [
+            replace(finding, message=f"only on {side}: {finding.message}")
+            for side, own, other in (("B", on_b, on_a), ("A", on_a, on_b))
+            for signature, finding in own.items()
+            if signature not in other
+        ]
+        if difference := first_difference(*map(Behaviour, runs)):
+            result.findings.insert(0, difference)
+        result.doubts += before.doubts
+        result.run = runs[1] if result.findings else None
+        return result
+
+
+def first_difference(a: Behaviour, b: Behaviour) -> Finding | None:
+    """The earliest one, since the others may follow from it."""
+    differences = []
+    for aspect in ASPECTS:
+        for subject in sorted({*a.values[aspect], *b.values[aspect]}):
+            sides = a.values[aspect][subject], b.values[aspect][subject]
+            if sides[0] != sides[1]:
+                tree = DeepDiff(*sides, view="tree", zip_ordered_iterables=True)
+                index = min(level.path(output_format="list")[0] for levels in tree.values() for level in levels)
+                moments = (moment for side in (a, b) for moment in side.moments[aspect, subject][index : index + 1])
+                differences.append((min(map(astuple, moments)), aspect, subject, index))
+    if not differences:
+        return None
+
+    (step, _), aspect, subject, index = min(differences)
+    sides = a.values[aspect][subject], b.values[aspect][subject]
+    shown = [side[index] if index < len(side) else "nothing" for side in sides]
+    if aspect == "page bytes" and index:  # one side wrote the page again, with other bytes
+        shown = [side[: index + 1][-1] for side in sides]
+    if isinstance(shown[0], bytes) and isinstance(shown[1], bytes):
+        message, details = _bytes_differ(subject, shown[0], shown[1])
+    else:
+        message = f"{aspect} differ for {subject}: A has {_brief(shown[0])} where B has {_brief(shown[1])}"
+        window = slice(max(0, index - ITEMS_SHOWN), index + ITEMS_SHOWN + 1)
+        details = [f"{name}  {', '.join(map(_brief, side[window]))}" for name, side in zip("AB", sides, strict=True)]
+    return Finding(ASPECTS[aspect], f"differs.{aspect}".replace(" ", "-"), message, step, tuple(details))
+
+
+def _brief(value: object) -> str:
+    return f"{len(value)} bytes" if isinstance(value, bytes) else str(value)
+
+
+def _bytes_differ(subject: str, a: bytes, b: bytes) -> tuple[str, list[str]]:
+    offset = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    start = offset // 16 * 16
+    details = [
+        f"{name}  {len(page)} bytes; from {start}: {page[start : start + 16].hex(' ', 4)}"
+        for name, page in (("A", a), ("B", b))
+    ]
+    if sorted(a) == sorted(b):
+        details.append("They are the same bytes in another order, so the layout has changed.")
+    return f"page bytes differ for {subject}, from byte {offset}", details
+
+
+def _in_common(a: Capabilities, b: Capabilities) -> Capabilities:
+    both = Capabilities(
+        f"A is {a.description}; B is {b.description}",
+        tuple(family for family in a.families if family in b.families),
+        tuple(model for model in a.models if model in b.models),
+        tuple(mode for mode in a.modes if mode in b.modes),
+        a.features & b.features,
+        a.follows_policy and b.follows_policy,
+        "; ".join(dict.fromkeys(filter(None, (a.untested, b.untested)))),
+        family_features={family: a.features_in(family) & b.features_in(family) for family in a.families},
+    )
+    if not (both.families and both.models and both.modes):
+        raise UsageError("these two targets have no family, model and mode in common; compare like with like")
+    return both

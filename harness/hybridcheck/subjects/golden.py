@@ -1,0 +1,129 @@
+"""Goldens: the reference's tokens, frozen, so that a change to the reference cannot pass unnoticed.
+
+`cases/x/y.yaml` has its golden in `golden/x/y.json`.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import xxhash
+from msgspec import Struct
+
+from hybridcheck.checks.oracle import Oracle, reference_model
+from hybridcheck.checks.tokens import side_by_side
+from hybridcheck.core.documents import MAX_RECORDED_BYTES, load_file
+from hybridcheck.core.errors import UsageError
+from hybridcheck.core.findings import Finding
+from hybridcheck.schedule.case import Case
+from hybridcheck.schedule.files import CaseFile, files_in
+from hybridcheck.subjects.results import Result
+from hybridcheck_reference.config import ModelName
+
+FORMAT = 1
+
+
+class Recording(Struct, forbid_unknown_fields=True):
+    """One case with one model."""
+
+    requests_hash: str
+    weights_hash: str
+    tokens: dict[str, list[int]]
+
+
+class Golden(Struct, forbid_unknown_fields=True):
+    format: int
+    recordings: dict[str, Recording]
+
+
+def golden_path(case_path: Path) -> Path | None:
+    """None for a case that is neither in a folder called `cases` nor in one of its subfolders."""
+    case_path = case_path.resolve()
+    for folder in case_path.parents[:2]:
+        if folder.name == "cases":
+            path = folder.with_name("golden") / case_path.relative_to(folder).with_suffix(".json")
+            return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return None
+
+
+def recording_name(file: CaseFile, model: ModelName) -> str:
+    return f"{model}, line {file.line}" if file.line else model
+
+
+def read_golden(path: Path) -> Golden:
+    return load_file(path, Golden, FORMAT, MAX_RECORDED_BYTES) if path.exists() else Golden(FORMAT, {})
+
+
+def format_golden(golden: Struct) -> str:
+    """JSON with one request on each line, so that it diffs well."""
+
+    def render(value: object, indent: str) -> str:
+        if not isinstance(value, dict):
+            return json.dumps(value)
+        lines = (f"{indent}  {json.dumps(key)}: {render(item, indent + '  ')}" for key, item in value.items())
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+    return render(msgspec.to_builtins(golden), "") + "\n"
+
+
+def record(file: CaseFile, model: ModelName, guesses: dict[str, list[int]]) -> Recording:
+    """The reference's whole output for every request, aborted ones too. Guesses only save time."""
+    oracle = Oracle(file.case, model)
+    tokens = {request: oracle.output(request, guesses.get(request, ())) for request in oracle.requests}
+    if bound := oracle.model.bounds.get("logits"):
+        for request, output in tokens.items():
+            logits = oracle.model.logits(oracle.run(request, output).final[-len(output) - 1 : -1])
+            leads = np.diff(np.sort(logits[:, 0])[:, -2:]).ravel()
+            if leads.min() <= 2 * bound:
+                raise UsageError(
+                    f"{file.path}: output token {leads.argmin()} of request {request} leads by only "
+                    f"{leads.min():.1e} with the {model} model, so rounding could change it; "
+                    "change that prompt or set `models: [witness]`"
+                )
+    return Recording(*_hashes(file.case, model), tokens)
+
+
+def check_golden(file: CaseFile, result: Result) -> Iterator[Finding]:
+    if not (file.has_golden and (path := golden_path(file.path))):
+        return
+    recording = read_golden(path).recordings.get(recording_name(file, result.model))
+    fix = ("Review the case, then run `hybridcheck golden record` on it.",)
+    if not recording:
+        yield Finding(
+            "token", "token.golden.missing", f"{path} has no golden for the {result.model} model", details=fix
+        )
+        return
+    stored = (recording.requests_hash, recording.weights_hash, set(recording.tokens))
+    if stored != (*_hashes(file.case, result.model), set(file.case.submits())):
+        message = f"{path} is stale: it was recorded for other requests or other weights"
+        yield Finding("token", "token.golden.stale", message, details=fix)
+        return
+    for answer in result.answers:
+        due = recording.tokens[answer.id]
+        for index, token in enumerate(answer.tokens):
+            if due[index : index + 1] != [token]:
+                message = f"request {answer.id} differs from {path} at output token {index}"
+                yield Finding(
+                    "token", "token.golden", message, details=side_by_side("golden", due, answer.tokens, index)
+                )
+                return
+
+
+def orphans(folders: Iterable[Path]) -> list[Path]:
+    """The goldens that belong with these folders and whose case is gone."""
+    found = []
+    for folder in folders:
+        if folder.is_dir() and (sample := golden_path(folder / "case.yaml")):
+            wanted = {golden_path(path) for path in files_in(folder)}
+            found += [path for path in sorted(sample.parent.rglob("*.json")) if path not in wanted]
+    return found
+
+
+def _hashes(case: Case, model: ModelName) -> tuple[str, str]:
+    requests = [(submit.id, submit.prompt, submit.max_new_tokens) for submit in case.submits().values()]
+    weights = xxhash.xxh3_64()
+    for _, values in sorted(reference_model(case.settings(), model).weights.items()):
+        weights.update(values.tobytes())
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(requests)), weights.hexdigest()
