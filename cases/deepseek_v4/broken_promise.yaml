@@ -1,6 +1,7 @@
 # The decode worker promises three pages from storage, and they vanish while it fetches them. It computes them itself.
 format: 1
 family: deepseek_v4
+policy: sglang
 config: {device_tokens: 4096, host_pages: 32, hicache_storage_backend: file}
 modes: [pd]
 requires: [broken promise]

@@ -1,6 +1,7 @@
 # One prompt from each tier, and then from all three at once.
 format: 1
 family: deepseek_v4
+policy: sglang
 config: {chunked_prefill_size: 256, device_tokens: 4096, host_pages: 32, hicache_storage_backend: file}
 requires: [cold, device hit, host restore, disk restore]
 steps:

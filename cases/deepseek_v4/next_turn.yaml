@@ -1,6 +1,7 @@
 # Output is cached too, so the next turn resumes inside it. A prefill worker never sees that output.
 format: 1
 family: deepseek_v4
+policy: sglang
 config: {device_tokens: 2048}
 modes: [normal]
 steps:

@@ -1,6 +1,7 @@
 # An offload that starts after a prefill pins the window pages that the same step's decode had counted on.
 format: 1
 family: deepseek_v4
+policy: sglang
 config: {page_size: 8, sliding_window: 4, compress_ratios: [2, 8], hicache_write_policy: write_through_selective,
          chunked_prefill_size: 13, pd_kv_page_size: 64, host_pages: 32, device_tokens: 981, window_tokens: 36}
 models: [witness]

@@ -1,6 +1,7 @@
 # Three requests in a window pool of four pages: rejected drafts across C4, C128 and page ends, retraction and an abort.
 format: 1
 family: deepseek_v4
+policy: sglang
 config: {chunked_prefill_size: 256, device_tokens: 1280, window_tokens: 1024, mtp_step: 3}
 requires: [draft rejection, pause, abort, window eviction, device eviction]
 steps:

@@ -1,6 +1,7 @@
 # Where a prefix can be resumed, at the real geometry: pages of 256, a window of 128, ratios 4 and 128.
 format: 1
 family: deepseek_v4
+policy: sglang
 config: {chunked_prefill_size: 1024, device_tokens: 8192}
 requires: [device hit, branch point, tombstone revived]
 steps:

@@ -1,6 +1,7 @@
 # A bfloat16 SSM cache halves every checkpoint, host page tail and state page.
 format: 1
 family: linear_full
+policy: lightllm
 config:
   linear_att_hash_page_size: 4
   linear_att_page_block_num: 4

@@ -1,6 +1,7 @@
 # MTP. A row that held rejected drafts is used again, and a next turn follows a speculative answer.
 format: 1
 family: linear_full
+policy: lightllm
 config:
   linear_att_hash_page_size: 4
   linear_att_page_block_num: 4

@@ -1,6 +1,7 @@
 # The host tier is refilled by a request that only shares its big pages, so each checkpoint comes from the tree.
 format: 1
 family: linear_full
+policy: lightllm
 config: {linear_att_hash_page_size: 64, linear_att_page_block_num: 2, chunked_prefill_size: 256, device_tokens: 2048, host_pages: 8}
 requires: [host restore]
 steps:

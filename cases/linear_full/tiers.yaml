@@ -1,6 +1,7 @@
 # One prompt, restored from each tier in turn. A big page and a host page are 16 tokens.
 format: 1
 family: linear_full
+policy: lightllm
 config:
   linear_att_hash_page_size: 4
   linear_att_page_block_num: 4

@@ -1,6 +1,7 @@
 # Every file has a flipped bit, so b is computed again. That repairs the first file, which c reads alone.
 format: 1
 family: mla
+policy: sglang
 config: {device_tokens: 1024, host_pages: 16, hicache_storage_backend: file, prefetch_threshold: 64,
          hicache_mem_layout: page_first_direct}
 requires: [damaged file, disk restore]

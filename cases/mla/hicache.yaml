@@ -1,6 +1,7 @@
 # One prompt from each tier, and then from all three at once. K and V have host buffers of their own.
 format: 1
 family: mla
+policy: sglang
 config: {chunked_prefill_size: 256, device_tokens: 2048, host_pages: 32, hicache_storage_backend: file,
          hicache_mem_layout: page_first_kv_split}
 requires: [cold, device hit, host restore, disk restore]

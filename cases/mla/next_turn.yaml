@@ -1,6 +1,7 @@
 # Output is cached too, with drafts rejected across a page's end. A fork shares whole pages only.
 format: 1
 family: mla
+policy: sglang
 config: {chunked_prefill_size: 100, device_tokens: 512, host_pages: 8, mtp_step: 2}
 requires: [device hit, host restore, draft rejection, pause, device eviction]
 steps:

@@ -58,6 +58,7 @@ class Stack(ABC):
     cache: Coordinator
     model: object
     identity: str  # pages with other bytes get other keys
+    is_mla = False
 
     def __init__(self, options: Options, role: Role) -> None:
         self.role = role
@@ -83,7 +84,7 @@ class KVStack(Stack):
         big_page_tokens = 2 * MAX_TOKENS if role == "decode" and config.recurrent else config.big_page_tokens
         self.identity = f"{options.model} {layout} {big_page_tokens}"
         if isinstance(config, MlaConfig):
-            self.kv = Latent(config, layout, hardware)
+            self.kv, self.is_mla = Latent(config, layout, hardware), True
             self.cache = EagerCoordinator(config, [self.kv], role)
         else:
             self.kv = FullKV(layout, config.device_tokens, hardware)
@@ -141,3 +142,8 @@ class V4Stack(Stack):
             self.model.forward(RowStep(tokens, sequence.position, SequenceRows(self.kind_of, sequence), num_candidates))
             for sequence, tokens, num_candidates in works
         ]
+
+
+def build_stack(options: Options, role: Role) -> Stack:
+    config = options.config
+    return V4Stack(config, options, role) if isinstance(config, DeepseekV4Config) else KVStack(options, role)

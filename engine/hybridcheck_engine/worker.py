@@ -11,12 +11,12 @@ from hybridcheck_engine.memory import snapshot
 from hybridcheck_engine.models import Output
 from hybridcheck_engine.ragged import Work
 from hybridcheck_engine.sequence import Sequence, Stage
-from hybridcheck_engine.stack import KVStack, Options, Stack, V4Stack
+from hybridcheck_engine.stack import Options, build_stack
 from hybridcheck_engine.tiers.base import Tiers
 from hybridcheck_engine.tiers.cpu_cache import CpuCache
 from hybridcheck_engine.tiers.hicache import HiCache
 from hybridcheck_reference import events
-from hybridcheck_reference.config import DeepseekV4Config, LightLLMConfig, SGLangConfig
+from hybridcheck_reference.config import LightLLMConfig, SGLangConfig
 from hybridcheck_reference.events import Chunk, Event, Hits, Request, Role, Tier
 
 # One pause often frees enough for the others, so pausing everyone who does not fit would be wasteful.
@@ -34,11 +34,8 @@ class Worker:
         self._events: list[Event] = []
         self._num_taken, self._num_audited = 0, -1  # counts of events
         self._with_contents = options.with_contents
-        self.stack: Stack
+        self.stack = build_stack(options, self.role)
         self.tiers: Tiers
-        self.stack = (
-            V4Stack(config, options, self.role) if isinstance(config, DeepseekV4Config) else KVStack(options, self.role)
-        )
         if isinstance(config, SGLangConfig):
             self.tiers = HiCache(config, self.stack, options, self._events.append)
         else:

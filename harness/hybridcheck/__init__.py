@@ -9,38 +9,38 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hybridcheck.bench import Bench, load_case
-    from hybridcheck.core.errors import UsageError
+    from hybridcheck.core.errors import TargetFault, UsageError
     from hybridcheck.execution.adapter import Bytes, CacheAdapter, Reuse, V4Adapter
     from hybridcheck.execution.runner import Session
     from hybridcheck.execution.target import Capabilities, Target
     from hybridcheck.execution.trace import Plan
-    from hybridcheck.reports.json_report import load_report
+    from hybridcheck.reports.document import load_report
     from hybridcheck.schedule.case import Case
     from hybridcheck.schedule.generate import cases
     from hybridcheck_reference import events
     from hybridcheck_reference.config import Config, DeepseekV4Config
-    from hybridcheck_reference.events import Pool, Tally
+    from hybridcheck_reference.events import Pool, Retains, Tally
     from hybridcheck_reference.store import Promises, Shard, Store, StoreSpec
 
 _HOMES = {
     "hybridcheck.execution.adapter": ("Bytes", "CacheAdapter", "Reuse", "V4Adapter"),
     "hybridcheck.schedule.case": ("Case",),
-    "hybridcheck.core.errors": ("UsageError",),
-    "hybridcheck.reports.json_report": ("load_report",),
+    "hybridcheck.core.errors": ("TargetFault", "UsageError"),
+    "hybridcheck.reports.document": ("load_report",),
     "hybridcheck.execution.runner": ("Session",),
     "hybridcheck.schedule.generate": ("cases",),
     "hybridcheck.execution.target": ("Capabilities", "Target"),
     "hybridcheck.bench": ("Bench", "load_case"),
     "hybridcheck.execution.trace": ("Plan",),
     "hybridcheck_reference.config": ("Config", "DeepseekV4Config"),
-    "hybridcheck_reference.events": ("Pool", "Tally"),
+    "hybridcheck_reference.events": ("Pool", "Retains", "Tally"),
     "hybridcheck_reference.store": ("Promises", "Shard", "Store", "StoreSpec"),
 }
 
 __all__ = [
     "Bench", "Bytes", "CacheAdapter", "Capabilities", "Case", "Config", "DeepseekV4Config", "Plan", "Pool", "Promises",
-    "Reuse", "Session", "Shard", "Store", "StoreSpec", "Tally", "Target", "UsageError", "V4Adapter", "cases", "events",
-    "load_case", "load_report",
+    "Retains", "Reuse", "Session", "Shard", "Store", "StoreSpec", "Tally", "Target", "TargetFault", "UsageError",
+    "V4Adapter", "cases", "events", "load_case", "load_report",
 ]  # fmt: skip
 
 

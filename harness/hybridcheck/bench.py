@@ -1,20 +1,24 @@
 """hybridcheck inside another project's tests."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
 from hypothesis.strategies import SearchStrategy
 
 from hybridcheck.commands.fuzz import Search, fuzz
-from hybridcheck.commands.verify import Selection, verify, verify_case
+from hybridcheck.commands.opening import Setup, open_subject
+from hybridcheck.commands.verify import verify, verify_case
 from hybridcheck.core.errors import UsageError, suggest
+from hybridcheck.reports.output import Replay, error_text
 from hybridcheck.reports.terminal import render_text
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import CaseFile, format_case, load_cases
+from hybridcheck.subjects.base import Selection
 from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.results import Report
-from hybridcheck.subjects.single import SingleTarget
-from hybridcheck.targets import EngineOptions, open_target
+from hybridcheck.targets import EngineOptions
+from hybridcheck.targets.spec import parse_target
 
 
 def load_case(path: str | Path) -> Case:
@@ -36,8 +40,10 @@ class Bench:
         device: str = "cpu",
     ) -> None:
         self._known = load_known(Path(known)) if known else []
-        self._checker = SingleTarget(open_target(target, python, EngineOptions(device)))
-        self._replay = ["verify", "--target", target, *(["--python", python] if python else [])]
+        self._stack, setup = ExitStack(), Setup(python, EngineOptions(device))
+        self._subject = self._stack.enter_context(open_subject([parse_target(target)], setup))
+        options = [*["--python", str(python)] * bool(python), *["--known", str(known)] * bool(known)]
+        self._replay = Replay(["verify", "--target", target, *options])
 
     def __enter__(self) -> Self:
         return self
@@ -47,20 +53,22 @@ class Bench:
 
     def cases(self, family: str | None = None) -> SearchStrategy[Case]:
         """Generated schedules that this target can run, for its first family unless one is named."""
-        families = self._checker.capabilities.families
+        families = self._subject.capabilities.families
         if family and family not in families:
             raise UsageError(f"this target does not support the family {family}; {suggest(family, families)}")
-        return self._checker.cases(family or families[0], {})
+        generator = self._subject.generator(family or families[0], {})
+        return generator.cases().filter(lambda case: not self._subject.lacks(case))
 
     def check(self, case: Case) -> None:
         """Runs a case with the witness. A failure also gives the case as a file's text."""
-        report, file = self._report(), CaseFile(Path("case.yaml"), case, has_golden=False)
-        verify_case(self._checker, file, Selection("witness"), report, is_named=True)
+        report, file = self._report(needs_tokens=False), CaseFile(Path("case.yaml"), case, has_golden=False)
+        verify_case(self._subject, file, Selection("witness" if self._subject.targets else None), report, is_named=True)
         self._require(report, f"# case.yaml\n{format_case(case)}")
 
     def verify(self, *paths: str | Path) -> None:
         """As `hybridcheck verify`."""
-        verify(self._checker, [*map(Path, paths)], Selection(), report := self._report())
+        verify(self._subject, [*map(Path, paths)], Selection(), report := self._report())
+        self._subject.conclude(report)
         self._require(report)
 
     def fuzz(self, *, seed: int = 0, schedules: int = 300) -> None:
@@ -68,29 +76,33 @@ class Bench:
         self._require_search(self._search(seed, schedules))
 
     def close(self) -> None:
-        self._checker.targets[0].close()
+        self._stack.close()
 
     def _verify_file(self, file: CaseFile) -> str | None:
         """Returns the reason if the case cannot run."""
-        verify_case(self._checker, file, Selection(), report := self._report())
+        verify_case(self._subject, file, Selection(), report := self._report(needs_tokens=False))
         if report.skipped:
-            return report.skipped[0]
+            return "{} ({})".format(*report.skipped[0])
         self._require(report)
         return None
 
     def _search(self, seed: int, num_schedules: int) -> Report:
         search = Search(seed, num_schedules=num_schedules, replays=False)
-        fuzz(self._checker, search, Selection(), report := self._report())
+        fuzz(self._subject, search, Selection(), report := self._report())
+        self._subject.conclude(report)
         return report
 
     def _require_search(self, report: Report) -> None:
         self._require(report, *(f"# {result.file}\n{format_case(result.case)}" for result in report.results))
 
-    def _report(self) -> Report:
-        return Report(self._checker.capabilities, self._known)
+    def _report(self, needs_tokens: bool = True) -> Report:
+        return Report(self._subject.capabilities, self._known, needs_tokens=needs_tokens)
 
     def _require(self, report: Report, *appendices: str) -> None:
-        if report.is_interrupted:
+        report.raise_unless_failed()
+        if report.error:
+            appendices += (error_text(report.error),)
+        elif report.is_interrupted:
             raise KeyboardInterrupt(render_text(report, self._replay))
         if report.verdict != "pass":
             raise AssertionError("\n\n".join([render_text(report, self._replay), *appendices]))

@@ -1,6 +1,5 @@
 """The pytest plugin. pytest loads it in every suite, so it imports the harness only when a suite asks for it."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ SETTINGS = {
     "known": "a file of accepted findings",
     "device": "cpu (the default) or cuda. Under pytest-xdist, workers take the GPUs in turn",
 }
+CASE_PROPERTY = ("hybridcheck_case", True)
 BENCH = pytest.StashKey["Bench"]()
 
 
@@ -31,6 +31,41 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--hybridcheck-json", type=Path, help="write the merged report of those searches here")
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    """Cases that were named and never run would leave the suite green."""
+    if not (paths := [path.resolve() for path in config.getini("hybridcheck_cases")]):
+        return
+    from hybridcheck.schedule.files import files_in, is_case_file
+
+    for path in paths:
+        if not (is_case_file(path) or files_in(path)):
+            raise pytest.UsageError(f"hybridcheck_cases names {path}, where there is no case; check the path")
+    if config.args_source is config.ArgsSource.TESTPATHS:
+        collected = [Path(argument).resolve() for argument in config.args]
+        config.args += [str(path) for path in paths if not any(map(path.is_relative_to, collected))]
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(SkipWatch())
+
+
+class SkipWatch:
+    """Fails a run in which the target could take none of the cases."""
+
+    def __init__(self) -> None:
+        self._outcomes: set[str] = set()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" and CASE_PROPERTY in map(tuple, report.user_properties):
+            self._outcomes.add(report.outcome)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._outcomes == {"skipped"} and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._outcomes == {"skipped"}:
+            terminalreporter.write_line("hybridcheck: inconclusive; none of the cases can run on this target", red=True)
+
+
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     reports = (report for name in ("passed", "failed") for report in terminalreporter.getreports(name))
     texts = [
@@ -38,17 +73,18 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     ]
     if not texts or hasattr(config, "workerinput"):
         return
-    from hybridcheck.core.documents import write_atomically
-    from hybridcheck.reports.json_report import encode
-    from hybridcheck.reports.merged import merge_reports
+    import msgspec
 
-    merged = merge_reports([*map(json.loads, texts)])
-    counts = f"{merged['stats']['schedules']} schedules, {merged['stats']['requests']} requests"
+    from hybridcheck.core.documents import write_atomically
+    from hybridcheck.reports.document import Document, merge
+
+    merged = merge([msgspec.json.decode(text, type=Document) for text in texts])
+    counts = f"{merged.stats['schedules']} schedules, {merged.stats['requests']} requests"
     terminalreporter.write_line(
-        f"hybridcheck: {merged['verdict']}; {len(merged['findings'])} distinct findings; {len(texts)} seeds, {counts}"
+        f"hybridcheck: {merged.verdict}; {len(merged.findings)} distinct findings; {len(texts)} seeds, {counts}"
     )
     if path := config.getoption("hybridcheck_json"):
-        write_atomically(path, encode(merged))
+        write_atomically(path, merged.encode())
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -82,6 +118,7 @@ class CaseItem(pytest.Item):
     def __init__(self, *, file: "CaseFile", **arguments: Any) -> None:
         super().__init__(**arguments)
         self.file = file
+        self.user_properties.append(CASE_PROPERTY)
 
     def runtest(self) -> None:
         if reason := _bench(self.config)._verify_file(self.file):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import pytest
 
 from hybridcheck.bench import Bench
-from hybridcheck.reports.json_report import render_json
+from hybridcheck.reports.document import document_of
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -22,5 +22,5 @@ def test_search(
     hybridcheck_target: Bench, seed: int, pytestconfig: pytest.Config, record_property: Callable[[str, object], None]
 ) -> None:
     report = hybridcheck_target._search(seed, pytestconfig.getoption("hybridcheck_schedules"))
-    record_property("hybridcheck", render_json(report))
+    record_property("hybridcheck", document_of(report).encode())
     hybridcheck_target._require_search(report)

@@ -1,9 +1,12 @@
-"""A case's `config`, one class per family. Names and defaults are upstream's where upstream has one."""
+"""A case's `config`, one class for each family and policy. Names and defaults are upstream's where upstream has one."""
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct
+
+from hybridcheck_reference import families
+from hybridcheck_reference.families import Component, Family
 
 MAX_TOKENS = 1 << 24
 MAX_HOST_TOKENS = 1 << 26
@@ -24,6 +27,8 @@ TORN = 0x7FFD7FFD  # stands for a row of which only some bytes changed, where an
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What every family can set."""
 
+    family: ClassVar[Family]
+    policy: ClassVar[str]
     recurrent: ClassVar[bool] = False
     windowed: ClassVar[bool] = False
     storage_switch: ClassVar[str]  # the setting that turns the storage tier on
@@ -47,6 +52,20 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 f"{self.host_pages} host pages of {self.big_page_tokens} tokens pass the limit of {MAX_HOST_TOKENS} "
                 "tokens; lower host_pages or the page size (linear_att_page_block_num is huge by default)"
             )
+
+    @classmethod
+    def like(cls, other: "Config") -> Self:
+        """The same sizes in this policy's keys, so that a cache can run a case that was written for another policy."""
+        shared = {key: getattr(other, key) for key in Config.__struct_fields__}
+        return cls(**shared, **cls._keys_for(other))
+
+    @classmethod
+    def _keys_for(cls, other: "Config") -> dict[str, Any]:
+        raise NotImplementedError
+
+    def live_rows(self, component: Component, start: int, end: int) -> range:
+        """The rows that tokens [start, end) leave and that a later token could read."""
+        return range(component.num_rows) if component.kind == "recurrent" else range(start, end)
 
     @property
     def page_tokens(self) -> int:
@@ -75,6 +94,20 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return "float32"
 
     @property
+    def geometry(self) -> str:
+        """For a report."""
+        return f"page {self.page_tokens}, {self._own_span}chunk {self.chunk_tokens}"
+
+    @property
+    def _own_span(self) -> str:
+        return ""
+
+    @property
+    def checkpoint_slots(self) -> int:
+        """How many copies of the recurrent state the cache has room for."""
+        return 0
+
+    @property
     def prefill_batch_tokens(self) -> int:
         return self.batch_max_tokens or 2 * self.chunked_prefill_size
 
@@ -86,6 +119,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class LightLLMConfig(Config, frozen=True, kw_only=True):
     """The families that follow LightLLM's policy."""
 
+    policy: ClassVar[str] = "lightllm"
     storage_switch: ClassVar[str] = "enable_disk_cache: true"
 
     enable_disk_cache: bool = False
@@ -104,7 +138,13 @@ class LightLLMConfig(Config, frozen=True, kw_only=True):
 class FullConfig(LightLLMConfig, frozen=True, kw_only=True):
     """Plain attention: KV per token, and nothing else."""
 
+    family: ClassVar[Family] = families.FULL
+
     page_size: Tokens = 16
+
+    @classmethod
+    def _keys_for(cls, other: Config) -> dict[str, Any]:
+        return {"page_size": other.page_tokens, "enable_disk_cache": other.has_storage}
 
     @property
     def page_tokens(self) -> int:
@@ -112,7 +152,9 @@ class FullConfig(LightLLMConfig, frozen=True, kw_only=True):
 
 
 class ServerConfig(FullConfig, frozen=True, kw_only=True):
-    """Whatever a live server runs. Its sizes are its own."""
+    """Whatever a live server runs. Its sizes are its own: these keys are ignored, and only stored cases have them."""
+
+    family: ClassVar[Family] = families.SERVER
 
     device_tokens: Tokens = MAX_TOKENS
 
@@ -120,6 +162,7 @@ class ServerConfig(FullConfig, frozen=True, kw_only=True):
 class LinearFullConfig(LightLLMConfig, frozen=True, kw_only=True):
     """Linear-attention layers between full-attention ones, as LightLLM caches them."""
 
+    family: ClassVar[Family] = families.LINEAR_FULL
     recurrent: ClassVar[bool] = True
 
     linear_att_hash_page_size: Tokens = 512
@@ -127,6 +170,23 @@ class LinearFullConfig(LightLLMConfig, frozen=True, kw_only=True):
     linear_att_cache_size: Count = 512
     linear_att_ssm_data_type: Literal["float32", "bfloat16"] = "float32"
     disable_linear_att_small_page_cpu_cache: bool = False
+
+    @classmethod
+    def _keys_for(cls, other: Config) -> dict[str, Any]:
+        return {
+            "linear_att_hash_page_size": other.page_tokens,
+            "linear_att_cache_size": other.checkpoint_slots,
+            "linear_att_ssm_data_type": other.ssm_dtype,
+            "enable_disk_cache": other.has_storage,
+        } | ({"linear_att_page_block_num": 1} if other.host_pages else {})  # a host page is a big page
+
+    @property
+    def checkpoint_slots(self) -> int:
+        return self.linear_att_cache_size
+
+    @property
+    def _own_span(self) -> str:
+        return f"big page {self.big_page_tokens}, "
 
     @property
     def page_tokens(self) -> int:
@@ -144,6 +204,7 @@ class LinearFullConfig(LightLLMConfig, frozen=True, kw_only=True):
 class SGLangConfig(Config, frozen=True, kw_only=True):
     """The families that follow SGLang's policy."""
 
+    policy: ClassVar[str] = "sglang"
     storage_switch: ClassVar[str] = "hicache_storage_backend: file"
 
     page_size: Tokens = 64
@@ -152,6 +213,10 @@ class SGLangConfig(Config, frozen=True, kw_only=True):
     hicache_storage_prefetch_policy: Literal["best_effort", "wait_complete", "timeout"] = "timeout"
     prefetch_threshold: Tokens = 256
     anchored_walk: Literal["decode", "always", "never"] = "decode"
+
+    @classmethod
+    def _keys_for(cls, other: Config) -> dict[str, Any]:
+        return {"page_size": other.page_tokens, "hicache_storage_backend": "file" if other.has_storage else None}
 
     @property
     def page_tokens(self) -> int:
@@ -166,8 +231,42 @@ class SGLangConfig(Config, frozen=True, kw_only=True):
         return self.hicache_storage_backend is not None
 
 
+class RadixConfig(SGLangConfig, frozen=True, kw_only=True):
+    """Plain attention."""
+
+    family: ClassVar[Family] = families.FULL
+
+    page_size: Tokens = 1
+
+
+class MambaConfig(SGLangConfig, frozen=True, kw_only=True):
+    """Linear-attention layers between full-attention ones, as SGLang caches them."""
+
+    family: ClassVar[Family] = families.LINEAR_FULL
+    recurrent: ClassVar[bool] = True
+
+    page_size: Tokens = 1
+    max_mamba_cache_size: Count = 512
+    mamba_ssm_dtype: Literal["float32", "bfloat16"] = "float32"
+
+    @classmethod
+    def _keys_for(cls, other: Config) -> dict[str, Any]:
+        own = {"max_mamba_cache_size": other.checkpoint_slots, "mamba_ssm_dtype": other.ssm_dtype}
+        return super()._keys_for(other) | own
+
+    @property
+    def checkpoint_slots(self) -> int:
+        return self.max_mamba_cache_size
+
+    @property
+    def ssm_dtype(self) -> str:
+        return self.mamba_ssm_dtype
+
+
 class MlaConfig(SGLangConfig, frozen=True, kw_only=True):
     """Multi-head latent attention: one latent and one rotary key for each token and layer."""
+
+    family: ClassVar[Family] = families.MLA
 
     hicache_mem_layout: HostLayout = "page_first"
 
@@ -175,6 +274,7 @@ class MlaConfig(SGLangConfig, frozen=True, kw_only=True):
 class DeepseekV4Config(SGLangConfig, frozen=True, kw_only=True):
     """A sliding window beside compressed entries."""
 
+    family: ClassVar[Family] = families.DEEPSEEK_V4
     windowed: ClassVar[bool] = True
 
     page_size: Tokens = 256
@@ -196,6 +296,13 @@ class DeepseekV4Config(SGLangConfig, frozen=True, kw_only=True):
             needed = (self.num_window_pages - -missing // self.page_size) * self.page_size
             raise ValueError(f"one request's window does not fit in its pool; set window_tokens to {needed} or more")
 
+    def live_rows(self, component: Component, start: int, end: int) -> range:
+        ratio = self.compress_ratios[component.level]
+        if component.kind == "compressed":
+            return range(start // ratio, end // ratio)
+        kept = self.sliding_window - 1 if component.kind == "window" else end % ratio + component.num_groups * ratio
+        return range(max(start, end - kept), end)
+
     @property
     def chunk_tokens(self) -> int:
         return min(self.chunked_prefill_size, self._spare_window_tokens if self.window_tokens else MAX_TOKENS)
@@ -204,6 +311,10 @@ class DeepseekV4Config(SGLangConfig, frozen=True, kw_only=True):
     def num_window_pages(self) -> int:
         """Left unset, the pool is too large ever to run out before the Full slots do."""
         return -(-(self.window_tokens or self._ample_window_tokens) // self.page_size)
+
+    @property
+    def _own_span(self) -> str:
+        return f"window {self.sliding_window}, "
 
     @property
     def _ample_window_tokens(self) -> int:
@@ -215,13 +326,18 @@ class DeepseekV4Config(SGLangConfig, frozen=True, kw_only=True):
         return (self.num_window_pages + -self.sliding_window // self.page_size - 1) * self.page_size
 
 
-FAMILIES: dict[str, type[Config]] = {
-    "linear_full": LinearFullConfig,
-    "deepseek_v4": DeepseekV4Config,
-    "mla": MlaConfig,
-    "full": FullConfig,
-    "server": ServerConfig,
+CONFIGS: dict[tuple[str, str], type[Config]] = {
+    (kind.family.name, kind.policy): kind
+    for kind in (LinearFullConfig, DeepseekV4Config, MlaConfig, FullConfig, ServerConfig, MambaConfig, RadixConfig)
 }
+
+
+def config_class(family: str, policy: str | None = None) -> type[Config]:
+    return CONFIGS[family, policy or families.FAMILIES[family].default_policy]
+
+
+def policies_of(family: str) -> list[str]:
+    return [policy for name, policy in CONFIGS if name == family]
 
 
 @dataclass(frozen=True)

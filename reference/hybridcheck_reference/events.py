@@ -47,6 +47,25 @@ class RequestEvent(Event, frozen=True):
     request: str
 
 
+class Retains(Event, frozen=True):
+    """Where a tier can resume a prompt while it has room. Sent as the session opens, and worked out from the config.
+
+    A request that ran to its end leaves these points beyond where it resumed. Declaring too few is always safe.
+    """
+
+    worker: Role = "main"
+    tier: Tier = "device"
+    page_tokens: int = 1
+    every_tokens: int | None = None  # a point at each multiple of this below the prompt's last token
+    at_prompt_end: bool = False  # a point at the last page boundary below the prompt's last token
+    in_output: bool = False  # the multiples go on through the output
+    margin_tokens: int = 0  # a point this near to where two prompts part, or to the last token, is of no use
+    capacity_tokens: int | None = None  # of the smallest pool. Default: the config's `device_tokens`
+    capacity_points: int | None = None  # if points take slots of their own, such as checkpoints
+    at_output_end: bool = False  # a point at the last page boundary of all that was computed
+    min_tokens: int = 0  # a hit that would add fewer to the nearer tiers' may be passed over
+
+
 class Arrived(RequestEvent, frozen=True):
     """The worker has the request, and has looked it up in the host and storage tiers."""
 
@@ -178,7 +197,10 @@ class Lost(Event, frozen=True):
 
 
 class Pool(Struct, frozen=True):
-    """Who holds each of a pool's slots 0..capacity-1. The free list is an owner too."""
+    """Who holds each of a pool's slots 0..capacity-1. The free list is an owner too.
+
+    Call a request's owner `request ID`, or all of theirs `requests`, so that what an ended one still holds is seen.
+    """
 
     name: str
     capacity: int

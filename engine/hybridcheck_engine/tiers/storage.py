@@ -5,7 +5,6 @@ from pathlib import Path
 
 from hybridcheck_engine.stack import Options, Stack
 from hybridcheck_engine.tiers.host_pool import HostPage, HostPool
-from hybridcheck_reference.config import MlaConfig
 from hybridcheck_reference.store import Shard, Store, StoreSpec
 
 
@@ -20,7 +19,7 @@ class Storage:
                 dtype=str(pool.tensors(0)[0].dtype).removeprefix("torch."),
                 layout=pool.kinds[0].host_layout,
                 page_size=options.config.big_page_tokens,
-                is_mla=isinstance(options.config, MlaConfig),
+                is_mla=stack.is_mla,
                 pool=pool.page_kind,
             )
             for pool in pools

@@ -6,17 +6,45 @@ from functools import lru_cache
 
 import numpy as np
 
+from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run
 from hybridcheck.core.findings import Finding
 from hybridcheck_reference.events import Audit, Pool
 
+# The owners that are requests: all of them, or one by its id.
+REQUESTS = re.compile(r"(the )?(running |live |active )?(requests?|reqs?|sequences?|seqs?)( (?P<id>.+))?", re.DOTALL)
 
-def check_accounting(run: Run) -> Iterator[Finding]:
+
+def check_accounting(run: Run) -> Checked:
     """Reports the first audit that fails, since what is wrong in one stays wrong."""
+    checked, by_role = Checked(), {role: list[Audit]() for role in run.plan.roles}
     for step, audit in run.events:
-        if isinstance(audit, Audit) and (findings := audit_findings(audit, step)):
-            yield from findings
-            return
+        if isinstance(audit, Audit):
+            checked.examined["slots"] += sum(pool.capacity for pool in audit.pools)
+            by_role[audit.worker].append(audit)
+            checked.findings = audit_findings(audit, step)
+            if checked.findings:
+                return checked
+    for role, audits in by_role.items() if not run.trace.failure else ():
+        if not audits:
+            checked.withhold("slots", "the target sends no Audit" + f" for the {role} worker" * (role != "main"))
+        elif not any(pool.capacity for audit in audits for pool in audit.pools):
+            checked.withhold("slots", "the audit has no Pool" if audits[-1].tallies else "the audit is empty")
+        else:
+            checked.findings += _left_with_requests(run, audits[0], audits[-1])
+    return checked
+
+
+def _left_with_requests(run: Run, first: Audit, last: Audit) -> Iterator[Finding]:
+    """The last audit follows the last drain, so no request may own anything then."""
+    standing = {owner for pool in first.pools for owner in pool.owners}  # these came before any request
+    for pool in last.pools:
+        for owner, slots in pool.owners.items():
+            named = REQUESTS.fullmatch(str(owner))
+            is_bare_id = owner in run.plan.requests and owner not in standing
+            if len(slots) and (is_bare_id or (named and named["id"] in (None, *run.plan.requests))):
+                message = f"every request has ended, and `{owner}` still owns {len(slots)} of the {pool.name}"
+                yield _finding(last, f"ended-request.{pool.name}", message, len(run.plan.steps) + 1)
 
 
 def audit_findings(audit: Audit, step: int) -> list[Finding]:
@@ -25,11 +53,12 @@ def audit_findings(audit: Audit, step: int) -> list[Finding]:
         if tally.recorded != tally.counted:
             subject = re.split(r" [\[(]", tally.name)[0]
             problems.append((f"count.{subject}", f"{tally.name}: recorded as {tally.recorded}, really {tally.counted}"))
+    return [_finding(audit, name, message, step) for name, message in problems]
+
+
+def _finding(audit: Audit, name: str, message: str, step: int) -> Finding:
     where = "" if audit.worker == "main" else f"on the {audit.worker} worker, "
-    return [
-        Finding("accounting", f"accounting.{name}".replace(" ", "-"), where + message, step)
-        for name, message in problems
-    ]
+    return Finding("accounting", f"accounting.{name}".replace(" ", "-"), where + message, step)
 
 
 @lru_cache(maxsize=16)
@@ -38,7 +67,8 @@ def _every_slot(capacity: int) -> bytes:
 
 
 def _ownership_problem(pool: Pool) -> tuple[str, str] | None:
-    owned = np.concatenate([np.empty(0, np.int64), *pool.owners.values()]).astype(np.int64, copy=False)
+    held = (slots if isinstance(slots, np.ndarray) else list(slots) for slots in pool.owners.values())
+    owned = np.concatenate([np.empty(0, np.int64), *held]).astype(np.int64, copy=False)
     owned.sort()
     if owned.tobytes() == _every_slot(pool.capacity):
         return None

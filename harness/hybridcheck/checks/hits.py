@@ -1,32 +1,45 @@
 """Hits must be those that the case expects, and those that the target reports."""
 
-from collections.abc import Iterator
 from typing import get_args
 
+from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run, WorkerStay, who
 from hybridcheck.core.findings import Finding
-from hybridcheck.schedule.case import Expect
-from hybridcheck_reference.events import PAGE_KINDS, Arrived, Finished, Flushed, Hits, Lost, Ran, Role, Tier
+from hybridcheck_reference.events import PAGE_KINDS, Arrived, Finished, Flushed, Hits, Lost, Ran, Tier
 
 TIERS: tuple[Tier, ...] = get_args(Tier)
 
 
-def check_expectations(run: Run) -> Iterator[Finding]:
+def check_expectations(run: Run) -> Checked:
+    checked = Checked()
     for request, submit in run.case.submits().items():
-        expectations: dict[Role, Expect | None] = {"main": submit.expect, "prefill": submit.expect}
-        expectations["decode"] = submit.expect_decode
-        for role, stay in run.outcomes[request].stays.items():
+        outcome = run.outcomes[request]
+        for role in run.plan.roles:
+            if not (expect := submit.expect_decode if role == "decode" else submit.expect):
+                continue
+            if not (stay := outcome.stays.get(role)):
+                checked.not_checked["expect"] = f"the {role} worker said nothing of a request that has one"
+                if outcome.tokens and not (role == "prefill" and _needed_no_prefill(run, request)):
+                    checked.withheld.add("expect")
+                continue
             for tier in TIERS:
-                expected, reused = getattr(expectations[role], tier, None), getattr(stay.reused, tier)
+                expected, reused = getattr(expect, tier), getattr(stay.reused, tier)
                 if expected is not None and expected != reused:
                     message = (
                         f"{who(request, role)} reused {reused} tokens from {tier}, and the case expects {expected}"
                     )
-                    yield Finding("hit", f"hit.expect.{tier}", message, stay.admitted_step or stay.finished_step)
+                    step = stay.admitted_step or stay.finished_step
+                    checked.findings.append(Finding("hit", f"hit.expect.{tier}", message, step))
+    return checked
 
 
-def check_reported_hits(run: Run) -> Iterator[Finding]:
+def _needed_no_prefill(run: Run, request: str) -> bool:
+    return run.outcomes[request].stays.get("decode", WorkerStay()).matched + 1 == len(run.plan.requests[request].prompt)
+
+
+def check_reported_hits(run: Run) -> Checked:
     """Users are billed and dashboards drawn by these numbers."""
+    checked = Checked()
     for request, outcome in run.outcomes.items():
         for role, stay in outcome.stays.items():
             reported = stay.finished.hits if stay.finished else stay.reused
@@ -34,12 +47,15 @@ def check_reported_hits(run: Run) -> Iterator[Finding]:
                 if getattr(reported, tier) != getattr(stay.reused, tier):
                     cause, details = _explain(stay, reported, tier)
                     message = f"{who(request, role)} reports {describe(reported)}, but reused {describe(stay.reused)}"
-                    yield Finding("hit", f"hit.reported.{tier}.{cause}", message, stay.finished_step, details)
+                    signature = f"hit.reported.{tier}.{cause}"
+                    checked.findings.append(Finding("hit", signature, message, stay.finished_step, details))
+    return checked
 
 
-def check_promises(run: Run) -> Iterator[Finding]:
+def check_promises(run: Run) -> Checked:
     """A prefill worker does not send what a decode worker says it has, so storage must count only whole pages."""
     writes_on_eviction = getattr(run.plan.config, "hicache_write_policy", None) == "write_back"
+    checked = Checked()
     lacking = ""  # what no page in storage has, for as long as nothing can have been stored since
     for step, event in run.events:
         match event:
@@ -51,7 +67,9 @@ def check_promises(run: Run) -> Iterator[Finding]:
                 lacking = ""
             case Arrived(request=request, promised=promised) if promised and lacking:
                 message = f"storage promises {who(request, event.worker)} {promised} tokens, and can restore none"
-                yield Finding("hit", "hit.over-promise", message, step, (f"No stored page has {lacking}.",))
+                details = (f"No stored page has {lacking}.",)
+                checked.findings.append(Finding("hit", "hit.over-promise", message, step, details))
+    return checked
 
 
 def _explain(stay: WorkerStay, reported: Hits, tier: Tier) -> tuple[str, tuple[str, ...]]:

@@ -1,58 +1,76 @@
 """The reference's cache rules run in lockstep with the target, and say what it must hit, cut, save and evict."""
 
-from collections import Counter
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
+from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.hits import describe
+from hybridcheck.checks.policies import POLICIES
 from hybridcheck.checks.run import Run, who
-from hybridcheck.core.findings import Finding, Kind
+from hybridcheck.core.findings import Finding
 from hybridcheck.execution.trace import Plan
 from hybridcheck_reference import events
-from hybridcheck_reference.config import MAX_TOKENS, Config, DeepseekV4Config, LightLLMConfig, SGLangConfig
+from hybridcheck_reference.config import Config
 from hybridcheck_reference.events import Event, Role, Tier
-from hybridcheck_reference.rules.base import Impossible, Rules
-from hybridcheck_reference.rules.lightllm.cache import LightLLMRules
+from hybridcheck_reference.rules.base import Impossible
 from hybridcheck_reference.rules.prompts import Prefix, Prompts
-from hybridcheck_reference.rules.sglang.cache import SGLangRules
 
 
 class Departure(Exception):
-    def __init__(self, name: str, message: str, kind: Kind = "hit") -> None:
+    def __init__(self, name: str, message: str) -> None:
         super().__init__(message)
-        self.name, self.kind = name, kind
+        self.name = name
 
 
-def check_policy(run: Run, paths: Counter[str], until_eviction: bool = False) -> Iterator[Finding]:
-    """Reports the first departure only: after it, the two caches no longer hold the same things."""
-    seen: Counter[str] = Counter()
-    prompts, follower = run.prompts(), AmpleLockstep if until_eviction else Lockstep
-    workers = {role: follower(run.plan, role, prompts, seen) for role in {run.plan.prefill_role, run.plan.decode_role}}
-    step = 0
-    try:
-        for step, event in run.events:  # noqa: B007 (the handler names the step)
-            workers[event.worker].follow(event)
-        for worker in workers.values() if not run.trace.failure else ():
-            worker.finish()
-    except Departure as departure:
-        yield Finding(departure.kind, f"{departure.kind}.{departure.name}", str(departure), step)
-    except Impossible as impossible:
-        yield Finding("accounting", "accounting.overcommitted", f"the scheduler {impossible}", step)
-    else:
-        paths += seen
+def check_policy(run: Run, until_eviction: bool = False) -> Checked:
+    config, checked = run.plan.config, Checked()
+    if not POLICIES[config.policy].has_rules(config):
+        checked.withhold("policy", f"{config.policy}'s has no rules for {run.case.family}; set follows_policy=False")
+        return checked
+    follower = Follower(run.plan, run.prompts(), checked, until_eviction)
+    for step, event in run.events:
+        follower.see(step, event)
+    if not run.trace.failure and not checked.findings:
+        checked.findings += follower.unfinished(run.events[-1][0] if run.events else 0)
+    if checked.findings:
+        checked.paths.clear()
+        checked.not_checked["policy"] = "what followed the first departure from it"
+    return checked
+
+
+class Follower:
+    """Follows all workers to the first departure only: after it, the two caches no longer hold the same things."""
+
+    def __init__(self, plan: Plan, prompts: Prompts, checked: Checked, until_eviction: bool = False) -> None:
+        kind = AmpleLockstep if until_eviction else Lockstep
+        self._workers = {role: kind(plan, role, prompts, checked) for role in plan.roles}
+        self._checked = checked
+
+    def see(self, step: int, event: Event) -> None:
+        if findings := self._checked.findings:
+            return
+        try:
+            self._workers[event.worker].follow(event)
+        except Departure as departure:
+            findings.append(Finding("hit", f"hit.{departure.name}", str(departure), step))
+        except Impossible as impossible:
+            findings.append(Finding("accounting", "accounting.overcommitted", f"the scheduler {impossible}", step))
+
+    def unfinished(self, step: int) -> Iterator[Finding]:
+        for role, worker in self._workers.items():
+            for request, link, _ in worker.rules.host.in_flight:
+                message = f"the {link} that {who(request, role)} was due never happened"
+                yield Finding("hit", f"hit.missing-{link}", message, step)
+                return
 
 
 class Lockstep:
-    def __init__(self, plan: Plan, role: Role, prompts: Prompts, paths: Counter[str]) -> None:
-        self.requests, self.role, self.prompts = plan.requests, role, prompts
-        config = self._config(plan.config)
-        self.rules: Rules
-        if isinstance(config, SGLangConfig):
-            self.rules = SGLangRules(config, role, prompts, paths)
-        else:
-            assert isinstance(config, LightLLMConfig)
-            self.rules = LightLLMRules(config, role, prompts, paths)
+    host_variant = ""
+
+    def __init__(self, plan: Plan, role: Role, prompts: Prompts, checked: Checked) -> None:
+        self.requests, self.role, self.prompts, self.checked = plan.requests, role, prompts, checked
+        self.policy = POLICIES[plan.config.policy]
+        self.rules = self.policy.rules(self._config(plan.config), role, prompts, checked.paths)
+        self._owed: set[str] = set()
 
     def follow(self, event: Event) -> None:
         rules = self.rules
@@ -94,17 +112,17 @@ class Lockstep:
             case events.Lost(component=component):
                 rules.host.lose(events.PAGE_KINDS[component])
 
-    def finish(self) -> None:
-        for request, link, _ in self.rules.host.in_flight:
-            raise Departure(f"missing-{link}", f"the {link} that {who(request, self.role)} was due never happened")
-
     def _config(self, config: Config) -> Config:
         return config
 
     def _compare_hit(self, tier: Tier, event: events.Matched | events.Loaded, due: int) -> None:
+        if due and event.request not in self._owed:
+            self._owed.add(event.request)
+            self.checked.examined["hits_owed"] += 1
         if event.position != due:
             message = f"the {tier} tier resumes {who(event.request, self.role)} at {event.position}, and {due} is due"
-            raise Departure(f"{'lost' if event.position < due else 'undue'}.{tier}", message)
+            lost = f"lost.{tier}{self.host_variant * (tier == 'host')}"
+            raise Departure(lost if event.position < due else f"undue.{tier}", message)
 
     def _run(self, batch: events.Ran) -> None:
         """All of a batch's slots are taken before any checkpoint is, so eviction comes before stealing."""
@@ -136,7 +154,7 @@ class Lockstep:
 
     def _finish_request(self, event: events.Finished) -> None:
         subject = who(event.request, self.role)
-        if isinstance(self.rules, LightLLMRules) and (event.request, "offload", 0) in self.rules.host.in_flight:
+        if self.policy.holds_until_offloaded and (event.request, "offload", 0) in self.rules.host.in_flight:
             raise Departure("unfinished-offload", f"{subject} gave up its memory with its offload still due")
         due = self.rules.hits.get(event.request, events.Hits())
         if event.hits.storage != due.storage:
@@ -182,16 +200,12 @@ class AmpleLockstep(Lockstep):
 
     def follow(self, event: Event) -> None:
         self.is_off_track = self.is_off_track or not self._can_follow(event)
-        if not self.is_off_track and not isinstance(event, events.Audit):
+        if self.is_off_track:
+            self.checked.not_checked["policy"] = "what followed the first eviction, damage or partial flush"
+        elif not isinstance(event, events.Audit):
             super().follow(event)
             while self.rules.host.in_flight:
                 self.rules.settle(next(iter(self.rules.host.in_flight)), ok=True)
-
-    def _compare_hit(self, tier: Tier, event: events.Matched | events.Loaded, due: int) -> None:
-        """SGLang counts hits by node, and splits a new leaf before it counts, so its head misses the first."""
-        self.is_off_track = tier == "host" and self._counts_hits and event.position < due
-        if not self.is_off_track:
-            super()._compare_hit(tier, event, due)
 
     def _can_follow(self, event: Event) -> bool:
         if isinstance(event, events.Flushed) and event.tier == "host":
@@ -199,7 +213,5 @@ class AmpleLockstep(Lockstep):
         return not isinstance(event, events.Evicted | events.Damaged | events.Lost)
 
     def _config(self, config: Config) -> Config:
-        assert isinstance(config, DeepseekV4Config)
-        self._counts_hits = config.hicache_write_policy == "write_through_selective"
-        ample = replace(config, chunked_prefill_size=config.chunk_tokens, device_tokens=MAX_TOKENS, window_tokens=None)
-        return replace(ample, host_pages=MAX_TOKENS // config.page_size if config.host_pages else 0)
+        self.host_variant = self.policy.host_variant(config)
+        return self.policy.ample(config)

@@ -1,36 +1,24 @@
 """The reference model for one case, asked once about each sequence however many modes need the answer."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hybridcheck.schedule.case import Case, Segment
-from hybridcheck_reference.config import Config, DeepseekV4Config, MlaConfig, ModelName
-from hybridcheck_reference.deepseek_v4 import DeepseekV4
+from hybridcheck.execution.trace import Plan
+from hybridcheck.schedule.case import Case, Mode, Segment
+from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.events import Request
-from hybridcheck_reference.mla import Mla
-from hybridcheck_reference.model import Model, Pass
-from hybridcheck_reference.qwen import Qwen
+from hybridcheck_reference.model import Pass
+from hybridcheck_reference.models import reference_model
 from hybridcheck_reference.weights import VOCAB_SIZE, hashed_words
-from hybridcheck_reference.witness import V4Witness, Witness
 
 Tokens = NDArray[np.int64]
 
 
-@lru_cache(maxsize=8)
-def reference_model(config: Config, name: ModelName) -> Model:
-    if isinstance(config, DeepseekV4Config):
-        return V4Witness(config) if name == "witness" else DeepseekV4(config)
-    if name == "witness":
-        return Witness(config)
-    return Mla() if isinstance(config, MlaConfig) else Qwen(config)
-
-
 class Oracle:
     def __init__(self, case: Case, model: ModelName) -> None:
-        self.config = case.settings()
+        self.case, self.config, self._name = case, case.settings(), model
         self.model = reference_model(self.config, model)
         self.requests: dict[str, Request] = {}
         self._passes: dict[bytes, Pass] = {}
@@ -52,6 +40,9 @@ class Oracle:
                 submit.delay,
                 submit.fail,
             )
+
+    def plan(self, mode: Mode) -> Plan:
+        return Plan(self.config, self._name, mode, self.case.steps, self.requests)
 
     def run(self, request: str, output: Sequence[int]) -> Pass:
         """The cells of the request's prompt followed by `output`."""

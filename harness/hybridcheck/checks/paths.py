@@ -1,57 +1,27 @@
-"""The paths through a cache that a run can be seen to take. A cache that always misses gives perfect tokens too."""
+"""Which paths a target can take, and which a run took."""
 
 from collections import Counter
 
+from hybridcheck.checks.policies import POLICIES
 from hybridcheck.checks.run import Run
 from hybridcheck.execution.target import Capabilities
 from hybridcheck.schedule.case import Mode
-from hybridcheck_reference.config import FAMILIES, SGLangConfig
+from hybridcheck.schedule.paths import PATHS
+from hybridcheck_reference.config import config_class
 from hybridcheck_reference.events import Finished, Moved, Paused, Ran
-
-# Each path, with the features, mode or kind of state that it needs.
-PATHS: dict[str, set[str]] = {
-    "cold": set(),
-    "device hit": set(),
-    "big-page hit": {"recurrent", "policy"},
-    "small-page hit": {"recurrent", "policy"},
-    "host restore": {"host"},
-    "disk restore": {"storage"},
-    "concurrency": set(),
-    "pause": set(),
-    "abort": set(),
-    "draft rejection": {"mtp"},
-    "device eviction": {"policy"},
-    "host eviction": {"host", "policy"},
-    "slot steal": {"recurrent", "policy"},
-    "tail fallback": {"recurrent", "policy"},
-    "window eviction": {"windowed", "policy"},
-    "branch point": {"windowed", "rules"},
-    "tombstone revived": {"windowed", "rules"},
-    "damaged file": {"storage", "policy"},
-    "failed transfer": {"lost-page"},
-    "reordered pages": {"pd", "delay"},
-    "decode-side hit": {"pd"},
-    "decode-side host restore": {"pd", "hicache", "host"},
-    "decode-side disk restore": {"pd", "hicache", "storage"},
-    "cache hit": {"server"},
-    "hit against a cold run": {"server"},
-    "slot restore": {"server"},
-    "broken promise": {"pd", "hicache", "storage", "policy"},
-}
-# A search that never took one of these has not done its job.
-REQUIRED = list(PATHS)[: list(PATHS).index("draft rejection") + 1]
 
 
 def possible_paths(capabilities: Capabilities, family: str, modes: tuple[Mode, ...]) -> list[str]:
+    config = config_class(family, capabilities.policies.get(family))
     traits = {
         "pd": "pd" in modes,
-        "recurrent": FAMILIES[family].recurrent,
-        "windowed": FAMILIES[family].windowed,
-        "hicache": issubclass(FAMILIES[family], SGLangConfig),
+        "recurrent": config.recurrent,
+        "windowed": config.windowed,
         "policy": capabilities.follows_policy,
         "rules": capabilities.follows_policy or family in capabilities.follows_until_eviction,
     }
-    have = {*capabilities.features_in(family), *(trait for trait, holds in traits.items() if holds)}
+    have = {*capabilities.features_in(family), *POLICIES[config.policy].traits}
+    have.update(trait for trait, holds in traits.items() if holds)
     return [path for path, needs in PATHS.items() if needs <= have]
 
 

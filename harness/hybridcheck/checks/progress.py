@@ -1,18 +1,22 @@
-"""Every request ends, for a reason that the schedule gave it, and every handoff carries the whole prompt once."""
+"""Every request ends, for a reason that the schedule gave it, and a handoff carries all that is lacking."""
 
 from collections.abc import Iterator
 
+from hybridcheck.checks.checked import Checked
+from hybridcheck.checks.policies import POLICIES, Span
 from hybridcheck.checks.run import Run, WorkerStay
 from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.case import Action
-from hybridcheck_reference.config import Config, DeepseekV4Config
-from hybridcheck_reference.events import Finished, Moved, Received
+from hybridcheck_reference.events import Finished, Moved, Ran, Received
 
 
-def check_endings(run: Run) -> Iterator[Finding]:
-    if run.trace.failure:
-        yield run.trace.failure
-        return
+def check_endings(run: Run) -> Checked:
+    if failure := run.trace.failure:
+        return Checked([failure], not_checked={"rest_of_run": f"what would have followed a {failure.kind}"})
+    return Checked([*_wrong_endings(run)])
+
+
+def _wrong_endings(run: Run) -> Iterator[Finding]:
     aborted = {step.abort for step in run.case.steps if isinstance(step, Action)}
     failed = {
         event.request for _, event in run.events if isinstance(event, Moved) and event.link == "pd" and not event.ok
@@ -34,34 +38,39 @@ def check_endings(run: Run) -> Iterator[Finding]:
             )
 
 
-def check_handoffs(run: Run) -> Iterator[Finding]:
-    landed: dict[str, list[tuple[str, int, int]]] = {}
-    released: set[str] = set()
-    for step, event in run.events:
+def check_handoffs(run: Run, is_exact: bool) -> Checked:
+    """`is_exact` holds the pages to the policy's sizes and kinds too."""
+    checked = Checked()
+    landed: dict[str, list[Span]] = {}
+    released, received = set[str](), set[str]()
+    for step, event in run.events if run.plan.mode == "pd" else ():
         if isinstance(event, Finished) and event.worker == "decode":
             released.add(event.request)
         elif isinstance(event, Moved) and event.link == "pd" and event.ok:
+            checked.examined["pd_pages"] += 1
             if event.request in released:
                 message = f"a page of request {event.request} landed after the decode worker had freed its slots"
-                yield Finding("accounting", "accounting.late-page", message, step)
+                checked.findings.append(Finding("accounting", "accounting.late-page", message, step))
             landed.setdefault(event.request, []).append((event.page_kind, event.start, event.end))
         elif isinstance(event, Received):
-            first = run.outcomes[event.request].stays["decode"].loaded
-            due = sorted(_pages_due(run.plan.config, first, len(run.plan.requests[event.request].prompt)))
-            if (pages := sorted(landed.get(event.request, []))) != due:
-                message = f"request {event.request} began to decode on other pages than its prompt needs"
-                details = (f"{label:<8}{pages}" for label, pages in (("due", due), ("landed", pages)))
-                yield Finding("accounting", "accounting.handoff", message, step, tuple(details))
+            received.add(event.request)
+            checked.findings += _wrong_pages(run, event.request, sorted(landed.get(event.request, [])), is_exact, step)
+        elif isinstance(event, Ran) and event.worker == "decode":
+            for chunk in event.chunks:
+                stay = run.outcomes[chunk.request].stays.get("decode", WorkerStay())
+                if chunk.request not in received and chunk.start > max([stay.loaded, *stay.resumed]):
+                    checked.withhold("pd_pages", "the decode worker does not say when it has Received a prompt")
+                received.add(chunk.request)
+    return checked
 
 
-def _pages_due(config: Config, first: int, length: int) -> Iterator[tuple[str, int, int]]:
-    """With the `first` tokens that the decode worker restored itself, these tile the prompt."""
-    size = config.pd_page_tokens
-    yield from (("kv", start, min(start + size, length)) for start in range(first, length, size))
-    if config.recurrent:
-        yield "linear_att_state", length, length
-    if isinstance(config, DeepseekV4Config):
-        tail_start = max(0, length - 1 - max(config.sliding_window, config.page_size))
-        yield "swa", tail_start - tail_start % config.page_size, length
-        if length % config.compress_ratios[1]:
-            yield "c128_ring", length, length
+def _wrong_pages(run: Run, request: str, pages: list[Span], is_exact: bool, step: int) -> Iterator[Finding]:
+    config, length = run.plan.config, len(run.plan.requests[request].prompt)
+    first = covered = run.outcomes[request].stays.get("decode", WorkerStay()).loaded
+    for _, start, end in sorted(pages, key=lambda page: page[1]):
+        covered = max(covered, end) if start <= covered else covered
+    due = sorted(POLICIES[config.policy].handoff_pages(config, first, length)) if is_exact else None
+    if covered < length or due not in (None, pages):
+        message = f"request {request} began to decode on other pages than its prompt needs"
+        details = (f"due     {due or f'[{first}, {length})'}", f"landed  {pages}")
+        yield Finding("accounting", "accounting.handoff", message, step, details)

@@ -41,7 +41,6 @@ class Run:
     def __init__(self, case: Case, plan: Plan, oracle: Oracle, trace: Trace) -> None:
         self.case, self.plan, self.oracle, self.trace = case, plan, oracle, trace
         self.events = list(trace)
-        self.doubts: list[str] = []  # what could be neither confirmed nor faulted
         self._passes: dict[str, Pass] = {}
         self.outcomes = {request: Outcome() for request in plan.requests}
         for step, event in self.events:

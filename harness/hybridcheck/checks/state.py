@@ -1,15 +1,16 @@
 """Every cell that a request resumes from or writes must hold what the reference says."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run, who
 from hybridcheck.core.findings import Finding
 from hybridcheck_reference.config import FREED, TORN, UNWRITTEN
-from hybridcheck_reference.events import Cells, Damaged
+from hybridcheck_reference.events import Cells, Damaged, Paused, Ran
 from hybridcheck_reference.model import Array, Pass
 
 FILLERS = {
@@ -37,10 +38,47 @@ class WrongCells:
         return cell_name(self.reference, self.component, self.event.end, len(self.due) - row)
 
 
-def check_state(run: Run) -> Iterator[Finding]:
+def check_state(run: Run) -> Checked:
     """Reports the first wrong cell only, since the others may follow from it."""
-    if wrong := first_wrong_cells(run):
-        yield _finding(run, wrong)
+    checked = Checked()
+    for step, event in run.events:
+        if not isinstance(event, Cells):
+            continue
+        if event.end > run.reference(event.request).num_tokens:
+            checked.not_checked["late_cells"] = "some were written after the last token that reached the client"
+            continue
+        checked.examined["cells"] += sum(words.shape[0] * words.shape[1] for words in event.components.values())
+        if wrong := wrong_cells(run, step, event):
+            checked.findings.append(_finding(run, wrong))
+            break
+    return checked
+
+
+def check_coverage(run: Run) -> Checked:
+    """The target chooses what its Cells show, so each forward pass must come with all that it wrote or resumed from."""
+    checked, config = Checked(), run.plan.config
+    shown: dict[tuple[str, str, str, int], Counter[str]] = defaultdict(Counter)
+    due: list[tuple[tuple[str, str, str, int], int]] = []  # each with the position that it must reach back to
+    reached: dict[tuple[str, str], int] = {}
+    for _, event in run.events:
+        if isinstance(event, Cells):
+            rows = shown[event.worker, event.request, event.origin, event.end]
+            for name, words in event.components.items():
+                rows[name] = max(rows[name], len(words))
+        elif isinstance(event, Paused):
+            reached.pop((event.worker, event.request), None)
+        for chunk in event.chunks if isinstance(event, Ran) else ():
+            if chunk.start and reached.get((event.worker, chunk.request)) != chunk.start:
+                due.append(((event.worker, chunk.request, "resumed", chunk.start), 0))
+            due.append(((event.worker, chunk.request, "written", chunk.end), chunk.start))
+            reached[event.worker, chunk.request] = chunk.end
+    if not shown and (due or any(outcome.tokens for outcome in run.outcomes.values())):
+        checked.withhold("cells", "the target sends no Cells")
+    for key, start in due if shown and not run.trace.failure else ():
+        for component in config.family.components:
+            if shown[key][component.name] < len(config.live_rows(component, start, key[3])):
+                checked.withhold("cells", f"the target leaves {key[2]} {component.name} rows out of its Cells")
+    return checked
 
 
 def first_wrong_cells(run: Run) -> WrongCells | None:
@@ -50,9 +88,7 @@ def first_wrong_cells(run: Run) -> WrongCells | None:
 
 def wrong_cells(run: Run, step: int, event: Cells) -> WrongCells | None:
     model, reference = run.oracle.model, run.reference(event.request)
-    if (
-        event.end > reference.num_tokens
-    ):  # after a crash, the tokens behind the last cells may never have been delivered
+    if event.end > reference.num_tokens:  # after a crash, the tokens behind the last cells may never have come
         return None
     for component, words in event.components.items():
         if component == "logits":
@@ -66,10 +102,10 @@ def wrong_cells(run: Run, step: int, event: Cells) -> WrongCells | None:
     return None
 
 
-def check_copies(run: Run) -> Iterator[Finding]:
+def check_copies(run: Run) -> Checked:
     """A bound would hide a lossy copy, so each row that a request resumes from must be one that was written."""
     if not run.oracle.model.bounds:
-        return
+        return Checked()
     written: set[int] = set()
     for step, event in run.events:
         if not isinstance(event, Cells) or not event.end:
@@ -85,8 +121,8 @@ def check_copies(run: Run) -> Iterator[Finding]:
                 reference = run.reference(event.request)
                 subject, cell = who(event.request, event.worker), cell_name(reference, component, event.end, back)
                 message = f"{subject} resumed from {cell} whose bytes no forward pass wrote, so a copy changed them"
-                yield Finding("state", f"state.copied.{component}", message, step)
-                return
+                return Checked([Finding("state", f"state.copied.{component}", message, step)])
+    return Checked()
 
 
 def _finding(run: Run, found: WrongCells) -> Finding:

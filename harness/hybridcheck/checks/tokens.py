@@ -1,7 +1,8 @@
 """Every token must be the one that the reference picks after the same prefix."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run
 from hybridcheck.core.findings import Finding
 from hybridcheck_reference.events import Cells
@@ -9,13 +10,14 @@ from hybridcheck_reference.events import Cells
 CONTEXT_TOKENS = 6
 
 
-def check_tokens(run: Run) -> Iterator[Finding]:
-    model = run.oracle.model
+def check_tokens(run: Run) -> Checked:
+    model, checked = run.oracle.model, Checked()
     for request, outcome in run.outcomes.items():
         first = len(run.plan.requests[request].prompt)
         logits = model.logits(run.reference(request).final[first - 1 : -1])
         due = model.pick(logits)
         for index, token in enumerate(outcome.tokens):
+            checked.examined["tokens"] += 1
             if token == due[index]:
                 continue
             message = f"request {request} diverges at output token {index} (position {first + index})"
@@ -23,22 +25,26 @@ def check_tokens(run: Run) -> Iterator[Finding]:
             if bound := model.bounds.get("logits"):
                 lead = logits[index, 0, due[index]] - logits[index, 0, token]
                 if lead <= 2 * bound:
-                    run.doubts.append(f"{message}, but at a near-tie: the reference's token leads by only {lead:.1e}")
+                    tie = f"but at a near-tie: the reference's token leads by only {lead:.1e}"
+                    checked.doubts.append(f"{message}, {tie}")
                     continue
                 details += (f"The reference's token leads by {lead:.2g}, so this is not a near-tie.",)
             if index == 0 and _prefill_token(run, request) == due[0]:
                 details += ("The prefill worker computed the right token, so it changed on its way to decode.",)
-                yield Finding("token", "token.first-token-handoff", message, outcome.token_steps[0], details)
+                handoff = Finding("token", "token.first-token-handoff", message, outcome.token_steps[0], details)
+                checked.findings.append(handoff)
                 continue
-            yield Finding("token", "token.reference", message, outcome.token_steps[index], details)
-            return
+            checked.findings.append(Finding("token", "token.reference", message, outcome.token_steps[index], details))
+            return checked
+    return checked
 
 
 def _prefill_token(run: Run, request: str) -> int | None:
     model, length = run.oracle.model, len(run.plan.requests[request].prompt)
     for _, event in run.events:
         if isinstance(event, Cells) and (event.worker, event.request, event.end) == ("prefill", request, length):
-            return model.pick(model.decode("logits", event.components["logits"]))[-1]
+            logits = event.components.get("logits")
+            return None if logits is None else model.pick(model.decode("logits", logits))[-1]
     return None
 
 

@@ -3,12 +3,10 @@
 import os
 import signal
 import sys
-import traceback
 
 import typer
 
 from hybridcheck.cli.commands import app
-from hybridcheck.core.errors import UsageError, redact
 
 
 def main() -> None:
@@ -20,12 +18,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what was started here is stopped here too
     try:
         app()
-    except UsageError as error:
-        from hybridcheck.reports.output import printable
+    except Exception as error:
+        from hybridcheck.reports.output import error_text
 
-        typer.echo(printable([redact(f"error: {error}")]), err=True)
-        sys.exit(2)
-    except Exception:
-        typer.echo(redact(traceback.format_exc()), err=True)
-        typer.echo("error: hybridcheck itself failed, which says nothing about the target; please report it", err=True)
+        typer.echo(error_text(error), err=True)
         sys.exit(2)

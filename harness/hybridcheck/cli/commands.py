@@ -62,13 +62,11 @@ def verify(
     *, paths: Paths = None, target: TargetName = "bundled", jobs: Jobs = 1, options: RunOptions, files: ReportOptions
 ) -> None:
     """Run cases against the reference and their goldens."""
-    from hybridcheck.cli.running import finish, run_jobs
+    from hybridcheck.cli.running import finish_runs, replay_of, run_jobs
     from hybridcheck.commands.verify import verify
 
-    finish(
-        run_jobs([target], options, jobs, lambda job: verify(job.checker, paths or [], job.selection, job.report)),
-        files,
-    )
+    report = run_jobs([target], options, jobs, lambda job: verify(job.subject, paths or [], job.selection, job.report))
+    finish_runs(report, replay_of([target], options), files)
 
 
 @app.command()
@@ -77,11 +75,12 @@ def fuzz(
     *, target: TargetName = "bundled", jobs: Jobs = 1, search: SearchOptions, options: RunOptions, files: ReportOptions
 ) -> None:
     """Generate schedules; shrink and save those that fail."""
-    from hybridcheck.cli.running import finish, run_jobs
+    from hybridcheck.cli.running import finish_runs, replay_of, run_jobs
     from hybridcheck.commands.fuzz import fuzz
 
     plan = search.search()
-    finish(run_jobs([target], options, jobs, lambda job: fuzz(job.checker, plan, job.selection, job.report)), files)
+    report = run_jobs([target], options, jobs, lambda job: fuzz(job.subject, plan, job.selection, job.report))
+    finish_runs(report, replay_of([target], options), files)
 
 
 @app.command()
@@ -97,18 +96,18 @@ def compare(
     files: ReportOptions,
 ) -> None:
     """Run the same cases and generated schedules on two targets. Any difference is a finding."""
-    from hybridcheck.cli.running import Invocation, finish, run_jobs
+    from hybridcheck.cli.running import Invocation, finish_runs, replay_of, run_jobs
     from hybridcheck.commands.fuzz import fuzz
     from hybridcheck.commands.verify import verify
 
     plan = search.search()
 
     def work(job: Invocation) -> None:
-        verify(job.checker, paths or [], job.selection, job.report)
+        verify(job.subject, paths or [], job.selection, job.report)
         if (not paths or search.schedules or search.budget) and not job.report.is_interrupted:
-            fuzz(job.checker, plan, job.selection, job.report)
+            fuzz(job.subject, plan, job.selection, job.report)
 
-    finish(run_jobs([a, b], options, jobs, work), files)
+    finish_runs(run_jobs([a, b], options, jobs, work), replay_of([a, b], options), files)
 
 
 @app.command()
@@ -123,21 +122,23 @@ def bisect(
     files: ReportOptions,
 ) -> None:
     """Go from a divergent token to the cell, the steps, the features and the commit."""
-    from hybridcheck.cli.running import finish, invoke, is_server
+    from hybridcheck.cli.running import finish_runs, invoke, replay_of, specs_of
     from hybridcheck.commands.bisect import bisect_report
     from hybridcheck.commands.bisect.commits import search_history
-    from hybridcheck.core.findings import lead
+    from hybridcheck.core.findings import by_nearness
 
-    if git and (options.launch or is_server(target)):
+    [spec] = specs_of([target], options)
+    if git and spec.is_server:
         raise UsageError("--git cannot rebuild a live server; run `git bisect run hybridcheck verify` in your build")
-    with invoke([target], options) as job, job.report.until_stopped():
-        failure = bisect_report(job.checker, case, job.selection, job.report, failures)
+    with invoke([spec], options) as job, job.report.until_stopped():
+        failure = bisect_report(job.subject, case, job.selection, job.report, failures)
         if git:
             narrowed = replace(options, model=failure.model, mode=failure.mode) if failure else options
             arguments = [str(case.absolute()), *narrowed.from_anywhere()]
-            signature = lead(failure.findings).signature if failure else None
-            job.report.history = search_history(git, target, arguments, signature, job.selection.on_progress)
-    finish(job.output(), files)
+            signature = by_nearness(failure.findings)[0].signature if failure else None
+            job.report.history = search_history(git, spec, arguments, signature, job.selection.on_progress)
+    # The case was known to fail, so an error is what the caller must hear of.
+    finish_runs(job.report, replay_of([target], options), files, error_fails=True)
 
 
 @app.command()
@@ -151,23 +152,23 @@ def golden(
     files: ReportOptions,
 ) -> None:
     """Record the reference's tokens or a server's as goldens, or show what recording would change."""
-    from hybridcheck.cli.running import finish, invoke, is_server
+    from hybridcheck.cli.running import finish_runs, invoke, replay_of, specs_of
     from hybridcheck.commands.verify import verify
     from hybridcheck.servers.golden import DEFAULT_PATH
     from hybridcheck.servers.recording import Recorder
 
-    if not (options.launch or is_server(target)):
+    if not (specs := specs_of([target], options))[0].is_server:
         if (target, options, files) != ("bundled", RunOptions(), ReportOptions()):
             raise UsageError(
                 "goldens come from the reference, which takes no options, or from --target URL or --launch"
             )
         _reference_goldens(action, paths)
     options = options if action == "record" else replace(options, golden=options.golden or DEFAULT_PATH)
-    with invoke([target], options, records=action == "record") as job:
-        verify(job.checker, paths or [], job.selection, job.report)
-        if isinstance(job.checker, Recorder):
-            job.checker.write(job.report)
-    finish(job.output(), files)
+    with invoke(specs, options, records=action == "record") as job:
+        verify(job.subject, paths or [], job.selection, job.report)
+        if isinstance(job.subject, Recorder):
+            job.subject.write(job.report)
+    finish_runs(job.report, replay_of([target], options), files)
 
 
 def _reference_goldens(action: str, paths: list[Path] | None) -> NoReturn:
@@ -219,7 +220,7 @@ def faults(
     for other in others:
         card.absorb(other)
     card.scores.sort(key=lambda score: [fault.name for fault in chosen].index(score.fault.name))
-    finish(faults_output(card), files)
+    finish(card.total, faults_output(card), files)
 
 
 @app.command()
@@ -253,7 +254,7 @@ def store(
             suite.search(fresh_or(seed), schedules, [layout] if layout else LAYOUTS)
     in_engine = RunOptions(python, store=name, settings=[f"store.{text}" for text in settings or ()])
     replay = ["store", name, *RunOptions(python, settings=settings).words()]
-    finish(store_output(suite.report, replay, ["verify", *in_engine.words()]), files)
+    finish(suite.report, store_output(suite, replay, ["verify", *in_engine.words()]), files)
 
 
 @app.command()
@@ -264,28 +265,25 @@ def trace(
     limit: Annotated[int | None, Option(min=1, help="Replay only this many requests.")] = None,
     family: Annotated[str, Option(help="linear_full, deepseek_v4, mla or full.")] = "linear_full",
     max_new_tokens: Annotated[int, Option(min=1, max=10_000, help="The most output tokens of a request.")] = 4,
-    target: Annotated[str, Option(help="bundled or fault:NAME.")] = "bundled",
+    target: Annotated[str, Option(help="Any but a live server.")] = "bundled",
     jobs: Annotated[int, Option(min=1, max=256, help="With 2, the modes are replayed side by side.")] = 1,
     options: RunOptions,
     files: ReportOptions,
 ) -> None:
-    """Replay a production trace on the bundled engine, with the witness."""
-    from hybridcheck.cli.running import finish, run_jobs
+    """Replay a production trace with the witness."""
+    from hybridcheck.cli.running import Invocation, finish_runs, replay_of, run_jobs, specs_of
     from hybridcheck.commands.mooncake import read_trace
     from hybridcheck.commands.replay import replay_trace
 
-    if options.model == "real" or target.partition(":")[0] not in ("bundled", "fault"):
-        raise UsageError("a trace is replayed only with the witness, on --target bundled or fault:NAME")
+    if options.model == "real" or specs_of([target], options)[0].is_server:
+        raise UsageError("a trace is replayed only with the witness, so not on a live server or with --model real")
     lines = read_trace(file, limit, max_new_tokens)
-    finish(
-        run_jobs(
-            [target],
-            options,
-            jobs,
-            lambda job: replay_trace(job.checker, file, lines, family, job.selection, job.report),
-        ),
-        files,
-    )
+
+    def work(job: Invocation) -> None:
+        replay_trace(job.subject, file, lines, family, job.selection, job.report)
+
+    command = ["trace", "--family", family, "--max-new-tokens", str(max_new_tokens), "--limit", str(len(lines))]
+    finish_runs(run_jobs([target], options, jobs, work), replay_of([target], options, command), files)
 
 
 @app.command()
@@ -295,11 +293,9 @@ def init(
     python: Python = None,
 ) -> None:
     """Give a repository a first case, its golden and a CI workflow. Overwrites nothing."""
-    from hybridcheck.cli.running import is_server, progress
+    from hybridcheck.cli.running import progress
     from hybridcheck.commands.init import start_repository
 
-    if is_server(target):
-        raise UsageError("a live server needs no case of yours to begin with; run `hybridcheck golden record` on it")
     with progress() as show:
         message = start_repository(folder, target, python, show)
     typer.echo(message)

@@ -1,6 +1,7 @@
 """The options that commands share, in groups. They mean the same wherever they appear."""
 
 import inspect
+import multiprocessing
 import os
 import re
 import secrets
@@ -29,7 +30,7 @@ Jobs = Annotated[int, Option(min=1, max=256, help="Processes to share the work, 
 Failures = Annotated[Path, Option(help="Shrunk cases go here.")]
 FAILURES = Path(".hybridcheck/failures")
 FOR_SERVERS = ("launch", "api", "golden", "timeout", "allow_flush", "near_ties_pass", "text", "log")
-NOT_FOR_SERVERS = ("python", "device", "ops", "pd_processes", "store", "settings")
+NOT_FOR_SERVERS = ("python", "device", "ops", "pd_processes", "store", "settings", "no_policy")
 
 
 def _for_servers(text: str, *names: str, **more: Any) -> Any:
@@ -55,6 +56,9 @@ class RunOptions:
     ] = "bundled"
     settings: Settings = None
     known: Annotated[Path | None, Option(help="A file of accepted findings, which then fail nothing.")] = None
+    no_policy: Annotated[
+        bool, Option("--no-policy", help="Hold the target only to what any cache owes, not to its exact policy.")
+    ] = False
     launch: Annotated[
         str | None, _for_servers("Start the server: a command with {port} and {dir}, or a deployment file.")
     ] = None
@@ -99,6 +103,7 @@ class SearchOptions:
     schedules: Annotated[int | None, Option(min=1, help=f"For each family. Default: {DEFAULT_SCHEDULES}.")] = None
     budget: Annotated[str | None, Option(help="Search for this long instead, such as 60s, 5m or 2h.")] = None
     failures: Annotated[Path, Option(help="Shrunk cases go here, and replay first.")] = FAILURES
+    stop_at_first: Annotated[bool, Option("--stop-at-first", help="End the search at its first new finding.")] = False
 
     def search(self) -> "Search":
         from hybridcheck.commands.fuzz import Search
@@ -107,7 +112,8 @@ class SearchOptions:
         check_writable(self.failures / "case.yaml")
         num_schedules = self.schedules or (None if self.budget else DEFAULT_SCHEDULES)
         budget_seconds = parse_seconds(self.budget) if self.budget else None
-        return Search(fresh_or(self.seed), tuple(self.families or ()), num_schedules, budget_seconds, self.failures)
+        seed, found_one = fresh_or(self.seed), multiprocessing.Event() if self.stop_at_first else None
+        return Search(seed, tuple(self.families or ()), num_schedules, budget_seconds, self.failures, True, found_one)
 
 
 @dataclass(frozen=True)

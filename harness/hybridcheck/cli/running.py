@@ -3,124 +3,73 @@
 import gc
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
 from hybridcheck.cli.options import FOR_SERVERS, NOT_FOR_SERVERS, ReportOptions, RunOptions, parse_settings
-from hybridcheck.commands.verify import Selection
-from hybridcheck.core.documents import check_writable, write_atomically
+from hybridcheck.commands.opening import Setup, open_subject
+from hybridcheck.core.documents import write_atomically
 from hybridcheck.core.errors import UsageError, redact
 from hybridcheck.core.jobs import in_processes, take_a_gpu
 from hybridcheck.reports.ci import render_junit, render_summary
 from hybridcheck.reports.html import render_html
-from hybridcheck.reports.output import Output, printable
+from hybridcheck.reports.output import Output, Replay, error_text, printable
 from hybridcheck.reports.runs import runs_output
-from hybridcheck.subjects.comparison import Comparison
+from hybridcheck.servers.options import ServerOptions
+from hybridcheck.subjects.base import Selection, Subject
 from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.results import Report
-from hybridcheck.subjects.single import SingleTarget
-from hybridcheck.targets import EngineOptions, open_target
+from hybridcheck.targets import EngineOptions
+from hybridcheck.targets.spec import BUNDLED, TargetSpec, launched, parse_target
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 LOG_SECONDS = 60
+STORE_PREFIX = "store."
 
 
 @dataclass(frozen=True)
 class Invocation:
-    checker: SingleTarget
+    subject: Subject
     selection: Selection
     report: Report
-    replay: list[str]
 
-    def output(self) -> Output:
-        return runs_output(self.report, self.replay)
+
+def specs_of(names: list[str], options: RunOptions) -> list[TargetSpec]:
+    specs = [*map(parse_target, names)]
+    if options.launch and specs != [BUNDLED]:
+        raise UsageError("--launch is the target, so name no other; to compare, write each side as launch:COMMAND")
+    return [launched(options.launch)] if options.launch else specs
+
+
+def replay_of(names: list[str], options: RunOptions, command: Sequence[str] = ("verify",)) -> Replay:
+    named = ["compare", *names] if len(names) > 1 else [*command, *["--target", names[0]] * (names != [str(BUNDLED)])]
+    settings = options.settings or []
+    own = [text for text in settings if text.startswith(STORE_PREFIX)]
+    config = [text for text in settings if text not in own]
+    return Replay(named + replace(options, settings=own).words(), RunOptions(settings=config).words())
 
 
 @contextmanager
 def invoke(
-    names: list[str], options: RunOptions, records: bool = False, is_quiet: bool = False
+    specs: list[TargetSpec], options: RunOptions, records: bool = False, is_quiet: bool = False
 ) -> Iterator[Invocation]:
     """On one target, or on two that are compared. `records` is for a server's golden."""
-    command = ["compare", *names] if len(names) > 1 else ["verify", *["--target", names[0]] * (names != ["bundled"])]
-    if options.launch and names != ["bundled"]:
-        raise UsageError("--launch is the target, so name no other; to compare, write each side as launch:COMMAND")
-    names = [f"launch:{options.launch}"] if options.launch else names
+    if all(spec.is_server for spec in specs):
+        _refuse(options, NOT_FOR_SERVERS, "does not reach a live server; give the server its own options")
+    elif not any(spec.is_server for spec in specs):
+        _refuse(options, FOR_SERVERS, "is for a live server; name one with --target URL or --launch")
     overrides = parse_settings(options.settings)
+    store = {key.removeprefix(STORE_PREFIX): overrides.pop(key) for key in [*overrides] if key.startswith(STORE_PREFIX)}
     known = load_known(options.known) if options.known else []
-    with ExitStack() as stack, progress(is_quiet) as show:
-        if any(map(is_server, names)):
-            checker = _open_servers(names, options, records, stack, show)
-        else:
-            checker = _open_targets(names, options, overrides, stack)
-        # A run makes millions of short-lived objects, and each full collection would go through all of torch's too.
-        gc.freeze()
-        gc.set_threshold(50_000)
-        stack.callback(gc.unfreeze)
-        report = Report(checker.capabilities, known)
-        yield Invocation(
-            checker, Selection(options.model, options.mode, overrides, show), report, command + options.words()
-        )
-        checker.conclude(report)
-
-
-def run_jobs(names: list[str], options: RunOptions, num_jobs: int, work: Callable[[Invocation], None]) -> Output:
-    """`work` does its job's share, and the reports are merged."""
-    if num_jobs > 1 and any(name.startswith("http") for name in names):
-        raise UsageError("jobs would evict each other's prompts on one server; drop --jobs, or use --launch")
-    if num_jobs > 1 and "bundled" in names:
-        import hybridcheck.targets.bundled  # noqa: F401 (once, before the fork)
-
-    def share(index: int) -> tuple[Report, list[str]]:
-        if num_jobs > 1 and options.device == "cuda":
-            take_a_gpu(index)
-        with invoke(names, options, is_quiet=index > 0) as job:
-            work(replace(job, selection=replace(job.selection, job=index, num_jobs=num_jobs)))
-        return job.report, job.replay
-
-    (report, replay), *others = in_processes(share, num_jobs)
-    for other, _ in others:
-        report.absorb(other)
-    return runs_output(report, replay)
-
-
-def is_server(name: str) -> bool:
-    return name.startswith(("http://", "https://", "launch:"))
-
-
-def _open_targets(names: list[str], options: RunOptions, overrides: dict[str, Any], stack: ExitStack) -> SingleTarget:
-    _refuse(options, FOR_SERVERS, "is for a live server; name one with --target URL or --launch")
-    store_options = {key.removeprefix("store."): overrides.pop(key) for key in [*overrides] if key.startswith("store.")}
-    engine = EngineOptions(options.device, options.ops, options.pd_processes, options.store, store_options)
-    first, *others = (stack.enter_context(closing(open_target(name, options.python, engine))) for name in names)
-    return Comparison(first, *others) if others else SingleTarget(first)
-
-
-def _open_servers(
-    names: list[str], options: RunOptions, records: bool, stack: ExitStack, show: Callable[[str], None]
-) -> SingleTarget:
-    from hybridcheck.servers.checker import ServerComparison, SingleServer
-    from hybridcheck.servers.golden import DEFAULT_PATH, read_golden
-    from hybridcheck.servers.recording import Recorder
-    from hybridcheck.servers.server import Server, ServerOptions
-
-    if not all(map(is_server, names)):
-        raise UsageError("a live server has its own model, so it can be compared only with another server")
-    _refuse(options, NOT_FOR_SERVERS, "does not reach a live server; give the server its own options")
-    if options.golden and len(names) > 1:
-        raise UsageError("`compare` holds B to A, not to a golden; drop --golden, or use `verify`")
-    path = options.golden or DEFAULT_PATH
-    if len(names) == 1 and (path.exists() or (options.golden and not records)):
-        read_golden(path)  # before a server that may take minutes to start
-    if records:
-        check_writable(path)
-    how = ServerOptions(
+    engine = EngineOptions(options.device, options.ops, options.pd_processes, options.store, store)
+    server = ServerOptions(
         options.api,
         options.mode,
         options.timeout,
@@ -129,10 +78,44 @@ def _open_servers(
         options.text,
         tuple(options.log or ()),
     )
-    first, *others = (stack.enter_context(closing(Server(name, how, show))) for name in names)
-    if others:
-        return ServerComparison(first, *others)
-    return Recorder(first, path) if records else SingleServer(first, path if options.golden or path.exists() else None)
+    with progress(is_quiet) as show:
+        setup = Setup(options.python, engine, not options.no_policy, server, options.golden, records, show)
+        with open_subject(specs, setup) as subject, _seldom_collecting():
+            report = Report(subject.capabilities, known)
+            yield Invocation(subject, Selection(options.model, options.mode, overrides, show), report)
+            subject.conclude(report)
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """A run makes millions of short-lived objects, and each full collection would go through all of torch's too."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def run_jobs(names: list[str], options: RunOptions, num_jobs: int, work: Callable[[Invocation], None]) -> Report:
+    """`work` does its job's share, and the reports are merged."""
+    specs = specs_of(names, options)
+    if num_jobs > 1 and any(spec.is_server and not spec.launch for spec in specs):
+        raise UsageError("jobs would evict each other's prompts on one server; drop --jobs, or use --launch")
+    if num_jobs > 1 and BUNDLED in specs:
+        import hybridcheck.targets.bundled  # noqa: F401 (once, before the fork)
+
+    def share(index: int) -> Report:
+        if num_jobs > 1 and options.device == "cuda":
+            take_a_gpu(index)
+        with invoke(specs, options, is_quiet=index > 0) as job:
+            work(replace(job, selection=replace(job.selection, job=index, num_jobs=num_jobs)))
+        return job.report
+
+    report, *others = in_processes(share, num_jobs)
+    for other in others:
+        report.absorb(other)
+    return report
 
 
 def _refuse(options: RunOptions, names: tuple[str, ...], reason: str) -> None:
@@ -158,10 +141,18 @@ def progress(is_quiet: bool = False) -> Iterator[Callable[[str], None]]:
         yield show
 
 
-def finish(output: Output, files: ReportOptions) -> NoReturn:
+def finish_runs(report: Report, replay: Replay, files: ReportOptions, error_fails: bool = False) -> NoReturn:
+    finish(report, runs_output(report, replay), files, error_fails)
+
+
+def finish(report: Report, output: Output, files: ReportOptions, error_fails: bool = False) -> NoReturn:
+    """An error that came after a finding comes after its report too."""
+    report.raise_unless_failed()
     typer.echo(redact(output.text))
+    if report.error:
+        typer.echo(error_text(report.error), err=True)
     renderers = {
-        files.json_file: lambda output: output.json,
+        files.json_file: lambda output: output.document.encode(),
         files.junit_file: render_junit,
         files.html_file: render_html,
     }
@@ -171,4 +162,4 @@ def finish(output: Output, files: ReportOptions) -> NoReturn:
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with Path(summary).open("a", encoding="utf-8") as file:
             file.write(redact(render_summary(output)))
-    raise typer.Exit(EXIT_STATUS[output.verdict])
+    raise typer.Exit(2 if report.error and error_fails else EXIT_STATUS[output.verdict])

@@ -7,7 +7,6 @@ import numpy as np
 
 from hybridcheck.checks.oracle import Oracle
 from hybridcheck.checks.run import Run
-from hybridcheck.execution.trace import Plan
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import bundled_cases, load_cases
 from hybridcheck.targets.faults import Faulty
@@ -28,7 +27,7 @@ def by_fixed_cases(target: Faulty) -> tuple[bool, bool]:
         for mode in case.modes if "real" in case.models else ():
             for model in ("witness", "real"):  # the witness only to save time where the fault never fires
                 oracle = _fixed_case(path, model)[1]
-                plan = Plan(oracle.config, model, mode, case.steps, oracle.requests)
+                plan = oracle.plan(mode)
                 run = Run(case, plan, oracle, target.run(plan))
                 if not target.fired_steps:
                     break

@@ -11,6 +11,7 @@ from hybridcheck.commands.golden import propose
 from hybridcheck.core.documents import check_writable, write_atomically
 from hybridcheck.core.errors import UsageError
 from hybridcheck.targets import open_target
+from hybridcheck.targets.spec import BUNDLED, parse_target
 
 
 def start_repository(folder: Path, target: str, python: str | None, show: Callable[[str], None]) -> str:
@@ -22,19 +23,20 @@ def start_repository(folder: Path, target: str, python: str | None, show: Callab
         if path.exists() or path.is_symlink():
             raise UsageError(f"{path} is already there, so nothing was written; move it, or name another folder")
         check_writable(path)
+    if (spec := parse_target(target)).is_server:
+        raise UsageError("a live server needs no case of yours to begin with; run `hybridcheck golden record` on it")
     show(f"asking {target} for its family")
     with closing(open_target(target, python)) as opened:
         family = opened.capabilities.families[0]
 
     templates = jinja2.Environment(loader=jinja2.PackageLoader("hybridcheck.commands"), keep_trailing_newline=True)
     write_atomically(case, templates.get_template("first.yaml.j2").render(family=family))
-    with closing(open_target("bundled")) as drafter:
+    with closing(open_target(BUNDLED)) as drafter:
         for change in propose([case], drafter, show):
             change.apply()
-    extra = "[lightllm]" if target.startswith("lightllm:") else ""
-    write_atomically(workflow, templates.get_template("workflow.yml.j2").render(target=target, extra=extra))
+    write_atomically(workflow, templates.get_template("workflow.yml.j2").render(target=target, extra=spec.kind.extra))
 
-    options = ["--target", target] * (target != "bundled") + ["--python", str(python)] * bool(python)
+    options = ["--target", target] * (spec != BUNDLED) + ["--python", str(python)] * bool(python)
     commands = (["verify", str(case.parent)], ["fuzz", "--budget", "60s"])
     return "\n".join(
         [

@@ -6,76 +6,72 @@ A trace is far too large to keep, so each request is checked as it ends and then
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from msgspec.structs import asdict, replace
 
 from hybridcheck.checks.accounting import audit_findings
+from hybridcheck.checks.checked import Checked, together
 from hybridcheck.checks.hits import TIERS, check_reported_hits
-from hybridcheck.checks.lockstep import Departure, Lockstep
+from hybridcheck.checks.lockstep import Follower
 from hybridcheck.checks.oracle import Oracle
 from hybridcheck.checks.paths import count_paths
-from hybridcheck.checks.progress import check_endings
+from hybridcheck.checks.policies import POLICIES
+from hybridcheck.checks.progress import check_endings, check_handoffs
 from hybridcheck.checks.run import Run
 from hybridcheck.checks.state import check_state
 from hybridcheck.checks.tokens import check_tokens
 from hybridcheck.commands.mooncake import BLOCK_TOKENS, Line
-from hybridcheck.commands.verify import Selection
 from hybridcheck.core.documents import Invalid, convert
 from hybridcheck.core.errors import UsageError, suggest
 from hybridcheck.core.findings import Finding
-from hybridcheck.execution.runner import IDLE_STEPS, BlamingTarget, Session, Stopped
-from hybridcheck.execution.target import Target
+from hybridcheck.execution.blame import Blame, Stopped
+from hybridcheck.execution.runner import IDLE_STEPS, Session
 from hybridcheck.execution.trace import Frame, Plan, Trace
 from hybridcheck.schedule.case import FORMAT, Action, Case, Mode, Submit
-from hybridcheck.subjects.results import Answer, Report, Result
-from hybridcheck.subjects.single import SingleTarget
-from hybridcheck_reference.config import FAMILIES, LightLLMConfig
+from hybridcheck.schedule.generate.configs import production_sizes
+from hybridcheck.subjects.base import Selection, Subject
+from hybridcheck.subjects.results import Answer, LooseFinding, Report, Result
+from hybridcheck_reference.config import config_class
 from hybridcheck_reference.events import Audit, Cells, Event, Finished, Ran, Request
-from hybridcheck_reference.rules.base import Impossible
 from hybridcheck_reference.rules.prompts import Prompt, Prompts
 
 BAR_WIDTH = 30
 CONCURRENCY = 4
 REQUESTS_PER_AUDIT = 100  # an audit sorts every slot
-SIZES = {"chunked_prefill_size": 8192, "device_tokens": 1 << 20}
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "linear_full": SIZES | {"linear_att_hash_page_size": 512, "linear_att_page_block_num": 16, "host_pages": 1024},
-    "full": SIZES | {"page_size": 512, "host_pages": 8192},
-    "mla": SIZES | {"page_size": 512, "host_pages": 8192},
-    "deepseek_v4": SIZES | {"window_tokens": 1 << 17, "host_pages": 8192},
-}
 
 
 def replay_trace(
-    checker: SingleTarget, path: Path, lines: dict[str, Line], family: str, selection: Selection, report: Report
+    subject: Subject, path: Path, lines: dict[str, Line], family: str, selection: Selection, report: Report
 ) -> None:
     """In each mode. Stops at the first finding, since a cache that has gone wrong stays wrong."""
-    if family not in (families := DEFAULTS.keys() & checker.capabilities.families):
-        raise UsageError(f"a trace cannot be replayed as --family {family}; {suggest(family, families)}")
-    values = DEFAULTS[family] | dict(selection.overrides)
+    capabilities = subject.capabilities
+    if family not in capabilities.families:
+        raise UsageError(f"a trace cannot be replayed as --family {family}; {suggest(family, capabilities.families)}")
+    kind = config_class(family, policy := capabilities.policies.get(family))
+    values = production_sizes(kind) | ({} if "host" in capabilities.features_in(family) else {"host_pages": 0})
     try:
-        config = convert(values, FAMILIES[family])
+        config = convert(values := values | dict(selection.overrides), kind)
     except Invalid as invalid:
         raise UsageError(f"--set does not suit {family}: {invalid}") from None
+    blank = Case(format=FORMAT, family=family, config=values, steps=(), policy=policy)
+    if lacking := subject.lacks(blank):
+        raise UsageError(f"--set needs {', '.join(lacking)}, which this target lacks; drop that key")
     longest = max(line.input_length + line.output_length for line in lines.values())
     for key, limit in (("device_tokens", config.device_tokens), ("max_req_total_len", config.max_request_tokens)):
         if longest > limit:
             raise UsageError(f"{path}: the longest request has {longest} tokens; raise {key} to that or more")
-    if not isinstance(config, LightLLMConfig):
-        report.notes.append("Tokens, state and slots were checked. A trace's hits are not predicted for this family.")
 
-    blank = Case(format=FORMAT, family=family, config=values, steps=())
     with report.until_stopped():
-        for mode in selection.modes(checker)[selection.job :: selection.num_jobs]:
-            replay = Replay(lines, blank, mode, report, selection.on_progress)
+        for mode in selection.modes(subject)[selection.job :: selection.num_jobs]:
+            replay = Replay(subject, lines, blank, mode, report, selection.on_progress)
             try:
-                replay.run(checker.targets[0])
+                replay.run()
             except Stopped as stopped:
-                report.loose_findings.append((path, stopped.finding))
+                report.loose_findings.append(LooseFinding("trace", path, stopped.finding, mode))
                 return
             finally:
                 replay.conclude()
@@ -90,23 +86,34 @@ class LiveRequest:
 
 class Replay:
     def __init__(
-        self, lines: dict[str, Line], blank: Case, mode: Mode, report: Report, show: Callable[[str], None]
+        self,
+        subject: Subject,
+        lines: dict[str, Line],
+        blank: Case,
+        mode: Mode,
+        report: Report,
+        show: Callable[[str], None],
     ) -> None:
         """`blank` has the family and the config."""
         self.lines, self.blank, self.config, self._report, self._show = lines, blank, blank.settings(), report, show
+        self._target, self._capabilities = subject.targets[0], subject.capabilities
         stub = Request("", np.empty(0, np.int64), 1)
-        self.plan = plan = Plan(self.config, "witness", mode, (), dict.fromkeys(lines, stub))
-        # The rules know a prefix by its block's id. SGLang's policy caches output too, which a trace does not name.
-        roles = {plan.prefill_role, plan.decode_role} if isinstance(self.config, LightLLMConfig) else set()
-        prompts = self._prompts()
-        self._rules = {role: Lockstep(plan, role, prompts, report.paths) for role in roles}
+        self.plan = Plan(self.config, "witness", mode, (), dict.fromkeys(lines, stub))
+        # A request's pages are named as it arrives, so the rules cannot follow a policy that caches output too.
+        self._prompts = Prompts(self.config, lambda page: blake2b(page, digest_size=16).digest())
+        self._prompts.update({name: Prompt(line.input_length, 0, 0, {}) for name, line in lines.items()})
+        self._checked, self._follower = Checked(), None
+        if self._capabilities.follows_policy and not POLICIES[self.config.policy].caches_output:
+            self._follower = Follower(self.plan, self._prompts, self._checked)
+        else:
+            report.gaps["hits_owed"] = "a trace's hits are predicted only for LightLLM's policy"
         self._live: dict[str, LiveRequest] = {}
         self._tokens: Counter[str] = Counter()  # of the prompts so far, by where they came from
         self._num_ended = 0
 
-    def run(self, target: Target) -> None:
+    def run(self) -> None:
         self._report.num_schedules += 1
-        with target.open(self.plan) as session:
+        with self._target.open(self.plan) as session:
             self._play(session)
 
     def conclude(self) -> None:
@@ -114,6 +121,12 @@ class Replay:
         shares = ", ".join(f"{tier} {self._tokens[tier] / (total or 1):.1%}" for tier in (*TIERS, "computed"))
         report.notes.append(f"Of {total:,} prompt tokens in {self.plan.mode} mode: {shares}.")
         report.hit_tokens[self.plan.mode] = dict(self._tokens)
+        report.paths += self._checked.paths
+        report.examined += self._checked.examined
+        for what in ("cells", "slots") if self._num_ended else ():
+            if not report.examined[what] and what not in self._capabilities.not_shown:
+                report.gaps[what] = "the target shows none"
+                report.withheld.add(what)
         report.possible_paths.update(+report.paths)  # a trace is not meant to take them all
 
     def _play(self, session: Session) -> None:
@@ -122,7 +135,7 @@ class Replay:
             arrivals = [self._admit(name, line) for name, line in islice(waiting, CONCURRENCY - len(self._live))]
             is_audited = not self._live or self._num_ended // REQUESTS_PER_AUDIT > num_audits
             num_audits += is_audited
-            with BlamingTarget(0):
+            with Blame(0, self._capabilities.sources):
                 for request in arrivals:
                     session.submit(request)
                 is_over = not self._live and session.is_idle()
@@ -145,20 +158,19 @@ class Replay:
         submit = Submit(id=name, prompt=prompt, max_new_tokens=line.output_length)
         case = replace(self.blank, steps=(Action(submit=submit),))
         live = self._live[submit.id] = LiveRequest(case, Oracle(case, "witness"))
+        if self._follower:
+            self._prompts.add(live.oracle.requests[submit.id])
         return live.oracle.requests[submit.id]
 
     def _see(self, event: Event) -> None:
-        try:
-            if self._rules and not isinstance(event, Cells):
-                self._rules[event.worker].follow(event)
-        except Departure as departure:
-            raise Stopped(Finding(departure.kind, f"{departure.kind}.{departure.name}", str(departure))) from None
-        except Impossible as impossible:
-            raise Stopped(Finding("accounting", "accounting.overcommitted", f"the scheduler {impossible}")) from None
+        if self._follower and not isinstance(event, Cells):
+            self._follower.see(0, event)
         if isinstance(event, Audit):
-            for finding in audit_findings(event, 0):
-                raise Stopped(finding)
-        elif live := self._live.get(name := getattr(event, "request", "")):
+            self._checked.examined["slots"] += sum(pool.capacity for pool in event.pools)
+            self._checked.findings += audit_findings(event, 0)
+        if self._checked.findings:
+            raise Stopped(self._checked.findings[0])
+        if live := self._live.get(name := getattr(event, "request", "")):
             live.events.append(event)
             if isinstance(event, Finished) and event.worker != "prefill":
                 self._judge(name, self._live.pop(name))
@@ -168,24 +180,14 @@ class Replay:
         run = Run(live.case, plan, live.oracle, Trace([Frame(0, live.events)]))
         hits, length = run.reused(name, plan.prefill_role), len(plan.requests[name].prompt)
         self._tokens.update(asdict(hits), computed=length - hits.device - hits.host - hits.storage)
-        findings = [*check_state(run), *check_tokens(run), *check_reported_hits(run), *check_endings(run)]
-        answer = Answer(name, run.outcomes[name].tokens, hits, length)
-        result = Result(live.case, "witness", plan.mode, [answer], findings, [], count_paths(run))
+        checks = (check_state, check_tokens, check_reported_hits, check_endings)
+        handoffs = check_handoffs(run, self._capabilities.follows_policy)
+        checked = together([*(check(run) for check in checks), handoffs, Checked(paths=count_paths(run))])
+        answers = [Answer(name, run.outcomes[name].tokens, hits, length)]
+        result = Result(case=live.case, model="witness", mode=plan.mode, answers=answers, **vars(checked))
         self._report.count(result)
         self._num_ended += 1
         bar = "#" * (BAR_WIDTH * self._num_ended // len(self.lines))
         self._show(f"{plan.mode} [{bar:.<{BAR_WIDTH}}] {self._num_ended} of {len(self.lines)} requests")
         for finding in result.findings:
             raise Stopped(finding)
-
-    def _prompts(self) -> Prompts:
-        prompts, page = Prompts(self.config), self.config.page_tokens
-        names: dict[tuple[int, ...], int] = {}
-        for name, line in self.lines.items():
-            cacheable = min((line.input_length - 1) // page, getattr(self.config, "token_hash_list_size", 0)) * page
-            prefixes: dict[int, int] = {}
-            for end in range(page, cacheable + 1, page):
-                blocks = line.hash_ids[(end - page) // BLOCK_TOKENS : (end - 1) // BLOCK_TOKENS + 1]
-                prefixes[end] = names.setdefault((prefixes.get(end - page, -1), *blocks), len(names))
-            prompts[name] = Prompt(line.input_length, line.input_length + line.output_length, cacheable, prefixes)
-        return prompts

@@ -4,27 +4,35 @@ import json
 
 import msgspec
 
-from hybridcheck.checks.paths import PATHS
 from hybridcheck.schedule.case import FORMAT, Case
-from hybridcheck_reference.config import FAMILIES
+from hybridcheck.schedule.paths import PATHS
+from hybridcheck_reference.config import CONFIGS
+from hybridcheck_reference.families import FAMILIES
 
 
 def case_schema() -> str:
     """It cannot say what depends on other parts of a case, such as that an id is used once. Loading checks that."""
-    (_, *configs), parts = msgspec.json.schema_components([Case, *FAMILIES.values()])
+    (_, *configs), parts = msgspec.json.schema_components([Case, *CONFIGS.values()])
     case = parts.pop("Case")
     case["properties"] |= {
         "format": {"const": FORMAT},
         "family": {"enum": [*FAMILIES]},
+        "policy": {"enum": [*dict.fromkeys(policy for _, policy in CONFIGS), None]},
         "requires": {"type": "array", "items": {"enum": [*PATHS]}},
     }
     for name in ("Action", "Verbatim"):
         parts[name] |= {"minProperties": 1, "maxProperties": 1}
     by_family = [
-        {"if": {"properties": {"family": {"const": family}}}, "then": {"properties": {"config": config}}}
-        for family, config in zip(FAMILIES, configs, strict=True)
+        {"if": _names(*key), "then": {"properties": {"config": config}}}
+        for key, config in zip(CONFIGS, configs, strict=True)
     ]
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return (
         json.dumps(header | case | {"title": "hybridcheck case", "allOf": by_family, "$defs": parts}, indent=1) + "\n"
     )
+
+
+def _names(family: str, policy: str) -> dict[str, object]:
+    is_default = policy == FAMILIES[family].default_policy
+    properties = {"family": {"const": family}, "policy": {"enum": [policy, *[None] * is_default]}}
+    return {"properties": properties, "required": ["policy"] * (not is_default)}

@@ -17,6 +17,13 @@ START_SECONDS = 300
 LOG_LINES = 20
 
 
+def folder_of(package: str) -> Path:
+    """Found without importing it."""
+    spec = find_spec(package)
+    assert spec and spec.origin
+    return Path(spec.origin).resolve().parent
+
+
 class ChildProcess:
     """Runs `python -m module PIPE name`. It can be started again after it has died."""
 
@@ -26,9 +33,7 @@ class ChildProcess:
         self._process: subprocess.Popen[bytes] | None = None
         # Only our own packages go on the child's path. Our site-packages would hide the user's torch.
         for package in PACKAGES:
-            spec = find_spec(package)
-            assert spec and spec.origin
-            Path(self._folder.name, package).symlink_to(Path(spec.origin).parent)
+            Path(self._folder.name, package).symlink_to(folder_of(package))
         self._log = Path(self._folder.name, "output.log")
 
     @property

@@ -12,7 +12,7 @@ class UsageError(Exception):
 
 
 class TargetFault(Exception):
-    """Raised by a target's adapter when it catches the code under test doing harm. It becomes a `crash` finding."""
+    """Raise it on catching the code under test doing harm. It becomes the finding `crash.NAME`."""
 
     def __init__(self, name: str, message: str) -> None:
         super().__init__(message)
@@ -20,7 +20,7 @@ class TargetFault(Exception):
 
 
 class AdapterFault(Exception):
-    """The harness's own side of a target failed. It passes through the runner and is never a finding."""
+    """The harness itself failed, perhaps on its side of a target. It passes through the runner and is never a finding."""
 
 
 class TargetGone(Exception):

@@ -1,11 +1,12 @@
 """What a check returns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 Kind = Literal["token", "state", "hit", "accounting", "crash", "hang"]
+SILENT = "hang.silent"  # each run that has this waits for a watchdog
 
 
 class Finding(Struct, frozen=True):
@@ -17,10 +18,18 @@ class Finding(Struct, frozen=True):
     details: tuple[str, ...] = ()
 
 
-def lead(findings: Sequence[Finding]) -> Finding:
-    """The one to keep while a case is shrunk: the nearest to a cause, and not one that rests on the case's own word."""
-    return min(findings, key=lambda finding: (rests_on_the_case(finding), finding.kind != "state"))
+def by_nearness(findings: Sequence[Finding]) -> list[Finding]:
+    """The first is the one to shrink for: the nearest to a cause, and not one that rests on the case's own word."""
+    return sorted(findings, key=lambda finding: (rests_on_the_case(finding), finding.kind != "state"))
 
 
 def rests_on_the_case(finding: Finding) -> bool:
     return finding.signature.startswith(("hit.expect", "token.golden"))
+
+
+def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
+    """One for each signature, in order."""
+    firsts: dict[str, Finding] = {}
+    for finding in findings:
+        firsts.setdefault(finding.signature, finding)
+    return list(firsts.values())

@@ -1,15 +1,16 @@
 """The cache adapter seam: a handful of calls into a cache. The harness adds the scheduler and the witness."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hybridcheck.execution.target import Feature
+from hybridcheck.schedule.features import Feature
 from hybridcheck_reference.config import Config, DeepseekV4Config
-from hybridcheck_reference.events import Pool, StoredComponent, Tally
+from hybridcheck_reference.events import Pool, Retains, StoredComponent, Tally
 
 Bytes = NDArray[np.uint8]
 
@@ -28,6 +29,8 @@ class Adapter(ABC):
 
     family: str
     features: frozenset[Feature] = frozenset()  # "host" and "storage", for a cache that has those tiers
+    case_policy: str | None = None  # "lightllm" or "sglang", to get its config keys and be held to its cases' `expect`
+    not_shown: Mapping[str, str] = {}  # {"slots": "why"} lets a cache with an empty audit pass
     num_evictions = 0  # how often it has run short of room; only counted by a cache that is held to a policy
 
     @abstractmethod
@@ -55,8 +58,12 @@ class Adapter(ABC):
         """Drops from the device everything that no request holds."""
 
     @abstractmethod
-    def audit(self) -> list[Pool | Tally]:
-        """Who owns each slot, and each reference count beside a recount. Without these, a leak shows only as a hang."""
+    def audit(self) -> Iterable[Pool | Tally]:
+        """Who owns each slot, and each reference count beside a recount. With no Pool, the verdict is inconclusive."""
+
+    def retains(self, config: Config) -> Retains | Iterable[Retains]:
+        """Where each tier can resume a prompt. Without it only plain KV on the device is owed a hit, at every page."""
+        return ()
 
     def cut(self, request: str, start: int, end: int) -> int:
         """Where a prefill chunk from `start` must stop, for a cache that takes checkpoints only at chunk ends."""

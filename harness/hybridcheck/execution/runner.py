@@ -1,14 +1,13 @@
 """Plays a schedule against a target and records what happens. It judges nothing but crashes and hangs."""
 
-import traceback
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from hybridcheck.core.errors import AdapterFault, TargetFault, UsageError
+from hybridcheck.core.errors import AdapterFault, UsageError
 from hybridcheck.core.findings import Finding
+from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.trace import Frame, Plan
 from hybridcheck.schedule.case import Action, Step, Submit
 from hybridcheck_reference.events import Event, Finished, Moved, Ran, Request, StoredComponent, Tier
@@ -49,44 +48,35 @@ class V4Session(Session, Protocol):
         """Deletes every file of the storage tier that holds the component."""
 
 
-class Stopped(Exception):
-    def __init__(self, finding: Finding) -> None:
-        self.finding = finding
-
-
-class BlamingTarget:
-    """Wraps the target's code and none of ours, so that a fault in the harness is never a finding."""
-
-    def __init__(self, step: int) -> None:
-        self._step = step
-
-    def __enter__(self) -> None:
-        return
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, TargetFault):
-            raise Stopped(Finding("crash", f"crash.{error.name}", str(error), self._step)) from error
-        if isinstance(error, Exception) and not isinstance(error, UsageError | AdapterFault):
-            raise Stopped(_crash(error, self._step)) from error
-
-
 def run_plan(
-    plan: Plan, open_session: Callable[[Plan], AbstractContextManager[Session]], record: Callable[[Frame], None]
+    plan: Plan,
+    open_session: Callable[[Plan], AbstractContextManager[Session]],
+    record: Callable[[Frame], None],
+    sources: Sequence[Path] = (),
 ) -> Finding | None:
     """Gives each frame to `record` as it ends. Returns the crash or hang that cut the run short, if any."""
+    runner, failure = Runner(plan, record, sources), None
     try:
-        with ExitStack() as stack:
-            with BlamingTarget(0):
+        with Blame(len(plan.steps) + 1, sources), ExitStack() as stack:  # closing may fail too
+            with Blame(0, sources):
                 session = stack.enter_context(open_session(plan))
-            Runner(plan, record).play(session)
+            try:
+                runner.play(session)
+            except Stopped as stopped:
+                failure = stopped.finding
+                raise
+            except (UsageError, AdapterFault):
+                raise
+            except Exception as error:  # no call into the target raised it
+                raise AdapterFault("the runner failed") from error
     except Stopped as stopped:
-        return stopped.finding
+        return failure or stopped.finding
     return None
 
 
 class Runner:
-    def __init__(self, plan: Plan, record: Callable[[Frame], None]) -> None:
-        self.plan, self._record = plan, record
+    def __init__(self, plan: Plan, record: Callable[[Frame], None], sources: Sequence[Path]) -> None:
+        self.plan, self._record, self._sources = plan, record, sources
         self._step = 0
         self._furthest: dict[tuple[str, str], int] = {}
         # A paused request may recompute a token at a time before it gets any further than it was.
@@ -96,6 +86,7 @@ class Runner:
 
     def play(self, session: Session) -> None:
         steps: list[Step] = [*self.plan.steps, "drain"]
+        self._call(session, session.audit)
         for self._step, step in enumerate(steps, 1):
             self._record(Frame(self._step, []))  # so that the step is known even if the target's process dies
             match step:
@@ -120,12 +111,16 @@ class Runner:
         self._call(session, session.audit)
 
     def _call(self, session: Session, method: Callable[..., None], *arguments: Any) -> list[Event]:
-        with BlamingTarget(self._step):
-            try:
-                method(*arguments)
-            finally:
-                if events := session.take_events():
-                    self._record(Frame(self._step, events))
+        events: list[Event] = []
+        try:
+            with Blame(self._step, self._sources):
+                try:
+                    method(*arguments)
+                finally:
+                    events = session.take_events()
+        finally:
+            if events:
+                self._record(Frame(self._step, events))
         return events
 
     def _tick(self, session: Session) -> list[Event]:
@@ -143,7 +138,7 @@ class Runner:
                 raise Stopped(Finding("hang", "hang.no-progress", message, self._step))
 
     def _is_idle(self, session: Session) -> bool:
-        with BlamingTarget(self._step):
+        with Blame(self._step, self._sources):
             return session.is_idle()
 
     def _is_progress(self, event: Event) -> bool:
@@ -161,14 +156,3 @@ class Runner:
         if is_further:
             self._furthest[key] = value
         return is_further
-
-
-def _crash(error: Exception, step: int) -> Finding:
-    frames = traceback.extract_tb(error.__traceback__)
-    place = f"{Path(frames[-1].filename).name}:{frames[-1].name}"
-    name = type(error).__name__
-    theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parents[1])]
-    details = tuple(f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line}" for frame in theirs[-3:])
-    # The line's text tells two assertions in one function apart, and outlives edits that its number would not.
-    signature = f"crash.{name}.{place}.{zlib.crc32(str(frames[-1].line).encode()) % 0x10000:04x}"
-    return Finding("crash", signature, f"{name} in {place}: {error}".removesuffix(": "), step, details)

@@ -3,32 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Literal, get_args
+from pathlib import Path
 
 from msgspec import Struct
 
 from hybridcheck.execution.runner import Session, run_plan
 from hybridcheck.execution.trace import Plan, Trace
-from hybridcheck.schedule.case import Action, Case, Mode
+from hybridcheck.schedule.case import Case, Mode, under_policy
+from hybridcheck.schedule.features import Feature, features_of
 from hybridcheck_reference.config import ModelName
-
-# thresholds: the config keys that are constants upstream. lost-page: `fail` on the pd link. failed-copy: on the others.
-# anchors: `anchored_walk`. tiny-host-pages: a host tier for DeepSeek-V4 at other than its real geometry.
-Feature = Literal[
-    "host",
-    "storage",
-    "thresholds",
-    "mtp",
-    "pause",
-    "namespace",
-    "delay",
-    "lost-page",
-    "failed-copy",
-    "anchors",
-    "tiny-host-pages",
-]
-FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
-THRESHOLDS = ("cpu_cache_min_load_tokens", "cpu_cache_min_prompt_tokens", "token_hash_list_size")
+from hybridcheck_reference.families import FAMILIES
 
 
 class Capabilities(Struct, frozen=True):
@@ -37,11 +21,19 @@ class Capabilities(Struct, frozen=True):
     models: tuple[ModelName, ...]
     modes: tuple[Mode, ...]
     features: frozenset[Feature]
-    # Whether it is held to docs/policy.md. If not, its hits must be safe, and the longest while memory is ample.
+    # Whether it is held to its policy exactly. If not, only to what any cache owes, and to its `Retains`.
     follows_policy: bool = True
     untested: str = ""  # what the way it is run leaves out; every report carries this too
     follows_until_eviction: tuple[str, ...] = ()  # families in which it is held to the policy while memory is ample
     family_features: dict[str, frozenset[Feature]] = {}  # what it can do only in some families
+    # By family: the policy whose config keys it reads and whose cases' `expect` it meets, unless that is the default.
+    policies: dict[str, str] = {}
+    sources: tuple[Path, ...] = ()  # of the code under test. Default: all that is neither ours nor a library's
+    not_shown: dict[str, str] = {}  # by a key of `not_checked`, why it cannot show that. A run may then pass without it
+
+    def policy_in(self, family: str) -> str | None:
+        has_default = self.follows_policy or family in self.follows_until_eviction
+        return self.policies.get(family, FAMILIES[family].default_policy if has_default else None)
 
     def features_in(self, family: str) -> frozenset[Feature]:
         return self.features | self.family_features.get(family, frozenset())
@@ -50,7 +42,7 @@ class Capabilities(Struct, frozen=True):
         """What the case needs and the target cannot do."""
         if case.family not in self.families:
             return [f"family {case.family}"]
-        return sorted(_features_of(case) - self.features_in(case.family))
+        return sorted(features_of(under_policy(case, self.policies.get(case.family))) - self.features_in(case.family))
 
 
 class Target(ABC):
@@ -62,7 +54,7 @@ class Target(ABC):
 
     def run(self, plan: Plan) -> Trace:
         trace = Trace()
-        trace.failure = run_plan(plan, self.open, trace.frames.append)
+        trace.failure = run_plan(plan, self.open, trace.frames.append, self.capabilities.sources)
         return trace
 
     def plainer(self, family: str, model: ModelName) -> Iterator[tuple[str, "Target"]]:
@@ -72,26 +64,3 @@ class Target(ABC):
     def close(self) -> None:
         """Ends whatever the target keeps between runs."""
         return
-
-
-def _features_of(case: Case) -> set[Feature]:
-    config, submits = case.settings(), case.submits().values()
-    defaults = type(config)()
-
-    def is_changed(*keys: str) -> bool:
-        return any(getattr(config, key, None) != getattr(defaults, key, None) for key in keys)
-
-    used: dict[Feature, object] = {
-        "host": config.host_pages,
-        "storage": config.has_storage,
-        "mtp": config.mtp_step,
-        "pause": any(isinstance(step, Action) and step.pause for step in case.steps),
-        "namespace": any(submit.namespace for submit in submits),
-        "delay": any(submit.delay for submit in submits),
-        "lost-page": any("pd" in submit.fail for submit in submits),
-        "failed-copy": any(set(submit.fail) - {"pd"} for submit in submits),
-        "thresholds": is_changed(*THRESHOLDS),
-        "anchors": is_changed("anchored_walk"),
-        "tiny-host-pages": config.windowed and config.host_pages and is_changed("page_size", "compress_ratios"),
-    }
-    return {feature for feature, is_used in used.items() if is_used}

@@ -29,9 +29,13 @@ class Plan(Struct, frozen=True):
     def decode_role(self) -> Role:
         return "main" if self.mode == "normal" else "decode"
 
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return ("main",) if self.mode == "normal" else ("prefill", "decode")
+
 
 class Frame(Struct, frozen=True):
-    """The events of one call to the target. Steps count from 1, and the implicit drain follows the last."""
+    """The events of one call to the target. Steps count from 1, after the opening audit and before the last drain."""
 
     step: int
     events: list[Event]

@@ -1,9 +1,15 @@
 """What every command hands to the formats that do not care which command it was."""
 
+import os
+import shlex
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+from hybridcheck.core.errors import AdapterFault, UsageError, redact
+from hybridcheck.reports.document import Document
 from hybridcheck.subjects.results import Result, Verdict
 
 
@@ -20,12 +26,15 @@ class Check:
 
 @dataclass(frozen=True)
 class Output:
-    verdict: Verdict
     headline: str
     text: str
-    json: str
+    document: Document
     checks: Sequence[Check]
     results: Sequence[Result] = ()  # the runs that can be drawn
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.document.verdict
 
 
 def counted(number: int, noun: str) -> str:
@@ -35,3 +44,33 @@ def counted(number: int, noun: str) -> str:
 def printable(lines: Sequence[str]) -> str:
     """Names come from users' files and messages from their code. Neither may drive a terminal or break a file."""
     return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
+
+
+def command_line(*words: str | Path) -> str:
+    """For a shell. A file's name stays a name, even if it looks like an option or has a character that is not shown."""
+
+    def quoted(word: str) -> str:
+        if word.isprintable():
+            return shlex.quote(word)
+        octal = (c if c.isalnum() or c in "./" else "".join(f"\\{byte:03o}" for byte in os.fsencode(c)) for c in word)
+        return f"\"$(printf '{''.join(octal)}')\""
+
+    names = (f"./{word}" if isinstance(word, Path) and str(word).startswith("-") else str(word) for word in words)
+    return " ".join(["hybridcheck", *map(quoted, names)])
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The command that runs a file again, with the options that it needs."""
+
+    words: Sequence[str] = ("verify",)
+    settings: Sequence[str] = ()  # the `--set` of config keys, which a case that a search saved has in it
+
+
+def error_text(error: Exception) -> str:
+    if isinstance(error, UsageError):
+        return printable([redact(f"error: {error}")])
+    # One that came from another process, or from the end of the work, has its traceback as its message.
+    is_text = isinstance(error, AdapterFault) and not error.__cause__
+    trace = str(error) if is_text else "".join(traceback.format_exception(error))
+    return f"{redact(trace)}\nerror: hybridcheck itself failed, which says nothing about the target; please report it"

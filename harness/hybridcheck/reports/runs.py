@@ -1,36 +1,33 @@
 """All the renderings of a report of runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from hybridcheck.reports.json_report import render_json
-from hybridcheck.reports.output import Check, Output, printable
-from hybridcheck.reports.terminal import failure_lines, render_text, summary_lines
+from hybridcheck.reports.document import document_of
+from hybridcheck.reports.output import Check, Output, Replay, printable
+from hybridcheck.reports.terminal import failure_lines, headline, loose_lines, render_text
 from hybridcheck.subjects.results import Report
 
 
-def runs_output(report: Report, replay: Sequence[str]) -> Output:
-    headline = printable(summary_lines(report)[:1])
-    return Output(
-        report.verdict,
-        headline,
-        render_text(report, replay),
-        render_json(report),
-        [*_checks(report, replay)],
-        report.results,
-    )
+def runs_output(report: Report, replay: Replay) -> Output:
+    text, checks = render_text(report, replay), [*_checks(report, replay)]
+    return Output(printable([headline(report)]), text, document_of(report), checks, report.results)
 
 
-def _checks(report: Report, replay: Sequence[str]) -> Iterator[Check]:
+def _checks(report: Report, replay: Replay) -> Iterator[Check]:
     for result in report.results:
         group, name = f"{result.case.family}.{result.name}", f"{result.model}, {result.mode}"
         if result.findings:
             yield Check(
                 group, name, "failed", result.findings[0].message, printable([*failure_lines(result, [], replay)])
             )
-        elif not result.doubts:
+        elif result.is_cut_short:
+            yield Check(group, name, "skipped", "an excused crash or hang cut it short")
+        elif not (result.doubts or result.withheld):
             yield Check(group, name, "passed")
-    if report.seed is not None and not any(result.shrunk_from_steps for result in report.results):
+    if report.seed is not None and report.verdict == "pass":
         yield Check("search", f"seed {report.seed}", "passed")
-    yield from (Check("golden", str(path), "failed", finding.message) for path, finding in report.loose_findings)
+    for loose in report.loose_findings:
+        details = printable([*loose_lines(loose, replay)])
+        yield Check(loose.group, str(loose.path), "failed", loose.finding.message, details)
     yield from (Check("inconclusive", doubt, "inconclusive", doubt) for doubt in report.all_doubts)
-    yield from (Check("skipped", reason, "skipped", reason) for reason in report.skipped)
+    yield from (Check("skipped", f"{name} ({reason})", "skipped", reason) for name, reason in report.skipped)

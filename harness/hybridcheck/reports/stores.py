@@ -1,15 +1,17 @@
 """The reports of `store`."""
 
-import shlex
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Any
 
-from hybridcheck.commands.store import StoreReport, Violation
-from hybridcheck.reports.json_report import FORMAT, encode
-from hybridcheck.reports.output import Check, Output, counted, printable
+from msgspec.structs import replace
+
+from hybridcheck.commands.store import Suite
+from hybridcheck.reports.document import document_of
+from hybridcheck.reports.output import Check, Output, command_line, counted, printable
+from hybridcheck.reports.terminal import examined_lines
 from hybridcheck.schedule.files import format_case
-from hybridcheck.stores.invariants import CLAIMS, Invariant
+from hybridcheck.stores.invariants import CLAIMS
+from hybridcheck.subjects.results import LooseFinding
 
 STATUSES: dict[str, Any] = {
     "holds": "passed",
@@ -17,82 +19,42 @@ STATUSES: dict[str, Any] = {
     "not promised": "skipped",
     "not reached": "inconclusive",
 }
-KINDS = {
-    "lookup": "hit",
-    "honest-hit": "hit",
-    "visible": "hit",
-    "hybrid": "hit",
-    "tasks": "crash",
-    "serialisation": "hang",
-    "tokens": "token",
-}
 
 
-def store_output(report: StoreReport, replay: Sequence[str], replay_in_engine: Sequence[str]) -> Output:
-    failures: dict[Invariant, list[str]] = {name: [] for name in CLAIMS}
-    for violation in report.violations.values():
-        failures[violation.invariant] += _failure(violation, replay if violation.case else replay_in_engine)
-    rows, checks = [], []
+def store_output(suite: Suite, replay: Sequence[str], replay_in_engine: Sequence[str]) -> Output:
+    report, failures, rows, checks = suite.report, list[str](), [], []
     for number, (name, claim) in enumerate(CLAIMS.items(), 1):
-        status = report.status(name)
+        status, broken = suite.status(name), suite.violations(name)
         if status == "not reached" and report.seed is None:  # a replay does not set out to reach them all
             continue
-        broken = [violation for violation in report.violations.values() if violation.invariant == name]
-        evidence = (
-            counted(report.checks[name], "check") if status == "holds" else ", ".join(each.file.name for each in broken)
-        )
+        lines = [line for each in broken for line in _failure(each, replay if each.case else replay_in_engine)]
+        failures += lines
+        files = ", ".join(each.path.name for each in broken if each.path)
+        evidence = counted(suite.checks[name], "check") if status == "holds" else files
         rows.append(f"{number:2} {name:<14}{claim:<52}{status.upper() if broken else status:<14}{evidence}".rstrip())
-        message = broken[0].message if broken else status
-        checks.append(Check("store", name, STATUSES[status], message, printable(failures[name])))
-    refusals = [f"Refused at start, {count} times: {reason}." for reason, count in report.refusals.most_common(3)]
-    text = printable([*chain(*failures.values()), *rows, *report.notes, *refusals, _summary(report)])
-    return Output(report.verdict, text.rpartition("\n")[2], text, _json(report), checks)
+        message = broken[0].finding.message if broken else status
+        checks.append(Check("store", name, STATUSES[status], message, printable(lines)))
+    refusals = [f"Refused at start, {count} times: {reason}." for reason, count in suite.refusals.most_common(3)]
+    engine = [f"In the engine's cases. {line}" for line in examined_lines(report) if report.examined]
+    text = printable([*failures, *rows, *report.notes, *refusals, *engine, _summary(suite)])
+    invariants = [{"name": name, "status": suite.status(name), "checks": suite.checks[name]} for name in CLAIMS]
+    document = replace(document_of(report), invariants=invariants, refused=suite.refusals)
+    return Output(text.rpartition("\n")[2], text, document, checks)
 
 
-def _summary(report: StoreReport) -> str:
-    layouts = ", ".join(f"{layout} {count}" for layout, count in sorted(report.layouts.items()))
-    facts = [f"{counted(report.layouts.total(), 'case')} ({layouts})" if layouts else "0 cases"]
+def _summary(suite: Suite) -> str:
+    report, layouts = suite.report, ", ".join(f"{layout} {count}" for layout, count in sorted(suite.layouts.items()))
+    facts = [f"{counted(suite.layouts.total(), 'case')} ({layouts})" if layouts else "0 cases"]
     if report.seed is not None:
         facts.append(f"seed {report.seed}")
     if report.is_interrupted:
         facts.append("interrupted")
-    return f"{report.verdict.upper()}: {'; '.join(facts)}; {report.description}; {report.seconds:.1f} s"
+    return f"{report.verdict.upper()}: {'; '.join(facts)}; {report.target.description}; {report.seconds:.1f} s"
 
 
-def _json(report: StoreReport) -> str:
-    findings = [
-        {
-            "kind": KINDS.get(violation.invariant, "state"),
-            "signature": violation.signature,
-            "message": violation.message,
-            "step": violation.step,
-            "case_file": str(violation.file),
-        }
-        for violation in report.violations.values()
-    ]
-    return encode(
-        {
-            "format": FORMAT,
-            "verdict": report.verdict,
-            "target": report.description,
-            "seed": report.seed,
-            "runs": [],
-            "findings": findings,
-            "invariants": [
-                {"name": name, "status": report.status(name), "checks": report.checks[name]} for name in CLAIMS
-            ],
-            "refused": report.refusals,
-            "stats": {
-                "schedules": report.layouts.total(),
-                "requests": report.checks["tokens"],
-                "seconds": round(report.seconds, 3),
-            },
-        }
-    )
-
-
-def _failure(violation: Violation, replay: Sequence[str]) -> Iterator[str]:
-    yield f"FAIL {violation.signature}: {violation.message}"
+def _failure(violation: LooseFinding, replay: Sequence[str]) -> Iterator[str]:
+    finding = violation.finding
+    yield f"FAIL {finding.signature}: {finding.message}"
     if violation.case:
         header, _, steps = format_case(violation.case).partition("steps:\n")
         yield from (f"    {line}" for line in header.splitlines()[1:])
@@ -100,7 +62,8 @@ def _failure(violation: Violation, replay: Sequence[str]) -> Iterator[str]:
             *(line.removeprefix("  - ") for line in steps.splitlines()),
             "(the final restart, and a load of each block)",
         ]
-        for number, row in enumerate(rows[: violation.step or None], 1):
-            yield f"  {'>' if number == violation.step else ' '} {number:3}  {row}"
-    yield f"  Replay: {shlex.join(['hybridcheck', *replay, str(violation.file)])}"
+        for number, row in enumerate(rows[: finding.step or None], 1):
+            yield f"  {'>' if number == finding.step else ' '} {number:3}  {row}"
+    if violation.path:
+        yield f"  Replay: {command_line(*replay, violation.path)}"
     yield ""

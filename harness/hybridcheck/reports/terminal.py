@@ -1,19 +1,18 @@
 """The report for people. It reads without colour in a CI log, and pastes into a pull request."""
 
-import shlex
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 
 from hybridcheck.core.findings import Finding
-from hybridcheck.reports.output import counted, printable
-from hybridcheck.schedule.files import format_step
-from hybridcheck.subjects.results import Report, Result
-from hybridcheck_reference.config import DeepseekV4Config
+from hybridcheck.reports.output import Replay, command_line, counted, printable
+from hybridcheck.schedule.files import format_case, format_step
+from hybridcheck.subjects.results import LooseFinding, Report, Result, label
 
 STEPS_SHOWN = 14
+REASONS_SHOWN = 3
 
 
-def render_text(report: Report, replay: Sequence[str] = ("verify",)) -> str:
-    """`replay` is the command that runs a case file again, with the options that it needs."""
+def render_text(report: Report, replay: Replay) -> str:
     lines: list[str] = []
     alike: dict[object, list[Result]] = {}  # one case that fails in the same way in several runs is shown once
     for result in report.results:
@@ -22,11 +21,12 @@ def render_text(report: Report, replay: Sequence[str] = ("verify",)) -> str:
     for first, *others in alike.values():
         lines += failure_lines(first, others, replay)
     lines += [*report.history.describe(), ""] if report.history else []
-    for _, finding in report.loose_findings:
-        lines += [f"FAIL {finding.message}", *_details(finding), ""]
+    for loose in report.loose_findings:
+        lines += loose_lines(loose, replay)
     lines += [f"INCONCLUSIVE {doubt}" for doubt in report.all_doubts]
-    for signature, item in report.excused.items():
-        lines += [f"EXCUSED {signature}, in {counted(item.count, 'run')}: {item.reason}", f"    {item.finding.message}"]
+    for signature, (finding, reason) in report.excused.items():
+        lines += [f"EXCUSED {signature}, in {counted(report.num_excused[signature], 'run')}: {reason}"]
+        lines += [f"    {finding.message}"]
     lines += [f"NOT SEEN {entry.signature} is listed as known, but did not fire." for entry in report.silent_entries]
     lines += report.notes
     if report.outcomes:
@@ -39,11 +39,28 @@ def render_text(report: Report, replay: Sequence[str] = ("verify",)) -> str:
     if report.target.untested:
         lines.append(f"Not tested: {report.target.untested}.")
     if report.skipped:
-        lines.append(f"Skipped: {'; '.join(report.skipped)}.")
+        lines.append(_skips(report))
     return printable(lines + summary_lines(report))
 
 
-def failure_lines(result: Result, others: list[Result], replay: Sequence[str]) -> Iterator[str]:
+def _skips(report: Report) -> str:
+    reasons = Counter(reason for _, reason in report.skipped).most_common()
+    groups = [f"{reason} ({count})" for reason, count in reasons[:REASONS_SHOWN]]
+    if rest := sum(count for _, count in reasons[REASONS_SHOWN:]):
+        groups.append(f"other reasons ({rest})")
+    return f"Skipped {counted(len(report.skipped), 'case')}: {'; '.join(groups)}."
+
+
+def loose_lines(loose: LooseFinding, replay: Replay) -> Iterator[str]:
+    yield f"FAIL {loose.finding.message}"
+    yield from _details(loose.finding)
+    if loose.path and loose.mode:
+        yield f"  Signatures: {loose.finding.signature}"
+        yield f"  Replay: {command_line(*replay.words, *replay.settings, loose.path, '--mode', loose.mode)}"
+    yield ""
+
+
+def failure_lines(result: Result, others: list[Result], replay: Replay) -> Iterator[str]:
     # A changed token is what users notice, so it leads even if the state went wrong earlier.
     lead, *rest = sorted(result.findings, key=lambda finding: finding.signature != "token.reference")
     yield f"FAIL {result.name} ({result.model}, {result.mode}): {lead.message}"
@@ -59,9 +76,15 @@ def failure_lines(result: Result, others: list[Result], replay: Sequence[str]) -
     yield from (f"  {line}".rstrip() for line in result.diagnosis)
     if others:
         yield f"  Fails likewise with {'; '.join(f'{other.model}, {other.mode}' for other in others)}."
-    command = ["hybridcheck", *replay, str(result.file), "--model", result.model, "--mode", result.mode]
+    if result.replays:
+        yield "  It comes and goes, as a race would: it showed again in {} of {} replays.".format(*result.replays)
     yield f"  Signatures: {', '.join(finding.signature for finding in result.findings)}"
-    yield f"  Replay: {shlex.join(command)}"
+    if result.file:
+        words = [*replay.words, *(() if result.is_from_search else replay.settings)]
+        yield f"  Replay: {command_line(*words, result.file, '--model', result.model, '--mode', result.mode)}"
+    else:
+        yield "  It could not be saved, so here it is:"
+        yield from (f"    {line}" for line in format_case(result.case).splitlines())
     yield ""
 
 
@@ -76,13 +99,11 @@ def _schedule(result: Result, marked: set[int]) -> Iterator[str]:
         if (result.shrunk_from_steps or 0) > len(case.steps)
         else ""
     )
-    config = case.settings()
-    span = f"big page {config.big_page_tokens}, " * config.recurrent
-    if isinstance(config, DeepseekV4Config):
-        span = f"window {config.sliding_window}, "
-    sizes = f"page {config.page_tokens}, {span}chunk {config.chunk_tokens}"
-    sizes = f" ({sizes}, {config.device_tokens} device tokens, {config.host_pages} host pages)"
-    yield f"  Schedule{shrunk}{sizes * (result.run is not None)}"
+    sizes = ""
+    if result.run:
+        config = result.run.plan.config
+        sizes = f" ({config.geometry}, {config.device_tokens} device tokens, {config.host_pages} host pages)"
+    yield f"  Schedule{shrunk}{sizes}"
     steps = [*map(format_step, case.steps), "(the final drain)"]
     last = min(max(marked), min(marked) + STEPS_SHOWN // 2)
     last = max(last, len(case.steps)) if len(case.steps) < STEPS_SHOWN else last
@@ -91,19 +112,32 @@ def _schedule(result: Result, marked: set[int]) -> Iterator[str]:
 
 
 def summary_lines(report: Report) -> list[str]:
-    counts = f"{counted(report.num_passed, 'run')} passed" + (
-        f", {report.num_failed} failed" if report.num_failed else ""
-    )
-    checked = ", ".join(
-        map(
-            counted, (report.num_schedules, report.num_requests, report.num_tokens), ("schedule", "request", "token ID")
-        )
-    )
-    seed = [] if report.seed is None else [f"seed {report.seed}"]
-    headline = "; ".join([counts, checked, *seed, report.target.description, f"{report.seconds:.1f} s"])
     taken = ", ".join(f"{path} {count}" for path, count in report.path_counts.items() if count)
     missed = ", ".join(path for path, count in report.path_counts.items() if not count)
-    return [
-        f"{report.verdict.upper()}: {headline}",
-        f"Exercised: {taken or 'nothing'}." + (f" Never ran: {missed}." if missed else ""),
+    exercised = f"Exercised: {taken or 'nothing'}." + (f" Never ran: {missed}." if missed else "")
+    return [headline(report), *examined_lines(report), exercised]
+
+
+def headline(report: Report) -> str:
+    others = ((report.num_failed, "failed"), (report.num_cut_short, "cut short"))
+    counts = [f"{counted(report.num_passed, 'run')} passed", *(f"{count} {how}" for count, how in others if count)]
+    sizes = map(
+        counted, (report.num_schedules, report.num_requests, report.num_tokens), ("schedule", "request", "token ID")
+    )
+    seed = [] if report.seed is None else [f"seed {report.seed}"]
+    facts = [", ".join(counts), ", ".join(sizes), *seed, report.target.description, f"{report.seconds:.1f} s"]
+    return f"{report.verdict.upper()}: {'; '.join(facts)}"
+
+
+def examined_lines(report: Report) -> Iterator[str]:
+    nouns = {"tokens": "token", "cells": "cell", "hits_owed": "owed hit", "slots": "slot", "pd_pages": "PD page"}
+    counts = [
+        f"{count:,} {noun}{'s' * (count != 1)}" for what, noun in nouns.items() if (count := report.examined[what])
     ]
+    yield f"Examined: {', '.join(counts) or 'nothing'}."
+    by_reason: dict[str, list[str]] = {}
+    for what, reason in report.not_checked.items():
+        by_reason.setdefault(reason, []).append(label(what))
+    if by_reason:
+        groups = (f"{', '.join(names)} ({reason})" for reason, names in by_reason.items())
+        yield f"Not checked: {'; '.join(groups)}."

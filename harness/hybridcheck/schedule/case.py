@@ -1,11 +1,13 @@
 """A schedule as plain data. Written, generated and shrunk cases are all of this one type."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from hybridcheck_reference.config import FAMILIES, MAX_TOKENS, Config, ModelName
+from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName, config_class
 from hybridcheck_reference.events import Link, StoredComponent, Tier
 from hybridcheck_reference.weights import VOCAB_SIZE
 
@@ -81,9 +83,10 @@ class Case(Strict, frozen=True, kw_only=True):
     modes: Annotated[tuple[Mode, ...], Meta(min_length=1)] = ("normal", "pd")
     requires: tuple[str, ...] = ()
     steps: Annotated[tuple[Step, ...], Meta(max_length=MAX_STEPS)]
+    policy: str | None = None  # whose keys `config` has, and whose hits `expect` and `requires` describe
 
     def settings(self) -> Config:
-        return msgspec.convert(self.config, FAMILIES[self.family])
+        return msgspec.convert(self.config, config_class(self.family, self.policy))
 
     def submits(self) -> dict[str, Submit]:
         return {step.submit.id: step.submit for step in self.steps if isinstance(step, Action) and step.submit}
@@ -102,3 +105,23 @@ def segment_length(segment: Segment, earlier: dict[str, Submit]) -> int:
 
 def prompt_length(submit: Submit, earlier: dict[str, Submit]) -> int:
     return sum(segment_length(segment, earlier) for segment in submit.prompt)
+
+
+def with_submits(case: Case, submits: Iterable[Submit]) -> Case:
+    """These take the places of the case's own, in order."""
+    new = iter(submits)
+    steps = (Action(submit=next(new)) if step != "drain" and step.submit else step for step in case.steps)
+    return replace(case, steps=tuple(steps))
+
+
+def without_expectations(case: Case) -> Case:
+    submits = (replace(submit, expect=None, expect_decode=None) for submit in case.submits().values())
+    return replace(with_submits(case, submits), requires=())
+
+
+def under_policy(case: Case, policy: str | None) -> Case:
+    """The same schedule in another policy's keys. None is the family's default."""
+    wanted = config_class(case.family, policy)
+    if wanted is config_class(case.family, case.policy):
+        return case
+    return replace(case, policy=policy, config=msgspec.to_builtins(wanted.like(case.settings())))

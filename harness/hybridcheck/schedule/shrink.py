@@ -1,47 +1,40 @@
-"""Makes a failing case smaller by editing the case itself, so that it works on written cases too."""
+"""The edits that make a case simpler. They work on the case itself, so on written ones too."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from itertools import chain
 
 from msgspec.structs import replace
 
-from hybridcheck.core.documents import Invalid
-from hybridcheck.schedule.case import Action, Case, Step, Submit, Verbatim
-from hybridcheck.schedule.validation import validate
+from hybridcheck.schedule.case import Action, Case, Step, Submit, Verbatim, with_submits
 
 
-def shrink(case: Case, still_fails: Callable[[Case], bool]) -> Case:
-    """A case that still fails, and from which no single step, option or config key can be taken."""
-
-    def fails(candidate: Case) -> bool:
-        try:
-            validate(candidate)
-        except Invalid:
-            return False
-        return still_fails(candidate)
-
-    while True:
-        before = case
-        size = len(case.steps) // 2
-        while size:
-            # From the end, since what follows the failure can always go.
-            for start in range(len(case.steps) - size, -1, -size):
-                if len((candidate := _without(case, start, start + size)).steps) < len(case.steps) and fails(candidate):
-                    case = candidate
-            size //= 2
-        while simpler := next(filter(fails, _simplifications(case)), None):
-            case = simpler
-        if case == before:
-            return case
+def simpler(case: Case) -> Iterator[Case]:
+    """With fewer steps, then with fewer options and config keys, then with shorter prompts. Not all are valid."""
+    return chain(_fewer_steps(case), _simplifications(case), _shorter(case))
 
 
-def without_expectations(case: Case) -> Case:
-    steps = (
-        Action(submit=replace(step.submit, expect=None, expect_decode=None))
-        if step != "drain" and step.submit
-        else step
-        for step in case.steps
+def _fewer_steps(case: Case) -> Iterator[Case]:
+    size = len(case.steps) // 2
+    while size:
+        # From the end, since what follows the failure can always go.
+        yield from (_without(case, start, start + size) for start in range(len(case.steps) - size, -1, -size))
+        size //= 2
+
+
+def _shorter(case: Case) -> Iterator[Case]:
+    """Each stream is halved in all prompts at once, so that those that were equal stay equal."""
+    submits = case.submits().values()
+    parts = (part for submit in submits for part in submit.prompt if isinstance(part, tuple))
+    for stream in dict.fromkeys(name for name, length in parts if length > 1):
+        yield with_submits(case, (_halved(submit, stream) for submit in submits))
+
+
+def _halved(submit: Submit, stream: str) -> Submit:
+    prompt = (
+        (stream, (part[1] + 1) // 2) if isinstance(part, tuple) and part[0] == stream else part
+        for part in submit.prompt
     )
-    return replace(case, steps=tuple(steps))
+    return replace(submit, prompt=tuple(prompt))
 
 
 def _without(case: Case, start: int, end: int) -> Case:

@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from hybridcheck.checks.paths import PATHS
 from hybridcheck.core.documents import Invalid, Place, convert
 from hybridcheck.core.errors import UsageError, suggest
 from hybridcheck.schedule.case import Action, Case, Submit, Verbatim, prompt_length
-from hybridcheck_reference.config import FAMILIES, Config, ModelName
+from hybridcheck.schedule.paths import PATHS
+from hybridcheck_reference.config import Config, ModelName, config_class, policies_of
+from hybridcheck_reference.families import FAMILIES
 
 MAX_SCHEDULER_STEPS = 1_000_000  # that `step` asks for, in all
 MAX_REQUEST_TOKENS = 1 << 21
@@ -19,7 +20,11 @@ def validate(case: Case) -> None:
     """Raises Invalid."""
     if case.family not in FAMILIES:
         raise Invalid(("family",), f"`{case.family}` is not a known family; {suggest(case.family, FAMILIES)}")
-    config = convert(case.config, FAMILIES[case.family], ("config",))
+    if case.policy not in (None, *(policies := policies_of(case.family))):
+        raise Invalid(
+            ("policy",), f"`{case.policy}` is not a policy of {case.family}; {suggest(str(case.policy), policies)}"
+        )
+    config = convert(case.config, config_class(case.family, case.policy), ("config",))
     for index, path in enumerate(case.requires):
         if path not in PATHS:
             raise Invalid(("requires", index), f"`{path}` is not a known path; {suggest(path, PATHS)}")
@@ -33,13 +38,13 @@ def validate(case: Case) -> None:
                 earlier[submit.id] = submit
             case Action(abort=str(name)) | Action(pause=str(name)) if name not in earlier:
                 raise Invalid(("steps", index), f"no request `{name}` has been submitted; submit it first")
-            case Action(save_slot=str()) if case.family != "server":
+            case Action(save_slot=str()) if not config.family.is_opaque:
                 raise Invalid(("steps", index), "only a live server has slots; write `family: server`")
             case Action(save_slot=str(name)):
                 saved_slots.add(name)
             case Action(restore_slot=str(name)) if name not in saved_slots:
                 raise Invalid(("steps", index), f"no slot has been saved as `{name}`; save it first")
-            case Action(evict=str()) if case.family == "server":
+            case Action(evict=str()) if config.family.is_opaque:
                 pass
             case Action(lose_storage=str()) if not config.windowed:
                 raise Invalid(("steps", index), "this family stores whole pages; use `evict: storage`")
@@ -54,7 +59,11 @@ def validate(case: Case) -> None:
 
 def refuse_if_too_long(case: Case, models: Collection[ModelName], path: Path) -> None:
     """Apart from the rest, since it matters only if the real model is to run."""
-    if "real" in models and case.family != "server" and max(case.request_lengths()) > MAX_REAL_REQUEST_TOKENS:
+    if (
+        "real" in models
+        and not FAMILIES[case.family].is_opaque
+        and max(case.request_lengths()) > MAX_REAL_REQUEST_TOKENS
+    ):
         limit = f"the real model's limit of {MAX_REAL_REQUEST_TOKENS} tokens"
         raise UsageError(f"{path}: a request passes {limit}; write `models: [witness]`")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hybridcheck.schedule.case import Action, Case, Step, Submit, prompt_length
+from hybridcheck.schedule.case import Case, Step, prompt_length, with_submits
 
 STORAGE_KEYS = ("enable_disk_cache", "hicache_storage_backend")
 
@@ -23,7 +23,7 @@ def variants(case: Case) -> Iterator[tuple[str, Case | None]]:
         "batching",
         _configured(case, running_max_req_size=1) if min(len(submits), config.running_max_req_size) > 1 else None,
     )
-    plain = _with_submits(case, [replace(submit, accept=()) for submit in submits.values()])
+    plain = with_submits(case, [replace(submit, accept=()) for submit in submits.values()])
     yield "speculation", _configured(plain, mtp_step=0) if config.mtp_step else None
 
 
@@ -32,18 +32,11 @@ def without_reuse(case: Case) -> Case | None:
     strangers = [
         replace(submit, prompt=((f"only {name}", prompt_length(submit, submits)),)) for name, submit in submits.items()
     ]
-    return _with_submits(case, strangers) if len(submits) > 1 else None
+    return with_submits(case, strangers) if len(submits) > 1 else None
 
 
 def _configured(case: Case, **keys: object) -> Case:
     return replace(case, config=case.config | keys)
-
-
-def _with_submits(case: Case, submits: list[Submit]) -> Case:
-    new = iter(submits)
-    return replace(
-        case, steps=tuple(Action(submit=next(new)) if step != "drain" and step.submit else step for step in case.steps)
-    )
 
 
 def _without_storage(case: Case) -> Case:

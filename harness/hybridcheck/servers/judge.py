@@ -1,19 +1,19 @@
 """Holds each request of a run to a cold run of its prompt, and its hit to what can be expected."""
 
-from collections import Counter
 from dataclasses import replace
 from itertools import takewhile
 from operator import eq
 
-from hybridcheck.core.findings import Finding
+from hybridcheck.core.findings import Finding, first_of_each
 from hybridcheck.schedule.case import Case, Expect
 from hybridcheck.servers.noise import Noise, measure
 from hybridcheck.servers.player import Exchange, Player
 from hybridcheck.servers.replies import Ask, Prompt, Reply, ServerError
-from hybridcheck.servers.verdicts import OUTCOMES, agreement, disagreement, error_finding, first_of_each
+from hybridcheck.servers.verdicts import OUTCOMES, agreement, disagreement, error_finding
 from hybridcheck.subjects.results import Answer, Result
 from hybridcheck_reference.events import Hits
 
+COMPARED = ("identical", "within noise", "near-tie", "diverged", "path not exercised")  # with a cold run
 TIER_PATHS = {"device hit": "device", "host restore": "host", "disk restore": "storage"}
 
 
@@ -22,7 +22,7 @@ class Judge:
 
     def __init__(self, player: Player, case: Case, noise: Noise) -> None:
         self.player, self.server, self.noise = player, player.server, noise
-        self.result = Result(case, "real", self.server.facts.mode, [], [], [], Counter())
+        self.result = Result(case=case, model="real", mode=self.server.facts.mode, answers=[])
         self._colds: dict[Prompt, Reply] = {}
 
     async def judge(self) -> Result:
@@ -37,6 +37,7 @@ class Judge:
             )
             if outcome := await self._outcome(name, exchange):
                 result.outcomes[outcome] += 1
+                result.examined["tokens"] += len(reply.tokens) * (outcome in COMPARED)
             self._count_paths(exchange)
             if reply.is_complete and not exchange.ask.will_be_cut:
                 self._check_hit(name, exchange, result.case.submits()[name].expect)
@@ -156,6 +157,7 @@ class Judge:
         if not expect or self.result.met_old_prompts:
             return
         wanted = {tier: count for tier in ("device", "host", "storage") if (count := getattr(expect, tier)) is not None}
+        self.result.examined["hits_owed"] += any(wanted.values())
         if reply.tiers or not reply.cached:
             unmet = [(tier, count, getattr(reply.tiers or Hits(), tier)) for tier, count in wanted.items()]
         elif len(wanted) == 3 or reply.cached <= sum(wanted.values()):

@@ -1,11 +1,8 @@
 """`golden record` and `golden diff` for a server."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
-from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.files import CaseFile
-from hybridcheck.servers.checker import SingleServer, golden_key
 from hybridcheck.servers.golden import (
     FORMAT,
     Recorded,
@@ -16,7 +13,8 @@ from hybridcheck.servers.golden import (
     write_golden,
 )
 from hybridcheck.servers.server import Server
-from hybridcheck.subjects.results import Report, Result
+from hybridcheck.servers.subjects import Played, SingleServer, golden_key
+from hybridcheck.subjects.results import Report
 
 
 class Recorder(SingleServer):
@@ -34,11 +32,9 @@ class Recorder(SingleServer):
             ):
                 self.recordings = old.cases
 
-    def golden_findings(self, file: CaseFile, result: Result) -> Iterator[Finding]:
-        assert self.last
+    def meet_golden(self, file: CaseFile, played: Played) -> None:
         self.recordings = {key: each for key, each in self.recordings.items() if key.rpartition(" ")[0] != file.name}
-        self.recordings[golden_key(file)] = record(self.last, result.met_old_prompts)
-        yield from ()
+        self.recordings[golden_key(file)] = record(played.player, played.result.met_old_prompts)
 
     def write(self, report: Report) -> None:
         if report.verdict == "fail":

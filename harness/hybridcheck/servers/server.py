@@ -7,19 +7,18 @@ import secrets
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from hybridcheck.core.errors import KEY_VARIABLE, TargetGone, UsageError, redact
-from hybridcheck.schedule.case import Mode
 from hybridcheck.servers import apis
 from hybridcheck.servers.alphabet import WORDS, Alphabet
 from hybridcheck.servers.apis.base import Facts
 from hybridcheck.servers.deployment import load_deployment
 from hybridcheck.servers.http import Http
 from hybridcheck.servers.launch import Launch
+from hybridcheck.servers.options import ServerOptions
 from hybridcheck.servers.replies import Ask, Prompt, Reply, ServerError
+from hybridcheck.targets.spec import TargetSpec
 
 T = TypeVar("T")
 QUICK_START_SECONDS = 3  # a server that starts faster than this is started anew for every run
@@ -28,33 +27,20 @@ SECRET = re.compile(r"api.?key|secret|password|auth|credential|(hf|access|admin)
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 
 
-@dataclass(frozen=True)
-class ServerOptions:
-    api: str | None = None
-    mode: Mode | None = None
-    timeout_seconds: float = 120
-    may_flush: bool = False
-    passes_near_ties: bool = False
-    uses_text: bool = False
-    logs: tuple[Path, ...] = ()
-
-
 class Server:
-    """`name` is a URL, or `launch:` and a command or a deployment file. Close it after use."""
+    """Close it after use."""
 
-    def __init__(self, name: str, options: ServerOptions, show: Callable[[str], None]) -> None:
+    def __init__(self, spec: TargetSpec, options: ServerOptions, show: Callable[[str], None]) -> None:
         self.options, self.show = options, show
         self.api_type = apis.named(options.api) if options.api else None
         for path in options.logs:
             if not path.is_file():
                 raise UsageError(f"--log {path} is not a file; name the log that the server is writing")
-        self.launch = (
-            Launch(load_deployment(name.removeprefix("launch:")), show) if name.startswith("launch:") else None
-        )
+        self.launch = Launch(load_deployment(spec.launch), show) if spec.launch else None
         self.may_flush = options.may_flush or self.launch is not None
         self.is_clean = self.launch is not None  # whether it has served nothing yet
         self.is_broken = False
-        self._name, self._runner = name, asyncio.Runner()
+        self._name, self._runner = str(spec), asyncio.Runner()
         self._http: Http | None = None
         try:
             self.run(self._meet())

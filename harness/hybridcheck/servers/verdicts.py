@@ -1,7 +1,6 @@
 """From two continuations of one prompt to what their difference means."""
 
 import math
-from collections.abc import Iterable
 from typing import Literal
 
 from hybridcheck.checks.tokens import side_by_side
@@ -48,14 +47,6 @@ def disagreement(
     if reply.is_hit_known:
         details.append(f"The server reports a hit of {reply.cached} tokens{tiers}.")
     return Finding("state" if found.flip is None else "token", signature, message, step, tuple(details))
-
-
-def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
-    """One for each signature, in order."""
-    firsts: dict[str, Finding] = {}
-    for finding in findings:
-        firsts.setdefault(finding.signature, finding)
-    return list(firsts.values())
 
 
 def error_finding(subject: str, step: int, error: ServerError) -> Finding:

@@ -1,55 +1,64 @@
 """`compare`: two targets on the same plan. Any difference is a finding, and what both get wrong is not."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
 
 from deepdiff import DeepDiff
 from msgspec.structs import replace
 
-from hybridcheck.checks.oracle import Oracle
 from hybridcheck.checks.run import Run
 from hybridcheck.core.errors import UsageError
 from hybridcheck.core.findings import Finding
-from hybridcheck.execution.target import Capabilities, Target
-from hybridcheck.execution.trace import Plan
-from hybridcheck.schedule.case import Case
+from hybridcheck.execution.target import Capabilities
+from hybridcheck.execution.trace import Plan, Trace
+from hybridcheck.schedule.case import Case, Mode
+from hybridcheck.schedule.files import CaseFile
+from hybridcheck.subjects.base import attribute
 from hybridcheck.subjects.behaviour import ASPECTS, Behaviour
 from hybridcheck.subjects.results import Result
-from hybridcheck.subjects.single import SingleTarget, judge
+from hybridcheck.subjects.single import SingleTarget, TracedSubject
+from hybridcheck.targets.child import Child
+from hybridcheck_reference.config import ModelName
 
 ITEMS_SHOWN = 3  # on each side of the first that differs
 
 
-class Comparison(SingleTarget):
-    uses_goldens = False  # each side is still held to the reference
+class Comparison(TracedSubject):
+    """It has no use for goldens, and each side is still held to the reference."""
 
-    def __init__(self, a: Target, b: Target) -> None:
-        self.targets = (a, b)
+    def __init__(self, a: SingleTarget, b: SingleTarget) -> None:
+        self.a, self.b, self.targets = a, b, (a.target, b.target)
         self.capabilities = _in_common(a.capabilities, b.capabilities)
 
-    def _check(self, case: Case, plan: Plan, oracle: Oracle) -> Result:
-        plan = replace(plan, with_pages=True)
-        with ThreadPoolExecutor(1) as pool:  # outside code runs in other processes, so the two can overlap
-            pending = pool.submit(self.targets[0].run, plan)
-            trace_b = self.targets[1].run(plan)
-            runs = [Run(case, plan, oracle, trace) for trace in (pending.result(), trace_b)]
-        before, result = map(judge, runs, self.targets)
+    def is_held_to(self, case: Case) -> bool:
+        return self.b.is_held_to(case)
 
-        on_a, on_b = ({finding.signature: finding for finding in side.findings} for side in (before, result))
-        result.excused = [
-            (on_b[signature], "pre-existing: A and B both have it") for signature in on_b if signature in on_a
-        ]
-        result.findings = [
-            replace(finding, message=f"only on {side}: {finding.message}")
-            for side, own, other in (("B", on_b, on_a), ("A", on_a, on_b))
-            for signature, finding in own.items()
-            if signature not in other
-        ]
-        if difference := first_difference(*map(Behaviour, runs)):
-            result.findings.insert(0, difference)
-        result.doubts += before.doubts
-        result.run = runs[1] if result.findings else None
-        return result
+    def check(
+        self, case: Case, model: ModelName, modes: tuple[Mode, ...], file: CaseFile | None = None
+    ) -> Iterator[Result]:
+        first, second = (side.oracle(case, model) for side in (self.a, self.b))
+        oracles = (first, first if first.case == second.case else second)
+        for mode in modes:
+            plans = [replace(oracle.plan(mode), with_pages=True) for oracle in oracles]
+            traces = self._run_both(*plans)
+            runs = [Run(oracles[side].case, plans[side], oracles[side], traces[side]) for side in (0, 1)]
+            result = self.b.judge(case, runs[1])
+            attribute(self.a.judge(case, runs[0]), result)
+            if difference := first_difference(*map(Behaviour, runs)):
+                result.findings.insert(0, difference)
+            result.run = runs[1] if result.findings else None
+            yield result
+
+    def _run_both(self, plan_a: Plan, plan_b: Plan) -> tuple[Trace, Trace]:
+        """Two engines in this process would share each other's patches and CUDA state, so they take turns."""
+        a, b = self.targets
+        if not isinstance(a, Child):
+            return a.run(plan_a), b.run(plan_b)
+        with ThreadPoolExecutor(1) as pool:
+            pending = pool.submit(a.run, plan_a)
+            trace_b = b.run(plan_b)
+            return pending.result(), trace_b
 
 
 def first_difference(a: Behaviour, b: Behaviour) -> Finding | None:
@@ -106,6 +115,7 @@ def _in_common(a: Capabilities, b: Capabilities) -> Capabilities:
         a.follows_policy and b.follows_policy,
         "; ".join(dict.fromkeys(filter(None, (a.untested, b.untested)))),
         family_features={family: a.features_in(family) & b.features_in(family) for family in a.families},
+        policies=b.policies,
     )
     if not (both.families and both.models and both.modes):
         raise UsageError("these two targets have no family, model and mode in common; compare like with like")

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from msgspec import Struct
 
-from hybridcheck.checks.oracle import Oracle, reference_model
+from hybridcheck.checks.oracle import Oracle
 from hybridcheck.checks.tokens import side_by_side
 from hybridcheck.core.documents import MAX_RECORDED_BYTES, load_file
 from hybridcheck.core.errors import UsageError
@@ -21,6 +21,7 @@ from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import CaseFile, files_in
 from hybridcheck.subjects.results import Result
 from hybridcheck_reference.config import ModelName
+from hybridcheck_reference.models import reference_model
 
 FORMAT = 1
 
@@ -39,12 +40,16 @@ class Golden(Struct, forbid_unknown_fields=True):
 
 
 def golden_path(case_path: Path) -> Path | None:
-    """None for a case that is neither in a folder called `cases` nor in one of its subfolders."""
+    """None for a case that is in no folder called `cases`, at any depth."""
     case_path = case_path.resolve()
-    for folder in case_path.parents[:2]:
-        if folder.name == "cases":
-            path = folder.with_name("golden") / case_path.relative_to(folder).with_suffix(".json")
+    for depth, folder in enumerate(case_path.parents):
+        goldens = folder.parent / "golden"
+        # A far folder that a whole project merely lies in is not that project's cases.
+        if folder.name == "cases" and (depth < 2 or goldens.is_dir() or not Path.cwd().is_relative_to(folder)):
+            path = goldens / case_path.relative_to(folder).with_suffix(".json")
             return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        if depth and (folder.name.startswith(".") or (folder / ".git").exists()):
+            break
     return None
 
 

@@ -17,10 +17,14 @@ Text = Annotated[str, Meta(min_length=1)]
 class Known(Strict, frozen=True, kw_only=True):
     signature: Text  # exact: a pattern would also take in findings that nobody has seen yet
     reason: Text
-    case: Text | None = None
+    case: Text | None = None  # a case's name, after as many of its folders as tell it from others
 
-    def covers(self, finding: Finding, case_name: str) -> bool:
-        return finding.signature == self.signature and self.case in (None, case_name)
+    def covers(self, finding: Finding, case_name: str, file: Path | None) -> bool:
+        if finding.signature != self.signature or self.case in (None, case_name):
+            return finding.signature == self.signature
+        paths = (file.absolute().with_name(case_name), file.absolute()) if file else ()
+        wanted = Path(str(self.case)).parts
+        return any(path.parts[-len(wanted) :] == wanted for path in paths)
 
 
 class KnownFile(Strict, frozen=True, kw_only=True):

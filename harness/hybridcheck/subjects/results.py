@@ -1,24 +1,29 @@
 """The result of one run, and the report that results add up to."""
 
 import time
+import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Literal
 
-from hybridcheck.checks.paths import PATHS
+from hybridcheck.checks.checked import EXAMINED, Checked
 from hybridcheck.checks.run import Run
-from hybridcheck.core.errors import TargetGone
+from hybridcheck.core.errors import AdapterFault, TargetGone, UsageError
 from hybridcheck.core.findings import Finding
+from hybridcheck.core.merging import add_fields
 from hybridcheck.execution.target import Capabilities
 from hybridcheck.schedule.case import Case, Mode
+from hybridcheck.schedule.paths import PATHS
+from hybridcheck.stores.case import StoreCase
 from hybridcheck.subjects.diagnosis import Experiment, History, Origin
 from hybridcheck.subjects.known import Known
 from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.events import Hits
 
+LABELS = {"hits_owed": "lost hits", "pd_pages": "PD pages", "expect": "`expect`", "policy": "the policy"}
 Verdict = Literal["pass", "fail", "inconclusive"]
 
 
@@ -31,20 +36,19 @@ class Answer:
     knows_tiers: bool = True  # if not, `hits.device` is the total
 
 
-@dataclass
-class Result:
+@dataclass(kw_only=True)
+class Result(Checked):
     """One case with one model in one mode."""
 
     case: Case
     model: ModelName
     mode: Mode
     answers: list[Answer]
-    findings: list[Finding]
-    doubts: list[str]
-    paths: Counter[str]
     name: str = ""
     file: Path | None = None
+    is_from_search: bool = False  # then the file is the whole case, with no `--set` on top
     shrunk_from_steps: int | None = None
+    replays: tuple[int, int] | None = None  # of a failure that comes and goes: in how many it showed, of how many
     excused: list[tuple[Finding, str]] = field(default_factory=list)
     run: Run | None = None  # kept if it failed, for the reports that draw it
     # From a server: what became of its requests, and how many of them and of their tokens equal the other side's.
@@ -56,114 +60,162 @@ class Result:
     experiments: list[Experiment] = field(default_factory=list)
     diagnosis: list[str] = field(default_factory=list)
 
+    @property
+    def is_cut_short(self) -> bool:
+        return "rest_of_run" in self.not_checked
+
+    def meets(self, entry: Known, finding: Finding) -> bool:
+        return entry.covers(finding, self.name, self.file)
+
     def excuse(self, known: list[Known]) -> None:
         for entry in known:
-            self.excused += [(finding, entry.reason) for finding in self.findings if entry.covers(finding, self.name)]
-            self.findings = [finding for finding in self.findings if not entry.covers(finding, self.name)]
+            self.excused += [(finding, entry.reason) for finding in self.findings if self.meets(entry, finding)]
+            self.findings = [finding for finding in self.findings if not self.meets(entry, finding)]
 
 
-@dataclass
-class Excused:
-    """A finding that does not fail the run: the first of its signature, and how often it came."""
+@dataclass(frozen=True)
+class LooseFinding:
+    """One that is about a file, and not about a run of a case."""
 
+    group: Literal["golden", "trace", "store"]
+    path: Path | None
     finding: Finding
-    reason: str
-    count: int = 0
+    mode: Mode | None = None
+    case: StoreCase | None = None
 
 
 @dataclass
 class Report:
     target: Capabilities
     known: list[Known] = field(default_factory=list)
-    fired: set[Known] = field(default_factory=set)
-    excused: dict[str, Excused] = field(default_factory=dict)
+    seed: int | None = None
+    required_paths: Sequence[str] = ()  # by a search
+    needs_tokens: bool = True  # not as one test among many, which may well be one whose requests are all aborted
+    first_finding: tuple[int, float] | None = None  # after how many schedules and seconds a search made it
+    started: float = field(default_factory=time.monotonic)
+    # All that follows adds up across jobs.
     results: list[Result] = field(default_factory=list)  # a search keeps only those with findings
-    loose_findings: list[tuple[Path, Finding]] = field(default_factory=list)  # about files, not runs
-    skipped: list[str] = field(default_factory=list)
+    loose_findings: list[LooseFinding] = field(default_factory=list)
+    excused: dict[str, tuple[Finding, str]] = field(default_factory=dict)  # the first of each signature, and why
+    num_excused: Counter[str] = field(default_factory=Counter)
+    fired: dict[Known, set[Path | None]] = field(default_factory=dict)  # in which files
+    skipped: list[tuple[str, str]] = field(default_factory=list)  # cases, and why
     doubts: list[str] = field(default_factory=list)
+    examined: Counter[str] = field(default_factory=Counter)
+    gaps: dict[str, str] = field(default_factory=dict)  # what the checks say that they left out
+    withheld: set[str] = field(default_factory=set)
+    tokens_by_mode: Counter[Mode] = field(default_factory=Counter)
+    cut_short_modes: set[Mode] = field(default_factory=set)
     paths: Counter[str] = field(default_factory=Counter)
     outcomes: Counter[str] = field(default_factory=Counter)
     matches: Counter[str] = field(default_factory=Counter)
     hit_tokens: dict[Mode, dict[str, int]] = field(default_factory=dict)  # of a trace's prompts, by their source
     notes: list[str] = field(default_factory=list)
     possible_paths: set[str] = field(default_factory=set)
-    required_paths: Sequence[str] = ()  # by a search
-    seed: int | None = None
-    num_schedules: int = 0
-    first_finding: tuple[int, float] | None = None  # after how many schedules and seconds a search made it
     history: History | None = None
     is_interrupted: bool = False
+    error: UsageError | AdapterFault | None = None  # what ended the work early
+    num_schedules: int = 0
     num_passed: int = 0
     num_failed: int = 0
+    num_cut_short: int = 0  # by a crash or a hang that was excused
     num_requests: int = 0
     num_tokens: int = 0
     num_prompt_tokens: int = 0
-    started: float = field(default_factory=time.monotonic)
 
     def count(self, result: Result) -> None:
         """Takes the known findings out of the result, and adds the rest of it to the totals."""
         result.excuse(self.known)
         for finding, reason in result.excused:
-            self.excused.setdefault(finding.signature, Excused(finding, reason)).count += 1
-            self.fired.update(entry for entry in self.known if entry.covers(finding, result.name))
-        self.paths += result.paths
-        self.outcomes += result.outcomes
-        self.matches += result.matches
+            self.excused.setdefault(finding.signature, (finding, reason))
+            self.num_excused[finding.signature] += 1
+            for entry in (entry for entry in self.known if result.meets(entry, finding)):
+                self.fired.setdefault(entry, set()).add(result.file)
+        add_fields(self, result, ("paths", "outcomes", "matches", "examined", "withheld"))
+        # What a failure kept from being checked goes without saying.
+        self.gaps = (result.not_checked if not result.findings or result.withheld else {}) | self.gaps
+        self.tokens_by_mode[result.mode] += result.examined["tokens"]
+        self.cut_short_modes.update([result.mode] * result.is_cut_short)
         self.num_failed += bool(result.findings)
-        self.num_passed += not result.findings and not result.doubts
+        self.num_cut_short += result.is_cut_short and not result.findings
+        self.num_passed += not (result.findings or result.doubts or result.withheld or result.is_cut_short)
         self.num_requests += len(result.answers)
         self.num_prompt_tokens += sum(answer.prompt_tokens for answer in result.answers)
         self.num_tokens += sum(len(answer.tokens) for answer in result.answers)
 
     def absorb(self, other: "Report") -> None:
         """Adds another job's share. What its search found is left out if this one's found it too."""
-        seen = {finding.signature for result in self.results for finding in result.findings}
-        self.results += [
+        seen, results = self.signatures, self.results
+        names = [each.name for each in fields(self)]
+        add_fields(self, other, names[names.index("results") :])
+        self.results = results + [
             result
             for result in other.results
-            if not (result.shrunk_from_steps and {f.signature for f in result.findings} <= seen)
+            if not (result.is_from_search and {finding.signature for finding in result.findings} <= seen)
         ]
-        for signature, item in other.excused.items():
-            self.excused.setdefault(signature, Excused(item.finding, item.reason)).count += item.count
-        self.is_interrupted |= other.is_interrupted
-        for name in ("loose_findings", "skipped", "doubts", "notes"):
-            setattr(self, name, [*dict.fromkeys(getattr(self, name) + getattr(other, name))])
-        for name in (
-            "paths",
-            "outcomes",
-            "matches",
-            "num_schedules",
-            "num_passed",
-            "num_failed",
-            "num_requests",
-            "num_tokens",
-            "num_prompt_tokens",
-        ):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.hit_tokens |= other.hit_tokens
-        self.fired |= other.fired
-        self.possible_paths |= other.possible_paths
+        self.loose_findings, self.skipped = [*dict.fromkeys(self.loose_findings)], [*dict.fromkeys(self.skipped)]
+        self.doubts, self.notes = [*dict.fromkeys(self.doubts)], [*dict.fromkeys(self.notes)]
 
     @contextmanager
     def until_stopped(self) -> Iterator[None]:
-        """Ctrl-C, or a target that is gone for good, ends the work and keeps the report."""
+        """Ctrl-C, a target that is gone for good, or an error ends the work and keeps the report."""
         try:
             yield
+            return
         except KeyboardInterrupt:
-            self.is_interrupted = True
             self.doubts.append("the run was interrupted")
         except TargetGone as gone:
-            self.is_interrupted = True
             self.doubts.append(f"the rest did not run: {gone}")
+        except Exception as error:
+            self.error = error if isinstance(error, UsageError) else AdapterFault(traceback.format_exc())
+            self.doubts.append("the rest did not run, because of an error")
+        self.is_interrupted = True
+
+    def raise_unless_failed(self) -> None:
+        """An error with no finding before it leaves nothing to report."""
+        if self.error and not self.has_findings:
+            raise self.error
+
+    @property
+    def signatures(self) -> set[str]:
+        findings = [finding for result in self.results for finding in result.findings]
+        return {finding.signature for finding in (*findings, *(loose.finding for loose in self.loose_findings))}
+
+    @property
+    def has_findings(self) -> bool:
+        return bool(self.history or self.signatures)
+
+    @property
+    def not_checked(self) -> dict[str, str]:
+        zeros = {what: reason for what, reason in EXAMINED.items() if not self.examined[what]}
+        if "pd_pages" in zeros and "pd" not in self.tokens_by_mode:
+            zeros["pd_pages"] = "no run in PD mode" if "pd" in self.target.modes else "the target has no PD mode"
+        return zeros | self.target.not_shown | self.gaps
 
     @property
     def all_doubts(self) -> list[str]:
         """With those that can be told only when all jobs have ended."""
+        doubts = list(self.doubts)
         if missed := [path for path in self.required_paths if self.path_counts.get(path) == 0]:
-            return [*self.doubts, f"the search never reached {', '.join(missed)}; give it more schedules"]
-        return self.doubts or ["none of the cases can run on this target"] * (
-            bool(self.skipped) and not self.num_schedules
-        )
+            doubts += (
+                [] if self.has_findings else [f"the search never reached {', '.join(missed)}; give it more schedules"]
+            )
+        doubts += [f"{label(what)} went unchecked: {self.gaps[what]}" for what in sorted(self.withheld)]
+        for entry, files in self.fired.items():
+            if entry.case and len(names := sorted(map(str, files))) > 1:
+                fix = f"add a folder, as in `case: {Path(names[0]).absolute().parent.name}/{entry.case}`"
+                doubts.append(f"the known finding for `{entry.case}` excuses {' and '.join(names)}; {fix}")
+        if self.skipped and not self.num_schedules:
+            return doubts or ["none of the cases can run on this target"]
+        return doubts + ([] if self.has_findings or self.is_interrupted else [*self._nothing_examined()])
+
+    def _nothing_examined(self) -> Iterator[str]:
+        if barren := sorted(mode for mode in self.cut_short_modes if not self.tokens_by_mode[mode]):
+            yield f"no token was examined in {' or '.join(barren)} mode: a crash or a hang always came first"
+        elif self.needs_tokens and not self.examined["tokens"]:
+            yield f"no token was examined: {self.not_checked['tokens']}"
+        elif self.required_paths and not self.examined["hits_owed"] and "hits_owed" not in self.gaps:
+            yield "no request was owed a hit, so none could be missed; give it more schedules, or retain more"
 
     @property
     def path_counts(self) -> dict[str, int]:
@@ -179,6 +231,9 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
-        if self.history or self.loose_findings or any(result.findings for result in self.results):
-            return "fail"
-        return "inconclusive" if self.all_doubts else "pass"
+        return "fail" if self.has_findings else "inconclusive" if self.all_doubts else "pass"
+
+
+def label(what: str) -> str:
+    """A key of `not_checked`, in words."""
+    return LABELS.get(what, what.replace("_", " "))

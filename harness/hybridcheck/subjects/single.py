@@ -1,82 +1,91 @@
-"""From a case to its results on one target."""
+"""One target, held to the reference."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hypothesis.strategies import SearchStrategy
+from msgspec.structs import replace
 
 from hybridcheck.checks import check_run
 from hybridcheck.checks.oracle import Oracle
-from hybridcheck.checks.paths import REQUIRED, count_paths, possible_paths
+from hybridcheck.checks.paths import possible_paths
 from hybridcheck.checks.run import Run
-from hybridcheck.core.findings import Finding
 from hybridcheck.execution.target import Target
-from hybridcheck.execution.trace import Plan
-from hybridcheck.schedule.case import Case, Mode
+from hybridcheck.schedule.case import Case, Mode, under_policy, without_expectations
 from hybridcheck.schedule.files import CaseFile, bundled_cases
-from hybridcheck.schedule.generate import cases
-from hybridcheck.schedule.shrink import shrink
+from hybridcheck.schedule.generate import FamilyGenerator, Generator
+from hybridcheck.schedule.paths import REQUIRED
+from hybridcheck.schedule.shrink import simpler
 from hybridcheck.schedule.variants import variants
+from hybridcheck.subjects.base import Subject
 from hybridcheck.subjects.golden import check_golden
-from hybridcheck.subjects.results import Answer, Report, Result
-from hybridcheck_reference.config import ModelName
+from hybridcheck.subjects.results import Answer, Result
+from hybridcheck_reference.config import ModelName, config_class
 
 
-class SingleTarget:
-    """What the commands ask of whatever is under test. As it stands, that is one target held to the reference."""
+class TracedSubject(Subject):
+    """What one target and two have in common: the schedules that suit them follow from their capabilities."""
 
-    uses_goldens = True
-    required_paths: Sequence[str] = REQUIRED
-
-    def __init__(self, target: Target) -> None:
-        self.targets: tuple[Target, ...] = (target,)
-        self.capabilities = target.capabilities
-
-    def check(self, case: Case, model: ModelName, modes: tuple[Mode, ...]) -> Iterator[Result]:
-        """One result per mode. Each is held to the reference, token by token, so the modes are held to each other."""
-        oracle = Oracle(case, model)
-        for mode in modes:
-            yield self._check(case, Plan(oracle.config, model, mode, case.steps, oracle.requests), oracle)
+    required_paths = REQUIRED
 
     def lacks(self, case: Case) -> list[str]:
-        return self.capabilities.lacks(case)
+        return sorted({need for target in self.targets for need in target.capabilities.lacks(case)})
 
     def own_cases(self) -> Path:
         return bundled_cases()
 
-    def cases(self, family: str, overrides: Mapping[str, Any]) -> SearchStrategy[Case]:
-        return cases(family, self.capabilities.features_in(family), dict(overrides))
+    def generator(self, family: str, overrides: Mapping[str, Any]) -> Generator:
+        """In the keys of the target's policy, unless `--set` speaks the family's default."""
+        capabilities = self.capabilities
+        policy = capabilities.policies.get(family)
+        policy = policy if overrides.keys() <= {*config_class(family, policy).__struct_fields__} else None
+        features = capabilities.features_in(family)
+        return FamilyGenerator(family, features, overrides, policy, leaves_room=not capabilities.follows_policy)
 
     def possible_paths(self, family: str, modes: tuple[Mode, ...]) -> list[str]:
         return possible_paths(self.capabilities, family, modes)
 
-    def golden_findings(self, file: CaseFile, result: Result) -> Iterator[Finding]:
-        """For the result that `check` has just given."""
-        yield from check_golden(file, result) if self.uses_goldens else ()
+    def simpler(self, case: Case) -> Iterator[Case]:
+        return simpler(case)
 
     def variants(self, case: Case) -> Iterator[tuple[str, Case | None]]:
         return variants(case)
 
-    def shrink(self, case: Case, still_fails: Callable[[Case], bool]) -> None:
-        """The last case of which `still_fails` says yes is the result."""
-        shrink(case, still_fails)
 
-    def conclude(self, report: Report) -> None:
-        """Adds what can be said only of all the runs together."""
+class SingleTarget(TracedSubject):
+    uses_goldens = True
 
-    def _check(self, case: Case, plan: Plan, oracle: Oracle) -> Result:
-        return judge(Run(case, plan, oracle, self.targets[0].run(plan)), self.targets[0])
+    def __init__(self, target: Target, uses_policy: bool = True) -> None:
+        self.target, self.targets, self.uses_policy = target, (target,), uses_policy
+        loose = replace(target.capabilities, follows_policy=False, follows_until_eviction=())
+        self.capabilities = target.capabilities if uses_policy else loose
 
+    def is_held_to(self, case: Case) -> bool:
+        return super().is_held_to(case) and (self.uses_policy or not case.policy)
 
-def judge(run: Run, target: Target) -> Result:
-    paths = count_paths(run)
-    findings = check_run(run, paths, target.capabilities)
-    role = run.plan.prefill_role
-    answers = [
-        Answer(request, outcome.tokens, run.reused(request, role), len(run.plan.requests[request].prompt))
-        for request, outcome in run.outcomes.items()
-    ]
-    return Result(
-        run.case, run.plan.model, run.plan.mode, answers, findings, run.doubts, +paths, run=run if findings else None
-    )
+    def check(
+        self, case: Case, model: ModelName, modes: tuple[Mode, ...], file: CaseFile | None = None
+    ) -> Iterator[Result]:
+        """Each result is held to the reference, token by token, so the modes are held to each other."""
+        oracle = self.oracle(case, model)
+        for mode in modes:
+            plan = oracle.plan(mode)
+            result = self.judge(case, Run(oracle.case, plan, oracle, self.target.run(plan)))
+            result.findings += check_golden(file, result) if file else ()
+            yield result
+
+    def oracle(self, case: Case, model: ModelName) -> Oracle:
+        """For the case as this target is given it."""
+        own = case if self.is_held_to(case) else without_expectations(case)
+        return Oracle(under_policy(own, self.capabilities.policies.get(case.family)), model)
+
+    def judge(self, case: Case, run: Run) -> Result:
+        checked, plan = check_run(run, self.capabilities), run.plan
+        if not self.is_held_to(case) and case != without_expectations(case):
+            checked.not_checked["policy_expectations"] = "some cases' `expect` and `requires` are another policy's"
+        answers = [
+            Answer(request, outcome.tokens, run.reused(request, plan.prefill_role), len(plan.requests[request].prompt))
+            for request, outcome in run.outcomes.items()
+        ]
+        kept = run if checked.findings else None
+        return Result(case=case, model=plan.model, mode=plan.mode, answers=answers, run=kept, **vars(checked))

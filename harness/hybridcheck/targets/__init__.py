@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from hybridcheck.core.errors import UsageError
 from hybridcheck.execution.target import Target
+from hybridcheck.targets.spec import TargetSpec, parse_target
 
 
 @dataclass(frozen=True)
@@ -21,23 +22,18 @@ class EngineOptions:
     store_options: Mapping[str, Any] = field(default_factory=dict)
 
 
-def open_target(name: str, python: str | None = None, engine: EngineOptions | None = None) -> Target:
-    """`bundled`, `fault:NAME`, `lightllm:PATH`, `sglang` or `module:factory`. Close it after use."""
-    if name == "bundled" or name.startswith("fault:"):
-        return _open_bundled(python, engine or EngineOptions(), name.partition(":")[2])
-    if name.rpartition(":")[2].isdigit() and not name.startswith("lightllm:"):
-        raise UsageError(f"the target `{name}` is not known; for a live server, begin it with http://")
-    if name != "sglang" and not all(name.partition(":")):
-        raise UsageError(
-            f"the target `{name}` is not known; use lightllm:PATH, sglang, module:factory, a URL or bundled"
-        )
+def open_target(name: str | TargetSpec, python: str | None = None, engine: EngineOptions | None = None) -> Target:
+    """Any but a live server. Close it after use."""
+    spec = parse_target(str(name))
+    if spec.kind.place == "here":
+        return _open_bundled(python, engine or EngineOptions(), spec.fault)
     if engine not in (None, EngineOptions()):
         raise UsageError(
             f"--device, --ops, --pd-processes and --store are for the bundled engine; drop them for {name}"
         )
     from hybridcheck.targets.child import Child
 
-    return Child(name, python or sys.executable)
+    return Child(spec, python or sys.executable)
 
 
 def _open_bundled(python: str | None, engine: EngineOptions, fault: str) -> Target:

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from hybridcheck.core.errors import TargetFault, UsageError, suggest
-from hybridcheck.execution.adapter import Adapter, CacheAdapter, Reuse, V4Adapter
+from hybridcheck.core.errors import TargetFault
+from hybridcheck.execution.adapter import Adapter
 from hybridcheck.execution.runner import Session
-from hybridcheck.execution.target import Capabilities, Feature, Target
+from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.execution.trace import Plan
-from hybridcheck.targets.adapter_witness import AdapterWitness, KVAdapterWitness, V4AdapterWitness
+from hybridcheck.schedule.features import Feature
+from hybridcheck.targets.adapter_values import as_audit, as_count, as_declarations, as_reuse, refuse_if_malformed
+from hybridcheck.targets.adapter_witness import witness_on
 from hybridcheck.targets.toolkit.damage import Damage
+from hybridcheck.targets.toolkit.session import EventQueue
 from hybridcheck_reference import events
-from hybridcheck_reference.config import FAMILIES, DeepseekV4Config
 from hybridcheck_reference.events import Chunk, Event, Hits, Reason, Request, StoredComponent, Tier
 
 SCHEDULER_FEATURES: frozenset[Feature] = frozenset({"pause", "namespace"})
@@ -24,27 +26,24 @@ class Adapted(Target):
     def __init__(self, caches: list[Adapter], name: str) -> None:
         """One adapter for each family."""
         for cache in caches:
-            if cache.family not in FAMILIES:
-                raise UsageError(f"{name} has the unknown family `{cache.family}`; {suggest(cache.family, FAMILIES)}")
-            if FAMILIES[cache.family].windowed != isinstance(cache, V4Adapter):
-                raise UsageError(f"{name} has the family {cache.family}; only deepseek_v4 derives from V4Adapter")
-            for method in ("read_state", "write_state") if FAMILIES[cache.family].recurrent else ():
-                if getattr(type(cache), method) is getattr(CacheAdapter, method):
-                    raise UsageError(f"{name} has the family {cache.family}, and no `{method}`; add it")
-        self.caches = {FAMILIES[cache.family]: cache for cache in caches}
+            refuse_if_malformed(cache, name)
+        self.caches = {cache.family: cache for cache in caches}
         self.capabilities = Capabilities(
             f"{name} under hybridcheck's scheduler, on CPU",
-            tuple(cache.family for cache in caches),
+            tuple(self.caches),
             ("witness",),
             ("normal",),
             SCHEDULER_FEATURES,
             follows_policy=False,
             family_features={cache.family: cache.features for cache in caches},
+            policies={cache.family: cache.case_policy for cache in caches if cache.case_policy},
+            not_shown={"reported_hits": "an adapter reports none of its own"}
+            | {what: reason for cache in caches for what, reason in cache.not_shown.items()},
         )
 
     @contextmanager
     def open(self, plan: Plan) -> Iterator[Session]:
-        with closing(self.caches[type(plan.config)]) as cache:
+        with closing(self.caches[plan.config.family.name]) as cache:
             yield Scheduler(cache, plan)
 
 
@@ -59,13 +58,13 @@ class TrackedRequest:
     reason: Reason | None = None
 
 
-class Scheduler:
+class Scheduler(EventQueue):
     """Each step, every request runs one chunk, oldest first. When room runs out, the youngest is paused."""
 
     def __init__(self, cache: Adapter, plan: Plan) -> None:
+        super().__init__()
         self.cache, self.config = cache, plan.config
         self.requests: dict[str, TrackedRequest] = {}
-        self._events: list[Event] = []
         self._damage = Damage()
         # A cache of whole pages needs room for a request's last one, and may keep one for padding.
         capacity, page = self.config.device_tokens, self.config.page_tokens
@@ -74,12 +73,8 @@ class Scheduler:
             device_tokens=capacity + -capacity % page + page,
             running_max_req_size=min(self.config.running_max_req_size, len(plan.requests)),
         )
-        self.witness: AdapterWitness
-        if isinstance(config, DeepseekV4Config) and isinstance(cache, V4Adapter):
-            self.witness = V4AdapterWitness(cache, config)
-        else:
-            assert isinstance(cache, CacheAdapter)
-            self.witness = KVAdapterWitness(cache, config)
+        self.witness = witness_on(cache, config)
+        self.events += as_declarations(cache.retains(config))
         self._num_evictions = cache.num_evictions
 
     def submit(self, request: Request) -> None:
@@ -133,28 +128,21 @@ class Scheduler:
         return not self.requests
 
     def audit(self) -> None:
-        audit = self.cache.audit()
-        pools = [item for item in audit if isinstance(item, events.Pool)]
-        self._emit(events.Audit("main", pools, [item for item in audit if isinstance(item, events.Tally)], []))
-
-    def take_events(self) -> list[Event]:
-        taken, self._events = self._events, []
-        return taken
+        self._emit(as_audit(self.cache.audit()))
 
     def _emit(self, event: Event) -> None:
         """An eviction is told before anything that it could have changed."""
         if self.cache.num_evictions != self._num_evictions:
             self._num_evictions = self.cache.num_evictions
-            self._events.append(events.Evicted("main"))
-        self._events.append(event)
+            self.events.append(events.Evicted("main"))
+        self.events.append(event)
 
     def _running(self) -> list[TrackedRequest]:
         return [tracked for tracked in self.requests.values() if tracked.position is not None]
 
     def _match(self, tracked: TrackedRequest) -> None:
         name = tracked.request.id
-        reuse = self.cache.match(name, list(tracked.tokens), tracked.request.namespace)
-        reuse = reuse if isinstance(reuse, Reuse) else Reuse(int(reuse))
+        reuse = as_reuse(self.cache.match(name, list(tracked.tokens), tracked.request.namespace))
         position = reuse.device + reuse.host + reuse.storage
         if not 0 <= position < len(tracked.tokens):
             message = f"request {name} matched {position} of {len(tracked.tokens)} tokens; the last must be computed"
@@ -167,9 +155,9 @@ class Scheduler:
         self._emit(events.Cells("main", name, "resumed", position, self.witness.cells(name, 0, position)))
 
     def _make_room(self, tracked: TrackedRequest, start: int) -> int | None:
-        """The end of the tracked's next chunk, or None if it was itself the one to be paused."""
+        """The end of the request's next chunk, or None if it was itself the one to be paused."""
         name, limit = tracked.request.id, min(len(tracked.tokens), start + self.config.chunk_tokens)
-        if not start < (end := self.cache.cut(name, start, limit)) <= limit:
+        if not start < (end := as_count(self.cache.cut(name, start, limit), "cut")) <= limit:
             raise TargetFault("cut-out-of-range", f"request {name}'s chunk [{start}, {limit}) was cut at {end}")
         while not self.cache.allocate(name, end):
             youngest = self._running()[-1]

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hybridcheck.core.errors import TargetFault
-from hybridcheck.execution.adapter import Bytes, CacheAdapter, V4Adapter
+from hybridcheck.execution.adapter import Adapter, Bytes, CacheAdapter, V4Adapter
 from hybridcheck.targets.toolkit.witness import Components, PoolWitness, Recurrent, cells
 from hybridcheck_engine.memory import Hardware, snapshot
 from hybridcheck_engine.models import RowStep
@@ -71,16 +72,18 @@ class V4AdapterWitness(AdapterWitness):
         return output.tokens[0], {"logits": snapshot(output.logits)[:, None]}
 
     def cells(self, request: str, start: int, end: int) -> Components:
-        fine, coarse = self.config.compress_ratios
-        spans = {
-            "window": (max(start, end - self.config.sliding_window + 1), end),
-            **dict.fromkeys(("c4", "key"), (start // fine, end // fine)),
-            "c128": (start // coarse, end // coarse),
-            **dict.fromkeys(("c4_ring", "key_ring"), (max(start, end - end % fine - fine), end)),
-            "c128_ring": (max(start, end - end % coarse), end),
+        rows, config = _Rows(self.cache, request), self.config
+        spans = {component.name: config.live_rows(component, start, end) for component in config.family.components}
+        return {
+            name: rows.read_words(name, span.start, span.stop).swapaxes(0, 1) for name, span in spans.items() if span
         }
-        rows = _Rows(self.cache, request)
-        return {name: rows.read_words(name, *span).swapaxes(0, 1) for name, span in spans.items() if span[0] < span[1]}
+
+
+def witness_on(cache: Adapter, config: Config) -> AdapterWitness:
+    """Resets the cache."""
+    if isinstance(cache, V4Adapter):
+        return V4AdapterWitness(cache, cast(DeepseekV4Config, config))
+    return KVAdapterWitness(cast(CacheAdapter, cache), config)
 
 
 @dataclass
@@ -102,7 +105,12 @@ def _bytes(words: Tensor) -> Bytes:
 
 
 def _words(content: Bytes, method: str, *shape: int) -> Tensor:
-    flat, due = np.array(content, order="C").reshape(-1), 4 * int(np.prod(shape))
+    try:
+        flat, due = np.array(content, order="C").reshape(-1), 4 * int(np.prod(shape))
+    except (TypeError, ValueError):
+        flat = np.array([None])
+    if flat.dtype.hasobject:
+        raise TargetFault(f"{method}-type", f"the adapter's `{method}` gave a {type(content).__name__}, not an array")
     if flat.nbytes != due:
         raise TargetFault(f"{method}-size", f"the adapter's `{method}` gave {flat.nbytes} bytes, and {due} are due")
     return torch.from_numpy(flat.view(np.int32).reshape(shape))

@@ -9,12 +9,16 @@ from pathlib import Path
 
 import torch
 
+from hybridcheck.core.child_process import folder_of
 from hybridcheck.core.errors import UsageError
 from hybridcheck.execution.runner import Session
-from hybridcheck.execution.target import FEATURES, Capabilities, Target
+from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.execution.trace import Plan
+from hybridcheck.schedule.features import FEATURES
 from hybridcheck.stores.remote import RemoteStores
+from hybridcheck.targets.declarations import declarations
 from hybridcheck.targets.toolkit.damage import Damage
+from hybridcheck.targets.toolkit.session import EventQueue
 from hybridcheck_engine.memory import PoolTooLarge
 from hybridcheck_engine.pd.master import Master
 from hybridcheck_engine.pd.processes import DistributedMaster, ProcessPair
@@ -22,36 +26,38 @@ from hybridcheck_engine.pd.workers import DecodeWorker, PrefillWorker
 from hybridcheck_engine.stack import Options
 from hybridcheck_engine.worker import Worker
 from hybridcheck_kernels import Backend
-from hybridcheck_reference.config import FAMILIES, ModelName
-from hybridcheck_reference.events import PAGE_KINDS, Damaged, Event, Lost, Role, StoredComponent
+from hybridcheck_reference.config import ModelName, config_class
+from hybridcheck_reference.events import PAGE_KINDS, Damaged, Event, Lost, StoredComponent
+from hybridcheck_reference.families import FAMILIES
 
+SOURCES = (folder_of("hybridcheck_engine"), folder_of("hybridcheck_kernels"), Path(__file__).with_name("faults"))
 OPS_NAMES = {"torch": "PyTorch ops", "triton": "Triton kernels", "interpreted": "interpreted Triton"}
 
 
-class BundledSession:
+class BundledSession(EventQueue):
     """The engine's own calls, and the steps that are done to an engine rather than by it."""
 
-    def __init__(self, engine: Worker | Master, storage_folder: Path | None, roles: set[Role]) -> None:
-        self.engine, self.storage_folder, self._roles = engine, storage_folder, roles
+    def __init__(self, engine: Worker | Master, storage_folder: Path | None, plan: Plan) -> None:
+        super().__init__()
+        self.engine, self.storage_folder, self._roles = engine, storage_folder, plan.roles
         self.submit, self.abort, self.pause, self.evict = engine.submit, engine.abort, engine.pause, engine.evict
         self.step, self.is_idle, self.audit = engine.step, engine.is_idle, engine.audit
-        self._events: list[Event] = []
+        self.events += (each for role in plan.roles for each in declarations(plan.config, role))
         self._damage = Damage()
 
     def damage_storage(self, bit: int) -> None:
         self._damage.flip(self._files("*"), bit)
         self.engine.restart_storage()
-        self._events += map(Damaged, sorted(self._roles))
+        self.events += map(Damaged, self._roles)
 
     def lose_storage(self, component: StoredComponent) -> None:
         for path in self._files(PAGE_KINDS[component]):
             path.unlink()
         self.engine.restart_storage()
-        self._events += (Lost(role, component) for role in sorted(self._roles))
+        self.events += (Lost(role, component) for role in self._roles)
 
     def take_events(self) -> list[Event]:
-        taken, self._events = self._events, []
-        return taken + self.engine.take_events()
+        return super().take_events() + self.engine.take_events()
 
     def _files(self, pool: str) -> list[Path]:
         paths = self.storage_folder.glob(f"*/{pool}/**/*") if self.storage_folder else ()
@@ -84,8 +90,10 @@ class Bundled(Target):
         where = torch.cuda.get_device_name() if device == "cuda" else "CPU"
         description = f"bundled engine, {OPS_NAMES[self.ops]} on {where}" + ", PD in two processes" * pd_processes
         description += f", storage in {stores.description}" if stores else ""
-        families = tuple(family for family in FAMILIES if family != "server")
-        self.capabilities = Capabilities(description, families, ("witness", "real"), ("normal", "pd"), FEATURES)
+        families = tuple(name for name, family in FAMILIES.items() if not family.is_opaque)
+        self.capabilities = Capabilities(
+            description, families, ("witness", "real"), ("normal", "pd"), FEATURES, sources=SOURCES
+        )
         self._pair: ProcessPair | None = None
 
     @contextmanager
@@ -108,12 +116,12 @@ class Bundled(Target):
             except PoolTooLarge as error:
                 raise UsageError(f"with the {plan.model} model {error}; lower the case's capacities") from None
             with closing(engine):
-                yield BundledSession(engine, folder, {plan.prefill_role, plan.decode_role})
+                yield BundledSession(engine, folder, plan)
 
     def plainer(self, family: str, model: ModelName) -> Iterator[tuple[str, Target]]:
         if self.ops != "torch":
             yield "Triton", self._like(ops="torch")
-        if model == "real" and family != "deepseek_v4":
+        if model == "real" and not config_class(family).windowed:  # whose model has no graphs
             yield "graphs and their padding", self._like(uses_graphs=False)
 
     def _like(self, **changes: object) -> "Bundled":

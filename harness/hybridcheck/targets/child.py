@@ -1,54 +1,106 @@
 """A target that runs in a child process."""
 
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, cast
 
 from hybridcheck.core.child_process import ChildProcess
-from hybridcheck.core.findings import Finding
+from hybridcheck.core.findings import SILENT, Finding
+from hybridcheck.execution.blame import Stopped
 from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Frame, Plan, Trace
+from hybridcheck.targets.spec import TargetSpec
+from hybridcheck_reference.config import ModelName
 
 SILENCE_SECONDS = 120
+# A target that has hung once is given this, or ten times its slowest answer. Shrinking a hang would take hours.
+LEAST_SILENCE_SECONDS = 5
+CALLS = ("submit", "abort", "pause", "evict", "step", "is_idle", "audit", "take_events")
 
 
 class Child(Target):
     """The runner itself runs over there (see `serve`), so a scheduler step costs no round trip."""
 
-    def __init__(self, name: str, python: str) -> None:
-        self._child = ChildProcess(python, "hybridcheck.targets.serve", name, "msgspec, numpy, xxhash and torch")
+    def __init__(self, spec: TargetSpec, python: str) -> None:
+        self._child = ChildProcess(python, "hybridcheck.targets.serve", str(spec), "msgspec, numpy, xxhash and torch")
+        self._variant: tuple[str, ModelName, str] | None = None  # what `plainer` was asked, and which answer this is
+        self._slowest_seconds, self._has_hung = 0.0, False
         try:
             self.capabilities = self._child.start()
         except BaseException:
             self.close()
             raise
 
-    def open(self, plan: Plan) -> AbstractContextManager[Session]:
-        raise NotImplementedError("the session lives in the child process")
-
     def run(self, plan: Plan) -> Trace:
-        if not self._child.is_running:
-            self._child.start()
         trace = Trace()
         try:
-            self._child.send(plan)
-            while isinstance(message := self._child.receive(SILENCE_SECONDS), Frame):
-                trace.frames.append(message)
-            trace.failure = message
-        except (EOFError, OSError) as error:
-            step = trace.frames[-1].step if trace.frames else 0
-            ending = self._child.stop()
-            if isinstance(error, TimeoutError):
-                message = f"the target has not answered for {SILENCE_SECONDS} s"
-                trace.failure = Finding("hang", "hang.silent", message, step, self._child.last_output())
-            else:
-                message = f"the target's process ended with {ending}"
-                trace.failure = Finding(
-                    "crash", f"crash.{ending}".replace(" ", "-"), message, step, self._child.last_output()
-                )
-        except BaseException:
-            self._child.stop()  # or the rest of this run would be read as the next one's
-            raise
+            self._ask(("run", self._variant, plan), trace.frames)
+        except Stopped as stopped:
+            trace.failure = stopped.finding
         return trace
+
+    @contextmanager
+    def open(self, plan: Plan) -> Iterator[Session]:
+        """For a caller with a loop of its own. Each call is a round trip."""
+
+        def call(name: str, *arguments: object) -> Any:
+            return self._ask((name, arguments), [])
+
+        self._ask(("open", self._variant, plan), [])
+        try:
+            yield cast(Session, SimpleNamespace(**{name: partial(call, name) for name in CALLS}))
+        except BaseException:
+            self._child.stop()
+            raise
+        self._ask(None, [])
+
+    def plainer(self, family: str, model: ModelName) -> Iterator[tuple[str, Target]]:
+        """They borrow this one's process, so only this one is closed."""
+        for feature, capabilities in self._ask(("plainer", family, model), []):
+            other = copy(self)
+            other._variant, other.capabilities = (family, model, feature), capabilities
+            yield feature, other
 
     def close(self) -> None:
         self._child.close()
+
+    def _ask(self, request: object, frames: list[Frame]) -> Any:
+        """Frames may come before the answer. A crash or a hang is raised as Stopped."""
+        if not self._child.is_running:
+            self._child.start()
+        try:
+            self._child.send(request)
+            while isinstance(message := self._receive(), Frame):
+                frames.append(message)
+        except (EOFError, OSError) as error:
+            message = self._ending(isinstance(error, TimeoutError), frames[-1].step if frames else 0)
+        except BaseException:
+            self._child.stop()  # or the rest of this run would be read as the next one's
+            raise
+        if isinstance(message, Finding):
+            raise Stopped(message)
+        return message
+
+    @property
+    def _patience_seconds(self) -> float:
+        hurried = max(LEAST_SILENCE_SECONDS, 10 * self._slowest_seconds)
+        return min(SILENCE_SECONDS, hurried) if self._has_hung else SILENCE_SECONDS
+
+    def _receive(self) -> Any:
+        started = time.monotonic()
+        message = self._child.receive(self._patience_seconds)
+        self._slowest_seconds = max(self._slowest_seconds, time.monotonic() - started)
+        return message
+
+    def _ending(self, is_silent: bool, step: int) -> Finding:
+        waited, ending, output = self._patience_seconds, self._child.stop(), self._child.last_output()
+        self._has_hung |= is_silent
+        if is_silent:
+            return Finding("hang", SILENT, f"the target has not answered for {waited:.0f} s", step, output)
+        signature = f"crash.{ending}".replace(" ", "-")
+        return Finding("crash", signature, f"the target's process ended with {ending}", step, output)

@@ -1,4 +1,4 @@
-"""The child's side of `child`: loads the target, then runs each plan that it is sent."""
+"""The child's side of `child`: loads the target, then does what it is asked."""
 
 import faulthandler
 import os
@@ -6,27 +6,24 @@ import sys
 import traceback
 from importlib import import_module
 from multiprocessing.connection import Connection
-from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from hybridcheck.core.errors import AdapterFault, UsageError
 from hybridcheck.execution.adapter import Adapter
+from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.runner import run_plan
 from hybridcheck.execution.target import Target
+from hybridcheck.targets.spec import parse_target
 
 
 def load(name: str) -> Target:
-    module, _, rest = name.partition(":")
-    if module == "lightllm":
-        from hybridcheck.targets.lightllm import LightLLM
-
-        return LightLLM(Path(rest).expanduser())
-    if module == "sglang":
-        from hybridcheck.targets.sglang import open_sglang
-
-        return open_sglang(rest or "rust")
+    spec = parse_target(name)
+    if spec.kind.factory:
+        ours: Target = resolve_name(spec.kind.factory)(spec.argument)
+        return ours
     try:
-        made = getattr(import_module(module), rest)()
+        made = getattr(import_module(spec.head), spec.argument)()
     except Exception as error:
         fix = "name a module that can be imported from here, and a factory in it that takes no arguments"
         raise UsageError(f"the target {name} cannot be loaded ({type(error).__name__}: {error}); {fix}") from None
@@ -45,14 +42,34 @@ def serve(pipe: "Connection[Any, Any]", name: str) -> None:
         pipe.send(target.capabilities)
         while True:
             try:
-                plan = pipe.recv()
+                request = pipe.recv()
             except EOFError:
                 return target.close()
-            pipe.send(run_plan(plan, target.open, pipe.send))
+            pipe.send(_answer(pipe, target, request))
     except UsageError as error:
         pipe.send(error)
     except Exception:
         pipe.send(AdapterFault(traceback.format_exc()))
+
+
+def _answer(pipe: "Connection[Any, Any]", target: Target, request: tuple[str, Any, Any]) -> object:
+    if request[0] == "plainer":
+        return [(feature, other.capabilities) for feature, other in target.plainer(*request[1:])]
+    verb, variant, plan = request
+    target = dict(target.plainer(*variant[:2]))[variant[2]] if variant else target
+    sources = target.capabilities.sources
+    if verb == "run":
+        return run_plan(plan, target.open, pipe.send, sources)
+    try:
+        with Blame(0, sources), target.open(plan) as session:
+            pipe.send(None)
+            for name, arguments in iter(pipe.recv, None):
+                with Blame(0, sources):
+                    result = getattr(session, name)(*arguments)
+                pipe.send(result)
+    except Stopped as stopped:
+        return stopped.finding
+    return None
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Exact names for prefixes. Tokens are compared, never hashed, so a target's hash collision cannot recur here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,8 +20,9 @@ class Prompt:
 
 
 class Prompts(dict[str, Prompt]):
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, shorten: Callable[[bytes], bytes] = bytes) -> None:
+        """`shorten` is for more pages than can be kept. It must never give two of them the same bytes."""
+        self.config, self._shorten = config, shorten
         self._names: dict[tuple[Prefix | str, bytes], Prefix] = {}
 
     def add(self, request: Request, output: Sequence[int] = ()) -> None:
@@ -33,6 +34,6 @@ class Prompts(dict[str, Prompt]):
         prefixes: dict[int, Prefix] = {}
         for end in range(page, cacheable + 1, page):
             before = prefixes.get(end - page, request.namespace)
-            identity = (before, tokens[end - page : end].tobytes())
+            identity = (before, self._shorten(tokens[end - page : end].tobytes()))
             prefixes[end] = self._names.setdefault(identity, len(self._names))
         self[request.id] = Prompt(length, length + request.max_new_tokens, cacheable, prefixes)

@@ -8,34 +8,26 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from hybridcheck.checks.oracle import Oracle
 from hybridcheck.checks.run import Run, who
 from hybridcheck.checks.state import FILLERS, WrongCells, cell_name, identify, wrong_cells
 from hybridcheck.execution.target import Target
-from hybridcheck.execution.trace import Plan
 from hybridcheck.subjects.diagnosis import Origin
 from hybridcheck.subjects.results import Result
+from hybridcheck.subjects.single import SingleTarget
 from hybridcheck_reference import events
-from hybridcheck_reference.config import DeepseekV4Config
+from hybridcheck_reference.config import Config
 from hybridcheck_reference.events import Cells, Event, Held, Tier
+from hybridcheck_reference.families import Component
 from hybridcheck_reference.model import Array
-
-COMPONENTS = {
-    "kv": ("kv", "c4", "key", "c128"),
-    "swa": ("window", "c4_ring", "key_ring"),
-    "linear_att_state": ("conv", "ssm"),
-}
-CONV_COLUMNS = 3
 
 
 def find_origin(target: Target, failure: Result) -> Origin | None:
     """With the witness if it shows anything, since only its cells can be told in any layout."""
     for model in dict.fromkeys(("witness", failure.model)):
         if model in target.capabilities.models:
-            oracle = Oracle(failure.case, model)
-            plan = Plan(oracle.config, model, failure.mode, failure.case.steps, oracle.requests)
-            plan = replace(plan, with_contents=model == "witness")
-            if origin := scan(Run(failure.case, plan, oracle, target.run(plan))):
+            oracle = SingleTarget(target).oracle(failure.case, model)
+            plan = replace(oracle.plan(failure.mode), with_contents=model == "witness")
+            if origin := scan(Run(oracle.case, plan, oracle, target.run(plan))):
                 return origin
     return None
 
@@ -111,7 +103,7 @@ def _landing(run: Run, request: str, component: str, position: int) -> int:
         for step, event in run.events
         if isinstance(event, events.Moved) and (event.link, event.request) == ("pd", request)
     ]
-    kind = next((kind for kind, components in COMPONENTS.items() if component in components), component)
+    kind = next((each.page_kind for each in run.plan.config.family.components if each.name == component), component)
     own = (
         step
         for step, page in pages
@@ -123,10 +115,10 @@ def _landing(run: Run, request: str, component: str, position: int) -> int:
 def _in_a_page(run: Run, step: int, page: Held, moment: list[Event], was_right: bool) -> Iterator[Origin]:
     """The witness's words are as good as unique, so a page is right if all that are due are somewhere in it."""
     reference, words = run.reference(page.request), page.words.view(np.uint32)
-    for component in COMPONENTS[page.page_kind] if page.end <= reference.num_tokens else ():
-        if component not in reference.components:
+    for each in run.plan.config.family.components if page.end <= reference.num_tokens else ():
+        if each.page_kind != page.page_kind:
             continue
-        due = reference.rows(component, page.end, _num_rows(run, component, page))
+        component, due = each.name, reference.rows(each.name, page.end, _num_rows(run.plan.config, each, page))
         for row, layer, _ in np.argwhere(~np.isin(due, words))[:1].tolist():
             position = _position(reference.strides.get(component, 1), page.end, len(due) - row)
             name = cell_name(reference, component, page.end, len(due) - row)
@@ -135,11 +127,11 @@ def _in_a_page(run: Run, step: int, page: Held, moment: list[Event], was_right: 
             yield Origin(step, page.request, page.worker, page.tier, component, layer, position, name, operation, holds)
 
 
-def _num_rows(run: Run, component: str, page: Held) -> int:
-    if component.endswith("_ring") and isinstance(config := run.plan.config, DeepseekV4Config):
-        return config.compress_ratios[0]
-    stride = run.reference(page.request).strides.get(component, 1)
-    return {"conv": CONV_COLUMNS, "ssm": 1}.get(component, page.end // stride - page.start // stride)
+def _num_rows(config: Config, component: Component, page: Held) -> int:
+    """A window page has all of its tokens' rows, although only the last are still live."""
+    return (
+        page.end - page.start if component.kind == "window" else len(config.live_rows(component, page.start, page.end))
+    )
 
 
 def _position(stride: int, end: int, back: int) -> int:

@@ -7,16 +7,20 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+from hybridcheck.checks.checked import EXAMINED
 from hybridcheck.core.errors import UsageError
 from hybridcheck.subjects.diagnosis import History
+from hybridcheck.targets.spec import TargetSpec
 
 RUN_SECONDS = 1800
+NO_TOKENS = f"no token was examined: {EXAMINED['tokens']}"
 
 
 class Worktree:
-    def __init__(self, repository: Path, folder: Path, target: str, arguments: list[str]) -> None:
+    def __init__(self, repository: Path, folder: Path, target: TargetSpec, arguments: list[str]) -> None:
         self.repository, self.folder, self._target, self._arguments = repository, folder, target, arguments
 
     def git(self, *arguments: str) -> str:
@@ -24,12 +28,13 @@ class Worktree:
 
     def signatures(self) -> list[str] | str:
         """Of the case at the commit that is checked out, or why it could not run."""
-        kind, _, path = self._target.partition(":")
-        target = f"{kind}:{self._moved(path)}" if kind == "lightllm" else self._target
-        # All that is imported from the repository must come from the worktree. SGLang's package is in `python`.
+        spec = self._target
+        target = str(replace(spec, argument=str(self._moved(spec.checkout))) if spec.checkout else spec)
+        # All that is imported from the repository must come from the worktree.
         inside = [self._moved(entry) for entry in sys.path if self._moved(entry) != Path(entry).resolve()]
         outside = [str(self._moved(entry)) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
-        imports = [str(entry) for entry in (*inside, *[self.folder / "python"] * (kind == "sglang")) if entry.exists()]
+        inside += [self.folder / spec.kind.package_folder] * bool(spec.kind.package_folder)
+        imports = [str(entry) for entry in inside if entry.exists()]
         report, here = self.folder.with_name("report.json"), self._moved(".")
         report.unlink(missing_ok=True)
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(imports + outside), "PYTHONDONTWRITEBYTECODE": "1"}
@@ -39,12 +44,15 @@ class Worktree:
             status, output, errors = _hybridcheck(arguments, here if here.is_dir() else self.folder, environment)
         except subprocess.TimeoutExpired:
             return f"it ran for over {RUN_SECONDS} s"
-        if status not in (0, 1) or not report.exists():
+        document = json.loads(report.read_text()) if report.exists() else {}
+        # A case whose requests are all aborted is no pass, and still tells a commit with a finding from one without.
+        is_tokenless = status == 3 and document.get("inconclusive") == [NO_TOKENS]
+        if not (status in (0, 1) or is_tokenless) or not document:
             lines = (errors or output).strip().splitlines()
             return "".join(lines[-1:] if errors else lines[:1]).removeprefix("error: ")
-        return [finding["signature"] for finding in json.loads(report.read_text())["findings"]]
+        return [finding["signature"] for finding in document["findings"]]
 
-    def _moved(self, path: str) -> Path:
+    def _moved(self, path: str | Path) -> Path:
         real = Path(path).expanduser().resolve()
         return self.folder / real.relative_to(self.repository) if real.is_relative_to(self.repository) else real
 
@@ -70,11 +78,10 @@ def _hybridcheck(arguments: list[str], folder: Path, environment: dict[str, str]
 
 
 def search_history(
-    span: str, target: str, arguments: list[str], signature: str | None, show: Callable[[str], None]
+    span: str, target: TargetSpec, arguments: list[str], signature: str | None, show: Callable[[str], None]
 ) -> History:
     """`arguments` make `verify` run the case. Either end may fail, so this finds a fix as well as a regression."""
-    kind, _, path = target.partition(":")
-    repository = Path(_git(Path(path if kind == "lightllm" else ".").expanduser(), "rev-parse", "--show-toplevel"))
+    repository = Path(_git(target.checkout or Path(), "rev-parse", "--show-toplevel"))
     old, new = _ends(repository, span)
     with _worktree(repository, old) as folder:
         tree = Worktree(repository, folder, target, arguments)

@@ -1,64 +1,75 @@
-"""Hypothesis strategies for schedules.
+"""Generated schedules. Hypothesis draws a recipe, and `Generator.build` turns it into a case.
 
-A schedule is drawn as drafts and only then turned into steps, so the shrinker can delete any draft and still have a
-valid case. The first option of every choice is the plainest.
+The first option of every choice is the plainest.
 """
 
-from itertools import chain
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from hypothesis import strategies as st
+from hypothesis.strategies import SearchStrategy
 
 from hybridcheck.core.documents import convert
-from hybridcheck.execution.target import FEATURES, Feature
 from hybridcheck.schedule.case import FORMAT, Action, Case, prompt_length
+from hybridcheck.schedule.features import FEATURES, Feature
 from hybridcheck.schedule.generate.builder import Builder
-from hybridcheck.schedule.generate.choices import draw_choices
-from hybridcheck.schedule.generate.configs import draw_config
-from hybridcheck.schedule.generate.drafts import possible_disruptions, request_drafts
-from hybridcheck_reference.config import FAMILIES, DeepseekV4Config
+from hybridcheck.schedule.generate.choices import Choices
+from hybridcheck.schedule.generate.configs import draw_config, roomy_pools, tight_pools
+from hybridcheck.schedule.generate.drafts import possible_disruptions, request_draft
+from hybridcheck.schedule.generate.recipe import Recipe, recipes
+from hybridcheck_reference.config import config_class
 from hybridcheck_reference.events import Tier
 
-__all__ = ["Builder", "cases", "request_drafts"]
 
-_CONFIG_CHOICES, _REPEAT_CHOICES = draw_choices(24), st.lists(draw_choices(2), max_size=4)
+class Generator(ABC):
+    recipes: SearchStrategy[Recipe] = recipes()
+
+    @abstractmethod
+    def build(self, recipe: Recipe) -> Case: ...
+
+    def cases(self) -> SearchStrategy[Case]:
+        return self.recipes.map(self.build)
 
 
-@st.composite
+@dataclass(frozen=True)
+class FamilyGenerator(Generator):
+    family: str
+    features: frozenset[Feature]
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    policy: str | None = None
+    # A cache whose policy is not known owes hits only while it has room, so half of its schedules leave room.
+    leaves_room: bool = False
+
+    def build(self, recipe: Recipe) -> Case:
+        kind, choices = config_class(self.family, self.policy), Choices(recipe.config)
+        values = draw_config(choices, kind, self.features) | dict(self.overrides)
+        config = convert(values, kind)
+        builder = Builder(config, max(80, 10 * config.page_tokens))
+        disruptions = possible_disruptions(config, self.features)
+        for draft in recipe.drafts:
+            builder.add(request_draft(Choices(draft), config.mtp_step > 0, self.features, disruptions))
+
+        # Damage to what is cached shows only when someone asks for it again.
+        earlier = list(builder.submits.values())
+        flushes: list[tuple[Tier, ...]] = [(), ("device",), ("device",)] if config.host_pages else [()]
+        flushes += [("device", "host")] * config.has_storage
+        for repeat in map(Choices, recipe.repeats):
+            again, tiers = earlier[-1 - repeat.pick(*range(8)) % len(earlier)], repeat.pick(*flushes)
+            builder.steps += ["drain"] * (builder.steps[-1] != "drain")
+            builder.steps += [Action(evict=tier) for tier in tiers]
+            builder.submit(again.prompt, 4, namespace=again.namespace)
+
+        submits = builder.submits
+        lengths = [prompt_length(submit, submits) + submit.max_new_tokens for submit in submits.values()]
+        is_roomy = self.leaves_room and Choices(recipe.config[-1:]).pick(True, False)
+        values |= roomy_pools(config, lengths) if is_roomy else tight_pools(choices, config, max(lengths))
+        values |= self.overrides
+        return Case(format=FORMAT, family=self.family, config=values, steps=tuple(builder.steps), policy=self.policy)
+
+
 def cases(
-    draw: st.DrawFn, family: str, features: frozenset[Feature] = FEATURES, overrides: dict[str, Any] | None = None
-) -> Case:
+    family: str, features: frozenset[Feature] = FEATURES, overrides: dict[str, Any] | None = None
+) -> SearchStrategy[Case]:
     """Schedules that use only `features`. `overrides` fixes config keys."""
-    overrides = overrides or {}
-    choices = draw(_CONFIG_CHOICES)
-    values = draw_config(choices, family, features) | overrides
-    config = convert(values, FAMILIES[family])
-    builder = Builder(config, max(80, 10 * config.page_tokens))
-    waves = st.lists(
-        st.lists(
-            request_drafts(config.mtp_step > 0, features, tuple(possible_disruptions(config, features))),
-            min_size=1,
-            max_size=5,
-        ),
-        min_size=1,
-        max_size=6,
-    )
-    for draft in chain.from_iterable(draw(waves)):
-        builder.add(draft)
-
-    # Damage to what is cached shows only when someone asks for it again.
-    earlier = list(builder.submits.values())
-    flushes: list[tuple[Tier, ...]] = [(), ("device",), ("device",)] if config.host_pages else [()]
-    flushes += [("device", "host")] * config.has_storage
-    for repeat in draw(_REPEAT_CHOICES):
-        again, tiers = earlier[-1 - repeat.pick(*range(8)) % len(earlier)], repeat.pick(*flushes)
-        builder.steps += ["drain"] * (builder.steps[-1] != "drain")
-        builder.steps += [Action(evict=tier) for tier in tiers]
-        builder.submit(again.prompt, 4, namespace=again.namespace)
-
-    longest = max(prompt_length(submit, builder.submits) + submit.max_new_tokens for submit in builder.submits.values())
-    values["device_tokens"] = longest + longest * choices.pick(32, 8, 4, 2, 1, 0) // 4
-    values |= choices.pick({}, {"max_req_total_len": longest})
-    if isinstance(config, DeepseekV4Config) and (spare_pages := choices.pick(None, None, 12, 5, 2, 0)) is not None:
-        values["window_tokens"] = config.sliding_window + (2 + spare_pages) * config.page_size + config.mtp_step
-    return Case(format=FORMAT, family=family, config=values | overrides, steps=tuple(builder.steps))
+    return FamilyGenerator(family, features, overrides or {}).cases()

@@ -1,11 +1,12 @@
-"""Turns request_drafts into steps."""
+"""Turns request drafts into steps."""
 
 from collections.abc import Iterator
 from typing import Any, get_args
 
 from hybridcheck.schedule.case import Action, Segment, Step, Submit, Verbatim, prompt_length, segment_length
+from hybridcheck.schedule.generate.configs import own_boundaries
 from hybridcheck.schedule.generate.drafts import REACHES, Length, RequestDraft
-from hybridcheck_reference.config import Config, DeepseekV4Config
+from hybridcheck_reference.config import Config
 from hybridcheck_reference.events import StoredComponent, Tier
 
 COMPONENTS: tuple[StoredComponent, ...] = get_args(StoredComponent)
@@ -27,7 +28,7 @@ class Builder:
             return
         what, number, wait = draft.disruption
         if what in ("abort", "pause"):
-            self._wait(1 if draft.wait is None else draft.wait)  # a drain would leave nothing to disruption
+            self._wait(1 if draft.wait is None else draft.wait)  # a drain would leave nothing to disrupt
             victim = self.recent(number).id
             self.steps.append(Action(abort=victim) if what == "abort" else Action(pause=victim))
         elif what == "restore" and self._saved:
@@ -81,10 +82,12 @@ class Builder:
         return (*head, (stream, max(1, total - sum(segment_length(segment, self.submits) for segment in head))))
 
     def _tokens(self, length: Length, limit: int) -> int:
-        config = self.config
-        grids = {"page": config.page_tokens, "big page": config.big_page_tokens, "chunk": config.chunked_prefill_size}
-        if isinstance(config, DeepseekV4Config):  # it has no big pages, and other boundaries instead
-            grids["big page"] = (*config.compress_ratios, config.sliding_window)[length.reach % 3]
+        config, own = self.config, own_boundaries(self.config)
+        grids = {
+            "page": config.page_tokens,
+            "big page": own[length.reach % len(own)],
+            "chunk": config.chunked_prefill_size,
+        }
         grid = (grids | {"pd page": config.pd_page_tokens, "none": 1})[length.grid]
         grid = grid if grid <= limit else config.page_tokens
         count = round(limit * length.reach / REACHES / grid)

@@ -2,8 +2,6 @@
 
 from typing import TypeVar
 
-from hypothesis import strategies as st
-
 T = TypeVar("T")
 
 
@@ -18,7 +16,3 @@ class Choices:
 
     def steps(self) -> tuple[int, ...]:
         return tuple(self.pick(0, 1, 2, 5) for _ in range(self.pick(1, 2, 3)))
-
-
-def draw_choices(count: int) -> st.SearchStrategy[Choices]:
-    return st.binary(min_size=count, max_size=count).map(Choices)

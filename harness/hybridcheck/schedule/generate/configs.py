@@ -1,22 +1,37 @@
-"""Generated configs: tiny pages, and grids that do not line up."""
+"""Each policy's config keys as schedules draw them: tiny pages, and grids that do not line up."""
 
 from typing import Any, get_args
 
-from hybridcheck.execution.target import Feature
+from hybridcheck.schedule.features import Feature
 from hybridcheck.schedule.generate.choices import Choices
-from hybridcheck_reference.config import FAMILIES, HostLayout, SGLangConfig
+from hybridcheck_reference.config import (
+    MAX_HOST_TOKENS,
+    Config,
+    DeepseekV4Config,
+    HostLayout,
+    LinearFullConfig,
+    MambaConfig,
+    MlaConfig,
+    SGLangConfig,
+)
+
+MAX_COUNT = 1 << 16
+CHECKPOINT_KEYS: dict[type[Config], str] = {
+    LinearFullConfig: "linear_att_cache_size",
+    MambaConfig: "max_mamba_cache_size",
+}
 
 
-def draw_config(choices: Choices, family: str, features: frozenset[Feature]) -> dict[str, Any]:
+def draw_config(choices: Choices, kind: type[Config], features: frozenset[Feature]) -> dict[str, Any]:
     """Everything but capacity, which follows from the requests. Some have real sizes and upstream's thresholds."""
     host_pages = choices.pick(0, 32, 32, 8, 4, 2) if "host" in features else 0
-    if FAMILIES[family].windowed and "tiny-host-pages" not in features and choices.pick(False, True):
+    if kind.windowed and "tiny-host-pages" not in features and choices.pick(False, True):
         host_pages = 0  # or nearly every schedule would have the real geometry
     has_storage = bool(host_pages) and "storage" in features and choices.pick(False, True)
-    if issubclass(FAMILIES[family], SGLangConfig):
-        scale, config = _sglang_keys(choices, family, bool(host_pages), has_storage, features)
+    if issubclass(kind, SGLangConfig):
+        scale, config = _sglang_keys(choices, kind, bool(host_pages), has_storage, features)
     else:
-        scale, config = _lightllm_keys(choices, family, bool(host_pages), has_storage, features)
+        scale, config = _lightllm_keys(choices, kind, bool(host_pages), has_storage, features)
     config["chunked_prefill_size"] = choices.pick(64, 64, 48, 32, 24, 16, 13, 7) * scale
     config["pd_kv_page_size"] = choices.pick(64, 32, 16, 11) * scale
     config |= choices.pick(
@@ -29,14 +44,49 @@ def draw_config(choices: Choices, family: str, features: frozenset[Feature]) -> 
     return config
 
 
+def own_boundaries(config: Config) -> tuple[int, ...]:
+    """The grids to aim at beside pages and chunks."""
+    if isinstance(config, DeepseekV4Config):
+        return (*config.compress_ratios, config.sliding_window)
+    return (config.big_page_tokens,)
+
+
+def tight_pools(choices: Choices, config: Config, longest: int) -> dict[str, Any]:
+    keys = {"device_tokens": longest + longest * choices.pick(32, 8, 4, 2, 1, 0) // 4}
+    keys |= choices.pick({}, {"max_req_total_len": longest})
+    if isinstance(config, DeepseekV4Config) and (spare_pages := choices.pick(None, None, 12, 5, 2, 0)) is not None:
+        keys["window_tokens"] = config.sliding_window + (2 + spare_pages) * config.page_size + config.mtp_step
+    return keys
+
+
+def roomy_pools(config: Config, lengths: list[int]) -> dict[str, Any]:
+    """For all of the requests at once, and the longest once more after a pause, with a checkpoint for each page."""
+    page, big_page = config.page_tokens, config.big_page_tokens
+    sizes = [length + config.mtp_step + 2 * page for length in (*lengths, max(lengths))]
+    keys = {"device_tokens": sum(sizes)}
+    if config.host_pages:
+        keys["host_pages"] = min(sum(size // big_page + 3 for size in sizes), MAX_COUNT, MAX_HOST_TOKENS // big_page)
+    if key := CHECKPOINT_KEYS.get(type(config)):
+        keys[key] = min(sum(2 * (size // page) + size // config.chunk_tokens + 2 for size in sizes), MAX_COUNT)
+    return keys
+
+
+def production_sizes(kind: type[Config]) -> dict[str, Any]:
+    """For a trace, whose blocks have 512 tokens."""
+    keys = {"chunked_prefill_size": 8192, "device_tokens": 1 << 20}
+    if kind is LinearFullConfig:
+        return keys | {"linear_att_hash_page_size": 512, "linear_att_page_block_num": 16, "host_pages": 1024}
+    return keys | ({"window_tokens": 1 << 17} if kind.windowed else {"page_size": 512}) | {"host_pages": 8192}
+
+
 def _lightllm_keys(
-    choices: Choices, family: str, has_host: bool, has_storage: bool, features: frozenset[Feature]
+    choices: Choices, kind: type[Config], has_host: bool, has_storage: bool, features: frozenset[Feature]
 ) -> tuple[int, dict[str, Any]]:
     is_pinned = has_host and "thresholds" not in features  # then tiny pages would never be loaded
     scale = choices.pick(*((8, 8, 16, 32, 64) if is_pinned else (*[1] * 30, 32, 64)))
     page = choices.pick(4, 2, 3, 5, 8) * scale
     config: dict[str, Any] = {}
-    if FAMILIES[family].recurrent:
+    if kind.recurrent:
         config["linear_att_hash_page_size"] = page
         config["linear_att_page_block_num"] = choices.pick(4, 2, 3, 4, 8, 8, 1, 64)
         config["linear_att_cache_size"] = choices.pick(16, 4, 2, 1, 1, 0)
@@ -54,16 +104,19 @@ def _lightllm_keys(
 
 
 def _sglang_keys(
-    choices: Choices, family: str, has_host: bool, has_storage: bool, features: frozenset[Feature]
+    choices: Choices, kind: type[Config], has_host: bool, has_storage: bool, features: frozenset[Feature]
 ) -> tuple[int, dict[str, Any]]:
     is_pinned = has_host and "tiny-host-pages" not in features
     config: dict[str, Any] = {}
     scale, page = 32, 256
-    if not FAMILIES[family].windowed:
+    if not kind.windowed:
         scale, page = choices.pick(*[(1, page) for page in (8, 4, 8, 5, 12, 3, 6, 2, 1)] * 3, (8, 64))
         config["page_size"] = page
-        if has_host:
+        if has_host and kind is MlaConfig:
             config["hicache_mem_layout"] = choices.pick(*get_args(HostLayout))
+        if kind.recurrent:
+            config["max_mamba_cache_size"] = choices.pick(16, 4, 2, 1, 1, 0)
+            config |= choices.pick(*[{}] * 5, {"mamba_ssm_dtype": "bfloat16"})
     elif not is_pinned and choices.pick(*[True] * 24, False):
         page, *ratios = choices.pick((8, 2, 8), (4, 2, 4), (8, 2, 4), (8, 4, 8), (6, 2, 3), (12, 3, 6), (16, 4, 16))
         window = choices.pick(page // 2, page // 2, page, 2, page - 1, page + 1, 2 * page + 3)

@@ -1,13 +1,11 @@
 """A draft is a request that means something whatever comes before it: "fork the last but one near a big page's end"."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, get_args
 
-from hypothesis import strategies as st
-
-from hybridcheck.execution.target import Feature
-from hybridcheck.schedule.generate.choices import Choices, draw_choices
+from hybridcheck.schedule.features import Feature
+from hybridcheck.schedule.generate.choices import Choices
 from hybridcheck_reference.config import Config
 from hybridcheck_reference.events import Link
 
@@ -52,15 +50,8 @@ def possible_disruptions(config: Config, features: frozenset[Feature]) -> list[s
     return disruptions
 
 
-@cache  # making a strategy costs more than drawing from it
-def request_drafts(
-    has_drafts: bool, features: frozenset[Feature], disruptions: tuple[str, ...]
-) -> st.SearchStrategy[RequestDraft]:
-    return draw_choices(20).map(lambda choices: _draft(choices, has_drafts, features, disruptions))
-
-
-def _draft(
-    choices: Choices, has_drafts: bool, features: frozenset[Feature], disruptions: tuple[str, ...]
+def request_draft(
+    choices: Choices, has_drafts: bool, features: frozenset[Feature], disruptions: Sequence[str]
 ) -> RequestDraft:
     relation = choices.pick("repeat", "repeat", "new", "new", "prefix", "fork", "fork", "extend", "next turn", "graft")
     parent, fork, total = choices.pick(0, 0, 1, 2, 4), choices.pick(*_LENGTHS), choices.pick(*_LENGTHS)

@@ -59,6 +59,11 @@ class Fault:
         return "https://github.com/" + self.source.replace("#", "/issues/").replace("@", "/commit/")
 
     @property
+    def only_loses_hits(self) -> bool:
+        """Every token and cell is then right, and every slot has its owner."""
+        return self.kind in ("checkpoint_unreachable", "eviction_policy_hit_loss")
+
+    @property
     def summary(self) -> str:
         return self.install.__doc__ or ""
 
@@ -103,5 +108,5 @@ class Faulty(Bundled):
 
     def run(self, plan: Plan) -> Trace:
         self._trace = trace = Trace()
-        trace.failure = run_plan(plan, self.open, trace.frames.append)
+        trace.failure = run_plan(plan, self.open, trace.frames.append, self.capabilities.sources)
         return trace

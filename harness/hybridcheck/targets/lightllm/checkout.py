@@ -13,6 +13,7 @@ from typing import Any
 from hybridcheck.core.errors import UsageError
 from hybridcheck.targets.lightllm import stand_ins
 from hybridcheck.targets.toolkit.kernel_bounds import check_kernel_bounds
+from hybridcheck.targets.toolkit.placeholders import Anything, install_placeholders
 from hybridcheck_reference.weights import VOCAB_SIZE
 
 BACKENDS = "server.router.model_infer.mode_backend"
@@ -55,31 +56,6 @@ def get(owner: object, name: str) -> Any:
     return getattr(owner, spelling(owner, name))
 
 
-class _Placeholder(ModuleType):
-    """A module that LightLLM imports and that no cache code uses. It has every name and every submodule."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return stand_ins.Anything
-
-
-class _Placeholders:
-    """Models pull in torchvision and GPU libraries, and audio pulls in librosa."""
-
-    def find_spec(self, name: str, path: object, target: object = None) -> Any:
-        from importlib.machinery import ModuleSpec
-
-        is_wanted = f"{name}.".startswith(("lightllm.models.", "librosa."))
-        return ModuleSpec(name, self, is_package=True) if is_wanted else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: Any) -> ModuleType:
-        return _Placeholder(spec.name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        pass
-
-
 class Checkout:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
@@ -105,7 +81,7 @@ class Checkout:
     def module(self, name: str) -> Any:
         return import_module(f"lightllm.{name}")
 
-    def unsupported(self, error: Exception) -> UsageError:
+    def unsupported(self, error: BaseException) -> UsageError:
         frames = traceback.extract_tb(error.__traceback__)
         frame = next((f for f in reversed(frames) if "lightllm" in f.filename), frames[-1])
         cause = f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {' '.join(str(error).split())}"
@@ -122,7 +98,8 @@ class Checkout:
         stand_ins.patch_libraries()
         check_kernel_bounds()
         sys.path.insert(0, str(self.path))
-        sys.meta_path.insert(0, _Placeholders())
+        # Models pull in torchvision and GPU libraries, and audio pulls in librosa.
+        install_placeholders("lightllm.models", "librosa")
         os.environ["LIGHTLLM_UNIQUE_SERVICE_NAME_ID"] = "hybridcheck"
         os.environ.setdefault("LIGHTLLM_LOG_LEVEL", "error")
         for name in ("GLOBAL_RANK", "GLOBAL_DP_RANK", "DP_RANK_IN_NODE", "CURRENT_RANK_IN_DP", "CURRENT_RANK_IN_NODE"):
@@ -159,7 +136,7 @@ class Checkout:
             if path.stem == "kv_move" or path.stem.endswith("_cpu_cache_copy"):
                 self.module(f"common.basemodel.triton_kernel.{path.stem}")
         stand_ins.patch_lightllm(stand_ins.lightllm_modules())
-        self.module("common.kv_cache_mem_manager").MemoryManager.write_to_shm = stand_ins.Anything
+        self.module("common.kv_cache_mem_manager").MemoryManager.write_to_shm = Anything
 
     def _backend(self, name: str) -> Any:
         module = self.module(f"{BACKENDS}.{name}")

@@ -10,25 +10,15 @@ from unittest import mock
 
 from hybridcheck.execution.trace import Plan
 from hybridcheck.targets.lightllm.checkout import BACKENDS, Checkout, get
-from hybridcheck.targets.lightllm.model import Model, words
-from hybridcheck.targets.lightllm.stand_ins import Anything, SharedMemory
+from hybridcheck.targets.lightllm.model import Model
+from hybridcheck.targets.lightllm.stand_ins import SharedMemory
+from hybridcheck.targets.toolkit.hooks import after, poison_freed, words
+from hybridcheck.targets.toolkit.placeholders import Anything
 from hybridcheck.targets.toolkit.witness import Components
 from hybridcheck_reference.config import FREED, UNWRITTEN, LinearFullConfig
 from hybridcheck_reference.events import Role
 
 NO_BIG_PAGES = 10_000_000  # what the launcher forces on a decode node
-
-
-def after(owner: Any, name: str, hook: Callable[..., None]) -> None:
-    """Calls `hook(result, *arguments)` after every call of one object's method."""
-    method = getattr(owner, name)
-
-    def hooked(*arguments: Any, **keywords: Any) -> Any:
-        result = method(*arguments, **keywords)
-        hook(result, *arguments, *keywords.values())
-        return result
-
-    setattr(owner, name, hooked)
 
 
 class _PassEnded(BaseException):
@@ -114,12 +104,6 @@ class Deployment:
         return manager
 
     def _poison_freed_memory(self) -> None:
-        def poison_slots(_: None, slots: Any) -> None:
-            self.model.kv[:, slots] = FREED
-
-        def poison_row(_: None, row: int) -> None:
-            self.model.conv[:, row] = self.model.ssm[:, row] = FREED
-
         def poison_checkpoints(pool: Any) -> None:
             def poison(_: None, slots: list[int]) -> None:
                 for part in (part for slot in slots for part in pool.get_state_cache(slot)):
@@ -131,8 +115,8 @@ class Deployment:
             if page is not None:
                 words(self.host.cpu_cache_client.cpu_kv_cache_tensor[page], 0).fill_(UNWRITTEN)
 
-        after(self.model.mem_manager.allocator, "free", poison_slots)
-        after(self.model.req_manager.req_list, "free", poison_row)
+        poison_freed(self.model.mem_manager.allocator, "free", [self.model.kv])
+        poison_freed(self.model.req_manager.req_list, "free", [self.model.conv, self.model.ssm])
         poison_checkpoints(get(self.tree, "linear_att_big_page_buffers"))
         poison_checkpoints(get(self.tree, "linear_att_small_page_buffers"))
         if self.host:

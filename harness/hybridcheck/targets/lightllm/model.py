@@ -8,13 +8,10 @@ from torch import Tensor
 
 from hybridcheck.core.errors import TargetFault
 from hybridcheck.targets.lightllm.checkout import MODEL_CONFIG, Checkout
+from hybridcheck.targets.toolkit.hooks import words
 from hybridcheck.targets.toolkit.witness import Components, PoolWitness, cells
 from hybridcheck_reference.config import UNWRITTEN, Config
 from hybridcheck_reference.weights import VOCAB_SIZE
-
-
-def words(tensor: Tensor, num_leading_dims: int) -> Tensor:
-    return tensor.view(*tensor.shape[:num_leading_dims], -1).view(torch.int32)
 
 
 class Model:

@@ -1,16 +1,16 @@
-"""Everything that stands in for a GPU, for other processes and for shared memory. The patches are global."""
+"""What stands in for LightLLM's other processes, its shared memory and its slowest kernels."""
 
 import mmap
-import os
 import sys
-from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from multiprocessing import shared_memory
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from hybridcheck.targets.toolkit.cpu_torch import patch, pretend_cuda
+from hybridcheck.targets.toolkit.placeholders import Anything
 
 UNTESTED = (
     "CUDA streams and the overlapped scheduler, the router and HTTP, TP and DP, MTP, the disk tier, the PD transport, "
@@ -19,18 +19,6 @@ UNTESTED = (
 
 # An interpreted program costs milliseconds. Two still show a kernel that gets its stride over the grid wrong.
 GRID_PROGRAMS = 2
-
-
-class Anything:
-    """A stream, an event or a process group on which everything has already happened."""
-
-    def __init__(self, *arguments: object, **keywords: object) -> None:
-        pass
-
-    def __getattr__(self, name: str) -> Callable[..., bool]:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return lambda *arguments, **keywords: True
 
 
 class SharedMemory:
@@ -68,37 +56,9 @@ def patch_libraries() -> None:
     """Must come before LightLLM or Triton is imported."""
     import filelock
 
-    os.environ["TRITON_INTERPRET"] = "1"
-    torch.set_num_threads(1)
-    for name in ("empty", "zeros", "ones", "full", "tensor", "arange", "as_tensor", "empty_like", "zeros_like"):
-        setattr(torch, name, partial(_on_cpu, getattr(torch, name)))
-    to = Tensor.to
-    patches: dict[Any, dict[str, Any]] = {
-        # Both directions must copy, or tree nodes alias the request table and corruption appears that is not there.
-        Tensor: {
-            "cuda": _copy,
-            "cpu": _copy,
-            "pin_memory": _copy,
-            "is_cuda": property(lambda tensor: True),
-            "is_pinned": lambda tensor: True,
-            "to": lambda tensor, *arguments, **keywords: _to(to, tensor, arguments, keywords),
-        },
-        torch.cuda: {
-            "is_available": lambda: False,
-            "current_device": lambda: 0,
-            "get_device_name": lambda *arguments: "CPU",
-            "stream": nullcontext,
-            **dict.fromkeys(
-                ("Stream", "Event", "current_stream", "synchronize", "set_device", "empty_cache"), Anything
-            ),
-        },
-        torch.distributed: dict.fromkeys(("barrier", "broadcast_object_list", "all_reduce", "new_group"), Anything),
-        shared_memory: {"SharedMemory": SharedMemory},
-        filelock: {"FileLock": nullcontext},
-    }
-    for owner, replacements in patches.items():
-        for name, replacement in replacements.items():
-            setattr(owner, name, replacement)
+    pretend_cuda()
+    patch(shared_memory, SharedMemory=SharedMemory)
+    patch(filelock, FileLock=nullcontext)
 
 
 def patch_lightllm(modules: list[Any]) -> None:
@@ -131,27 +91,6 @@ def _narrow_grid(launcher: Any) -> None:
     code = getattr(launcher, "__code__", None)
     if code and launcher.__defaults__ and code.co_varnames[code.co_argcount - 1] == "grid_num":
         launcher.__defaults__ = (*launcher.__defaults__[:-1], GRID_PROGRAMS)
-
-
-def _is_gpu(device: object) -> bool:
-    return isinstance(device, str | torch.device) and str(device).startswith("cuda")
-
-
-def _on_cpu(factory: Callable[..., Tensor], *arguments: Any, pin_memory: bool = False, **keywords: Any) -> Tensor:
-    if _is_gpu(keywords.get("device")):
-        del keywords["device"]
-    return factory(*arguments, **keywords)
-
-
-def _copy(tensor: Tensor, *arguments: object, **keywords: object) -> Tensor:
-    return tensor.clone()
-
-
-def _to(to: Callable[..., Tensor], tensor: Tensor, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
-    if not any(map(_is_gpu, (*arguments, *keywords.values()))):
-        return to(tensor, *arguments, **keywords)
-    dtypes = [value for value in (*arguments, *keywords.values()) if isinstance(value, torch.dtype)]
-    return to(tensor, *dtypes).clone()
 
 
 # The three kernels below take seconds in the interpreter, or run at every step.

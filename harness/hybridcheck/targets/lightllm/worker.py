@@ -7,12 +7,16 @@ from typing import Any
 from unittest import mock
 
 from hybridcheck.execution.trace import Plan
-from hybridcheck.targets.lightllm import audit as auditing
+from hybridcheck.targets.declarations import declarations
+from hybridcheck.targets.lightllm.audit import Prefixes, audit
 from hybridcheck.targets.lightllm.checkout import Checkout, get, spelling
-from hybridcheck.targets.lightllm.deployment import Deployment, after
+from hybridcheck.targets.lightllm.deployment import Deployment
+from hybridcheck.targets.toolkit.cpu_torch import TimedEvent
+from hybridcheck.targets.toolkit.hooks import after
+from hybridcheck.targets.toolkit.session import EventQueue
 from hybridcheck.targets.toolkit.witness import Components
 from hybridcheck_reference import events
-from hybridcheck_reference.events import Chunk, Event, Hits, Reason, Request, Role, Tier
+from hybridcheck_reference.events import Chunk, Hits, Reason, Request, Role, Tier
 
 ID_STRIDE = 8  # LightLLM keeps the IDs in between for the other samples of a request
 
@@ -31,24 +35,15 @@ class TrackedRequest:
     num_emitted: int = 0
 
 
-@dataclass
-class Countdown:
-    """The CUDA event of an offload."""
-
-    steps_left: int
-
-    def query(self) -> bool:
-        return self.steps_left <= 0
-
-
-class Worker:
+class Worker(EventQueue):
     def __init__(self, checkout: Checkout, plan: Plan, role: Role) -> None:
+        super().__init__()
+        self.events += declarations(plan.config, role)
         self.checkout, self.plan, self.role = checkout, plan, role
         self.requests: dict[str, TrackedRequest] = {}
-        self.events: list[Event] = []
         self._numbers = {name: ID_STRIDE * index for index, name in enumerate(plan.requests, 1)}
         self._names = {number: name for name, number in self._numbers.items()}
-        self._prefixes: auditing.Prefixes = {}
+        self._prefixes: Prefixes = {}
         self._ran: list[tuple[TrackedRequest, int, int, tuple[int, bool]]] = []
         self._offloads: list[Any] = []
 
@@ -118,11 +113,7 @@ class Worker:
             if tracked.shm and not tracked.infer
             for page in self._host_pages(tracked)
         ]
-        self.events.append(auditing.audit(self.deployment, self.role, live, pins, self._prefixes))
-
-    def take_events(self) -> list[Event]:
-        taken, self.events = self.events, []
-        return taken
+        self.events.append(audit(self.deployment, self.role, live, pins, self._prefixes))
 
     def show_state(self, tracked: TrackedRequest) -> None:
         cells = self.deployment.model.cells(tracked.infer.req_idx, 0, tracked.infer.cur_kv_len)
@@ -254,10 +245,11 @@ class Worker:
     def _time_offloads(self) -> None:
         self._offloads = list(self.deployment.host_module.cpu_cache_handle_queue) if self.deployment.host else []
         for task in self._offloads:
-            if isinstance(task.sync_event, Countdown):
+            if isinstance(task.sync_event, TimedEvent):
                 task.sync_event.steps_left -= 1
             else:
-                task.sync_event = Countdown((self.tracked(task.req_obj.req_id).request.delay.get("offload") or (0,))[0])
+                delays = self.tracked(task.req_obj.req_id).request.delay.get("offload") or (0,)
+                task.sync_event = TimedEvent(delays[0])
 
     def _on_offloads_checked(self, _: None) -> None:
         client = self.deployment.host.cpu_cache_client

@@ -5,6 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from msgspec.structs import replace
 
+from hybridcheck.core.child_process import folder_of
 from hybridcheck.core.errors import UsageError
 from hybridcheck.execution.target import Target
 from hybridcheck.targets.adapted import Adapted
@@ -16,6 +17,7 @@ UNTESTED = "SGLang's scheduler, PD, kernels and streams; every copy ends before 
 
 
 def open_sglang(core: str) -> Target:
+    core = core or CORES[0]
     if core not in CORES:
         raise UsageError(f"SGLang has no tree core `{core}`; use sglang (the Rust core) or sglang:python")
     try:
@@ -31,5 +33,10 @@ def open_sglang(core: str) -> Target:
         raise UsageError(f"SGLang {installed} cannot be loaded ({type(error).__name__}: {error}); {fix}") from None
     name = f"SGLang {installed} with its {core.capitalize()} tree core"
     target = Adapted([SGLangMamba(core), SGLangV4(core), SGLangFull(core)], name)
-    target.capabilities = replace(target.capabilities, untested=UNTESTED, follows_until_eviction=("deepseek_v4",))
+    target.capabilities = replace(
+        target.capabilities,
+        untested=UNTESTED,
+        follows_until_eviction=(SGLangV4.family,),
+        sources=(folder_of("sglang"),),
+    )
     return target

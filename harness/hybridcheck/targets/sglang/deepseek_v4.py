@@ -3,13 +3,14 @@
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 from sglang.srt.managers.req import Req
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.kv.plan import TREE_WINDOW, TreeSlot
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 
-from hybridcheck import Bytes, DeepseekV4Config, Pool, Reuse, Tally, V4Adapter
-from hybridcheck.targets.sglang.hicache import HiCache
+from hybridcheck import Bytes, Config, DeepseekV4Config, Pool, Retains, Reuse, Tally, V4Adapter
+from hybridcheck.targets.sglang.hicache import PREFETCH_POLICY, HiCache
 from hybridcheck.targets.sglang.kv import ON_CPU
 from hybridcheck.targets.sglang.tree import SGLangTree, Slots
 from hybridcheck.targets.sglang.v4_pools import PlainPool, RealPool
@@ -38,6 +39,9 @@ class SGLangV4(SGLangTree, V4Adapter):
         self._poisoned = [np.empty(0, np.int64)] * 2
         if self.tiers:
             self.tiers.attach(self.cache, self.args, self.params)
+
+    def retains(self, config: Config) -> list[Retains]:
+        return super().retains(replace(config, hicache_storage_prefetch_policy=PREFETCH_POLICY))
 
     def find(self, req: Req) -> Reuse:
         return self.tiers.restore(req) if self.tiers else super().find(req)

@@ -28,6 +28,8 @@ POOL_NAMES = {
     "c4_ring": "deepseek_v4_c4_state",
     "key_ring": "deepseek_v4_c4_indexer_state",
 }
+# The other two race the clock, and agree with this one when storage is quick.
+PREFETCH_POLICY = "wait_complete"
 PATIENCE_SECONDS = 60
 POLL_SECONDS = 0.0005
 
@@ -46,8 +48,7 @@ class HiCache:
             "hicache_write_policy": config.hicache_write_policy,
             "hicache_storage_backend": config.hicache_storage_backend,
             "hicache_storage_backend_extra_config": json.dumps({"prefetch_threshold": config.prefetch_threshold}),
-            # The other two policies race the clock, and agree with this one when storage is quick.
-            "hicache_storage_prefetch_policy": "wait_complete",
+            "hicache_storage_prefetch_policy": PREFETCH_POLICY,
         }
 
     def attach(self, cache: Any, args: Any, params: Any) -> None:

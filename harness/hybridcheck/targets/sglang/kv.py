@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, Mamba2StateShape
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
 from sglang.srt.mem_cache.kv.plan import TREE_STATE, TreeSlot
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, HybridReqToTokenPool, MHATokenToKVPool, ReqToTokenPool
 
-from hybridcheck import Bytes, CacheAdapter, Config, Pool, Reuse, Tally
+from hybridcheck import Bytes, CacheAdapter, Config, Pool, Retains, Reuse, Tally
 from hybridcheck.targets.sglang.tree import MAMBA_CHUNK_TOKENS, SGLangTree
-from hybridcheck_reference.config import LinearFullConfig
 
 ON_CPU: dict[str, Any] = {"device": "cpu", "enable_memory_saver": False}
 
@@ -49,8 +49,10 @@ class SGLangMamba(SGLangFull):
 
     family = "linear_full"
 
+    def retains(self, config: Config) -> list[Retains]:
+        return [replace(each, page_tokens=1) for each in super().retains(config)]
+
     def reset(self, config: Config, row_bytes: int, state_bytes: int) -> None:
-        assert isinstance(config, LinearFullConfig)
         size, num_rows = config.device_tokens, config.running_max_req_size
         self.configure(1)
         # The state is split between the two buffers: 3 columns of 3 channels, and 1 x 1 x n of the SSM's.
@@ -58,7 +60,7 @@ class SGLangMamba(SGLangFull):
         dtype = Mamba2StateDType(conv=torch.float32, temporal=torch.float32)
         rows = HybridReqToTokenPool(
             size=num_rows,
-            mamba_size=config.linear_att_cache_size + 3 * num_rows,  # its own, one that it locks, and one to insert
+            mamba_size=config.checkpoint_slots + 3 * num_rows,  # its own, one that it locks, and one to insert
             mamba_spec_state_size=num_rows,
             row_width=size,
             cache_params=Mamba2CacheParams(shape=shape, layers=[1], dtype=dtype),

@@ -19,8 +19,9 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import ServerArgs, set_global_server_args_for_scheduler
 
-from hybridcheck import Pool, Reuse, Tally
+from hybridcheck import Config, Pool, Retains, Reuse, Tally
 from hybridcheck.execution.adapter import Adapter
+from hybridcheck.targets.declarations import declarations
 
 Slots = NDArray[np.int64]
 MAMBA_CHUNK_TOKENS = 64
@@ -28,9 +29,14 @@ EVERYTHING = 1 << 30
 
 
 class SGLangTree(Adapter):
+    case_policy = "sglang"
+
     def __init__(self, core: str) -> None:
         self.core = core
         self.requests: dict[str, Req] = {}
+
+    def retains(self, config: Config) -> list[Retains]:
+        return declarations(config, "main")
 
     def configure(self, page_tokens: int, **options: Any) -> None:
         """SGLang's settings are global, and its pools read them when they are made."""

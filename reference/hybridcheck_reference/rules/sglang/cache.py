@@ -104,7 +104,9 @@ class SGLangRules(Rules):
         return self.progress[request].position
 
     def chunk_end(self, request: str) -> int:
-        return min(self.num_tokens[request], self.position(request) + self.config.chunk_tokens)
+        """A chunk must fit in the window pool, beside the window and the page that is being filled."""
+        room = (self.device.num_windows - self.device.window_pages - 1) * self.page
+        return min(self.num_tokens[request], self.position(request) + int(min(self.config.chunked_prefill_size, room)))
 
     def allocate(self, request: str, num_tokens: int) -> None:
         self.device.allocate(self.device.residents[request], ceil((self.position(request) + num_tokens) / self.page))

@@ -47,10 +47,8 @@ class WindowDevice:
         self.num_full = ceil(config.device_tokens / config.page_size)
         self.num_windows, self.window_pages = inf, 0
         if isinstance(config, DeepseekV4Config):
-            self.num_windows, self.window_pages = (
-                config.num_window_pages,
-                ceil(config.sliding_window / config.page_size),
-            )
+            self.window_pages = ceil(config.sliding_window / config.page_size)
+            self.num_windows = ceil(config.window_tokens / config.page_size) if config.window_tokens else inf
         self.keeps_windows, self.paths, self.before_eviction = keeps_windows, paths, before_eviction
         self.nodes: dict[Prefix, Node] = {}
         self.windows: dict[Prefix, None] = {}  # least recently used first; any other node is a tombstone

@@ -1,19 +1,17 @@
 """Servers under `verify`, `fuzz`, `golden`, `compare` and `bisect`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
-
-from hypothesis.strategies import SearchStrategy
-from msgspec.structs import replace
+from typing import Any, NamedTuple
 
 from hybridcheck.core.errors import UsageError
-from hybridcheck.core.findings import Finding
+from hybridcheck.core.findings import Finding, first_of_each
 from hybridcheck.execution.target import Capabilities
 from hybridcheck.schedule.case import Case, Mode, Verbatim
 from hybridcheck.schedule.files import CaseFile
-from hybridcheck.schedule.shrink import shrink
+from hybridcheck.schedule.generate import Generator
+from hybridcheck.schedule.shrink import simpler
 from hybridcheck.servers.golden import ServerGolden, adopt, record
 from hybridcheck.servers.judge import TIER_PATHS, Judge
 from hybridcheck.servers.needs import unmet_needs
@@ -21,30 +19,82 @@ from hybridcheck.servers.noise import Noise, calibrate
 from hybridcheck.servers.player import Player, requests_hash
 from hybridcheck.servers.replies import Reply, ServerError
 from hybridcheck.servers.server import Server
-from hybridcheck.servers.strategies import server_cases
+from hybridcheck.servers.strategies import ServerGenerator
 from hybridcheck.servers.variants import in_turn, server_variants
-from hybridcheck.servers.verdicts import agreement, disagreement, first_of_each
+from hybridcheck.servers.verdicts import agreement, disagreement
+from hybridcheck.subjects.base import Subject, attribute
 from hybridcheck.subjects.results import Report, Result
-from hybridcheck.subjects.single import SingleTarget
 from hybridcheck_reference.config import ModelName
+from hybridcheck_reference.families import SERVER
+
+NOT_SHOWN = dict.fromkeys(("cells", "slots", "pd_pages"), "a server does not show them")
 
 
-class SingleServer(SingleTarget):
-    """A case's family and config are the server's own business, and are ignored."""
+class Played(NamedTuple):
+    player: Player
+    result: Result
 
-    uses_goldens = False  # those of the reference
+
+class ServerSubject(Subject):
+    """What one server and two have in common. A case's family and config are a server's own business, and ignored."""
+
     required_paths = ("cold", "cache hit")
 
+    def __init__(self, servers: list[Server], description: str) -> None:
+        self.servers, self.server = servers, servers[-1]
+        modes = (self.server.facts.mode,)
+        self.capabilities = Capabilities(
+            description, (SERVER.name,), ("real",), modes, frozenset(), not_shown=NOT_SHOWN
+        )
+        self._attempts: Counter[str] = Counter()
+
+    def is_held_to(self, case: Case) -> bool:
+        return True
+
+    def lacks(self, case: Case) -> list[str]:
+        return sorted({need for server in self.servers for need in unmet_needs(case, server)})
+
+    def own_cases(self) -> Path:
+        return Path(__file__).with_name("suite")
+
+    def generator(self, family: str, overrides: Mapping[str, Any]) -> Generator:
+        disruptions = ["abort"]
+        disruptions += [tier for tier in ("device", "host") if all(server.can_evict(tier) for server in self.servers)]
+        if all(server.can_save_slots for server in self.servers):
+            disruptions += ["save", "restore"] * 2  # twice as likely, since it takes both to restore anything
+        facts = min((server.facts for server in self.servers), key=lambda facts: facts.context_tokens)
+        has_salt = all(server.api.has_salt for server in self.servers)
+        return ServerGenerator(facts, tuple(disruptions), frozenset(["namespace"] if has_salt else []))
+
+    def possible_paths(self, family: str, modes: tuple[Mode, ...]) -> list[str]:
+        paths = ["cold", "cache hit", "hit against a cold run", "concurrency", "abort"]
+        return [*paths, "slot restore"] if self.server.can_save_slots else paths
+
+    def variants(self, case: Case) -> Iterator[tuple[str, Case | None]]:
+        return server_variants(case)
+
+    def simpler(self, case: Case) -> Iterator[Case]:
+        """Requests that overlap race each other, so they do so only if the finding needs it."""
+        if case != in_turn(case):
+            yield in_turn(case)
+        yield from (other for other in simpler(case) if other == in_turn(other) or case != in_turn(case))
+
+    def _next_attempt(self, case: Case) -> int:
+        """0, unless a server would still have the last attempt's prompts."""
+        if all(server.is_isolated for server in self.servers):
+            return 0
+        self._attempts[requests_hash(case)] += 1
+        return self._attempts[requests_hash(case)] - 1
+
+
+class SingleServer(ServerSubject):
     def __init__(self, server: Server, golden: Path | None = None) -> None:
-        self.server, self.servers, self.targets = server, [server], ()
-        self.capabilities = Capabilities(server.description, ("server",), ("real",), (server.facts.mode,), frozenset())
-        self.last: Player | None = None
+        super().__init__([server], server.description)
         self._golden: ServerGolden | None = None
         self._golden_path, self._notes = golden, list[str]()
         if golden:
             self._golden, self._notes = adopt(golden, server)
         self._noise: Noise | None = None
-        self._attempts: Counter[str] = Counter()
 
     @property
     def noise(self) -> Noise:
@@ -56,44 +106,35 @@ class SingleServer(SingleTarget):
                 raise UsageError(f"the server cannot be used: a plain cold run failed ({error}); see its log") from None
         return self._noise
 
-    def check(self, case: Case, model: ModelName, modes: tuple[Mode, ...]) -> Iterator[Result]:
-        yield self.play(case, self._next_attempt(case))
+    @property
+    def is_unstable(self) -> bool:
+        return self._noise is not None and not self._noise.is_stable
 
-    def play(self, case: Case, attempt: int) -> Result:
+    def check(
+        self, case: Case, model: ModelName, modes: tuple[Mode, ...], file: CaseFile | None = None
+    ) -> Iterator[Result]:
+        played = self.play(case, self._next_attempt(case))
+        if file:
+            self.meet_golden(file, played)
+        yield played.result
+
+    def play(self, case: Case, attempt: int) -> Played:
         noise = self.noise
 
-        async def run() -> Result:
+        async def run() -> Played:
             await self.server.prepare()
-            self.last = player = Player(self.server, case, attempt)
+            player = Player(self.server, case, attempt)
             await player.play()
-            return await Judge(player, case, noise).judge()
+            return Played(player, await Judge(player, case, noise).judge())
 
         return self.server.run(run())
 
-    def lacks(self, case: Case) -> list[str]:
-        return sorted({need for server in self.servers for need in unmet_needs(case, server)})
-
-    def own_cases(self) -> Path:
-        return Path(__file__).with_name("suite")
-
-    def cases(self, family: str, overrides: Mapping[str, Any]) -> SearchStrategy[Case]:
-        disruptions = ["abort"]
-        disruptions += [tier for tier in ("device", "host") if all(server.can_evict(tier) for server in self.servers)]
-        if all(server.can_save_slots for server in self.servers):
-            disruptions += ["save", "restore"] * 2  # twice as likely, since it takes both to restore anything
-        facts = min((server.facts for server in self.servers), key=lambda facts: facts.context_tokens)
-        has_salt = all(server.api.has_salt for server in self.servers)
-        return server_cases(facts, tuple(disruptions), has_salt).filter(lambda case: not self.lacks(case))
-
-    def possible_paths(self, family: str, modes: tuple[Mode, ...]) -> list[str]:
-        paths = ["cold", "cache hit", "hit against a cold run", "concurrency", "abort"]
-        return [*paths, "slot restore"] if self.server.can_save_slots else paths
-
-    def golden_findings(self, file: CaseFile, result: Result) -> Iterator[Finding]:
-        if not (self._golden and self.last):
+    def meet_golden(self, file: CaseFile, played: Played) -> None:
+        player, result = played
+        if not self._golden:
             return
         recorded = self._golden.cases.get(golden_key(file))
-        if recorded is None or self.last.whole_replies().keys() - recorded.keys():
+        if recorded is None or player.whole_replies().keys() - recorded.keys():
             result.doubts.append(f"{self._golden_path} has no recording of this case as it is now; record it again")
         if recorded is None:
             return
@@ -101,16 +142,21 @@ class SingleServer(SingleTarget):
         is_alike = self._golden.server.mode == result.mode and not result.met_old_prompts
         hits = {name: each.hit for name, each in recorded.items() if each.hit is not None and is_alike}
         tolerance = self.noise.tolerance_beside(self._golden.tolerance)
-        yield from self.differences(result, "the golden", due, hits, tolerance)
+        result.findings += self.differences(played, "the golden", due, hits, tolerance)
 
     def differences(
-        self, result: Result, source: str, due: Mapping[str, Reply], hits: Mapping[str, int], tolerance: float
+        self,
+        played: Played,
+        source: str,
+        due: Mapping[str, Reply],
+        hits: Mapping[str, int],
+        tolerance: float,
     ) -> Iterator[Finding]:
-        """Of the last run from another server's. Token IDs must be equal, so here a near-tie is a finding."""
-        assert self.last
+        """Of this run from another server's. Token IDs must be equal, so here a near-tie is a finding."""
+        player, result = played
         changed: set[str] = set()  # a prompt that has one of these outputs in it is no longer the same prompt
         submits = result.case.submits()
-        for name, exchange in self.last.exchanges.items():
+        for name, exchange in player.exchanges.items():
             parents = {segment.output for segment in submits[name].prompt if isinstance(segment, Verbatim)}
             if name not in due or not exchange.reply.is_complete or parents & changed:
                 changed.add(name)
@@ -128,22 +174,18 @@ class SingleServer(SingleTarget):
             outcome = agreement(due[name], reply, tolerance)
             if outcome == "diverged" or (outcome == "near-tie" and not self.server.options.passes_near_ties):
                 yield disagreement(name, exchange.step, source, due[name], reply, tolerance, f"differs.{outcome}")
+            result.examined["tokens"] = max(result.examined["tokens"], result.matches["token IDs"])
+            result.examined["hits_owed"] += hits.get(name, 0) > 0
             if reply.cached < hits.get(name, 0):
                 message = f"request {name} has a hit of {reply.cached} tokens, and had {hits[name]} in {source}"
                 yield Finding("hit", "differs.lost-hit", message, exchange.step)
 
-    def variants(self, case: Case) -> Iterator[tuple[str, Case | None]]:
-        return server_variants(case)
-
-    def shrink(self, case: Case, still_fails: Callable[[Case], bool]) -> None:
-        """Requests that overlap race each other, so they do so only if the finding needs it."""
-        if still_fails(in_turn(case)):
-            shrink(in_turn(case), lambda candidate: candidate == in_turn(candidate) and still_fails(candidate))
-        else:
-            shrink(case, still_fails)
-
     def conclude(self, report: Report) -> None:
         report.notes += self._notes
+        if not report.examined["hits_owed"]:
+            report.gaps["hits_owed"] = "a server is owed hits only by `expect`, a golden or `compare`"
+        if report.num_tokens and not report.examined["tokens"]:
+            report.gaps["tokens"] = "there was no cold run or golden to compare them with"
         report.possible_paths.update(path for path in TIER_PATHS if report.paths[path])
         if self._noise:
             note = f"Noise of cold runs: {self._noise}. Logprobs may move by {self._noise.tolerance:.2g}."
@@ -159,56 +201,36 @@ class SingleServer(SingleTarget):
                 "This server cannot be made to pass its cache by. A golden or `compare` checks all of its hits."
             )
 
-    def _next_attempt(self, case: Case) -> int:
-        """0, unless a server would still have the last attempt's prompts."""
-        if all(server.is_isolated for server in self.servers):
-            return 0
-        self._attempts[requests_hash(case)] += 1
-        return self._attempts[requests_hash(case)] - 1
 
-
-class ServerComparison(SingleServer):
+class ServerComparison(ServerSubject):
     """B against A. Each is held to its own cold runs too."""
 
     def __init__(self, a: Server, b: Server) -> None:
-        super().__init__(b)
-        self._a, self.servers = SingleServer(a), [a, b]
-        description = f"A is {a.description}; B is {b.description}"
-        self.capabilities = replace(self.capabilities, description=description)
+        super().__init__([a, b], f"A is {a.description}; B is {b.description}")
+        self._a, self._b = SingleServer(a), SingleServer(b)
         if a.alphabet.words or b.alphabet.words:
             a.alphabet = b.alphabet = a.run(a.words())
         else:
             a.alphabet = b.alphabet = min(a.alphabet, b.alphabet, key=lambda alphabet: alphabet.high)
 
-    def check(self, case: Case, model: ModelName, modes: tuple[Mode, ...]) -> Iterator[Result]:
+    def check(
+        self, case: Case, model: ModelName, modes: tuple[Mode, ...], file: CaseFile | None = None
+    ) -> Iterator[Result]:
         attempt = self._next_attempt(case)
-        before, result = self._a.play(case, attempt), self.play(case, attempt)
-        assert self._a.last
-        on_a = {finding.signature for finding in before.findings}
-        on_b = {finding.signature for finding in result.findings}
-        result.excused = [
-            (finding, "pre-existing: A and B both have it") for finding in result.findings if finding.signature in on_a
-        ]
-        result.findings = [
-            replace(finding, message=f"only on {side}: {finding.message}")
-            for side, own, other in (("B", result, on_a), ("A", before, on_b))
-            for finding in own.findings
-            if finding.signature not in other
-        ]
-        result.doubts += before.doubts
-        recorded = record(self._a.last, before.met_old_prompts or result.met_old_prompts)
-        due = {name: self._a.last.exchanges[name].reply for name in recorded}
+        (player, before), played = self._a.play(case, attempt), self._b.play(case, attempt)
+        attribute(before, result := played.result)
+        recorded = record(player, before.met_old_prompts or result.met_old_prompts)
+        due = {name: player.exchanges[name].reply for name in recorded}
         hits = {
             name: each.hit for name, each in recorded.items() if each.hit is not None and before.mode == result.mode
         }
-        tolerance = self.noise.tolerance_beside(self._a.noise.tolerance)
-        differences = self.differences(result, "server A", due, hits, tolerance)
-        result.findings[:0] = first_of_each(differences)
+        tolerance = self._b.noise.tolerance_beside(self._a.noise.tolerance)
+        result.findings[:0] = first_of_each(self._b.differences(played, "server A", due, hits, tolerance))
         yield result
 
     def conclude(self, report: Report) -> None:
-        super().conclude(report)
-        if self._a._noise and not self._a._noise.is_stable:
+        self._b.conclude(report)
+        if self._a.is_unstable:
             report.doubts.append("A's cold runs are unstable, so it is no baseline for logprobs")
 
 

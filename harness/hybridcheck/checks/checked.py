@@ -1,0 +1,38 @@
+"""What a check returns: what it found, and how much it looked at to find it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from hybridcheck.core.findings import Finding
+from hybridcheck.core.merging import add_fields
+
+# What every report counts, and why a count is zero if no check has a better reason.
+EXAMINED = {
+    "tokens": "no request got as far as its first token",
+    "cells": "no forward pass ran",
+    "hits_owed": "no request was owed a hit",
+    "slots": "no run got as far as an audit",
+    "pd_pages": "nothing was handed off",
+}
+
+
+@dataclass
+class Checked:
+    findings: list[Finding] = field(default_factory=list)
+    examined: Counter[str] = field(default_factory=Counter)  # by a key of EXAMINED
+    not_checked: dict[str, str] = field(default_factory=dict)  # reasons, by what they leave out
+    withheld: set[str] = field(default_factory=set)  # those of them that the target should have shown
+    doubts: list[str] = field(default_factory=list)  # what could be neither confirmed nor faulted
+    paths: Counter[str] = field(default_factory=Counter)
+
+    def withhold(self, what: str, reason: str) -> None:
+        self.not_checked.setdefault(what, reason)
+        self.withheld.add(what)
+
+
+def together(parts: Iterable[Checked]) -> Checked:
+    total = Checked()
+    for part in parts:
+        add_fields(total, part, (name for name, value in vars(part).items() if value))
+    return total

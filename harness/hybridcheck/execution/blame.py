@@ -1,0 +1,62 @@
+"""Whose fault an exception is. The target's is a finding, and one of ours never is."""
+
+import sys
+import traceback
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from hybridcheck.core.child_process import PACKAGES, folder_of
+from hybridcheck.core.errors import AdapterFault, TargetFault, UsageError
+from hybridcheck.core.findings import Finding
+
+# Both sides call these, so an error in one belongs to its caller.
+LIBRARIES = {"msgspec", "numpy", "torch", "triton", "xxhash", *sys.stdlib_module_names}
+
+
+class Stopped(Exception):
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+class Blame:
+    """Wraps a call into a target. An exception leaves it as Stopped if it is the target's, and else as AdapterFault."""
+
+    def __init__(self, step: int, sources: Sequence[Path]) -> None:
+        self._step, self._sources = step, sources
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, TargetFault):
+            raise Stopped(Finding("crash", f"crash.{error.name}", str(error), self._step)) from error
+        if not isinstance(error, Exception) or isinstance(error, UsageError | AdapterFault | Stopped):
+            return
+        if self._is_theirs(error):
+            raise Stopped(_crash(error, self._step)) from error
+        raise AdapterFault(f"{type(error).__name__} on hybridcheck's side of the target") from error
+
+    def _is_theirs(self, error: Exception) -> bool:
+        """The innermost frame that is ours or theirs decides. With none, the target could not take the call."""
+        for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
+            path, module = Path(frame.f_code.co_filename).resolve(), str(frame.f_globals.get("__name__"))
+            if any(path.is_relative_to(source.resolve()) for source in self._sources):
+                return True
+            if any(path.is_relative_to(folder_of(package)) for package in PACKAGES):
+                if path.parent != Path(__file__).resolve().parent:  # the runner only passes calls on
+                    return False
+            elif not self._sources and module.partition(".")[0] not in LIBRARIES:
+                return True
+        return True
+
+
+def _crash(error: Exception, step: int) -> Finding:
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f"{Path(frames[-1].filename).name}:{frames[-1].name}"
+    name = type(error).__name__
+    theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parents[1])]
+    details = tuple(f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line}" for frame in theirs[-3:])
+    # The line's text tells two assertions in one function apart, and outlives edits that its number would not.
+    signature = f"crash.{name}.{place}.{zlib.crc32(str(frames[-1].line).encode()) % 0x10000:04x}"
+    return Finding("crash", signature, f"{name} in {place}: {error}".removesuffix(": "), step, details)

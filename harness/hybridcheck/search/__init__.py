@@ -1,0 +1,1 @@
+"""One search and one shrinker, for schedules and for stores' cases alike."""
