@@ -16,7 +16,7 @@ PYTHON312 ?= PYENV_VERSION=3.12 python3.12
 LLAMA := .venv-llama/bin/llama-server
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(CURDIR)/$(LLAMA))
 
-.PHONY: verify test test-lightllm test-sglang test-ucm test-llama faults verify-gpu bench lint lint-workflows format
+.PHONY: verify test test-lightllm test-sglang test-ucm test-llama soak faults verify-gpu bench lint lint-workflows format
 
 verify: $(READY)
 	$(BIN)/hybridcheck verify --jobs $(JOBS) $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
@@ -33,19 +33,23 @@ bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(TRACE)
 
 test: $(READY)
-	$(BIN)/pytest -n auto -m "not (lightllm or sglang or ucm or llama)"
+	$(BIN)/pytest -n auto --dist worksteal -m "not (soak or lightllm or sglang or ucm or llama)"
 
 test-lightllm: $(READY)
 	LIGHTLLM_REPO='$(abspath $(LIGHTLLM_REPO))' $(BIN)/pytest -n auto -m lightllm
 
 test-sglang: $(READY) $(SGLANG)/ready
-	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m sglang
+	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m "sglang and not soak"
 
 test-ucm: $(READY) $(UCM)/ready
 	UCM_PYTHON=$(CURDIR)/$(UCM)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m ucm
 
 test-llama: $(READY) $(LLAMA_SERVER)
 	LLAMA_SERVER=$(LLAMA_SERVER) $(BIN)/pytest -n auto -m llama
+
+# The long searches: the scorecard, and the tests of `make test` and `make test-sglang` at full length.
+soak: $(READY) $(SGLANG)/ready
+	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python $(BIN)/pytest -n auto --dist worksteal -m "soak and not lightllm"
 
 faults: $(READY)
 	$(BIN)/hybridcheck faults --seed 1 --schedules 300 --no-baselines --jobs $(JOBS)

@@ -13,8 +13,10 @@ import msgspec
 
 from hybridcheck.schedule.case import Case
 from hybridcheck.servers.apis.llama import LlamaServer
-from hybridcheck.servers.checker import SingleServer
-from hybridcheck.servers.server import Server, ServerOptions
+from hybridcheck.servers.options import ServerOptions
+from hybridcheck.servers.server import Server
+from hybridcheck.servers.subjects import SingleServer
+from hybridcheck.targets.spec import launched
 
 CACHED_TOKENS, SUFFIX_TOKENS = 200, 256
 STATE_BYTES = 2 * (12 + 4 * 32 * 32 * 4)  # a slot file ends with each recurrent layer's header and matrices
@@ -22,7 +24,7 @@ STATE_BYTES = 2 * (12 + 4 * 32 * 32 * 4)  # a slot file ends with each recurrent
 
 def count_catches(command, num_runs, is_stale):
     """Returns how many runs had a finding, and in how many of them a token differed."""
-    with closing(Server(f"launch:{command}", ServerOptions(), lambda message: None)) as server:
+    with closing(Server(launched(command), ServerOptions(), lambda message: None)) as server:
 
         class Tampering(LlamaServer):
             async def move_slot(self, action, slot, number):

@@ -1,6 +1,7 @@
 import os
 import signal
 import subprocess
+import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -50,9 +51,29 @@ def cli(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.fixture(params=["quick", pytest.param("long", marks=pytest.mark.soak)])
+def depth(request):
+    """`depth(a, b)` is a in `make test` and b in `make soak`, which make the same assertions."""
+    return lambda quick, long: quick if request.param == "quick" else long
+
+
 @pytest.fixture
 def outside_code(monkeypatch):
     """Lets a child process import the examples, `outside_caches` and `outside_stores`."""
-    from support import EXAMPLE, ROOT
+    from support import OUTSIDE
 
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(EXAMPLE), str(EXAMPLE.parent), str(ROOT / "tests")]))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, OUTSIDE)))
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Loads outside targets here, where torch is already imported. For tests that are not about the child process."""
+    import hybridcheck.subjects.comparison  # noqa: F401 (while `Child` is still a class)
+    from hybridcheck.targets import child, serve
+    from support import OUTSIDE
+
+    monkeypatch.setattr("sys.path", [*map(str, OUTSIDE), *sys.path])
+    monkeypatch.setattr(child, "Child", lambda spec, python: serve.load(str(spec)))
+    yield
+    for name in ("block_adapter", "outside_caches", "slips"):
+        sys.modules.pop(name, None)

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import msgspec
@@ -5,7 +6,6 @@ import torch
 
 from hybridcheck.checks.oracle import Oracle
 from hybridcheck.checks.run import Run
-from hybridcheck.execution.trace import Plan
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.schedule.validation import validate
@@ -14,6 +14,8 @@ from hybridcheck.targets.bundled import Bundled
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples/block_cache"
+OUTSIDE = [EXAMPLE, ROOT / "examples/hybrid_cache", EXAMPLE.parent, ROOT / "tests"]
+INPUTS = ROOT / "tests/inputs"
 DEVICE, KERNELS = ("cuda", "triton") if torch.cuda.is_available() else ("cpu", "interpreted")
 
 # Pages of 4 tokens, big pages of 16.
@@ -46,6 +48,10 @@ def make_case(*steps, **config):
     return _case("linear_full", TINY | config, steps)
 
 
+def make_full_case(*steps, **config):
+    return _case("full", {"page_size": 4, "device_tokens": 256} | config, steps)
+
+
 def make_v4_case(*steps, **config):
     return _case("deepseek_v4", TINY_V4 | config, steps)
 
@@ -65,8 +71,8 @@ def bundled_case(name):
     return file.case
 
 
-def check(case, model="witness", mode="normal", target=None):
-    [result] = SingleTarget(target or Bundled()).check(case, model, (mode,))
+def check(case, model="witness", mode="normal", target=None, uses_policy=True):
+    [result] = SingleTarget(target or Bundled(), uses_policy).check(case, model, (mode,))
     return result
 
 
@@ -76,8 +82,13 @@ def signatures(case, model="witness", mode="normal", target=None):
 
 def play(case, model="witness", mode="normal", target=None):
     oracle = Oracle(case, model)
-    plan = Plan(oracle.config, model, mode, case.steps, oracle.requests)
+    plan = oracle.plan(mode)
     return Run(case, plan, oracle, (target or Bundled()).run(plan))
+
+
+def read_report(path="r.json"):
+    report = json.loads(Path(path).read_text())
+    return report | {"signatures": [finding["signature"] for finding in report["findings"]]}
 
 
 def events_of(run, kind):

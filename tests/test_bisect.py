@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from hybridcheck.checks.oracle import Oracle
 from hybridcheck.checks.run import Run
 from hybridcheck.commands.bisect.cell import scan
-from hybridcheck.execution.trace import Plan
 from hybridcheck.schedule.files import format_case, load_cases
 from hybridcheck.schedule.generate import cases
 from hybridcheck.targets.bundled import Bundled
+from hybridcheck_engine.kinds.window import Window
 from hybridcheck_kernels import copies
-from support import DEVICE, DISK, EXAMPLE, HICACHE, KERNELS, make_case, make_v4_case, submit
+from support import DEVICE, DISK, EXAMPLE, HICACHE, KERNELS, make_case, make_v4_case, submit, wrap
 
 NOISE = [submit("x", 21, "X"), {"step": 2}, submit("y", 30, "Y"), {"abort": "x"}, "drain"]
 
@@ -49,9 +49,14 @@ def test_it_names_the_offload_that_wrote_the_cell_and_not_the_load_that_read_it(
     assert cli("verify", report["findings"][0]["case_file"], "--target", "fault:host-state-is-from-n")[0] == 1
 
 
-def test_it_finds_damage_that_a_window_has_slid_past(bisect):
+def test_it_finds_damage_that_a_window_has_slid_past(bisect, monkeypatch):
+    def without_scales(original, kind, sequence, start, *rest):
+        original(kind, sequence, start, *rest)
+        kind.pools["window"].scales[:, kind._tables[sequence][start // kind.page_tokens]] = 0
+
+    wrap(monkeypatch, Window, "from_host", without_scales)
     steps = [submit("a", 43), "drain", {"evict": "device"}, submit("b", 43, max_new_tokens=40)]
-    _, _, report = bisect(make_v4_case(*steps, **HICACHE), "--target", "fault:window-scales-dropped")
+    _, _, report = bisect(make_v4_case(*steps, **HICACHE))
     origin = report["bisections"][0]["origin"]
     assert (origin["component"], origin["tier"], origin["position"]) == ("window", "host", 32)
     assert origin["operation"] == "the load from the host for request b"
@@ -89,13 +94,13 @@ def test_an_unmet_expectation_is_not_shrunk_into_another(bisect):
 
 
 @pytest.mark.parametrize("family", ["linear_full", "deepseek_v4", "mla"])
-def test_a_sound_engine_holds_no_wrong_cell_anywhere(family):
-    @settings(max_examples=15)
+def test_a_sound_engine_holds_no_wrong_cell_anywhere(family, depth):
+    @settings(max_examples=depth(3, 15))
     @given(cases(family))
     def holds_nothing_wrong(case):
         oracle = Oracle(case, "witness")
         for mode in case.modes:
-            plan = replace(Plan(oracle.config, "witness", mode, case.steps, oracle.requests), with_contents=True)
+            plan = replace(oracle.plan(mode), with_contents=True)
             assert scan(Run(case, plan, oracle, Bundled().run(plan))) is None
 
     holds_nothing_wrong()

@@ -27,7 +27,7 @@ def test_the_refactor_schedule_gives_608_identical_token_ids_per_model(tmp_path)
         ROOT / "cases/linear_full/checkpoint_refactor.yaml",
     ]
     done = subprocess.run([*command, "--json", "report.json"], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, len(done.stdout.splitlines()), done.stderr) == (0, 2, "")
+    assert (done.returncode, len(done.stdout.splitlines()), done.stderr) == (0, 3, "")
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["verdict"], report["findings"], report["stats"]["requests"]) == ("pass", [], 76)
     for model in ("witness", "real"):
@@ -87,7 +87,7 @@ def test_names_cannot_drive_the_terminal(cli):
         (["fuzz", "--json", "."], "cannot write (it is a folder)"),
         (["fuzz", "--html", f"{__file__}/page.html"], "test_cli.py does not allow it"),
         (["fuzz", "--json", "out", "--html", "out"], "two reports would go to one file"),
-        (["trace", "absent.jsonl", "--target", "sglang"], "only with the witness, on --target bundled"),
+        (["trace", "absent.jsonl", "--target", "http://127.0.0.1"], "only with the witness, so not on a live server"),
         (["fuzz", "--budget", "soon"], "write it like 60s"),
         (["fuzz", "--family", "linear"], "did you mean `linear_full`?"),
     ],

@@ -17,11 +17,11 @@ def compare(cli, a, b, *arguments):
     return status, output, json.loads(Path("report.json").read_text())
 
 
-def test_other_slot_numbers_are_no_difference(cli):
+def test_other_slot_numbers_are_no_difference(cli, depth):
     status, _, report = compare(
-        cli, "bundled", "other_slots", *CASES, "--family", "linear_full", "--schedules", 30, "--seed", 0
+        cli, "bundled", "other_slots", *CASES, "--family", "linear_full", "--schedules", depth(15, 30), "--seed", 0
     )
-    assert (status, report["stats"]["schedules"]) == (0, 33)
+    assert (status, report["stats"]["schedules"]) == (0, depth(18, 33))
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,7 @@ def test_the_first_difference_is_named(cli, name, signature, words):
     assert words in output
 
 
+@pytest.mark.soak
 def test_a_difference_in_a_generated_schedule_is_shrunk_and_can_be_replayed(cli):
     status, output, report = compare(
         cli, "bundled", "other_victims", CASES[0], "--family", "linear_full", "--schedules", 25, "--seed", 0
@@ -49,14 +50,21 @@ def test_a_difference_in_a_generated_schedule_is_shrunk_and_can_be_replayed(cli)
     assert compare(cli, "bundled", "other_victims", path)[0] == 1
 
 
-def test_what_both_sides_get_wrong_is_listed_and_fails_nothing(cli):
+def test_what_both_sides_get_wrong_is_listed_and_fails_nothing(cli, in_process):
     status, output, report = compare(cli, "Leaky", "Leaky", ROOT / "cases/full")
     assert (status, report["findings"]) == (0, [])
     assert "EXCUSED accounting.leak.blocks, in 2 runs: pre-existing" in output
 
 
 @pytest.mark.parametrize(("a", "b", "side"), [("BlockAdapter", "Leaky", "B"), ("Leaky", "BlockAdapter", "A")])
-def test_what_one_side_gets_wrong_is_a_finding(cli, a, b, side):
+def test_what_one_side_gets_wrong_is_a_finding(cli, a, b, side, in_process):
     status, _, report = compare(cli, a, b, ROOT / "cases/full")
     assert status == 1
     assert report["findings"][-1]["message"].startswith(f"only on {side}: ")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_fault_that_is_planted_in_one_side_does_not_reach_the_other(cli, order):
+    sides = ["bundled", "fault:handoff-ignores-draft-columns"][::order]
+    status, output = cli("compare", *sides, ROOT / "cases/linear_full", "--model", "witness", "--mode", "pd")
+    assert (status, f"only on {'AB'[order > 0]}" in output, "pre-existing" in output) == (1, True, False)

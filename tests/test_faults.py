@@ -1,11 +1,14 @@
-"""The planted faults and their scorecard. `make faults` searches for all of them."""
+"""The planted faults and their scorecard. `make soak` searches for all of them."""
 
 import json
+
+import pytest
 
 from hybridcheck.commands.baselines import _mean_kl
 from hybridcheck.targets.faults import FAULTS, Faulty
 from hybridcheck_engine.kinds.recurrent import Recurrent
-from support import make_case, play, signatures, submit
+from hybridcheck_engine.worker import Worker
+from support import make_case, play, signatures, submit, wrap
 
 
 def test_there_are_faults_of_all_twenty_kinds_in_all_three_families_each_from_its_own_report():
@@ -28,6 +31,7 @@ def test_a_fault_is_as_narrow_as_its_report_and_gone_after_its_run():
     assert signatures(aborted_after(2)) == []
 
 
+@pytest.mark.soak
 def test_the_scorecard_shows_what_fixed_cases_miss(cli, tmp_path):
     status, output = cli(
         "faults",
@@ -64,3 +68,24 @@ def test_the_kl_of_the_baseline_tells_a_wrong_state_from_rounding():
         _mean_kl(play(case, "real", target=target)) for target in (None, Faulty(FAULTS["state-indexed-by-big-pages"]))
     )
     assert abs(sound) < 1e-9 < 1e-3 < faulty
+
+
+def test_each_fault_is_scored_with_the_policy_and_without(cli, tmp_path):
+    status, output = cli("faults", "state-only-at-n", "--seed", 1, "--no-baselines", "--json", "out.json")
+    [entry] = json.loads((tmp_path / "out.json").read_text())["faults"]
+    assert (status, entry["signatures"]) == (0, ["hit.checkpoint"]), output
+    assert entry["without_policy"]["signatures"] == ["hit.lost.device"]
+
+
+def test_a_finding_in_which_the_fault_never_fired_is_a_miss(cli, monkeypatch):
+    wrap(monkeypatch, Worker, "step", lambda *arguments: 1 / 0)
+    assert "MISSED one-token-tail" in cli("faults", "one-token-tail", "--seed", 1, "--no-baselines")[1]
+
+
+@pytest.mark.soak
+def test_the_search_finds_nearly_all_faults_and_most_without_a_policy(cli, tmp_path):
+    status, output = cli("faults", "--seed", 1, "--schedules", 300, "--no-baselines", "--json", "out.json")
+    entries = json.loads((tmp_path / "out.json").read_text())["faults"]
+    losers = [entry for entry in entries if entry["only_loses_hits"]]
+    shares = [sum(entry["without_policy"]["found"] for entry in some) / len(some) for some in (entries, losers)]
+    assert (status, shares[0] >= 0.9, shares[1] >= 0.5) == (0, True, True), output

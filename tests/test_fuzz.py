@@ -1,15 +1,23 @@
 import json
 from pathlib import Path
+from random import Random
 
+import pytest
 from hypothesis import given, settings
 
-from hybridcheck.checks.paths import REQUIRED
-from hybridcheck.commands.fuzz import Fuzzer
+from hybridcheck.commands.fuzz import Schedules
+from hybridcheck.core.documents import Invalid
 from hybridcheck.execution.target import Capabilities
+from hybridcheck.schedule.features import FEATURES
 from hybridcheck.schedule.files import load_cases
-from hybridcheck.schedule.generate import cases
-from hybridcheck.schedule.shrink import shrink
+from hybridcheck.schedule.generate import FamilyGenerator, cases
+from hybridcheck.schedule.generate.recipe import mutate, small_recipe
+from hybridcheck.schedule.paths import REQUIRED
+from hybridcheck.schedule.shrink import simpler
 from hybridcheck.schedule.validation import validate
+from hybridcheck.search import loop
+from hybridcheck.search.shrink import Shrinker
+from hybridcheck.search.space import Replayer, Trial
 from hybridcheck_engine.kinds.recurrent import Recurrent
 from hybridcheck_engine.tiers.cpu_cache import CpuCache
 from support import make_case, submit, wrap
@@ -32,8 +40,8 @@ def misreport(original, tiers, sequence):
     sequence.hits = type(sequence.hits)(sequence.hits.device)
 
 
-def test_a_default_search_reaches_every_required_path_and_finds_nothing(cli):
-    assert cli(*FUZZ)[0] == 0
+def test_a_default_search_reaches_every_required_path_and_finds_nothing(cli, depth):
+    assert cli(*FUZZ, *depth(["--schedules", 40, "--mode", "normal"], []))[0] == 0
     assert all(report()["paths"][path] for path in REQUIRED)
     assert not Path(".hybridcheck/failures").exists()
 
@@ -47,19 +55,19 @@ def test_a_search_that_misses_a_path_is_inconclusive_and_says_which(cli):
 def test_a_seed_gives_the_same_search(cli):
     reports = []
     for _ in range(2):
-        cli(*FUZZ, "--schedules", 15)
+        cli(*FUZZ, "--schedules", 15, "--mode", "normal")
         reports.append((report()["paths"], report()["stats"]["requests"]))
     assert reports[0] == reports[1]
 
 
-def test_each_of_two_faults_is_reported_once_shrunk_saved_and_replayed_first(cli, monkeypatch):
+def test_each_of_two_faults_is_reported_once_shrunk_saved_and_replayed_first(cli, monkeypatch, depth):
     wrap(monkeypatch, Recurrent, "release", leak_big_checkpoints)
     wrap(monkeypatch, CpuCache, "load", misreport)
-    status, output = cli(*FUZZ, "--schedules", 150, "--mode", "normal")
+    status, output = cli(*FUZZ, "--schedules", depth(50, 150), "--mode", "normal")
     files = {finding["signature"]: finding["case_file"] for finding in report()["findings"]}
     assert status == 1
     assert len(files) == len(report()["findings"])
-    assert report()["stats"]["schedules"] == 150
+    assert report()["stats"]["schedules"] == depth(50, 150)
     for signature in ("accounting.leak.big-checkpoints", "hit.reported.host.too-low"):
         [saved] = load_cases([Path(files[signature])])
         assert len(saved.case.steps) <= 5
@@ -71,13 +79,13 @@ def test_each_of_two_faults_is_reported_once_shrunk_saved_and_replayed_first(cli
 
 
 def test_an_interrupted_search_keeps_what_it_has(cli, monkeypatch):
-    def interrupt(original, fuzzer, case):
-        if fuzzer.report.results:
+    def interrupt(original, space, *rest):
+        if space.report.results:
             raise KeyboardInterrupt
-        return original(fuzzer, case)
+        return original(space, *rest)
 
     wrap(monkeypatch, CpuCache, "load", misreport)
-    wrap(monkeypatch, Fuzzer, "_try", interrupt)
+    wrap(monkeypatch, Schedules, "run", interrupt)
     assert cli(*FUZZ)[0] == 1
     assert report()["inconclusive"][0] == "the run was interrupted"
 
@@ -89,8 +97,57 @@ def test_generated_cases_are_valid_and_ask_only_for_what_the_target_has(case):
     assert Capabilities("", ("linear_full",), ("witness",), ("normal",), frozenset()).lacks(case) == []
 
 
+def shrink(case, still_fails):
+    class ByPredicate(Replayer):
+        def again(self, case, like):
+            try:
+                validate(case)
+            except Invalid:
+                return None
+            return Trial(case, len(case.steps), None, ["it"] * still_fails(case))
+
+        def simpler(self, case):
+            return simpler(case)
+
+    shrinker = Shrinker(ByPredicate(), Trial(case, len(case.steps), None, ["it"]), "it")
+    shrinker.shrink()
+    return shrinker.failure.best.case
+
+
+def test_shrinking_halves_lengths_and_keeps_equal_prompts_equal():
+    case = make_case(submit("a", 100, max_new_tokens=1), submit("b", 100, max_new_tokens=1))
+    small = shrink(case, lambda case: len(lengths := case.request_lengths()) == 2 and lengths[0] == lengths[1] > 10)
+    assert small.request_lengths() == [14, 14]
+
+
+@pytest.mark.parametrize("family", ["linear_full", "deepseek_v4", "mla", "full"])
+@pytest.mark.parametrize("policy", [None, "sglang"])
+def test_every_mutant_is_a_valid_case(family, policy):
+    random, generator = Random(0), FamilyGenerator(family, FEATURES, policy=policy, leaves_room=True)
+    recipes = [small_recipe(random) for _ in range(5)]
+    for _ in range(60):
+        recipes.append(mutate(random, *random.choices(recipes, k=2)))
+        validate(generator.build(recipes[-1]))
+    assert len(set(recipes)) > 55
+
+
+def test_recipes_that_reached_something_new_are_mutated(cli, monkeypatch):
+    monkeypatch.setattr("hybridcheck.search.loop.SETTINGS", settings(loop.SETTINGS, max_examples=3))
+    ran = []
+    wrap(monkeypatch, Schedules, "run", lambda run, space, *rest: ran.append(rest) or run(space, *rest))
+    cli(*FUZZ, "--schedules", 10, "--mode", "normal")
+    fresh, mutants = ([recipe for recipe, is_fresh in ran if is_fresh == wanted] for wanted in (True, False))
+    assert {draft for recipe in mutants for draft in recipe.drafts} & {draft for r in fresh for draft in r.drafts}
+
+
+def test_a_search_can_stop_at_its_first_finding(cli, monkeypatch):
+    wrap(monkeypatch, CpuCache, "load", misreport)
+    assert cli("fuzz", "--seed", 1, "--stop-at-first", "--json", "report.json")[0] == 1
+    assert (len(report()["runs"]), report()["stats"]["schedules"] < 50) == (1, True)
+
+
 def test_shrinking_keeps_only_what_the_failure_needs():
     turn = {"submit": {"id": "c", "prompt": [["A", 9], {"output": "a"}], "max_new_tokens": 3, "namespace": "x"}}
     case = make_case(submit("a", 9), "drain", submit("b", 9), {"abort": "a"}, turn, {"abort": "c"}, mtp_step=1)
     small = shrink(case, lambda case: any(getattr(step, "abort", None) == "c" for step in case.steps))
-    assert small == make_case(submit("c", 9, max_new_tokens=1), {"abort": "c"})
+    assert small == make_case(submit("c", 1, max_new_tokens=1), {"abort": "c"})

@@ -32,14 +32,14 @@ def test_the_wheel_verifies_its_own_cases_and_goldens_from_an_empty_folder(tmp_p
 
 
 @pytest.mark.parametrize("target", ["bundled", "block_adapter:BlockAdapter"])
-def test_init_gives_a_case_that_passes_and_a_workflow_that_runs_it(cli, outside_code, target):
+def test_init_gives_a_case_that_passes_and_a_workflow_that_runs_it(cli, in_process, target):
     assert cli("init", "my repo", "--target", target)[0] == 0
     assert cli("verify", "my repo/cases", "--target", target)[0] == 0
     workflow = yaml.safe_load(Path("my repo/.github/workflows/hybridcheck.yml").read_text())
     assert workflow["env"] == {"TARGET": target}
 
 
-def test_the_first_case_fails_a_cache_that_never_hits(cli, outside_code):
+def test_the_first_case_fails_a_cache_that_never_hits(cli, in_process):
     assert cli("init", "--target", "outside_caches:Forgetful")[0] == 0
     assert cli("verify", "cases", "--target", "outside_caches:Forgetful")[0] == 1
 

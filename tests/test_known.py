@@ -58,10 +58,11 @@ def test_an_entry_needs_a_reason(verify):
     assert verify({"signature": "x"}) == (2, "error: known.json: at known[0], `reason` is missing; add it\n")
 
 
-def test_a_search_neither_shrinks_nor_saves_a_known_finding(verify, cli, monkeypatch):
+def test_a_search_neither_shrinks_nor_saves_a_known_finding(verify, cli, monkeypatch, depth):
     count_resumes_as_hits(monkeypatch)
     verify(AFTER_PAUSE)
-    output = cli("fuzz", "--family", "linear_full", "--seed", 0, "--schedules", 40, "--known", "known.json")[1]
+    options = ["--family", "linear_full", "--seed", 0, "--schedules", depth(20, 40), "--known", "known.json"]
+    output = cli("fuzz", *options)[1]
     assert "EXCUSED" in output
     assert "FAIL" not in output
     assert not Path(".hybridcheck/failures").exists()

@@ -12,7 +12,7 @@ import pytest
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
-from support import ROOT, bundled_case, check
+from support import INPUTS, ROOT, bundled_case, check, read_report
 
 CURRENT = "87881ae7"
 KNOWN = ROOT / "examples/lightllm_known.yaml"
@@ -176,3 +176,21 @@ def test_bisect_names_the_commit_that_fixed_the_leaked_checkpoints(cli, lightllm
     case = ROOT / "findings/lightllm/leaked_checkpoints.yaml"
     status, output = cli("bisect", case, "--target", f"lightllm:{lightllm_repo}", "--git", f"3a15cb096..{CURRENT}")
     assert (status, "Fixed by b0231dea8" in output) == (1, True), output
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "need"),
+    [("disk", ["enable_disk_cache=true"], "storage"), ("mtp", ["mtp_step=2"], "mtp")],
+)
+def test_what_lightllm_is_not_run_with_is_refused_and_not_blamed_on_it(unpack, cli, name, settings, need):
+    target = ["--target", f"lightllm:{unpack(CURRENT)}"]
+    status, output = cli("fuzz", *target, "--set", *settings)
+    assert (status, f"they would need {need}, which" in output) == (2, True), output
+    status, output = cli("verify", INPUTS / f"false_alarm_{name}.yaml", *target)
+    assert (status, f"did not run: needs {need}" in output) == (3, True), output
+
+
+def test_it_gives_what_any_cache_owes(unpack, cli):
+    options = ["--no-policy", "--known", KNOWN, "--seed", 0, "--schedules", 15, "--json", "r.json"]
+    cli("fuzz", "--target", f"lightllm:{unpack(CURRENT)}", *options)
+    assert (read_report()["findings"], read_report()["examined"]["hits_owed"] > 0) == ([], True)

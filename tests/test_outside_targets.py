@@ -10,9 +10,17 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from hybridcheck import events
+from hybridcheck.checks.oracle import Oracle
+from hybridcheck.commands.fuzz import Search, fuzz
+from hybridcheck.core.child_process import ChildProcess
+from hybridcheck.execution.trace import Frame
 from hybridcheck.schedule.case import Case
+from hybridcheck.subjects.base import Selection
+from hybridcheck.subjects.results import Report
+from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import child, open_target
-from support import EXAMPLE, check, make_case, submit
+from support import EXAMPLE, check, make_case, submit, wrap
 
 pytestmark = pytest.mark.usefixtures("outside_code")
 
@@ -37,12 +45,12 @@ def findings(name, case=PLAIN):
         return check(case, target=target).findings
 
 
-def test_the_example_is_short_and_passes_its_cases_and_a_search(cli):
+def test_the_example_is_short_and_passes_its_cases_and_a_search(cli, in_process, depth):
     assert len((EXAMPLE / "block_adapter.py").read_text().splitlines()) < 100
     assert findings("block_adapter:BlockAdapter") == []
     status, output = cli("verify", "--target", "block_adapter:BlockAdapter")
-    assert (status, "Skipped: the linear_full cases" in output) == (0, True)
-    assert cli("fuzz", "--target", "block_adapter:BlockAdapter", "--seed", 0, "--schedules", 60)[0] == 0
+    assert (status, "Skipped 17 cases: needs family linear_full (8); " in output) == (0, True)
+    assert cli("fuzz", "--target", "block_adapter:BlockAdapter", "--seed", 0, "--schedules", depth(30, 60))[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -56,17 +64,17 @@ def test_the_example_is_short_and_passes_its_cases_and_a_search(cli):
         ("Short", "crash.read-size"),
     ],
 )
-def test_a_fault_in_an_adapted_cache_is_found(name, signature):
+def test_a_fault_in_an_adapted_cache_is_found(name, signature, in_process):
     assert signature in [finding.signature for finding in findings(f"outside_caches:{name}")]
 
 
 @pytest.mark.parametrize("command", [["verify"], ["fuzz", "--seed", 1, "--schedules", 100]], ids=["cases", "search"])
-def test_a_key_that_leaves_out_the_prefix_is_found_unaimed(cli, command):
+def test_a_key_that_leaves_out_the_prefix_is_found_unaimed(cli, command, in_process):
     status, output = cli(*command, "--target", "outside_caches:Unchained")
     assert (status, "state.resumed.kv" in output) == (1, True), output
 
 
-def test_an_adapter_can_keep_recurrent_state_by_its_own_policy(cli):
+def test_an_adapter_can_keep_recurrent_state_by_its_own_policy(cli, in_process):
     assert cli("fuzz", "--target", "outside_caches:Hybrid", "--seed", 0, "--schedules", 30, "--json", "r.json")[0] in (
         0,
         3,
@@ -104,6 +112,46 @@ def test_outside_code_is_never_imported_into_the_harness():
     assert "block_adapter" not in sys.modules
 
 
+def test_a_hang_is_waited_for_in_full_only_once_and_ends_a_search_that_keeps_meeting_it(cli, monkeypatch):
+    """The clock is a double: a wait that would time out does so at once."""
+    waits = []
+
+    def receive(original, process, seconds):
+        message = original(process, seconds)
+        if any(isinstance(event, events.Matched) and event.position for event in getattr(message, "events", ())):
+            waits.append(seconds)
+            raise TimeoutError
+        return message
+
+    def stop(original, process):
+        """It has not really hung, so it is kept, which saves importing torch again."""
+        while waits and isinstance(process._pipe.recv(), Frame):
+            pass
+        return ""
+
+    with monkeypatch.context() as patches, closing(open_target("block_adapter:BlockAdapter")) as target:
+        wrap(patches, ChildProcess, "receive", receive)
+        wrap(patches, ChildProcess, "stop", stop)
+        fuzz(SingleTarget(target), Search(1, num_schedules=300), Selection(), report := Report(target.capabilities))
+        patches.undo()
+    assert (report.signatures, "keeps hanging" in report.doubts[-1]) == ({"hang.silent"}, True)
+    assert (waits[0], len(waits) <= 9, max(waits[1:]) < 120) == (120, True, True)
+
+
+def test_a_child_passes_on_what_its_target_can_turn_off_and_can_be_driven_call_by_call():
+    with closing(open_target("outside_caches:altered")) as target:
+        [(feature, plainer)] = target.plainer("linear_full", "real")
+        assert (feature, check(make_case(submit("a", 9)), "real", target=plainer).findings) == (
+            "graphs and their padding",
+            [],
+        )
+        plan = Oracle(PLAIN, "witness").plan("normal")
+        with target.open(plan) as session:
+            session.submit(plan.requests["a"])
+            assert not session.is_idle()
+        assert check(PLAIN, target=target).findings == []
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -117,7 +165,9 @@ def test_outside_code_is_never_imported_into_the_harness():
         (["--target", "block_adapter:BlockAdapter", "--python", "absent"], "--python absent cannot be run"),
     ],
 )
-def test_a_target_that_cannot_be_set_up_exits_2(cli, arguments, words):
+def test_a_target_that_cannot_be_set_up_exits_2(cli, arguments, words, request):
+    if "outside_caches:Stateless" in arguments or "--mode" in arguments:
+        request.getfixturevalue("in_process")
     status, output = cli("verify", *arguments)
     assert (status, len(output.splitlines())) == (2, 1)
     assert words in output

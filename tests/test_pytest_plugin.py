@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import ROOT
+from support import INPUTS, ROOT
 
 pytestmark = pytest.mark.usefixtures("outside_code")
 
@@ -58,3 +58,27 @@ def test_a_suite_that_does_not_use_it_loads_only_the_plugin(tmp_path):
         "    assert sorted(loaded) == ['hybridcheck', 'hybridcheck.pytest_plugin']\n"
     )
     assert "1 passed" in run_pytest(tmp_path)
+
+
+def configure(folder, case, *lines):
+    (folder / "schedules").mkdir()
+    shutil.copy(INPUTS / case, folder / "schedules")
+    (folder / "tests").mkdir()
+    (folder / "tests/test_other.py").write_text("def test_other():\n    assert 1\n")
+    (folder / "pytest.ini").write_text("\n".join(["[pytest]", "hybridcheck_target = slips:Dead", *lines]))
+
+
+@pytest.mark.parametrize(
+    ("case", "lines", "options", "status", "words"),
+    [
+        ("one.yaml", ["hybridcheck_cases = shedules"], [], 4, "shedules, where there is no case"),
+        ("one.yaml", ["hybridcheck_cases = tests"], [], 4, "tests, where there is no case"),
+        ("one.yaml", ["hybridcheck_cases = schedules", "testpaths = tests"], ["-n", "1"], 1, "1 failed, 1 passed"),
+        ("abort.yaml", ["hybridcheck_cases = schedules"], ["-n", "1"], 1, "none of the cases can run on this target"),
+    ],
+    ids=["a typo", "an empty folder", "outside testpaths", "all skipped"],
+)
+def test_a_suite_in_which_no_case_ran_is_not_green(tmp_path, case, lines, options, status, words):
+    configure(tmp_path, case, *lines)
+    done = subprocess.run([sys.executable, "-m", "pytest", *options], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, words in done.stdout + done.stderr) == (status, True), done.stdout

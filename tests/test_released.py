@@ -1,6 +1,6 @@
 """What has been released keeps working.
 
-To add to the list: python tests/test_released.py > tests/released/surface.txt
+`python tests/test_released.py` appends what is new to tests/released/surface.txt. It never removes a line.
 """
 
 import inspect
@@ -15,8 +15,8 @@ from hybridcheck import UsageError, load_case, load_report, pytest_plugin
 from hybridcheck.cli.commands import app
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.servers import golden as server_golden
-from hybridcheck.servers.checker import golden_key
 from hybridcheck.servers.deployment import load_deployment
+from hybridcheck.servers.subjects import golden_key
 from hybridcheck.stores.case import load_store_case
 from hybridcheck.subjects.golden import read_golden
 from hybridcheck.subjects.known import load_known
@@ -46,7 +46,7 @@ def describe(name, thing):
             value = inspect.getattr_static(thing, member)
             if not member.startswith("_") and (is_ours(value) or (inspect.isclass(thing) and not callable(value))):
                 yield from describe(f"{name}.{member}", value)
-    if is_ours(thing) and callable(thing) and thing is not UsageError:
+    if is_ours(thing) and callable(thing) and thing not in (UsageError, hybridcheck.TargetFault):
         for index, parameter in enumerate(inspect.signature(thing).parameters.values()):
             if parameter.kind is parameter.KEYWORD_ONLY:
                 yield f"{name}({parameter.name})"
@@ -62,7 +62,9 @@ def surface():
             for word in (*parameter.opts, *parameter.secondary_opts)
             if word.startswith("--")
         )
-    yield from (f"pytest hybridcheck_{name}" for name in pytest_plugin.SETTINGS)
+    pytest_plugin.pytest_addoption(parser := pytest.Parser(_ispytest=True))
+    yield from (f"pytest {name}" for name in parser._inidict)
+    yield from (f"pytest {option.names()[0]}" for option in parser.getgroup("hybridcheck").options)
     for name in hybridcheck.__all__:
         yield from describe(name, getattr(hybridcheck, name))
 
@@ -106,4 +108,5 @@ def test_a_report_still_has_every_key_of_format_1(cli):
 
 
 if __name__ == "__main__":
-    print(*sorted(set(surface())), sep="\n")
+    with (RELEASED / "surface.txt").open("r+") as listed:
+        listed.writelines(f"{line}\n" for line in sorted(set(surface()) - set(listed.read().splitlines())))

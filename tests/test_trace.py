@@ -1,11 +1,12 @@
 import json
+import shlex
 from pathlib import Path
 
 import pytest
 
 from hybridcheck_engine.kinds.full_kv import FullKV
 from hybridcheck_engine.tiers.host_pool import HostPool
-from support import wrap
+from support import INPUTS, wrap
 
 SMALL = ["--set", "device_tokens=9000", "--set", "linear_att_page_block_num=2", "--set", "host_pages=40"]
 # Three conversations that take turns, each growing by a block. Together they do not fit on the device.
@@ -93,3 +94,22 @@ def test_a_trace_as_people_save_it_gives_the_same_result(trace):
 def test_a_bad_trace_names_its_line(trace, text, cause):
     status, output, _ = trace(text=text)
     assert (status, cause in output) == (2, True), output
+
+
+def test_unrelated_blocks_that_begin_alike_are_a_real_hit_with_pages_of_one_token(cli):
+    options = ["--family", "full", "--set", "page_size=1", "--mode", "normal"]
+    assert cli("trace", INPUTS / "two_requests.jsonl", *options)[0] == 0
+
+
+def test_a_failure_has_its_signature_a_replay_line_and_a_place_of_its_own_in_junit(cli):
+    options = ["--target", "fault:last-token-twice", "--junit", "r.xml"]
+    status, output = cli("trace", INPUTS / "two_requests.jsonl", *options)
+    [line] = [line for line in output.splitlines() if line.startswith("  Replay: hybridcheck trace ")]
+    assert (status, "Signatures: state." in output, 'classname="trace"' in Path("r.xml").read_text()) == (1, True, True)
+    assert cli(*shlex.split(line)[2:])[1].splitlines()[0] == output.splitlines()[0]
+
+
+def test_a_trace_runs_on_an_outside_cache_and_says_that_its_hits_were_not_predicted(cli, outside_code):
+    options = ["--family", "full", "--target", "block_adapter:BlockAdapter"]
+    status, output = cli("trace", INPUTS / "two_requests.jsonl", *options)
+    assert (status, "lost hits (a trace's hits are predicted only" in output) == (0, True), output

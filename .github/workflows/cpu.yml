@@ -18,7 +18,6 @@ jobs:
           python-version: "3.11"
       - run: make lint test
       - run: make verify REPORTS=reports
-      - run: make faults
       - if: always()
         uses: actions/upload-artifact@v4
         with:

@@ -8,7 +8,7 @@ permissions:
 jobs:
   fuzz:
     runs-on: ubuntu-latest
-    timeout-minutes: 120
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v4
         with:
@@ -16,9 +16,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make .venv/ready
+      - run: make soak
       # With no --seed, each night has a fresh one, which the report gives.
-      - run: .venv/bin/hybridcheck fuzz --budget 90m --jobs 4 --html reports/soak.html --json reports/soak.json
+      - if: ${{ !cancelled() }}
+        run: .venv/bin/hybridcheck fuzz --budget 90m --jobs 4 --html reports/soak.html --json reports/soak.json
       - if: always()
         uses: actions/upload-artifact@v4
         with:

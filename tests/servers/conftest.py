@@ -5,7 +5,7 @@ import doubles
 import pytest
 import yaml
 
-from hybridcheck.servers import checker
+from hybridcheck.servers import subjects
 from hybridcheck.servers.noise import Noise
 from support import submit
 
@@ -31,7 +31,7 @@ def run(cli, tmp_path, monkeypatch, request):
         return Noise()
 
     if "calibrated" not in request.fixturenames:
-        monkeypatch.setattr(checker, "calibrate", no_noise)
+        monkeypatch.setattr(subjects, "calibrate", no_noise)
 
     def run(*arguments, steps=REPEAT):
         (tmp_path / "case.yaml").write_text(yaml.safe_dump({"format": 1, "family": "server", "steps": steps}))

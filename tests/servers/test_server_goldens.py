@@ -8,7 +8,7 @@ from unittest.mock import AsyncMock
 import doubles
 import pytest
 
-from hybridcheck.servers import checker, golden
+from hybridcheck.servers import golden, subjects
 from hybridcheck.servers.noise import Noise
 from hybridcheck.servers.server import Server
 from support import submit
@@ -106,7 +106,7 @@ def test_a_golden_that_would_not_load_is_not_written(command, monkeypatch, tmp_p
     async def boundless(server):
         return Noise(math.inf)
 
-    monkeypatch.setattr(checker, "calibrate", boundless)
+    monkeypatch.setattr(subjects, "calibrate", boundless)
     status, output = command("golden", "record")
     assert (status, "was not written" in output) == (3, True)
     assert {path.name for path in tmp_path.iterdir()} == {"case.yaml", "report.json"}

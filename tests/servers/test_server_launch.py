@@ -17,7 +17,9 @@ import yaml
 
 from hybridcheck.core.errors import UsageError
 from hybridcheck.servers.deployment import load_deployment
-from hybridcheck.servers.server import Server, ServerOptions
+from hybridcheck.servers.options import ServerOptions
+from hybridcheck.servers.server import Server
+from hybridcheck.targets.spec import parse_target
 from support import ROOT, submit
 
 SCRIPT = f"{shlex.quote(sys.executable)} {shlex.quote(doubles.__file__)}"
@@ -102,7 +104,10 @@ def test_sigterm_cancels_the_work_in_flight(serve):
             raise
 
     cancelled, previous = [], signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with closing(Server(serve(doubles.SGLang).url, ServerOptions(), print)) as server, pytest.raises(KeyboardInterrupt):
+    with (
+        closing(Server(parse_target(serve(doubles.SGLang).url), ServerOptions(), print)) as server,
+        pytest.raises(KeyboardInterrupt),
+    ):
         server.run(work())
     assert (cancelled, signal.signal(signal.SIGTERM, previous)) == ([True], signal.default_int_handler)
 

@@ -9,6 +9,7 @@ import doubles
 import pytest
 import torch
 
+from hybridcheck import Bench
 from hybridcheck.servers.apis.vllm import Vllm
 from hybridcheck.servers.http import Http
 from hybridcheck.servers.replies import Reply
@@ -40,8 +41,9 @@ def test_a_first_run_needs_only_a_url_and_flushes_nothing(serve, run, calibrated
 
 
 @pytest.mark.parametrize("double", WITH_COLD_RUNS)
-def test_a_search_raises_no_false_alarm(serve, run, double):
-    status, output, _ = run("fuzz", "--target", serve(double).url, "--seed", 1, "--schedules", 20, "--allow-flush")
+def test_a_search_raises_no_false_alarm(serve, run, double, depth):
+    options = ["--seed", 1, "--schedules", depth(4, 20), "--allow-flush"]
+    status, output, _ = run("fuzz", "--target", serve(double).url, *options)
     assert status == 0, output
 
 
@@ -74,6 +76,7 @@ def test_a_known_cause_of_noise_is_named_and_does_not_hide_a_wrong_state(serve, 
     assert (status, report["signatures"], "Try -np 1." in output) == (1, ["diverged.hit"], True)
 
 
+@pytest.mark.soak
 def test_a_search_shrinks_a_fault_on_a_server_that_it_may_not_flush_and_bisect_says_what_it_needs(
     serve, run, monkeypatch
 ):
@@ -252,3 +255,11 @@ def test_the_api_key_comes_from_the_environment_and_shows_nowhere(serve, run, mo
     status, output, _ = run("verify", "case.yaml", "--target", server.url, "--html", "r.html", "--junit", "r.xml")
     assert (status, "Bearer ***" in output) == (1, True)
     assert [path for path in tmp_path.rglob("*") if path.is_file() and key in path.read_text(errors="replace")] == []
+
+
+def test_a_bench_takes_a_url_and_a_server_says_what_it_cannot_show(serve, run):
+    url = serve(doubles.SGLang).url
+    _, _, report = run("verify", "case.yaml", "--target", url)
+    assert (report["examined"]["tokens"], report["not_checked"]["slots"]) == (8, "a server does not show them")
+    with Bench(url) as bench:
+        bench.verify("case.yaml")

@@ -48,16 +48,16 @@ def test_it_gives_the_observed_hits(sglang, file):
 
 
 @pytest.mark.parametrize(
-    ("name", "signature"),
+    ("name", "due"),
     [
-        ("over_promise", "hit.over-promise"),
-        ("flipped_bit", "state.damaged-file"),
-        ("uncounted_head", "hit.expect.host"),
+        ("over_promise", ["hit.over-promise"]),
+        ("flipped_bit", ["state.damaged-file"]),
+        ("uncounted_head", ["hit.expect.host", "hit.lost.host.selective"]),
     ],
 )
-def test_each_finding_shows_there_and_not_on_the_bundled_engine(sglang, name, signature):
+def test_each_finding_shows_there_and_not_on_the_bundled_engine(sglang, name, due):
     [file] = load_cases([ROOT / f"findings/sglang/{name}.yaml"])
-    assert signatures(file.case, target=sglang) == [signature]
+    assert signatures(file.case, target=sglang) == due
     assert signatures(file.case) == []
 
 
@@ -93,7 +93,7 @@ def test_a_flipped_bit_in_a_running_requests_c128_ring_is_reported(corrupted):
 
 
 @pytest.mark.parametrize("name", ["sglang", "sglang:python"])
-def test_the_bundled_cases_and_a_search_raise_no_false_alarm(cli, name):
+def test_the_bundled_cases_and_a_search_raise_no_false_alarm(cli, name, depth):
     options = [
         "--target",
         name,
@@ -105,7 +105,7 @@ def test_the_bundled_cases_and_a_search_raise_no_false_alarm(cli, name):
         "out.json",
     ]
     assert cli("verify", *options)[0] == 0
-    status, output = cli("fuzz", "--seed", 0, "--schedules", 60, *options)
+    status, output = cli("fuzz", "--seed", 0, "--schedules", depth(30, 60), *options)
     assert status == 0, output
     assert json.loads(Path("out.json").read_text())["paths"]["branch point"] > 0
 

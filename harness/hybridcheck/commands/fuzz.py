@@ -105,6 +105,8 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
 
     def run(self, recipe: Recipe, is_fresh: bool) -> Iterator[Trial[Case, Result]]:
         report = self.report
+        if self._num_hangs >= MAX_HANGS:
+            raise TargetGone("the target keeps hanging, and each hang is a long wait")
         try:
             validate(case := self.build(recipe))
         except Invalid as invalid:
@@ -119,10 +121,8 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
             report.doubts += result.doubts[: max(0, MAX_DOUBTS - len(report.doubts))]
             if result.findings:
                 report.first_finding = report.first_finding or (report.num_schedules, report.seconds)
-            yield (trial := trial_of(result))
-            self._num_hangs += trial.has_hung
-            if self._num_hangs >= MAX_HANGS:
-                raise TargetGone("the target keeps hanging, and each hang is a long wait")
+            self._num_hangs += (trial := trial_of(result)).has_hung
+            yield trial
 
     def is_new(self, signature: str) -> bool:
         return signature not in self.report.signatures

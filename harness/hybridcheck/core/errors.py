@@ -20,7 +20,7 @@ class TargetFault(Exception):
 
 
 class AdapterFault(Exception):
-    """The harness itself failed, perhaps on its side of a target. It passes through the runner and is never a finding."""
+    """The harness itself failed, perhaps on its side of a target. It is never a finding."""
 
 
 class TargetGone(Exception):

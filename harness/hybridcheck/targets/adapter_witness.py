@@ -31,6 +31,8 @@ class AdapterWitness(ABC):
 
 
 class KVAdapterWitness(AdapterWitness):
+    _attended: Tensor
+
     def __init__(self, cache: CacheAdapter, config: Config) -> None:
         self.cache, self.witness = cache, PoolWitness(config)
         layout = self.witness.layout
@@ -40,6 +42,7 @@ class KVAdapterWitness(AdapterWitness):
 
     def forward(self, request: str, tokens: list[int], start: int) -> tuple[int, Components]:
         kv, recurrent = self._read(request, start)
+        self._attended = kv
         kv = torch.cat([kv, kv.new_empty(len(kv), len(tokens), kv.shape[2])], dim=1)
         output = self.witness.forward(torch.tensor(tokens), torch.arange(kv.shape[1]), kv, recurrent)
         self.cache.write(request, start, _bytes(kv[:, start:].transpose(0, 1).flatten(1)))
@@ -48,7 +51,10 @@ class KVAdapterWitness(AdapterWitness):
         return output
 
     def cells(self, request: str, start: int, end: int) -> Components:
-        return cells(torch.arange(start, end), *self._read(request, end))
+        """With the earlier rows too, if they are no longer what the forward pass has just read."""
+        kv, recurrent = self._read(request, end)
+        is_same = not start or torch.equal(kv[:, :start], self._attended)
+        return cells(torch.arange(start * is_same, end), kv, recurrent)
 
     def _read(self, request: str, end: int) -> tuple[Tensor, Recurrent]:
         layout = self.witness.layout

@@ -6,7 +6,7 @@ from typing import Literal
 
 from hybridcheck.core.errors import UsageError
 
-Place = Literal["here", "child", "server"]
+Place = Literal["here", "child", "remote"]
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ KINDS = {
     "fault": Kind("here"),
     "lightllm": Kind("child", "hybridcheck.targets.lightllm:LightLLM", takes_checkout=True, extra="[lightllm]"),
     "sglang": Kind("child", "hybridcheck.targets.sglang:open_sglang", stands_alone=True, package_folder="python"),
-    "http": Kind("server"),
-    "https": Kind("server"),
-    "launch": Kind("server"),
+    "http": Kind("remote"),
+    "https": Kind("remote"),
+    "launch": Kind("remote"),
 }
 FACTORY = Kind("child")  # any other name is the user's own module:factory
 
@@ -45,7 +45,7 @@ class TargetSpec:
 
     @property
     def is_server(self) -> bool:
-        return self.kind.place == "server"
+        return self.kind.place == "remote"
 
     @property
     def fault(self) -> str:

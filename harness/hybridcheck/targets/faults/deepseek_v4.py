@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from hybridcheck.targets.faults.planting import Original, Plant, fault
 from hybridcheck_engine.eager_coordinator import EagerCoordinator
@@ -19,7 +18,6 @@ from hybridcheck_engine.tiers.hicache import HiCache
 from hybridcheck_engine.tiers.host_pool import HostPage
 from hybridcheck_engine.tree import Node
 from hybridcheck_engine.worker import Worker
-from hybridcheck_reference.config import UNWRITTEN
 
 WINDOW = "window c4_ring key_ring"
 SIDECARS = "c4 key c128"
@@ -147,24 +145,26 @@ def handoff_skips_the_ring(plant: Plant) -> None:
 
 @fault("component_omitted", "sgl-project/sglang#39893", "key")
 def index_keys_not_offloaded(plant: Plant) -> None:
-    """The indexer's keys lie outside the main pool, and are never copied to the host."""
+    """The indexer's keys lie outside the main pool, so a load from the host leaves whatever their pages held."""
 
     @plant(Compressed)
-    def to_host(original: Original, kind: Compressed, node: Node, tensors: list[Tensor]) -> None:
-        original(kind, node, tensors)
-        plant.fires()
-        tensors[0].split_with_sizes(kind._page_words)[[*kind.pools].index("key")].fill_(UNWRITTEN)
+    def from_host(original: Original, kind: Compressed, *rest: Any) -> None:
+        keys = kind.pools["key"].words
+        before = keys.clone()
+        original(kind, *rest)
+        plant.fires(not keys.equal(before))
+        keys.copy_(before)
 
 
 @fault("component_omitted", "sgl-project/sglang#35888", "window")
 def window_scales_dropped(plant: Plant) -> None:
-    """A window that comes back from the host has its values and not their block scales."""
+    """A request that is paused while it decodes gets its window's values back, and not their block scales."""
 
     @plant(Window)
-    def from_host(original: Original, kind: Window, sequence: Sequence, start: int, end: int, tensors: Any) -> None:
-        original(kind, sequence, start, end, tensors)
-        plant.fires()
-        kind.pools["window"].scales[:, kind._tables[sequence][start // kind.page_tokens]] = 0
+    def resume(original: Original, kind: Window, sequence: Sequence, node: Node | None) -> None:
+        original(kind, sequence, node)
+        if plant.fires(sequence.num_output_tokens and kind._tables[sequence]):
+            kind.pools["window"].scales[:, [*kind._tables[sequence].values()]] = 0
 
 
 @fault("cross_group_hit_disagreement", "NVIDIA/TensorRT-LLM#10875")
