@@ -76,6 +76,14 @@ def test_a_hit_that_was_shown_is_owed_though_no_point_was_declared(monkeypatch):
     assert bounded(case, target=target)[0] == ["hit.lost.device"]
 
 
+def test_a_cache_with_one_point_on_each_path_owes_it_only_until_a_request_has_got_past_it():
+    import slips
+
+    target = slips.Engine(lambda event: replace(event, one_per_path=True) if isinstance(event, Retains) else event)
+    case = make_case(*AGAIN, "drain", submit("c", 39), submit("d", 20), **ROOMY)
+    assert (bounded(case), bounded(case, target=target)) == (([], 3), ([], 1))
+
+
 @pytest.mark.parametrize(
     ("case", "num_owed"),
     [

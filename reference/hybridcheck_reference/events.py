@@ -64,6 +64,7 @@ class Retains(Event, frozen=True):
     capacity_points: int | None = None  # if points take slots of their own, such as checkpoints
     at_output_end: bool = False  # a point at the last page boundary of all that was computed
     min_tokens: int = 0  # a hit that would add fewer to the nearer tiers' may be passed over
+    one_per_path: bool = False  # a point goes as soon as any request has got past it
 
 
 class Arrived(RequestEvent, frozen=True):

@@ -166,7 +166,7 @@ class Debts:
         self._counted: set[str] = set()  # in the room, for their present admission
         self._admissions: dict[str, list[int]] = {}  # where each resumed from the device
         self._resumed: dict[str, int] = {}  # the furthest, with any tier's help
-        self._computed: dict[str, int] = {}
+        self._furthest: dict[str, int] = {}
         self._ended: dict[str, int] = {}  # in which step
         self._shown: dict[str, int] = {}
         self._flushed_under: set[str] = set()
@@ -190,13 +190,13 @@ class Debts:
                     if self._has_room("device") and self._has_room(tier):
                         yield from self._collect(tier, name, position, *self._due_beyond(tier, name), step)
             case events.Ran(phase=phase, chunks=chunks):
-                self._computed |= {chunk.request: chunk.end for chunk in chunks}
+                self._furthest |= {each.request: max(each.end, self._furthest.get(each.request, 0)) for each in chunks}
                 if phase == "prefill" and "device" in self._ledgers:
                     self._ledgers["device"].num_points += len(chunks)  # a cache may take a checkpoint after any
                 if any(chunk.request not in self._admissions for chunk in chunks):
                     self.checked.withhold("hits_owed", "the target does not say where a request has Matched")
             case events.Received(request=name):
-                self._computed[name] = self.history.length(name)
+                self._furthest[name] = self.history.length(name)
             case events.Paused(request=name):
                 self._counted.discard(name)
             case events.Finished(request=name, reason="length") if name in self._admissions:
@@ -226,9 +226,11 @@ class Debts:
             if name in self._flushed_under if tier == "device" else not (self._copies_all and self._has_room("device")):
                 continue
             is_closed = tier == "device" and self.history.config.family.resumes_anywhere
-            points = ledger.points(length, self._computed.get(name, 0), len(admissions) == 1)
+            points = ledger.points(length, self._furthest.get(name, 0), len(admissions) == 1)
+            points = points[-1:] if ledger.retains.one_per_path else points
             ledger.left[name] = [point for point in points if is_closed or point > self._resumed[name]]
-        if admissions[0] and name not in self._flushed_under:
+        is_kept = "device" in self._ledgers and not self._ledgers["device"].retains.one_per_path
+        if admissions[0] and is_kept and name not in self._flushed_under:
             self._shown[name] = admissions[0]
 
     def _flush(self, tier: Tier, step: int) -> None:
@@ -243,11 +245,15 @@ class Debts:
         if ledger and step in self.history.idle_steps:
             ledger.num_tokens = ledger.num_points = 0
 
+    def _is_passed(self, ledger: Ledger, name: str) -> bool:
+        point, others = ledger.left[name][-1], self._furthest.items() if ledger.retains.one_per_path else ()
+        return any(end > point and other != name and self.history.shares(name, other, point) for other, end in others)
+
     def _due_on_device(self, name: str) -> tuple[int, str]:
         history, ledger = self.history, self._ledgers["device"]
         debts = [(0, "")]
         for other, points in ledger.left.items():
-            if points and history.shares(name, other, points[0]):
+            if points and history.shares(name, other, points[0]) and not self._is_passed(ledger, other):
                 limit = min(history.shared(name, other), history.length(name) - 1) - ledger.retains.margin_tokens
                 debts += [(point, f"request {other} left that point") for point in points[: bisect(points, limit)][-1:]]
         for other, position in self._shown.items():
@@ -260,6 +266,8 @@ class Debts:
         history, ledger = self.history, self._ledgers[tier]
         (arrived, drained), length = history.arrivals[name], history.length(name)
         for other, points in ledger.left.items() if self._last_flush < arrived else ():
+            if not points or self._is_passed(ledger, other):
+                continue
             if (
                 self._ended[other] <= drained
                 and history.length(other) == length

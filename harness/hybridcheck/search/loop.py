@@ -13,9 +13,9 @@ from hybridcheck.search.corpus import Corpus
 from hybridcheck.search.shrink import Shrinker
 from hybridcheck.search.space import C, R, Space, T
 
-# Hypothesis brings the sizes down quickly and then polishes for minutes, so it gets only this for each finding.
-SHRINK_RUNS = 150
-SHRINK_SECONDS = 8
+# Hypothesis brings the sizes down first and then polishes for minutes, where our own shrinker takes seconds.
+SHRINK_RUNS = 30
+SHRINK_SECONDS = 2
 # A search is made of many rounds. Hypothesis spends a tenth of its part of each on tiny examples, all at its start.
 FRESH_PER_ROUND, MUTANTS_PER_ROUND = 100, 15
 SETTINGS = hypothesis.settings(

@@ -40,7 +40,8 @@ def _sglang(config: SGLangConfig, role: Role) -> Iterator[Retains]:
     page = config.page_tokens
     device = Retains(role, "device", page, page, in_output=True)
     if isinstance(config, MambaConfig):
-        device = Retains(role, "device", page, at_output_end=True, capacity_points=config.checkpoint_slots)
+        slots = config.checkpoint_slots  # and `mamba_path_state_cap` is 1 by default
+        device = Retains(role, "device", page, at_output_end=True, capacity_points=slots, one_per_path=True)
     elif isinstance(config, DeepseekV4Config) and role == "decode":  # the window always comes with the handoff
         device = replace(device, margin_tokens=max(config.sliding_window, page))
     elif isinstance(config, DeepseekV4Config):
