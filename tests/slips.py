@@ -90,6 +90,25 @@ class NeverReleasesById(NeverReleases):
         return [Pool("blocks", len(self.manager.blocks), owners | {"free": [b.id for b in self.manager.free]})]
 
 
+class RenamedOwner(NeverReleases):
+    def audit(self):
+        pool, *tallies = super().audit()
+        return [replace(pool, owners=dict(zip(("free", "busy"), pool.owners.values(), strict=True))), *tallies]
+
+
+class NativeFlush(BlockAdapter):
+    flush = {}.popitem  # it raises, and has no frame
+
+
+class CrashesOnceAndMiscounts(Miscounts):
+    has_crashed = False
+
+    def close(self):
+        if not self.has_crashed:
+            self.has_crashed = True
+            raise RuntimeError
+
+
 class Dead(BlockAdapter):
     def reset(self, *arguments):
         raise RuntimeError("no device")

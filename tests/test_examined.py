@@ -4,9 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis.errors import Unsatisfiable
+from hypothesis.strategies import just
 from msgspec.structs import replace
 
 from hybridcheck import Bench, events, load_case
+from hybridcheck.schedule.files import load_cases
 from support import INPUTS, ROOT, check, make_case, make_v4_case, read_report, submit
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -80,6 +84,18 @@ def test_an_owner_that_only_shares_a_requests_name_is_no_request():
     assert check(make_case(submit("the free list", 9)), target=slips.Engine()).findings == []
 
 
+def test_requests_that_cannot_be_told_among_the_owners_are_said_to_be_unchecked(run):
+    assert (
+        "`requests`"
+        in run("verify", ONE, "--target", "slips:RenamedOwner")[2]["not_checked"]["memory_of_ended_requests"]
+    )
+
+
+def test_a_trace_finds_what_an_ended_request_owns_too(run):
+    report = run("trace", INPUTS / "two_requests.jsonl", "--family", "full", "--target", "slips:NeverReleases")[2]
+    assert report["signatures"] == ["accounting.ended-request.blocks"]
+
+
 def test_an_empty_audit_passes_only_if_the_adapter_owns_up_to_it(run):
     status, output, report = run("verify", ONE, "--target", "slips:EmptyAudit")
     assert (status, report["not_checked"]["slots"], "0 runs passed" in output) == (3, "the audit is empty", True)
@@ -116,8 +132,18 @@ def last_rows_only(event):
         (lambda e: None if isinstance(e, events.Received | events.Moved) else e, "pd_pages", "Received"),
         (lambda e: None if e.worker == "prefill" and not isinstance(e, events.Audit) else e, "expect", "prefill"),
         (lambda e: None if isinstance(e, events.Matched) else e, "hits_owed", "Matched"),
+        (lambda e: None if isinstance(e, events.Ran) else e, "cells", "Ran"),
     ],
-    ids=["a component", "rows", "resumed cells", "one worker's audit", "the handoff", "a whole worker", "hits"],
+    ids=[
+        "a component",
+        "rows",
+        "resumed cells",
+        "one worker's audit",
+        "the handoff",
+        "a whole worker",
+        "hits",
+        "passes",
+    ],
 )
 def test_what_a_target_leaves_out_is_named(edit, what, words):
     import slips
@@ -144,6 +170,10 @@ def test_runs_that_crash_before_their_first_token_do_not_pass(run):
     assert run("verify", ONE, "--target", "slips:Dead", "--known", "known.yaml")[0] == 3
     with Bench("slips:Dead", known="known.yaml") as bench, pytest.raises(AssertionError, match="no token"):
         bench.check(load_case(ONE))
+    with Bench("slips:Dead", known="known.yaml") as bench:
+        assert "before its first token" in bench._verify_file(load_cases([ONE])[0])
+        with pytest.raises(Unsatisfiable):
+            given(just(load_case(ONE)))(lambda case: bench.check(case))()
 
 
 def test_a_known_finding_is_for_one_case_even_if_two_share_a_name(run):

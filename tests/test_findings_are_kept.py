@@ -39,6 +39,11 @@ def test_a_failure_that_comes_and_goes_is_saved_with_how_often_it_showed(cli, na
     assert f"it showed in {showed} of 10 replays" in Path(finding["case_file"]).read_text()
 
 
+def test_one_that_shows_once_is_not_lost_behind_one_that_always_shows(cli):
+    search(cli, "CrashesOnceAndMiscounts", "--schedules", 2)
+    assert {finding["kind"] for finding in read_report()["findings"]} == {"accounting", "crash"}
+
+
 def test_bisect_says_how_often_too(cli):
     status, output = cli("bisect", ONE, "--target", "slips:WrongEveryOtherRun")
     assert (status, "in 5 of 10 replays" in output) == (1, True)
@@ -120,6 +125,8 @@ def test_progress_counts_only_findings_that_fail(cli, monkeypatch):
         ("MatchesNothing", "crash.match-type"),
         ("ReadsNothing", "crash.read-type"),
         ("Accuses", "crash.ring"),
+        ("TakesTooFew", "crash.TypeError"),
+        ("NativeFlush", "crash.KeyError"),
     ],
 )
 def test_an_adapters_own_slip_is_its_finding(cli, name, signature):
@@ -129,11 +136,6 @@ def test_an_adapters_own_slip_is_its_finding(cli, name, signature):
 
 def test_slots_may_be_in_sets(cli):
     assert cli("verify", ONE, "--target", "slips:OwnersAreSets")[0] == 0
-
-
-def test_a_method_that_cannot_take_its_arguments_is_named(cli):
-    status, output = cli("verify", ONE, "--target", "slips:TakesTooFew")
-    assert (status, "`match(request, tokens, namespace)`" in output) == (2, True)
 
 
 def test_an_error_in_our_own_scheduler_is_no_finding(cli, monkeypatch):

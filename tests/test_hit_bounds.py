@@ -131,6 +131,12 @@ def test_a_flush_that_drops_nothing_is_found(owner, tier, monkeypatch):
     assert bounded(case)[0] == [f"hit.flushed.{tier}"]
 
 
+def test_a_search_reaches_a_flush_of_the_outer_tiers(cli):
+    options = ["--no-policy", "--stop-at-first", "--seed", 1, "--json", "r.json"]
+    assert cli("fuzz", "--target", "fault:reset-spares-the-host", *options)[0] == 1
+    assert "hit.flushed.host" in read_report()["signatures"]
+
+
 def test_any_pages_may_carry_a_handoff_so_long_as_they_cover_it():
     import slips
 

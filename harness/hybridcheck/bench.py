@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+from hypothesis import currently_in_test_context, reject
 from hypothesis.strategies import SearchStrategy
 
 from hybridcheck.commands.fuzz import Search, fuzz
@@ -63,6 +64,8 @@ class Bench:
         """Runs a case with the witness. A failure also gives the case as a file's text."""
         report, file = self._report(needs_tokens=False), CaseFile(Path("case.yaml"), case, has_golden=False)
         verify_case(self._subject, file, Selection("witness" if self._subject.targets else None), report, is_named=True)
+        if _was_excused_from_all(report) and currently_in_test_context():
+            reject()  # Hypothesis fails a test that has no other examples
         self._require(report, f"# case.yaml\n{format_case(case)}")
 
     def verify(self, *paths: str | Path) -> None:
@@ -83,6 +86,8 @@ class Bench:
         verify_case(self._subject, file, Selection(), report := self._report(needs_tokens=False))
         if report.skipped:
             return "{} ({})".format(*report.skipped[0])
+        if _was_excused_from_all(report):
+            return f"{file.name} (a known crash or hang came before its first token)"
         self._require(report)
         return None
 
@@ -106,3 +111,7 @@ class Bench:
             raise KeyboardInterrupt(render_text(report, self._replay))
         if report.verdict != "pass":
             raise AssertionError("\n\n".join([render_text(report, self._replay), *appendices]))
+
+
+def _was_excused_from_all(report: Report) -> bool:
+    return bool(report.barren_modes) and not report.has_findings

@@ -1,11 +1,12 @@
 """A case's `config`, one class for each family and policy. Names and defaults are upstream's where upstream has one."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from msgspec import Meta, Struct
 
 from hybridcheck_reference import families
+from hybridcheck_reference.events import Tier
 from hybridcheck_reference.families import Component, Family
 
 MAX_TOKENS = 1 << 24
@@ -92,6 +93,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def ssm_dtype(self) -> str:
         return "float32"
+
+    @property
+    def tiers(self) -> tuple[Tier, ...]:
+        """Those in use, nearest first."""
+        return get_args(Tier)[: 1 + bool(self.host_pages) + self.has_storage]
 
     @property
     def geometry(self) -> str:
@@ -186,7 +192,7 @@ class LinearFullConfig(LightLLMConfig, frozen=True, kw_only=True):
 
     @property
     def _own_span(self) -> str:
-        return f"big page {self.big_page_tokens}, "
+        return f"big page {self.big_page_tokens}, {self.checkpoint_slots} checkpoint slots, "
 
     @property
     def page_tokens(self) -> int:

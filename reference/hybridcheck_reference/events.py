@@ -50,7 +50,7 @@ class RequestEvent(Event, frozen=True):
 class Retains(Event, frozen=True):
     """Where a tier can resume a prompt while it has room. Sent as the session opens, and worked out from the config.
 
-    A request that ran to its end leaves these points beyond where it resumed. Declaring too few is always safe.
+    A request that ran to its end leaves these points beyond where it resumed. Declaring too few points is safe.
     """
 
     worker: Role = "main"
@@ -64,7 +64,7 @@ class Retains(Event, frozen=True):
     capacity_points: int | None = None  # if points take slots of their own, such as checkpoints
     at_output_end: bool = False  # a point at the last page boundary of all that was computed
     min_tokens: int = 0  # a hit that would add fewer to the nearer tiers' may be passed over
-    one_per_path: bool = False  # a point goes as soon as any request has got past it
+    one_per_path: bool = False  # a point goes once any request has resumed from it or got past it
 
 
 class Arrived(RequestEvent, frozen=True):

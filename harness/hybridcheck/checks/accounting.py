@@ -1,7 +1,7 @@
 """Every slot has exactly one owner, and every count that the cache maintains equals a fresh count."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -9,10 +9,10 @@ import numpy as np
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run
 from hybridcheck.core.findings import Finding
-from hybridcheck_reference.events import Audit, Pool
+from hybridcheck_reference.events import Audit, Pool, Ran
 
 # The owners that are requests: all of them, or one by its id.
-REQUESTS = re.compile(r"(the )?(running |live |active )?(requests?|reqs?|sequences?|seqs?)( (?P<id>.+))?", re.DOTALL)
+REQUESTS = re.compile(r"(the )?(running |live |active )?(requests?|reqs?)( (?P<id>.+))?", re.DOTALL)
 
 
 def check_accounting(run: Run) -> Checked:
@@ -25,26 +25,34 @@ def check_accounting(run: Run) -> Checked:
             checked.findings = audit_findings(audit, step)
             if checked.findings:
                 return checked
-    for role, audits in by_role.items() if not run.trace.failure else ():
-        if not audits:
-            checked.withhold("slots", "the target sends no Audit" + f" for the {role} worker" * (role != "main"))
-        elif not any(pool.capacity for audit in audits for pool in audit.pools):
+    for role, audits in by_role.items():
+        if audits and not any(pool.capacity for audit in audits for pool in audit.pools):
             checked.withhold("slots", "the audit has no Pool" if audits[-1].tallies else "the audit is empty")
-        else:
-            checked.findings += _left_with_requests(run, audits[0], audits[-1])
+        elif not (audits or run.trace.failure):
+            checked.withhold("slots", "the target sends no Audit" + f" for the {role} worker" * (role != "main"))
+        elif not run.trace.failure:
+            # An owner that is there from the start only happens to have a request's id for its name.
+            ids = run.plan.requests.keys() - {owner for pool in audits[0].pools for owner in pool.owners}
+            checked.findings += left_with_requests(audits[-1], run.plan.requests, ids, len(run.plan.steps) + 1)
+            owners = (owner for audit in audits for pool in audit.pools for owner in pool.owners)
+            has_run = any(isinstance(event, Ran) and event.worker == role for _, event in run.events)
+            if has_run and not any(_is_request(owner, run.plan.requests, run.plan.requests) for owner in owners):
+                checked.not_checked["memory_of_ended_requests"] = "no owner is called `requests` or `request ID`"
     return checked
 
 
-def _left_with_requests(run: Run, first: Audit, last: Audit) -> Iterator[Finding]:
-    """The last audit follows the last drain, so no request may own anything then."""
-    standing = {owner for pool in first.pools for owner in pool.owners}  # these came before any request
+def left_with_requests(last: Audit, ids: Collection[str], bare_ids: Collection[str], step: int) -> Iterator[Finding]:
+    """`last` follows the last drain, so no request may own anything in it."""
     for pool in last.pools:
         for owner, slots in pool.owners.items():
-            named = REQUESTS.fullmatch(str(owner))
-            is_bare_id = owner in run.plan.requests and owner not in standing
-            if len(slots) and (is_bare_id or (named and named["id"] in (None, *run.plan.requests))):
+            if len(slots) and _is_request(owner, ids, bare_ids):
                 message = f"every request has ended, and `{owner}` still owns {len(slots)} of the {pool.name}"
-                yield _finding(last, f"ended-request.{pool.name}", message, len(run.plan.steps) + 1)
+                yield _finding(last, f"ended-request.{pool.name}", message, step)
+
+
+def _is_request(owner: object, ids: Collection[str], bare_ids: Collection[str]) -> bool:
+    named = REQUESTS.fullmatch(str(owner))
+    return owner in bare_ids or bool(named and (named["id"] is None or named["id"] in ids))
 
 
 def audit_findings(audit: Audit, step: int) -> list[Finding]:

@@ -72,7 +72,10 @@ def check_coverage(run: Run) -> Checked:
                 due.append(((event.worker, chunk.request, "resumed", chunk.start), 0))
             due.append(((event.worker, chunk.request, "written", chunk.end), chunk.start))
             reached[event.worker, chunk.request] = chunk.end
-    if not shown and (due or any(outcome.tokens for outcome in run.outcomes.values())):
+    ran = {request for (_, request, _, _), _ in due}
+    if not run.trace.failure and any(outcome.tokens and name not in ran for name, outcome in run.outcomes.items()):
+        checked.withhold("cells", "the target gives tokens, and sends no Ran for them")
+    elif due and not shown:
         checked.withhold("cells", "the target sends no Cells")
     for key, start in due if shown and not run.trace.failure else ():
         for component in config.family.components:

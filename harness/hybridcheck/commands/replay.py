@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from hybridcheck.checks.accounting import audit_findings
+from hybridcheck.checks.accounting import audit_findings, left_with_requests
 from hybridcheck.checks.checked import Checked, together
 from hybridcheck.checks.hits import TIERS, check_reported_hits
 from hybridcheck.checks.lockstep import Follower
@@ -22,7 +22,7 @@ from hybridcheck.checks.paths import count_paths
 from hybridcheck.checks.policies import POLICIES
 from hybridcheck.checks.progress import check_endings, check_handoffs
 from hybridcheck.checks.run import Run
-from hybridcheck.checks.state import check_state
+from hybridcheck.checks.state import check_coverage, check_state
 from hybridcheck.checks.tokens import check_tokens
 from hybridcheck.commands.mooncake import BLOCK_TOKENS, Line
 from hybridcheck.core.documents import Invalid, convert
@@ -123,10 +123,9 @@ class Replay:
         report.hit_tokens[self.plan.mode] = dict(self._tokens)
         report.paths += self._checked.paths
         report.examined += self._checked.examined
-        for what in ("cells", "slots") if self._num_ended else ():
-            if not report.examined[what] and what not in self._capabilities.not_shown:
-                report.gaps[what] = "the target shows none"
-                report.withheld.add(what)
+        if self._num_ended and not report.examined["slots"] and "slots" not in self._capabilities.not_shown:
+            report.gaps["slots"] = "the target shows none"
+            report.withheld.add("slots")
         report.possible_paths.update(+report.paths)  # a trace is not meant to take them all
 
     def _play(self, session: Session) -> None:
@@ -150,6 +149,9 @@ class Replay:
             if quiet_steps > IDLE_STEPS:
                 raise Stopped(Finding("hang", "hang.no-progress", f"{', '.join(self._live)} never ended"))
             if is_over:
+                for audit in (event for event in events if isinstance(event, Audit)):
+                    for finding in left_with_requests(audit, self.lines, self.lines, 0):
+                        raise Stopped(finding)
                 return
 
     def _admit(self, name: str, line: Line) -> Request:
@@ -170,6 +172,9 @@ class Replay:
             self._checked.findings += audit_findings(event, 0)
         if self._checked.findings:
             raise Stopped(self._checked.findings[0])
+        for chunk in event.chunks if isinstance(event, Ran) else ():
+            if chunk.request in self._live:
+                self._live[chunk.request].events.append(replace(event, chunks=[chunk]))
         if live := self._live.get(name := getattr(event, "request", "")):
             live.events.append(event)
             if isinstance(event, Finished) and event.worker != "prefill":
@@ -180,9 +185,10 @@ class Replay:
         run = Run(live.case, plan, live.oracle, Trace([Frame(0, live.events)]))
         hits, length = run.reused(name, plan.prefill_role), len(plan.requests[name].prompt)
         self._tokens.update(asdict(hits), computed=length - hits.device - hits.host - hits.storage)
-        checks = (check_state, check_tokens, check_reported_hits, check_endings)
+        checks = (check_state, check_coverage, check_tokens, check_reported_hits, check_endings)
         handoffs = check_handoffs(run, self._capabilities.follows_policy)
         checked = together([*(check(run) for check in checks), handoffs, Checked(paths=count_paths(run))])
+        checked.withheld -= self._capabilities.not_shown.keys()
         answers = [Answer(name, run.outcomes[name].tokens, hits, length)]
         result = Result(case=live.case, model="witness", mode=plan.mode, answers=answers, **vars(checked))
         self._report.count(result)

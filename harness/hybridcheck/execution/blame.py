@@ -6,6 +6,7 @@ import traceback
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hybridcheck.core.child_process import PACKAGES, folder_of
 from hybridcheck.core.errors import AdapterFault, TargetFault, UsageError
@@ -39,17 +40,27 @@ class Blame:
         raise AdapterFault(f"{type(error).__name__} on hybridcheck's side of the target") from error
 
     def _is_theirs(self, error: Exception) -> bool:
-        """The innermost frame that is ours or theirs decides. With none, the target could not take the call."""
+        """The innermost frame that is ours or theirs decides."""
         for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
             path, module = Path(frame.f_code.co_filename).resolve(), str(frame.f_globals.get("__name__"))
             if any(path.is_relative_to(source.resolve()) for source in self._sources):
                 return True
             if any(path.is_relative_to(folder_of(package)) for package in PACKAGES):
-                if path.parent != Path(__file__).resolve().parent:  # the runner only passes calls on
-                    return False
-            elif not self._sources and module.partition(".")[0] not in LIBRARIES:
+                return path.parent == Path(__file__).resolve().parent  # this folder only passes calls on
+            if not self._sources and module.partition(".")[0] not in LIBRARIES:
                 return True
         return True
+
+
+class PassedOn:
+    """An object whose methods are called from this folder, so that a native one's error is the target's too."""
+
+    def __init__(self, theirs: object) -> None:
+        self._theirs = theirs
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._theirs, name)
+        return (lambda *arguments: value(*arguments)) if callable(value) else value
 
 
 def _crash(error: Exception, step: int) -> Finding:

@@ -1,5 +1,6 @@
 """Plays a schedule against a target and records what happens. It judges nothing but crashes and hangs."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -10,7 +11,7 @@ from hybridcheck.core.findings import Finding
 from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.trace import Frame, Plan
 from hybridcheck.schedule.case import Action, Step, Submit
-from hybridcheck_reference.events import Event, Finished, Moved, Ran, Request, StoredComponent, Tier
+from hybridcheck_reference.events import Event, Finished, Moved, Paused, Ran, Request, StoredComponent, Tier
 
 # Steps that a scheduler may idle for reasons of its own. LightLLM looks at paused requests every 100.
 IDLE_STEPS = 256
@@ -71,7 +72,7 @@ def run_plan(
                 raise AdapterFault("the runner failed") from error
     except Stopped as stopped:
         return failure or stopped.finding
-    return None
+    return failure
 
 
 class Runner:
@@ -86,7 +87,6 @@ class Runner:
 
     def play(self, session: Session) -> None:
         steps: list[Step] = [*self.plan.steps, "drain"]
-        self._call(session, session.audit)
         for self._step, step in enumerate(steps, 1):
             self._record(Frame(self._step, []))  # so that the step is known even if the target's process dies
             match step:
@@ -129,13 +129,15 @@ class Runner:
         return events
 
     def _drain(self, session: Session) -> None:
-        steps_without_progress = 0
+        steps_without_progress, pauses = 0, Counter[str]()
         while not self._is_idle(session):
-            progress = sum(self._is_progress(event) for event in self._tick(session))
-            steps_without_progress = 0 if progress else steps_without_progress + 1
+            events = self._tick(session)
+            pauses.update(event.request for event in events if isinstance(event, Paused))
+            steps_without_progress = 0 if sum(map(self._is_progress, events)) else steps_without_progress + 1
             if steps_without_progress > self._patience:
                 message = f"work is left, but nothing got further in {self._patience} scheduler steps"
-                raise Stopped(Finding("hang", "hang.no-progress", message, self._step))
+                details = (f"Request {name} was paused {count} times." for name, count in pauses.most_common(1))
+                raise Stopped(Finding("hang", "hang.no-progress", message, self._step, tuple(details)))
 
     def _is_idle(self, session: Session) -> bool:
         with Blame(self._step, self._sources):

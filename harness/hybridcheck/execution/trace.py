@@ -35,7 +35,7 @@ class Plan(Struct, frozen=True):
 
 
 class Frame(Struct, frozen=True):
-    """The events of one call to the target. Steps count from 1, after the opening audit and before the last drain."""
+    """The events of one call to the target. Steps count from 1, and the implicit drain follows the last."""
 
     step: int
     events: list[Event]

@@ -1,5 +1,6 @@
 """The report for people. It reads without colour in a CI log, and pastes into a pull request."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -44,7 +45,7 @@ def render_text(report: Report, replay: Replay) -> str:
 
 
 def _skips(report: Report) -> str:
-    reasons = Counter(reason for _, reason in report.skipped).most_common()
+    reasons = Counter(re.sub(r"family \w+", "another family", reason) for _, reason in report.skipped).most_common()
     groups = [f"{reason} ({count})" for reason, count in reasons[:REASONS_SHOWN]]
     if rest := sum(count for _, count in reasons[REASONS_SHOWN:]):
         groups.append(f"other reasons ({rest})")

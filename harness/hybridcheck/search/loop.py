@@ -64,8 +64,11 @@ class Loop(Generic[R, C, T]):
         """Whether it has a new failure that is worth Hypothesis's shrinking."""
         for trial in self._space.run(recipe, is_fresh):
             self._corpus.offer(recipe, trial.marks)
-            if signature := next(filter(self._space.is_new, trial.signatures), None):
-                self._shrinker = Shrinker(self._space, trial, signature)
+            if new := [*filter(self._space.is_new, trial.signatures)]:
+                self._shrinker = Shrinker(self._space, trial, new[0])
+                # One that does not show again goes first, since the search may never meet it again.
+                if len(new) > 1 and not trial.has_hung and (again := self._space.again(trial.case, trial)):
+                    self._shrinker.failure.signature = min(new, key=again.signatures.__contains__)
                 return self._shrinker.repeats() and self._space.shrinks_recipes and not trial.has_hung
         return False
 

@@ -153,7 +153,7 @@ class Report:
             for result in other.results
             if not (result.is_from_search and {finding.signature for finding in result.findings} <= seen)
         ]
-        self.loose_findings, self.skipped = [*dict.fromkeys(self.loose_findings)], [*dict.fromkeys(self.skipped)]
+        self.loose_findings = [*dict.fromkeys(self.loose_findings)]
         self.doubts, self.notes = [*dict.fromkeys(self.doubts)], [*dict.fromkeys(self.notes)]
 
     @contextmanager
@@ -209,8 +209,12 @@ class Report:
             return doubts or ["none of the cases can run on this target"]
         return doubts + ([] if self.has_findings or self.is_interrupted else [*self._nothing_examined()])
 
+    @property
+    def barren_modes(self) -> list[Mode]:
+        return sorted(mode for mode in self.cut_short_modes if not self.tokens_by_mode[mode])
+
     def _nothing_examined(self) -> Iterator[str]:
-        if barren := sorted(mode for mode in self.cut_short_modes if not self.tokens_by_mode[mode]):
+        if barren := self.barren_modes:
             yield f"no token was examined in {' or '.join(barren)} mode: a crash or a hang always came first"
         elif self.needs_tokens and not self.examined["tokens"]:
             yield f"no token was examined: {self.not_checked['tokens']}"

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from typing import cast
 
 from msgspec.structs import replace
 
 from hybridcheck.core.errors import TargetFault
 from hybridcheck.execution.adapter import Adapter
+from hybridcheck.execution.blame import PassedOn
 from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.execution.trace import Plan
@@ -43,7 +45,7 @@ class Adapted(Target):
 
     @contextmanager
     def open(self, plan: Plan) -> Iterator[Session]:
-        with closing(self.caches[plan.config.family.name]) as cache:
+        with closing(cast(Adapter, PassedOn(self.caches[plan.config.family.name]))) as cache:
             yield Scheduler(cache, plan)
 
 

@@ -1,6 +1,5 @@
 """Checks an adapter and what it returns where they come in, so that a slip in one is neither dropped nor ours."""
 
-import inspect
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, NoReturn, get_args
@@ -21,19 +20,11 @@ def refuse_if_malformed(cache: Adapter, name: str) -> None:
         raise UsageError(f"{name} has the unknown family `{cache.family}`; {suggest(cache.family, known)}")
     if cache.case_policy not in (None, *(policies := policies_of(cache.family))):
         raise UsageError(f"{name} has the unknown policy `{cache.case_policy}`; use {' or '.join(policies)}")
-    kind, base = config_class(cache.family), V4Adapter if isinstance(cache, V4Adapter) else CacheAdapter
-    if kind.windowed != (base is V4Adapter):
+    if (kind := config_class(cache.family)).windowed != isinstance(cache, V4Adapter):
         raise UsageError(f"{name} has the family {cache.family}; only deepseek_v4 derives from V4Adapter")
-    for method in (state_methods := ("read_state", "write_state") if kind.recurrent else ()):
+    for method in ("read_state", "write_state") if kind.recurrent else ():
         if getattr(type(cache), method) is getattr(CacheAdapter, method):
             raise UsageError(f"{name} has the family {cache.family}, and no `{method}`; add it")
-    for method in (*sorted(base.__abstractmethods__), "commit", "finish", "cut", "retains", *state_methods):
-        _, *arguments = inspect.signature(getattr(base, method)).parameters
-        try:
-            if inspect.ismethod(own := getattr(cache, method)):
-                inspect.signature(own).bind(*arguments)
-        except TypeError:
-            raise UsageError(f"{name} cannot be called as `{method}({', '.join(arguments)})`; make it so") from None
 
 
 def as_count(value: Any, method: str) -> int:

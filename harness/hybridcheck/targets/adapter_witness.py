@@ -87,8 +87,8 @@ class V4AdapterWitness(AdapterWitness):
 
 def witness_on(cache: Adapter, config: Config) -> AdapterWitness:
     """Resets the cache."""
-    if isinstance(cache, V4Adapter):
-        return V4AdapterWitness(cache, cast(DeepseekV4Config, config))
+    if config.windowed:
+        return V4AdapterWitness(cast(V4Adapter, cache), cast(DeepseekV4Config, config))
     return KVAdapterWitness(cast(CacheAdapter, cache), config)
 
 

@@ -11,7 +11,7 @@ from typing import Any, cast
 from hybridcheck.core.child_process import ChildProcess
 from hybridcheck.core.findings import SILENT, Finding
 from hybridcheck.execution.blame import Stopped
-from hybridcheck.execution.runner import Session
+from hybridcheck.execution.runner import Session, V4Session
 from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Frame, Plan, Trace
 from hybridcheck.targets.spec import TargetSpec
@@ -20,7 +20,7 @@ from hybridcheck_reference.config import ModelName
 SILENCE_SECONDS = 120
 # A target that has hung once is given this, or ten times its slowest answer. Shrinking a hang would take hours.
 LEAST_SILENCE_SECONDS = 5
-CALLS = ("submit", "abort", "pause", "evict", "step", "is_idle", "audit", "take_events")
+CALLS = [name for name in dir(V4Session) if not name.startswith("_")]
 
 
 class Child(Target):

@@ -51,5 +51,5 @@ def _sglang(config: SGLangConfig, role: Role) -> Iterator[Retains]:
     if config.hicache_write_policy == "write_through_selective":  # which keeps only what was hit
         host = Retains(role, "host")
     storage = replace(host, tier="storage", min_tokens=config.prefetch_threshold)
-    is_awaited = config.hicache_storage_prefetch_policy == "wait_complete"
+    is_awaited = config.hicache_storage_prefetch_policy != "best_effort"
     yield from (device, host, storage if is_awaited else Retains(role, "storage"))

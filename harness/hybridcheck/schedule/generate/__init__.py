@@ -11,7 +11,7 @@ from typing import Any
 from hypothesis.strategies import SearchStrategy
 
 from hybridcheck.core.documents import convert
-from hybridcheck.schedule.case import FORMAT, Action, Case, prompt_length
+from hybridcheck.schedule.case import FORMAT, Case, prompt_length
 from hybridcheck.schedule.features import FEATURES, Feature
 from hybridcheck.schedule.generate.builder import Builder
 from hybridcheck.schedule.generate.choices import Choices
@@ -20,6 +20,8 @@ from hybridcheck.schedule.generate.drafts import possible_disruptions, request_d
 from hybridcheck.schedule.generate.recipe import Recipe, recipes
 from hybridcheck_reference.config import config_class
 from hybridcheck_reference.events import Tier
+
+ROOMY_DRAFTS, NUM_ASKED_AGAIN = 10, 3
 
 
 class Generator(ABC):
@@ -47,7 +49,11 @@ class FamilyGenerator(Generator):
         config = convert(values, kind)
         builder = Builder(config, max(80, 10 * config.page_tokens))
         disruptions = possible_disruptions(config, self.features)
-        for draft in recipe.drafts:
+        room = Choices(recipe.config[-2:])
+        is_roomy = self.leaves_room and room.pick(True, False)
+        if is_roomy and room.pick(True, True, False):  # a flush or damage would cancel what is owed
+            disruptions = [each for each in disruptions if each in ("abort", "pause")]
+        for draft in recipe.drafts[: ROOMY_DRAFTS if is_roomy else None]:
             builder.add(request_draft(Choices(draft), config.mtp_step > 0, self.features, disruptions))
 
         # Damage to what is cached shows only when someone asks for it again.
@@ -55,14 +61,13 @@ class FamilyGenerator(Generator):
         flushes: list[tuple[Tier, ...]] = [(), ("device",), ("device",)] if config.host_pages else [()]
         flushes += [("device", "host")] * config.has_storage
         for repeat in map(Choices, recipe.repeats):
-            again, tiers = earlier[-1 - repeat.pick(*range(8)) % len(earlier)], repeat.pick(*flushes)
-            builder.steps += ["drain"] * (builder.steps[-1] != "drain")
-            builder.steps += [Action(evict=tier) for tier in tiers]
-            builder.submit(again.prompt, 4, namespace=again.namespace)
+            builder.ask_again([earlier[-1 - repeat.pick(*range(8)) % len(earlier)]], repeat.pick(*flushes))
+        # Each tier in turn must then give what it owes, and at last none may give anything.
+        for num_flushed in range(len(config.tiers) + 1) if is_roomy else ():
+            builder.ask_again(earlier[-NUM_ASKED_AGAIN:], config.tiers[:num_flushed])
 
         submits = builder.submits
         lengths = [prompt_length(submit, submits) + submit.max_new_tokens for submit in submits.values()]
-        is_roomy = self.leaves_room and Choices(recipe.config[-1:]).pick(True, False)
         values |= roomy_pools(config, lengths) if is_roomy else tight_pools(choices, config, max(lengths))
         values |= self.overrides
         return Case(format=FORMAT, family=self.family, config=values, steps=tuple(builder.steps), policy=self.policy)

@@ -1,6 +1,6 @@
 """Turns request drafts into steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
 from hybridcheck.schedule.case import Action, Segment, Step, Submit, Verbatim, prompt_length, segment_length
@@ -52,6 +52,12 @@ class Builder:
         submit = Submit(id=f"r{len(self.submits)}", prompt=prompt, max_new_tokens=max_new_tokens, **extras)
         self.submits[submit.id] = submit
         self.steps.append(Action(submit=submit))
+
+    def ask_again(self, earlier: list[Submit], flushed: Sequence[Tier]) -> None:
+        self._wait(None)
+        self.steps += [Action(evict=tier) for tier in flushed]
+        for submit in earlier:
+            self.submit(submit.prompt, 4, namespace=submit.namespace)
 
     def recent(self, back: int) -> Submit:
         return list(self.submits.values())[-1 - back % len(self.submits)]

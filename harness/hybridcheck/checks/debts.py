@@ -1,0 +1,189 @@
+"""The hits that a cache owes. No lower bound is sound without its word, since "never checkpoint" is a policy."""
+
+from bisect import bisect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import asdict
+
+from hybridcheck.checks.checked import Checked
+from hybridcheck.checks.history import History
+from hybridcheck.checks.run import who
+from hybridcheck.core.findings import Finding
+from hybridcheck_reference import events
+from hybridcheck_reference.events import Event, Retains, Role, Tier
+
+
+@dataclass
+class Ledger:
+    """One tier's. We count the room ourselves, so a cache cannot excuse a lost hit by evicting early."""
+
+    retains: Retains
+    capacity_tokens: int
+    num_tokens: int = 0
+    num_points: int = 0
+    left: dict[str, list[int]] = field(default_factory=dict)  # the points that each ended request left, in order
+
+    @property
+    def has_room(self) -> bool:
+        most = self.retains.capacity_points
+        return self.num_tokens <= self.capacity_tokens and (most is None or self.num_points <= most)
+
+    def describe(self) -> tuple[str, str]:
+        """A lost hit may be the declaration's fault."""
+        plain, most = Retains(self.retains.worker), self.retains.capacity_points
+        said = (f"{key}={value}" for key, value in asdict(self.retains).items() if value != getattr(plain, key))
+        points = "no `capacity_points` is declared" if most is None else f"{self.num_points} of {most} points"
+        room = f"By that there is room: at most {self.num_tokens} of {self.capacity_tokens} tokens, and {points}."
+        return f"It is held to Retains({', '.join(said)}).", room
+
+    def points(self, length: int, computed: int, is_whole: bool = True) -> list[int]:
+        """Of a prompt of `length`. One that was paused may not be recognised as having had a prompt's end."""
+        retains, page = self.retains, self.retains.page_tokens
+        last, every = computed if retains.in_output else length - 1, retains.every_tokens
+        ends = [length - 1] * (retains.at_prompt_end and is_whole) + [computed] * retains.at_output_end
+        return sorted({*(range(every, last + 1, every) if every else ()), *(end - end % page for end in ends)} - {0})
+
+
+class Debts:
+    """While there is room, a request's first admission is owed what earlier requests left and were shown."""
+
+    def __init__(self, history: History, role: Role, declared: dict[Tier, Retains], checked: Checked) -> None:
+        self.history, self.role, self.checked, config = history, role, checked, history.config
+        if config.family.resumes_anywhere and role != "decode":
+            declared.setdefault("device", Retains(role, "device", config.page_tokens, config.page_tokens))
+        for tier in history.tiers[: 1 if role == "decode" else None]:
+            if tier not in declared:
+                owner = "a decode worker" if role == "decode" else f"a {config.family.name} cache"
+                what = "hits_owed" if tier == "device" else f"lost_{tier}_hits"
+                checked.not_checked[what] = f"{owner} owes none until it says what it retains"
+        self._ledgers = {
+            tier: Ledger(retains, config.device_tokens if retains.capacity_tokens is None else retains.capacity_tokens)
+            for tier, retains in declared.items()
+            if tier in history.tiers and "device" in declared and (tier == "device" or role != "decode")
+        }
+        self._counted: set[str] = set()  # in the room, for their present admission
+        self._admissions: dict[str, list[int]] = {}  # where each resumed from the device
+        self._resumed: dict[str, int] = {}  # the furthest, with any tier's help
+        self._furthest: dict[str, int] = {}
+        self._ended: dict[str, int] = {}  # in which step
+        self._shown: dict[str, int] = {}
+        self._flushed_under: set[str] = set()
+        self._last_flush = 0
+        self._copies_all = True  # false once an outer tier may lack a part of what a nearer one has
+        self._owed: set[str] = set()
+
+    def follow(self, step: int, event: Event) -> Iterator[Finding]:
+        match event:
+            case events.Arrived(request=name):
+                self._count(name)
+            case events.Matched(request=name, position=position):
+                self._count(name)
+                self._admissions.setdefault(name, []).append(position)
+                self._resumed[name] = max(position, self._resumed.get(name, 0))
+                if len(self._admissions[name]) == 1 and self._has_room("device"):
+                    yield from self._collect("device", name, position, *self._due_on_device(name), step)
+                self._furthest[name] = max(position + 1, self._furthest.get(name, 0))  # it may have taken the state
+            case events.Loaded(request=name, position=position):
+                self._resumed[name] = max(position, self._resumed.get(name, 0))
+                for tier in self.history.tiers[1:] if len(self._admissions.get(name, ())) == 1 else ():
+                    if self._has_room("device") and self._has_room(tier):
+                        yield from self._collect(tier, name, position, *self._due_beyond(tier, name), step)
+            case events.Ran(phase=phase, chunks=chunks):
+                self._furthest |= {each.request: max(each.end, self._furthest.get(each.request, 0)) for each in chunks}
+                if phase == "prefill" and "device" in self._ledgers:
+                    self._ledgers["device"].num_points += len(chunks)  # a cache may take a checkpoint after any
+                if any(chunk.request not in self._admissions for chunk in chunks):
+                    self.checked.withhold("hits_owed", "the target does not say where a request has Matched")
+            case events.Received(request=name):
+                self._furthest[name] = self.history.length(name)
+            case events.Paused(request=name):
+                self._counted.discard(name)
+            case events.Finished(request=name, reason="length") if name in self._admissions:
+                self._leave(name, step)
+            case events.Flushed(tier=tier):
+                self._flush(tier, step)
+            case events.Damaged() | events.Lost() | events.Moved(link="offload" | "backup" | "prefetch", ok=False):
+                for tier in self.history.tiers[1:]:
+                    self._flush(tier, step)
+
+    def _has_room(self, tier: Tier) -> bool:
+        return tier in self._ledgers and self._ledgers[tier].has_room
+
+    def _count(self, name: str) -> None:
+        length, config = self.history.length(name), self.history.config
+        final = length + self.history.requests[name].max_new_tokens + config.mtp_step
+        for ledger in self._ledgers.values() if name not in self._counted else ():
+            ledger.num_tokens += final + 2 * ledger.retains.page_tokens
+            ledger.num_points += len(ledger.points(length, final)) + 1  # and one for its live state
+        self._counted.add(name)
+
+    def _leave(self, name: str, step: int) -> None:
+        self._ended[name] = step
+        length, admissions = self.history.length(name), self._admissions[name]
+        for tier, ledger in self._ledgers.items():
+            # What the device had no room for, it may never have had to copy.
+            if name in self._flushed_under if tier == "device" else not (self._copies_all and self._has_room("device")):
+                continue
+            is_closed = tier == "device" and self.history.config.family.resumes_anywhere
+            points = ledger.points(length, self._furthest.get(name, 0), len(admissions) == 1)
+            points = points[-1:] if ledger.retains.one_per_path else points
+            ledger.left[name] = [point for point in points if is_closed or point > self._resumed[name]]
+        is_kept = "device" in self._ledgers and not self._ledgers["device"].retains.one_per_path
+        if admissions[0] and is_kept and name not in self._flushed_under:
+            self._shown[name] = admissions[0]
+
+    def _flush(self, tier: Tier, step: int) -> None:
+        self._last_flush = step
+        if ledger := self._ledgers.get(tier):
+            ledger.left.clear()
+        if tier != "device":
+            self._copies_all = False
+            return
+        self._shown.clear()
+        self._flushed_under |= self._admissions.keys()
+        if ledger and step in self.history.idle_steps:
+            ledger.num_tokens = ledger.num_points = 0
+
+    def _is_passed(self, ledger: Ledger, name: str) -> bool:
+        point, others = ledger.left[name][-1], self._furthest.items() if ledger.retains.one_per_path else ()
+        return any(end > point and other != name and self.history.shares(name, other, point) for other, end in others)
+
+    def _due_on_device(self, name: str) -> tuple[int, str]:
+        history, ledger = self.history, self._ledgers["device"]
+        debts = [(0, "")]
+        for other, points in ledger.left.items():
+            if points and history.shares(name, other, points[0]) and not self._is_passed(ledger, other):
+                limit = min(history.shared(name, other), history.length(name) - 1) - ledger.retains.margin_tokens
+                debts += [(point, f"request {other} left that point") for point in points[: bisect(points, limit)][-1:]]
+        for other, position in self._shown.items():
+            if history.length(other) <= history.length(name) and history.shares(name, other, history.length(other)):
+                debts.append((position, f"request {other}, which it equals or extends, resumed there"))
+        return max(debts, key=lambda debt: debt[0])
+
+    def _due_beyond(self, tier: Tier, name: str) -> tuple[int, str]:
+        """Only to the identical prompt, since a stored tail may serve no other, and only once all copies have ended."""
+        history, ledger = self.history, self._ledgers[tier]
+        (arrived, drained), length = history.arrivals[name], history.length(name)
+        is_slow = bool(history.requests[name].delay)  # a cache may give up waiting for its copies
+        for other, points in ledger.left.items() if self._last_flush < arrived and not is_slow else ():
+            if not points or self._is_passed(ledger, other):
+                continue
+            if (
+                self._ended[other] <= drained
+                and history.length(other) == length
+                and history.shares(name, other, length)
+            ):
+                for point in points[: bisect(points, length - 1 - ledger.retains.margin_tokens)][-1:]:
+                    return point, f"request {other}, with the same prompt, left that point"
+        return 0, ""
+
+    def _collect(self, tier: Tier, name: str, position: int, due: int, reason: str, step: int) -> Iterator[Finding]:
+        if not due or due < (least := self._ledgers[tier].retains.min_tokens):
+            return
+        self.checked.examined["hits_owed"] += name not in self._owed
+        self._owed.add(name)
+        if due - position >= max(1, least):
+            message = f"the {tier} tier resumes {who(name, self.role)} at {position}, and {due} is due"
+            details = (f"{reason[0].upper()}{reason[1:]}.", *self._ledgers[tier].describe())
+            yield Finding("hit", f"hit.lost.{tier}", message, step, details)
