@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 
-from hybridcheck.core.jobs import take_a_gpu
+from hybridcheck.core.jobs import Flag, in_processes, take_a_gpu
 from support import ROOT
 
 
@@ -31,6 +31,17 @@ def test_jobs_search_different_schedules_and_report_a_finding_once(tmp_path):
         21,
         1,
     ), output
+
+
+def test_one_jobs_first_finding_stops_the_others():
+    flag = Flag()
+
+    def work(index):
+        while not flag.update(index == 1):
+            os.sched_yield()
+        return index
+
+    assert in_processes(work, 2) == [0, 1]
 
 
 def test_workers_take_the_visible_gpus_in_turn(monkeypatch):

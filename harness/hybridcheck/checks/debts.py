@@ -167,13 +167,8 @@ class Debts:
         (arrived, drained), length = history.arrivals[name], history.length(name)
         is_slow = bool(history.requests[name].delay)  # a cache may give up waiting for its copies
         for other, points in ledger.left.items() if self._last_flush < arrived and not is_slow else ():
-            if not points or self._is_passed(ledger, other):
-                continue
-            if (
-                self._ended[other] <= drained
-                and history.length(other) == length
-                and history.shares(name, other, length)
-            ):
+            is_same = history.length(other) == length and history.shares(name, other, length)
+            if points and is_same and self._ended[other] <= drained and not self._is_passed(ledger, other):
                 for point in points[: bisect(points, length - 1 - ledger.retains.margin_tokens)][-1:]:
                     return point, f"request {other}, with the same prompt, left that point"
         return 0, ""

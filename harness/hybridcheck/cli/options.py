@@ -1,7 +1,6 @@
 """The options that commands share, in groups. They mean the same wherever they appear."""
 
 import inspect
-import multiprocessing
 import os
 import re
 import secrets
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 from hybridcheck.core.errors import UsageError
+from hybridcheck.core.jobs import Flag
 
 if TYPE_CHECKING:
     from hybridcheck.commands.fuzz import Search
@@ -112,7 +112,7 @@ class SearchOptions:
         check_writable(self.failures / "case.yaml")
         num_schedules = self.schedules or (None if self.budget else DEFAULT_SCHEDULES)
         budget_seconds = parse_seconds(self.budget) if self.budget else None
-        seed, found_one = fresh_or(self.seed), multiprocessing.Event() if self.stop_at_first else None
+        seed, found_one = fresh_or(self.seed), Flag() if self.stop_at_first else None
         return Search(seed, tuple(self.families or ()), num_schedules, budget_seconds, self.failures, True, found_one)
 
 

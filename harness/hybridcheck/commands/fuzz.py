@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from multiprocessing.synchronize import Event
 from pathlib import Path
 from random import Random
 
 from hybridcheck.commands.failures import CaseReplayer, result_of, save, trial_of
 from hybridcheck.core.documents import Invalid
 from hybridcheck.core.errors import TargetGone, UsageError, suggest
+from hybridcheck.core.jobs import Flag
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import files_in, load_cases
 from hybridcheck.schedule.generate.recipe import Recipe, mutate, small_recipe
@@ -31,7 +31,7 @@ class Search:
     budget_seconds: float | None = None  # for all of them together
     failures: Path = Path(".hybridcheck/failures")
     replays: bool = True  # those that are there, before anything else
-    found_one: Event | None = None  # given to stop at the first finding, and shared by all jobs
+    found_one: Flag | None = None  # given to stop at the first finding, and shared by all jobs
 
 
 def fuzz(subject: Subject, search: Search, selection: Selection, report: Report) -> None:
@@ -90,12 +90,10 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
 
     def is_over(self) -> bool:
         search, job = self.search, self.selection
-        if search.found_one and self.report.has_findings:
-            search.found_one.set()
         is_late = self.deadline_seconds is not None and self.report.seconds >= self.deadline_seconds
         share = range(job.job, search.num_schedules, job.num_jobs) if search.num_schedules else None
         is_done = share is not None and self._num_run >= len(share)
-        return is_late or is_done or bool(search.found_one and search.found_one.is_set())
+        return is_late or is_done or bool(search.found_one and search.found_one.update(self.report.has_findings))
 
     def build(self, recipe: Recipe) -> Case:
         return self._generator.build(recipe)

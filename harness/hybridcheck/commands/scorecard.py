@@ -1,6 +1,5 @@
 """`faults`: plants each known fault, and scores the search beside today's practice."""
 
-import multiprocessing
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from hybridcheck.commands.baselines import by_fixed_cases
 from hybridcheck.commands.bisect.cell import find_origin
 from hybridcheck.commands.fuzz import Search, fuzz
+from hybridcheck.core.jobs import Flag
 from hybridcheck.core.merging import add_fields
 from hybridcheck.execution.target import Capabilities
 from hybridcheck.subjects.base import Selection
@@ -116,7 +116,7 @@ def _hunt(target: Faulty, uses_policy: bool, search: Search, total: Report) -> H
 def _search(subject: SingleTarget, family: str, search: Search, name: str, total: Report) -> Report:
     report = Report(subject.capabilities)
     search = replace(search, families=(family,), failures=search.failures / name, replays=False)
-    fuzz(subject, replace(search, found_one=multiprocessing.Event()), Selection(), report)
+    fuzz(subject, replace(search, found_one=Flag()), Selection(), report)
     add_fields(total, report, ("examined", "num_schedules", "num_requests", "num_tokens", "num_prompt_tokens"))
     if report.is_interrupted:
         raise report.error or KeyboardInterrupt

@@ -1,5 +1,6 @@
 """`--jobs`: the same work in several processes, each with its share of it and of the GPUs."""
 
+import mmap
 import multiprocessing
 import os
 import signal
@@ -13,6 +14,19 @@ from hybridcheck.core.errors import AdapterFault, UsageError
 
 T = TypeVar("T")
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Flag:
+    """Made before `in_processes`, it is one flag for all jobs."""
+
+    def __init__(self) -> None:
+        self._byte = mmap.mmap(-1, 1)
+
+    def update(self, is_set: bool) -> bool:
+        """Returns whether any job has set it."""
+        if is_set:
+            self._byte[0] = 1
+        return bool(self._byte[0])
 
 
 def in_processes(work: Callable[[int], T], count: int) -> list[T]:

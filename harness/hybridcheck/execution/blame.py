@@ -67,7 +67,7 @@ def _crash(error: Exception, step: int) -> Finding:
     frames = traceback.extract_tb(error.__traceback__)
     place = f"{Path(frames[-1].filename).name}:{frames[-1].name}"
     name = type(error).__name__
-    plumbing = (Path(__file__).parents[1], contextlib.__file__)
+    plumbing = (Path(__file__).parents[1], Path(contextlib.__file__))
     theirs = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, plumbing))]
     details = tuple(f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line}" for frame in theirs[-3:])
     # The line's text tells two assertions in one function apart, and outlives edits that its number would not.

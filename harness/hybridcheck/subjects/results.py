@@ -196,10 +196,9 @@ class Report:
     def all_doubts(self) -> list[str]:
         """With those that can be told only when all jobs have ended."""
         doubts = list(self.doubts)
-        if missed := [path for path in self.required_paths if self.path_counts.get(path) == 0]:
-            doubts += (
-                [] if self.has_findings else [f"the search never reached {', '.join(missed)}; give it more schedules"]
-            )
+        missed = [path for path in self.required_paths if self.path_counts.get(path) == 0]
+        if missed and not self.has_findings:
+            doubts.append(f"the search never reached {', '.join(missed)}; give it more schedules, if it can take them")
         doubts += [f"{label(what)} went unchecked: {self.gaps[what]}" for what in sorted(self.withheld)]
         for entry, files in self.fired.items():
             if entry.case and len(names := sorted(map(str, files))) > 1:

@@ -99,8 +99,8 @@ class Child(Target):
 
     def _ending(self, is_silent: bool, step: int) -> Finding:
         waited, ending, output = self._patience_seconds, self._child.stop(), self._child.last_output()
-        self._has_hung |= is_silent
         if is_silent:
-            return Finding("hang", SILENT, f"the target has not answered for {waited:.0f} s", step, output)
+            earlier, self._has_hung = f", and once before for {SILENCE_SECONDS} s" * self._has_hung, True
+            return Finding("hang", SILENT, f"the target has not answered for {waited:.0f} s{earlier}", step, output)
         signature = f"crash.{ending}".replace(" ", "-")
         return Finding("crash", signature, f"the target's process ended with {ending}", step, output)
