@@ -7,6 +7,7 @@ TRACE ?=
 LIGHTLLM_REPO ?=
 BIN := .venv/bin
 READY := .venv/ready
+KERNEL_TESTS := tests/test_kernels.py tests/test_model_kernels.py tests/test_batches.py
 
 SGLANG := .venv-sglang
 UCM := .venv-ucm
@@ -16,7 +17,7 @@ PYTHON312 ?= PYENV_VERSION=3.12 python3.12
 LLAMA := .venv-llama/bin/llama-server
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(CURDIR)/$(LLAMA))
 
-.PHONY: verify test test-lightllm test-sglang test-ucm test-llama soak faults verify-gpu bench lint lint-workflows format
+.PHONY: verify test test-cuda-model test-lightllm test-sglang test-ucm test-llama soak faults verify-gpu bench lint lint-workflows format
 
 verify: $(READY)
 	$(BIN)/hybridcheck verify --jobs $(JOBS) $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
@@ -27,13 +28,17 @@ verify-gpu: $(READY)
 	$(BIN)/hybridcheck verify --device cuda $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
 	$(BIN)/hybridcheck fuzz --device cuda --seed 0 --schedules 100 $(REPORTS:%=--html %/witness.html)
 	$(BIN)/hybridcheck fuzz --device cuda --seed 0 --schedules 100 --model real $(REPORTS:%=--html %/real.html)
-	$(BIN)/pytest tests/test_real_shapes.py tests/test_kernels.py tests/test_model_kernels.py tests/test_batches.py
+	$(BIN)/pytest tests/test_real_shapes.py $(KERNEL_TESTS)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(TRACE)
 
 test: $(READY)
-	$(BIN)/pytest -n auto --dist worksteal -m "not (soak or lightllm or sglang or ucm or llama)"
+	$(BIN)/pytest -n auto --dist worksteal -m "not (soak or cuda_model or lightllm or sglang or ucm or llama)"
+
+# On a CPU. docs/gpu.md says what the model does and does not show.
+test-cuda-model: $(READY)
+	PYTHONPATH=tests $(BIN)/pytest -p cuda_model.installed -n auto --dist worksteal tests/cuda_model $(KERNEL_TESTS)
 
 test-lightllm: $(READY)
 	LIGHTLLM_REPO='$(abspath $(LIGHTLLM_REPO))' $(BIN)/pytest -n auto -m lightllm

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.pop("GITHUB_STEP_SUMMARY", None)  # or each test's verdict would be added to the job's summary
 
 import pytest
 import torch

@@ -34,6 +34,11 @@ def bisect(cli, tmp_path):
     return run
 
 
+def unshrinkable(name, length, **more):
+    """Streams are halved, and literal tokens are not."""
+    return submit(name, length, prompt=[{"tokens": [*range(length)]}], **more)
+
+
 def needed(report):
     return {each["feature"]: each["is_needed"] for each in report["bisections"][0]["experiments"]}
 
@@ -55,7 +60,7 @@ def test_it_finds_damage_that_a_window_has_slid_past(bisect, monkeypatch):
         kind.pools["window"].scales[:, kind._tables[sequence][start // kind.page_tokens]] = 0
 
     wrap(monkeypatch, Window, "from_host", without_scales)
-    steps = [submit("a", 43), "drain", {"evict": "device"}, submit("b", 43, max_new_tokens=40)]
+    steps = [unshrinkable("a", 43), "drain", {"evict": "device"}, unshrinkable("b", 43, max_new_tokens=40)]
     _, _, report = bisect(make_v4_case(*steps, **HICACHE))
     origin = report["bisections"][0]["origin"]
     assert (origin["component"], origin["tier"], origin["position"]) == ("window", "host", 32)
@@ -63,7 +68,7 @@ def test_it_finds_damage_that_a_window_has_slid_past(bisect, monkeypatch):
 
 
 def test_it_tells_the_features_that_are_needed_from_those_that_are_not(bisect):
-    case = make_case(submit("a", 39), mtp_step=2)
+    case = make_case(unshrinkable("a", 39), mtp_step=2)
     _, output, report = bisect(case, "--target", "fault:handoff-ignores-draft-columns")
     assert [needed(report)[feature] for feature in ("PD", "speculation", "chunking", "reuse")] == [
         True,

@@ -13,12 +13,12 @@ jobs:
       group: h200
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           persist-credentials: false
       - run: make verify-gpu REPORTS=reports
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: h200-reports
           path: |

@@ -10,10 +10,10 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 180
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: make soak
@@ -21,7 +21,7 @@ jobs:
       - if: ${{ !cancelled() }}
         run: .venv/bin/hybridcheck fuzz --budget 90m --jobs 4 --html reports/soak.html --json reports/soak.json
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: soak-reports
           path: |

@@ -61,7 +61,11 @@ class Hardware:
         self._side_stream.wait_event(torch.accelerator.current_stream(self.device).record_event())
         with self._side_stream:
             yield
-        self._side_stream.record_event().synchronize()
+        self.wait_for_side_stream()
+
+    def wait_for_side_stream(self) -> None:
+        if not self._is_cpu:
+            self._side_stream.record_event().synchronize()
 
     @cached_property
     def _is_cpu(self) -> bool:

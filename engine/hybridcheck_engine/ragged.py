@@ -1,6 +1,8 @@
 """A forward pass over several requests as flat index tensors, which is the form that the kernels take."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +69,18 @@ def lay_out(works: list[Work], sizes: Sizes, spare_slot: int, live: LinearState 
     return [tokens, positions, new_slots, write_rows, starts, lengths, table, read_rows, conv_rows, offsets, sources]
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A collection might destroy an old graph, and doing that during a capture spoils the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class StaticBatch:
     """Buffers that stay where they are, and on CUDA the graph that was captured over them.
 
@@ -83,7 +97,7 @@ class StaticBatch:
             with hardware.on_side_stream():  # compiles the kernels. The batch is all padding, so no state changes
                 forward(self._batch)
             self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph):
+            with _no_collection(), torch.cuda.graph(self._graph):
                 self._logits = forward(self._batch)
 
     def run(self, fields: list[Slots]) -> Tensor:

@@ -1,6 +1,7 @@
 """Runs a real model on a batch: a prefill as it comes, and a decode in padded static buffers."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -38,9 +39,13 @@ class RaggedModel:
         num_requests = _power_of_two(exact.requests)
         sizes = Sizes(num_requests, num_requests * width, max(LEAST_POSITIONS, _power_of_two(exact.positions)))
         if sizes not in self._static:
-            forward = lambda batch: self.model.logits(self.model.forward(batch))  # noqa: E731
+            forward = partial(_logits, self.model)  # not a method of ours: a cycle would keep the graphs alive
             self._static[sizes] = StaticBatch(self._lay_out([], sizes), forward, self._hardware)
         return _outputs(self._static[sizes].run(self._lay_out(works, sizes))[: exact.tokens], works)
+
+
+def _logits(model: Decoder, batch: Ragged) -> Tensor:
+    return model.logits(model.forward(batch))
 
 
 def _sizes(works: list[Work]) -> Sizes:

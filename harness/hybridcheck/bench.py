@@ -44,6 +44,7 @@ class Bench:
         self._stack, setup = ExitStack(), Setup(python, EngineOptions(device))
         self._subject = self._stack.enter_context(open_subject([parse_target(target)], setup))
         options = [*["--python", str(python)] * bool(python), *["--known", str(known)] * bool(known)]
+        options += ["--device", device] * (device != "cpu")
         self._replay = Replay(["verify", "--target", target, *options])
 
     def __enter__(self) -> Self:

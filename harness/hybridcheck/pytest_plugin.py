@@ -1,6 +1,8 @@
 """The pytest plugin. pytest loads it in every suite, so it imports the harness only when a suite asks for it."""
 
+import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +34,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    # Collection may ask torch whether there is a GPU, and the driver reads the list of them only once.
+    if (worker := getattr(config, "workerinput", None)) and _setting(config, "device") == "cuda":
+        from hybridcheck.core.jobs import take_a_gpu
+
+        take_a_gpu(int("".join(filter(str.isdigit, worker["workerid"])) or 0))
+    _collect_cases(config)
+
+
+def _collect_cases(config: pytest.Config) -> None:
     """Cases that were named and never run would leave the suite green."""
     if not (paths := [path.resolve() for path in config.getini("hybridcheck_cases")]):
         return
@@ -137,13 +148,22 @@ class CaseItem(pytest.Item):
 def _bench(config: pytest.Config) -> "Bench":
     if BENCH not in config.stash:
         from hybridcheck.bench import Bench
-        from hybridcheck.core.jobs import take_a_gpu
 
-        given = {
-            name: config.getoption(f"hybridcheck_{name}") or config.getini(f"hybridcheck_{name}") for name in SETTINGS
-        }
-        if given["device"] == "cuda" and (worker := getattr(config, "workerinput", None)):
-            take_a_gpu(int("".join(filter(str.isdigit, worker["workerid"])) or 0))
+        given = {name: _setting(config, name) for name in SETTINGS}
         config.stash[BENCH] = Bench(**{name: value for name, value in given.items() if value})
         config.add_cleanup(config.stash[BENCH].close)
     return config.stash[BENCH]
+
+
+def _setting(config: pytest.Config, name: str) -> str:
+    """A path in the ini file is relative to that file, if there is something there."""
+    if typed := config.getoption(f"hybridcheck_{name}"):
+        return str(typed)
+    if not (value := str(config.getini(f"hybridcheck_{name}"))) or not config.inipath or name == "device":
+        return value
+    from hybridcheck.targets.spec import parse_target
+
+    path = parse_target(value).checkout if name == "target" else Path(value)
+    if not path or (name == "python" and os.sep not in value) or not (beside := config.inipath.parent / path).exists():
+        return value
+    return str(replace(parse_target(value), argument=str(beside)) if name == "target" else beside)

@@ -36,6 +36,8 @@ def latent_attention(
 def _attend(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     positions = torch.arange(len(keys), device=query.device)
     visible = positions <= positions[-len(query) :, None]
-    query, keys, values = (x.float().transpose(0, 1)[None] for x in (query, keys, values))
+    # Copies, since CUDA's fused attention needs rows that are aligned to 16 bytes, and does not check.
+    query, keys, values = (x.new_empty(x.shape, dtype=torch.float32).copy_(x) for x in (query, keys, values))
+    query, keys, values = (x.transpose(0, 1)[None] for x in (query, keys, values))
     attended = functional.scaled_dot_product_attention(query, keys, values, visible, scale=scale, enable_gqa=True)
     return attended[0].transpose(0, 1)

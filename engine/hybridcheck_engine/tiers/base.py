@@ -122,6 +122,7 @@ class Tiers(ABC):
 
     def _show(self, request: Request, tier: Tier, page: HostPage) -> None:
         if self._with_pages:
+            self._hardware.wait_for_side_stream()  # the kernel that fills the page may still be running
             content = b"".join(page.buffers)
             padding = bytes(-len(content) % 16)  # as in LightLLM's pages, with which these are compared
             self._emit(Stored(self.role, request.id, tier, page.end, content + padding))

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterator
-from functools import lru_cache
 
 import numpy as np
 
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run
 from hybridcheck.core.findings import Finding
+from hybridcheck.execution.audits import is_partition, owned_slots
 from hybridcheck_reference.events import Audit, Pool, Ran
 
 # The owners that are requests: all of them, or one by its id.
@@ -69,17 +69,10 @@ def _finding(audit: Audit, name: str, message: str, step: int) -> Finding:
     return Finding("accounting", f"accounting.{name}".replace(" ", "-"), where + message, step)
 
 
-@lru_cache(maxsize=16)
-def _every_slot(capacity: int) -> bytes:
-    return np.arange(capacity, dtype=np.int64).tobytes()
-
-
 def _ownership_problem(pool: Pool) -> tuple[str, str] | None:
-    held = (slots if isinstance(slots, np.ndarray) else list(slots) for slots in pool.owners.values())
-    owned = np.concatenate([np.empty(0, np.int64), *held]).astype(np.int64, copy=False)
-    owned.sort()
-    if owned.tobytes() == _every_slot(pool.capacity):
+    if is_partition(pool):
         return None
+    owned = owned_slots(pool)
 
     def owners_of(slot: int) -> str:
         return " and ".join(owner for owner, slots in pool.owners.items() for held in slots if held == slot)

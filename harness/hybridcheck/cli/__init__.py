@@ -1,12 +1,12 @@
 """The command line's entry point: the process's set-up, and its exit status when things go wrong."""
 
 import os
-import signal
 import sys
 
 import typer
 
 from hybridcheck.cli.commands import app
+from hybridcheck.core.signals import TERMINATIONS, interrupt, on_stop
 
 
 def main() -> None:
@@ -15,9 +15,9 @@ def main() -> None:
     # Hypothesis would otherwise leave a folder wherever the command is run.
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (there may be no home)
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", f"{cache}/hybridcheck/hypothesis")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what was started here is stopped here too
     try:
-        app()
+        with on_stop(interrupt, TERMINATIONS):
+            app()
     except Exception as error:
         from hybridcheck.reports.output import error_text
 

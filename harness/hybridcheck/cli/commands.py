@@ -174,14 +174,14 @@ def golden(
 def _reference_goldens(action: str, paths: list[Path] | None) -> NoReturn:
     from hybridcheck.cli.running import progress
     from hybridcheck.commands.golden import propose
-    from hybridcheck.reports.output import counted
+    from hybridcheck.reports.output import counted, printable
     from hybridcheck.schedule.files import bundled_cases
     from hybridcheck.targets.bundled import Bundled
 
     with progress() as show:
         changes = propose(paths or [bundled_cases()], Bundled(), show)
     for change in changes:
-        typer.echo("\n  ".join([str(change.path), *change.lines]))
+        typer.echo(printable([str(change.path), *(f"  {line}" for line in change.lines)]))
         if action == "record":
             change.apply()
     typer.echo(f"{counted(len(changes), 'golden')} {'changed' if action == 'record' else 'would change'}.")
@@ -261,7 +261,7 @@ def store(
 @partial(with_groups, without=FOR_SERVERS)
 def trace(
     *,
-    file: Annotated[Path, Argument(help="One request on each line, in Mooncake's format.")],
+    file: Annotated[Path, Argument(help="One request on each line, in Mooncake's format. It may be a .gz.")],
     limit: Annotated[int | None, Option(min=1, help="Replay only this many requests.")] = None,
     family: Annotated[str, Option(help="linear_full, deepseek_v4, mla or full.")] = "linear_full",
     max_new_tokens: Annotated[int, Option(min=1, max=10_000, help="The most output tokens of a request.")] = 4,
@@ -291,13 +291,17 @@ def init(
     folder: Annotated[Path, Argument(help="The top of your repository.")] = Path(),
     target: TargetName = "bundled",
     python: Python = None,
+    source: Annotated[
+        str | None,
+        Option(help="Where CI gets hybridcheck: git+URL@COMMIT, or a wheel's URL. Default: where pip got this one."),
+    ] = None,
 ) -> None:
     """Give a repository a first case, its golden and a CI workflow. Overwrites nothing."""
     from hybridcheck.cli.running import progress
     from hybridcheck.commands.init import start_repository
 
     with progress() as show:
-        message = start_repository(folder, target, python, show)
+        message = start_repository(folder, target, python, source, show)
     typer.echo(message)
 
 

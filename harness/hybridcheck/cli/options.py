@@ -29,7 +29,7 @@ Seed = Annotated[int | None, Option(help="Default: a fresh one.")]
 Jobs = Annotated[int, Option(min=1, max=256, help="Processes to share the work, and the GPUs, between.")]
 Failures = Annotated[Path, Option(help="Shrunk cases go here.")]
 FAILURES = Path(".hybridcheck/failures")
-FOR_SERVERS = ("launch", "api", "golden", "timeout", "allow_flush", "near_ties_pass", "text", "log")
+FOR_SERVERS = ("launch", "api", "golden", "timeout", "allow_flush", "near_ties_pass", "text", "log", "context_tokens")
 NOT_FOR_SERVERS = ("python", "device", "ops", "pd_processes", "store", "settings", "no_policy")
 
 
@@ -76,6 +76,9 @@ class RunOptions:
     ] = False
     text: Annotated[bool, _for_servers("Send text, so that a golden suits LightLLM's PD master too.", "--text")] = False
     log: Annotated[list[Path] | None, _for_servers("LightLLM's logs, for its hits by tier. Repeatable.")] = None
+    context_tokens: Annotated[
+        int | None, _for_servers("The longest request, if a router does not say it, or to stay below it.", min=64)
+    ] = None
 
     def words(self) -> list[str]:
         """As they would be typed, less the defaults, the model and the mode."""

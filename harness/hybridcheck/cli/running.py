@@ -4,7 +4,7 @@ import gc
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
@@ -16,7 +16,7 @@ from rich.text import Text
 from hybridcheck.cli.options import FOR_SERVERS, NOT_FOR_SERVERS, ReportOptions, RunOptions, parse_settings
 from hybridcheck.commands.opening import Setup, open_subject
 from hybridcheck.core.documents import write_atomically
-from hybridcheck.core.errors import UsageError, redact
+from hybridcheck.core.errors import UsageError
 from hybridcheck.core.jobs import in_processes, take_a_gpu
 from hybridcheck.reports.ci import render_junit, render_summary
 from hybridcheck.reports.html import render_html
@@ -77,6 +77,7 @@ def invoke(
         options.near_ties_pass,
         options.text,
         tuple(options.log or ()),
+        options.context_tokens,
     )
     with progress(is_quiet) as show:
         setup = Setup(options.python, engine, not options.no_policy, server, options.golden, records, show)
@@ -135,7 +136,7 @@ def progress(is_quiet: bool = False) -> Iterator[Callable[[str], None]]:
             status.update(Text(printable([message])))
         elif time.monotonic() > last_logged + LOG_SECONDS:
             last_logged = time.monotonic()
-            console.out(printable([redact(message)]), highlight=False)
+            console.out(printable([message]), highlight=False)
 
     with console.status("starting") as status:
         yield show
@@ -148,9 +149,10 @@ def finish_runs(report: Report, replay: Replay, files: ReportOptions, error_fail
 def finish(report: Report, output: Output, files: ReportOptions, error_fails: bool = False) -> NoReturn:
     """An error that came after a finding comes after its report too."""
     report.raise_unless_failed()
-    typer.echo(redact(output.text))
-    if report.error:
-        typer.echo(error_text(report.error), err=True)
+    with suppress(OSError):  # the terminal may have gone, and the files are then all that is left
+        typer.echo(output.text)
+        if report.error:
+            typer.echo(error_text(report.error), err=True)
     renderers = {
         files.json_file: lambda output: output.document.encode(),
         files.junit_file: render_junit,
@@ -158,8 +160,11 @@ def finish(report: Report, output: Output, files: ReportOptions, error_fails: bo
     }
     for path, render in renderers.items():
         if path:
-            write_atomically(path, redact(render(output)))
+            write_atomically(path, render(output))
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        with Path(summary).open("a", encoding="utf-8") as file:
-            file.write(redact(render_summary(output)))
+        try:
+            with Path(summary).open("a", encoding="utf-8") as file:
+                file.write(render_summary(output))
+        except OSError as error:  # nobody asked for it, and a container often cannot reach it
+            typer.echo(printable([f"warning: no step summary was written to {summary} ({error.strerror})"]), err=True)
     raise typer.Exit(2 if report.error and error_fails else EXIT_STATUS[output.verdict])

@@ -41,9 +41,11 @@ def fuzz(subject: Subject, search: Search, selection: Selection, report: Report)
             raise UsageError(f"this target does not support --family {family}; {suggest(family, supported)}")
     families, random = search.families or supported, Random(search.seed + (selection.job << 32))
     report.required_paths = subject.required_paths
-    report.seed, started = search.seed, report.seconds
+    report.seed = search.seed
     with report.until_stopped():
         spaces = [Schedules(subject, family, search, selection, report) for family in families]
+        subject.prepare()
+        started = report.seconds
         if search.replays and not selection.job:
             _replay_saved(subject, families, search, selection, report)
         for index, space in enumerate(spaces, 1):
@@ -82,7 +84,7 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         self.family, self.search, self.selection, self.report = family, search, selection, report
         self.model, self.modes = selection.models(subject)[0], selection.modes(subject)
         self._generator = subject.generator(family, selection.overrides)
-        self.recipes = self._generator.recipes
+        self.recipes, self.openers = self._generator.recipes, self._generator.openers()
         self._num_run = self._num_hangs = 0
         self._last_config = b""
         if selection.overrides:

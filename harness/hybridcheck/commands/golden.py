@@ -1,6 +1,7 @@
 """`golden record` and `golden diff`: the only way that a golden changes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from hybridcheck.schedule.validation import refuse_if_too_long
 from hybridcheck.subjects.golden import (
     FORMAT,
     Golden,
+    Unfinished,
     format_golden,
     golden_path,
     orphans,
@@ -53,14 +55,19 @@ def propose(paths: list[Path], drafter: Target, show: Callable[[str], None]) -> 
             [draft] = SingleTarget(drafter).check(file.case, model, ("normal",))
             recording = record(file, model, {answer.id: answer.tokens for answer in draft.answers})
             goldens.setdefault(path, Golden(FORMAT, {})).recordings[recording_name(file, model)] = recording
-    changes = [Change(path, new, _differences(read_golden(path), new)) for path, new in goldens.items()]
+    changes = [Change(path, new, _differences(path, new)) for path, new in goldens.items()]
     for path in orphans(paths):
-        read_golden(path)  # refuses a file that is not ours to remove
+        with suppress(Unfinished):
+            read_golden(path)  # refuses a file that is not ours to remove
         changes.append(Change(path, None, ["its case is gone"]))
     return [change for change in changes if change.lines]
 
 
-def _differences(old: Golden, new: Golden) -> list[str]:
+def _differences(path: Path, new: Golden) -> list[str]:
+    try:
+        old = read_golden(path)
+    except Unfinished:
+        return ["it is empty or has a merge conflict"]
     before, after = (msgspec.to_builtins(golden.recordings) for golden in (old, new))
     difference = DeepDiff(before, after, view="tree", zip_ordered_iterables=True, threshold_to_diff_deeper=0)
     lines: dict[str, str] = {}  # a request's first difference stands for the rest

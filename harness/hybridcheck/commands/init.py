@@ -1,9 +1,13 @@
 """`init`: a first case, its golden and a CI workflow, for a user's repository."""
 
+import json
 import shlex
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
+from importlib.metadata import distribution
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import jinja2
 
@@ -14,7 +18,9 @@ from hybridcheck.targets import open_target
 from hybridcheck.targets.spec import BUNDLED, parse_target
 
 
-def start_repository(folder: Path, target: str, python: str | None, show: Callable[[str], None]) -> str:
+def start_repository(
+    folder: Path, target: str, python: str | None, source: str | None, show: Callable[[str], None]
+) -> str:
     """Returns what to tell the user."""
     case, golden, workflow = paths = [
         folder / name for name in ("cases/first.yaml", "golden/first.json", ".github/workflows/hybridcheck.yml")
@@ -25,6 +31,11 @@ def start_repository(folder: Path, target: str, python: str | None, show: Callab
         check_writable(path)
     if (spec := parse_target(target)).is_server:
         raise UsageError("a live server needs no case of yours to begin with; run `hybridcheck golden record` on it")
+    source = _installed_from() if source is None else source
+    if "${{" in target + source:
+        raise UsageError("GitHub would evaluate `${{` in the workflow; write the target and --source without it")
+    if _has_password(source):
+        raise UsageError("--source would be committed with the workflow, so it may have no password or token")
     show(f"asking {target} for its family")
     with closing(open_target(target, python)) as opened:
         family = opened.capabilities.families[0]
@@ -34,7 +45,15 @@ def start_repository(folder: Path, target: str, python: str | None, show: Callab
     with closing(open_target(BUNDLED)) as drafter:
         for change in propose([case], drafter, show):
             change.apply()
-    write_atomically(workflow, templates.get_template("workflow.yml.j2").render(target=target, extra=spec.kind.extra))
+    advice = [f"Set SOURCE in {workflow} to where pip gets hybridcheck, as it says there."] * (not source)
+    if spec.checkout and (checkout := spec.checkout.expanduser().resolve()).is_relative_to(folder.resolve()):
+        spec_in_ci = replace(spec, argument=str(checkout.relative_to(folder.resolve())))
+    else:
+        spec_in_ci = spec
+        advice += [f"{spec.checkout} is outside the repository; make the workflow check it out."] * bool(spec.checkout)
+    advice += ["The workflow does not use --python; install there what the target imports."] * bool(python)
+    values = {"target": str(spec_in_ci), "source": source, "extra": spec.kind.extra}
+    write_atomically(workflow, templates.get_template("workflow.yml.j2").render(values))
 
     options = ["--target", target] * (spec != BUNDLED) + ["--python", str(python)] * bool(python)
     commands = (["verify", str(case.parent)], ["fuzz", "--budget", "60s"])
@@ -42,7 +61,23 @@ def start_repository(folder: Path, target: str, python: str | None, show: Callab
         [
             f"Wrote {case}, {golden} and {workflow}. Next:",
             *(f"  {shlex.join(['hybridcheck', *command, *options])}" for command in commands),
-            "For CI, set the repository variable HYBRIDCHECK_SOURCE, as the workflow's first line says.",
+            *advice,
             "Shrunk failures go to .hybridcheck/, which belongs in your .gitignore.",
         ]
     )
+
+
+def _installed_from() -> str:
+    """What pip noted, if another machine could fetch it too."""
+    noted = json.loads(distribution("hybridcheck").read_text("direct_url.json") or "{}")
+    if not (url := str(noted.get("url", ""))).startswith("https://"):
+        return ""
+    return f"{vcs['vcs']}+{url}@{vcs['commit_id']}" if (vcs := noted.get("vcs_info")) else url
+
+
+def _has_password(source: str) -> bool:
+    try:
+        address = urlsplit(source)
+    except ValueError as error:
+        raise UsageError(f"--source is not a URL ({error}); write git+URL@COMMIT, or a wheel's URL") from None
+    return bool(address.password or (address.username and "http" in address.scheme))

@@ -1,5 +1,7 @@
 """Reads a production trace in Mooncake's format."""
 
+import gzip
+import zlib
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -31,12 +33,14 @@ class Line(Struct):
 def read_trace(path: Path, limit: int | None, max_new_tokens: int) -> dict[str, Line]:
     """By the name of their place in the file, with outputs of 1 to `max_new_tokens` tokens."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
             lines = dict(islice(_lines(path, file), min(limit or MAX_REQUESTS + 1, MAX_REQUESTS + 1)))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UsageError(f"{path}: this is not a whole gzip file ({error}); check it, or its name") from None
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}; check the path") from None
     except UnicodeDecodeError:
-        raise UsageError(f"{path}: this is not UTF-8; save it as UTF-8, and unpack it if it is compressed") from None
+        raise UsageError(f"{path}: this is not UTF-8; save it as UTF-8, or name it *.gz if it is gzipped") from None
     if not lines:
         raise UsageError(f"{path}: there is no request here; give a file with one JSON object on each line")
     if len(lines) > MAX_REQUESTS:

@@ -1,15 +1,16 @@
 """From targets' names to what is under test. The commands, `Bench` and the pytest plugin all come through here."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hybridcheck.core.documents import check_writable
-from hybridcheck.core.errors import UsageError
+from hybridcheck.core.errors import UsageError, redact
 from hybridcheck.servers.options import ServerOptions
 from hybridcheck.subjects.base import Subject
 from hybridcheck.subjects.comparison import Comparison
+from hybridcheck.subjects.golden import Unfinished
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import EngineOptions, open_target
 from hybridcheck.targets.spec import TargetSpec
@@ -31,7 +32,11 @@ def open_subject(specs: Sequence[TargetSpec], setup: Setup) -> Iterator[Subject]
     """One target or server, or two that are compared."""
     with ExitStack() as stack:
         if any(spec.is_server for spec in specs):
-            yield _open_servers(specs, setup, stack)
+            try:
+                subject = _open_servers(specs, setup, stack)
+            except UsageError as error:
+                raise UsageError(redact(str(error))) from None
+            yield subject
             return
         targets = [stack.enter_context(closing(open_target(spec, setup.python, setup.engine))) for spec in specs]
         first, *others = (SingleTarget(target, setup.uses_policy) for target in targets)
@@ -50,7 +55,8 @@ def _open_servers(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -
         raise UsageError("`compare` holds B to A, not to a golden; drop --golden, or use `verify`")
     path = setup.golden or DEFAULT_PATH
     if len(specs) == 1 and (path.exists() or (setup.golden and not setup.records)):
-        read_golden(path)  # before a server that may take minutes to start
+        with suppress(*[Unfinished] * setup.records):
+            read_golden(path)  # before a server that may take minutes to start
     if setup.records:
         check_writable(path)
     first, *others = (stack.enter_context(closing(Server(spec, setup.server, setup.show))) for spec in specs)

@@ -46,14 +46,18 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
     report.num_schedules += 1
     report.possible_paths.update(subject.possible_paths(case.family, modes))
     taken: Counter[str] = Counter()
+    first, started = len(report.results), report.seconds
     for model in models:
         # A golden belongs to the config in the file.
         for result in subject.check(case, model, modes, None if selection.overrides else file):
             result.name, result.file = file.name, file.path
+            result.seconds, started = report.seconds - started, report.seconds
             report.results.append(result)
             report.count(result)
             report.doubts += [f"{file.name}: {doubt}" for doubt in result.doubts]
             taken += result.paths
     if subject.is_held_to(case) and (missed := [path for path in case.requires if not taken[path]]):
-        report.doubts.append(f"{file.name} requires {', '.join(missed)}, which never ran")
+        report.doubts.append(doubt := f"{file.name} requires {', '.join(missed)}, which never ran")
+        for result in report.results[first:]:
+            result.doubts.append(doubt)
     return None

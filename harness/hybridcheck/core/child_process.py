@@ -1,16 +1,20 @@
 """A child process for outside code, so that its patches, imports and crashes cannot touch the harness."""
 
+import faulthandler
 import os
 import signal
 import subprocess
-import tempfile
+import sys
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from hybridcheck.core.errors import AdapterFault, UsageError
+from hybridcheck.core.errors import KEY_VARIABLE, AdapterFault, UsageError
+from hybridcheck.core.processes import Guard, Process, ending, last_lines, signal_group
 
 PACKAGES = ("hybridcheck", "hybridcheck_engine", "hybridcheck_kernels", "hybridcheck_reference")
 START_SECONDS = 300
@@ -29,12 +33,13 @@ class ChildProcess:
 
     def __init__(self, python: str, module: str, name: str, needs: str) -> None:
         self.python, self.module, self.name, self.needs = python, module, name, needs
-        self._folder = tempfile.TemporaryDirectory(prefix="hybridcheck-")
-        self._process: subprocess.Popen[bytes] | None = None
+        self._guard = Guard()
+        self._folder = str(self._guard.folder)
+        self._process: Process | None = None
         # Only our own packages go on the child's path. Our site-packages would hide the user's torch.
         for package in PACKAGES:
-            Path(self._folder.name, package).symlink_to(folder_of(package))
-        self._log = Path(self._folder.name, "output.log")
+            Path(self._folder, package).symlink_to(folder_of(package))
+        self._log = Path(self._folder, "output.log")
 
     @property
     def is_running(self) -> bool:
@@ -45,26 +50,21 @@ class ChildProcess:
 
     def close(self) -> None:
         self.stop()
-        self._folder.cleanup()
+        self._guard.close()
 
     def start(self) -> Any:
         """Returns the child's first message."""
         self._pipe, theirs = Pipe()
-        path = os.pathsep.join(filter(None, [self._folder.name, os.environ.get("PYTHONPATH")]))
+        path = os.pathsep.join(filter(None, [self._folder, os.environ.get("PYTHONPATH")]))
         command = [self.python, "-u", "-m", self.module, str(theirs.fileno()), self.name]
         # Bytecode would litter the user's checkout, and the child's scratch files should go when we do.
-        environment = {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "TMPDIR": self._folder.name}
-        environment["UCM_LOG_PATH"] = self._folder.name  # UCM opens its log as the interpreter starts
+        environment = {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "TMPDIR": self._folder}
+        environment["UCM_LOG_PATH"] = self._folder  # UCM opens its log as the interpreter starts
+        environment = {key: value for key, value in os.environ.items() if key != KEY_VARIABLE} | environment
         try:
             with theirs, self._log.open("wb") as log:
-                self._process = subprocess.Popen(
-                    command,
-                    env=os.environ | environment,
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,  # Ctrl-C is ours to handle, and one signal then ends all that it starts
+                self._process = self._guard.start(
+                    command, env=environment, pass_fds=[theirs.fileno()], stdout=log, stderr=log
                 )
         except OSError as error:
             raise UsageError(f"--python {self.python} cannot be run ({error.strerror}); name an interpreter") from None
@@ -90,10 +90,30 @@ class ChildProcess:
         self._pipe.close()
         with suppress(subprocess.TimeoutExpired):
             process.wait(1)  # one that is already on its way out has its own status to give
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        status = process.wait()
-        return signal.Signals(-status).name if status < 0 else f"status {status}"
+        status = process.poll()
+        self._guard.kill(process)
+        return "a closed pipe" if status is None else ending(status)
+
+    def interrupt(self) -> None:
+        """Wakes another thread that waits in `receive`."""
+        if process := self._process:
+            signal_group(process, signal.SIGKILL)
 
     def last_output(self) -> tuple[str, ...]:
-        return tuple(self._log.read_text(errors="replace").splitlines()[-LOG_LINES:])
+        return last_lines(self._log, LOG_LINES)
+
+
+def run_as_child(serve: Callable[["Connection[Any, Any]", str], int | None]) -> NoReturn:
+    """Leaves at once, since outside code's threads and exit hooks may take long, and would hide how it ended."""
+    faulthandler.enable(all_threads=False)
+    pipe = Connection(int(sys.argv[1]))
+    try:
+        status: object = serve(pipe, sys.argv[2])
+    except SystemExit as stop:
+        status = stop.code
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        status = 1
+    if not isinstance(status, int | None):
+        print(status, file=sys.stderr)
+    os._exit(status or 0 if isinstance(status, int | None) else 1)

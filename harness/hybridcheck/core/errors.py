@@ -1,10 +1,13 @@
 """Errors that are not faults in the harness."""
 
 import os
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 KEY_VARIABLE = "HYBRIDCHECK_API_KEY"
+SHORT_KEY_CHARACTERS = 8
+QUOTED_CHARACTERS = 2000
 
 
 class UsageError(Exception):
@@ -28,9 +31,17 @@ class TargetGone(Exception):
 
 
 def redact(text: str) -> str:
-    """A server may echo its API key, and a command may carry it."""
+    """For what a server says and the command that starts it. A key like `test` or `1` is masked only as a word."""
     key = os.environ.get(KEY_VARIABLE, "").strip()
-    return text.replace(key, "***") if key else text
+    if len(key) >= SHORT_KEY_CHARACTERS:
+        return text.replace(key, "***")
+    return re.sub(rf"(?<![\w./-]){re.escape(key)}(?![\w/-]|\.\w)", "***", text) if key else text
+
+
+def clip(text: str) -> str:
+    """For outside code's output and messages, which may be of any length."""
+    half = QUOTED_CHARACTERS // 2
+    return text if len(text) <= QUOTED_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

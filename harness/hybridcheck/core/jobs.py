@@ -3,17 +3,17 @@
 import mmap
 import multiprocessing
 import os
-import signal
 import subprocess
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from hybridcheck.core.errors import AdapterFault, UsageError
+from hybridcheck.core.signals import on_stop
 
 T = TypeVar("T")
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Flag:
@@ -43,24 +43,23 @@ def in_processes(work: Callable[[int], T], count: int) -> list[T]:
         theirs.close()
     results: list[T] = []
 
-    def interrupt(*_: object) -> None:
+    def interrupt(number: int) -> None:
         """The signal may have come to this process alone. Each job ends as after Ctrl-C, and sends what it found."""
         for child in children:
-            child.terminate()
+            if child.pid and child.is_alive():
+                os.kill(child.pid, number)
         if not results:
             raise KeyboardInterrupt
 
-    handlers = {number: signal.signal(number, interrupt) for number in STOP_SIGNALS}
-    try:
-        results.append(work(0))
-        return [*results, *map(_receive, pipes)]
-    finally:
-        for pipe, child in zip(pipes, children, strict=True):
-            pipe.close()
-            child.terminate()
-            child.join()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    with on_stop(interrupt):
+        try:
+            results.append(work(0))
+            return [*results, *map(_receive, pipes)]
+        finally:
+            for pipe, child in zip(pipes, children, strict=True):
+                pipe.close()
+                child.terminate()
+                child.join()
 
 
 def take_a_gpu(index: int) -> None:
@@ -78,25 +77,34 @@ def take_a_gpu(index: int) -> None:
 def _serve(work: Callable[[int], T], index: int, pipe: Connection, inherited: list[Connection]) -> None:
     is_working = True
 
-    def interrupt(*_: object) -> None:
+    def interrupt(_: int) -> None:
         """Once only, since the terminal and the parent may both send it, and the second would cut the clean-up."""
         nonlocal is_working
         if is_working:
             is_working = False
             raise KeyboardInterrupt
 
-    for number in STOP_SIGNALS:
-        signal.signal(number, interrupt)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     for other in inherited:
         other.close()  # or a send to a parent that has given up would wait for ever
     result: object
-    try:
-        result = work(index)
-    except (UsageError, KeyboardInterrupt) as error:
-        result = error
-    is_working = False
-    with suppress(BrokenPipeError):
-        pipe.send(result)
+    with on_stop(interrupt):
+        try:
+            result = work(index)
+        except (UsageError, KeyboardInterrupt) as error:
+            result = error
+        is_working = False
+        with suppress(BrokenPipeError):
+            pipe.send(result)
+        os._exit(0)  # before the parent's handlers, which this process inherited, are put back
+
+
+def _end_with_parent() -> None:
+    """Nobody would read this job's result. What it has started is ended by its guards."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
 
 
 def _receive(pipe: Connection) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hybridcheck.core.child_process import PACKAGES, folder_of
-from hybridcheck.core.errors import AdapterFault, TargetFault, UsageError
+from hybridcheck.core.errors import AdapterFault, TargetFault, UsageError, clip
 from hybridcheck.core.findings import Finding
 
 # Both sides call these, so an error in one belongs to its caller.
@@ -32,7 +32,7 @@ class Blame:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, TargetFault):
-            raise Stopped(Finding("crash", f"crash.{error.name}", str(error), self._step)) from error
+            raise Stopped(Finding("crash", f"crash.{error.name}", clip(str(error)), self._step)) from error
         if not isinstance(error, Exception) or isinstance(error, UsageError | AdapterFault | Stopped):
             return
         if self._is_theirs(error):
@@ -72,4 +72,4 @@ def _crash(error: Exception, step: int) -> Finding:
     details = tuple(f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line}" for frame in theirs[-3:])
     # The line's text tells two assertions in one function apart, and outlives edits that its number would not.
     signature = f"crash.{name}.{place}.{zlib.crc32(str(frames[-1].line).encode()) % 0x10000:04x}"
-    return Finding("crash", signature, f"{name} in {place}: {error}".removesuffix(": "), step, details)
+    return Finding("crash", signature, f"{name} in {place}: {clip(str(error))}".removesuffix(": "), step, details)

@@ -17,6 +17,7 @@ def render_junit(output: Output) -> str:
         "failures": counts["failed"],
         "errors": counts["inconclusive"],
         "skipped": counts["skipped"],
+        "time": output.document.stats["seconds"],
     }
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
@@ -26,6 +27,8 @@ def render_junit(output: Output) -> str:
         case = ElementTree.SubElement(
             suite, "testcase", classname=printable([check.group]), name=printable([check.name])
         )
+        if check.seconds is not None:
+            case.set("time", f"{check.seconds:.3f}")
         if tag := TAGS.get(check.status):
             ElementTree.SubElement(case, tag, message=printable([check.message])).text = printable(
                 check.details.split("\n")

@@ -32,7 +32,10 @@ def faults_output(card: Scorecard) -> Output:
     )
     document = replace(document_of(total), verdict=card.verdict, seed=card.seed, runs=[], faults=[*map(_entry, scores)])
     missed: Literal["failed", "skipped"] = "failed" if card.verdict == "fail" else "skipped"
-    checks = [Check(s.fault.kind, s.fault.name, "passed" if s.exact.failure else missed, "not found") for s in scores]
+    checks = [
+        Check(s.fault.kind, s.fault.name, "passed" if s.exact.failure else missed, "not found", seconds=s.exact.seconds)
+        for s in scores
+    ]
     checks.append(Check("control", "no fault", "failed" if total.results else "passed", "a false alarm"))
     return Output(headline, printable([*lines, *_figures(card), *examined_lines(total), headline]), document, checks)
 

@@ -1,6 +1,7 @@
 """What every command hands to the formats that do not care which command it was."""
 
 import os
+import re
 import shlex
 import traceback
 from collections.abc import Sequence
@@ -8,9 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from hybridcheck.core.errors import AdapterFault, UsageError, redact
+from hybridcheck.core.errors import AdapterFault, UsageError, clip, redact
 from hybridcheck.reports.document import Document
 from hybridcheck.subjects.results import Result, Verdict
+
+# What GitHub's runner obeys in a log, even after spaces. Its older form counts anywhere in a line.
+CI_COMMAND = re.compile(r"^\s*::|##\[")
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Check:
     status: Literal["passed", "failed", "inconclusive", "skipped"]
     message: str = ""
     details: str = ""
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -42,21 +47,22 @@ def counted(number: int, noun: str) -> str:
 
 
 def printable(lines: Sequence[str]) -> str:
-    """Names come from users' files and messages from their code. Neither may drive a terminal or break a file."""
-    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
+    """Names come from users' files and messages from their code. Neither may drive a terminal, a CI or a file."""
+    shown = ("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
+    return "\n".join(CI_COMMAND.sub(lambda found: f"{found[0][:-1]}\\x{ord(found[0][-1]):02x}", line) for line in shown)
 
 
 def command_line(*words: str | Path) -> str:
     """For a shell. A file's name stays a name, even if it looks like an option or has a character that is not shown."""
 
     def quoted(word: str) -> str:
-        if word.isprintable():
+        if printable([word]) == word:
             return shlex.quote(word)
         octal = (c if c.isalnum() or c in "./" else "".join(f"\\{byte:03o}" for byte in os.fsencode(c)) for c in word)
         return f"\"$(printf '{''.join(octal)}')\""
 
     names = (f"./{word}" if isinstance(word, Path) and str(word).startswith("-") else str(word) for word in words)
-    return " ".join(["hybridcheck", *map(quoted, names)])
+    return " ".join(["hybridcheck", *(quoted(redact(name) if "{port}" in name else name) for name in names)])
 
 
 @dataclass(frozen=True)
@@ -69,8 +75,9 @@ class Replay:
 
 def error_text(error: Exception) -> str:
     if isinstance(error, UsageError):
-        return printable([redact(f"error: {error}")])
+        return printable([f"error: {error}"])
     # One that came from another process, or from the end of the work, has its traceback as its message.
     is_text = isinstance(error, AdapterFault) and not error.__cause__
     trace = str(error) if is_text else "".join(traceback.format_exception(error))
-    return f"{redact(trace)}\nerror: hybridcheck itself failed, which says nothing about the target; please report it"
+    advice = "error: hybridcheck itself failed, which says nothing about the target; please report it"
+    return printable([*map(clip, redact(trace).split("\n")), advice])

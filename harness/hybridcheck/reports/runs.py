@@ -1,6 +1,7 @@
 """All the renderings of a report of runs."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hybridcheck.reports.document import document_of
 from hybridcheck.reports.output import Check, Output, Replay, printable
@@ -14,20 +15,35 @@ def runs_output(report: Report, replay: Replay) -> Output:
 
 
 def _checks(report: Report, replay: Replay) -> Iterator[Check]:
+    """A test keeps its name whatever its outcome, so that a CI system's history can follow it."""
+    placed: set[str] = set()
     for result in report.results:
-        group, name = f"{result.case.family}.{result.name}", f"{result.model}, {result.mode}"
+        check = Check(f"{result.case.family}.{result.name}", f"{result.model}, {result.mode}", "passed")
+        check = replace(check, seconds=result.seconds)
+        doubts = [*result.doubts, *map(report.unchecked, sorted(result.withheld))]
         if result.findings:
-            yield Check(
-                group, name, "failed", result.findings[0].message, printable([*failure_lines(result, [], replay)])
-            )
+            details = printable([*failure_lines(result, [], replay)])
+            yield replace(check, status="failed", message=result.findings[0].message, details=details)
+        elif doubts:
+            placed.update(doubts, (f"{result.name}: {doubt}" for doubt in doubts))
+            yield _in_doubt(check, doubts)
         elif result.is_cut_short:
-            yield Check(group, name, "skipped", "an excused crash or hang cut it short")
-        elif not (result.doubts or result.withheld):
-            yield Check(group, name, "passed")
-    if report.seed is not None and report.verdict == "pass":
-        yield Check("search", f"seed {report.seed}", "passed")
+            yield replace(check, status="skipped", message="an excused crash or hang cut it short")
+        else:
+            yield check
     for loose in report.loose_findings:
         details = printable([*loose_lines(loose, replay)])
         yield Check(loose.group, str(loose.path), "failed", loose.finding.message, details)
-    yield from (Check("inconclusive", doubt, "inconclusive", doubt) for doubt in report.all_doubts)
+    whole = Check("run", "as a whole", "passed")
+    if is_search := report.seed is not None:
+        seconds = report.seconds - sum(result.seconds or 0 for result in report.results)
+        whole = Check("search", f"seed {report.seed}", "passed", seconds=max(0, seconds))
+    if rest := [doubt for doubt in report.all_doubts if is_search or doubt not in placed]:
+        yield _in_doubt(whole, rest)
+    elif report.verdict == "pass" and (is_search or not report.results):
+        yield whole
     yield from (Check("skipped", f"{name} ({reason})", "skipped", reason) for name, reason in report.skipped)
+
+
+def _in_doubt(check: Check, doubts: list[str]) -> Check:
+    return replace(check, status="inconclusive", message=doubts[0], details=printable(doubts))

@@ -39,6 +39,9 @@ class Loop(Generic[R, C, T]):
         self._shrinker: Shrinker[C, T] | None = None  # of the failure in hand
 
     def explore(self, is_over: Callable[[], bool]) -> None:
+        for recipe in self._space.openers:
+            if not is_over():
+                self.run(recipe)
         while not is_over():
             self._keeping(lambda: self._draw(is_over))
             for _ in range(MUTANTS_PER_ROUND if self._corpus.recipes else 0):

@@ -42,6 +42,7 @@ class Failure(Generic[C, T]):
 
 class Space(Replayer[C, T], Generic[R, C, T]):
     recipes: SearchStrategy[R]
+    openers: Sequence[R] = ()  # run before any is drawn
     shrinks_recipes = True  # whether a simpler recipe makes a simpler case
 
     @abstractmethod

@@ -11,11 +11,13 @@ from msgspec import Meta, field
 from hybridcheck.core.documents import load_file
 from hybridcheck.core.errors import UsageError, suggest
 from hybridcheck.schedule.case import Mode, Strict
+from hybridcheck.servers.options import LEAST_CONTEXT_TOKENS, is_loopback
 
 FORMAT = 1
 MAX_START_SECONDS = 86_400
 # Any name in braces, so that a misspelt one is refused. JSON's braces, a shell's ${NAME} and {{name}} are left alone.
 PLACEHOLDER = re.compile(r"(?<![${])\{(\w[\w.-]*)\}")
+LOOPBACK = "127.0.0.1"
 OWN_PORT = re.compile(r"(\w+_)?port")
 
 
@@ -24,6 +26,7 @@ class Process(Strict, frozen=True, kw_only=True):
     command: str  # split as a shell would, and run without one
     env: dict[str, str] = field(default_factory=dict)
     ready: str = "/health"  # the next one starts when this answers 200 on {port}
+    host: str = LOOPBACK  # where it listens. Some servers refuse the usual address
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w-]{0,39}", self.name):
@@ -39,6 +42,8 @@ class Process(Strict, frozen=True, kw_only=True):
         if not {"port", f"{self.name}.port"} & set(self.placeholders):
             raise ValueError(f"`{self.name}` is never told its port; put {{port}} in its command")
         _check_route(self.ready)
+        if not (is_loopback(self.host) and self.host.startswith("127.")):
+            raise ValueError(f"`host` is {self.host!r}; use a loopback address, such as 127.0.0.2")
 
     @property
     def placeholders(self) -> list[str]:
@@ -53,6 +58,7 @@ class Deployment(Strict, frozen=True, kw_only=True):
     api: Literal["lightllm", "sglang", "vllm", "llama-server"] | None = None
     mode: Mode | None = None
     start_seconds: Annotated[int, Meta(ge=1, le=MAX_START_SECONDS)] = 1800
+    context_tokens: Annotated[int, Meta(ge=LEAST_CONTEXT_TOKENS)] | None = None  # where a router does not say it
 
     def __post_init__(self) -> None:
         names = [process.name for process in self.processes]
@@ -62,7 +68,7 @@ class Deployment(Strict, frozen=True, kw_only=True):
             raise ValueError(f"there is no process `{self.entry_name}`; {suggest(self.entry_name, names)}")
         if self.ready is not None:
             _check_route(self.ready)
-        known = {"dir", "port", *(f"{name}.port" for name in names)}
+        known = {"dir", "port", "host", *(f"{name}.{what}" for name in names for what in ("port", "host"))}
         for process in self.processes:
             for port in filter(OWN_PORT.fullmatch, process.placeholders):
                 known |= {port, f"{process.name}.{port}"}

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from hybridcheck.core.documents import MAX_RECORDED_BYTES, load_file, write_atomically
+from hybridcheck.core.documents import MAX_RECORDED_BYTES, write_atomically
 from hybridcheck.core.errors import UsageError
 from hybridcheck.schedule.case import Length, Mode
 from hybridcheck.servers.alphabet import Alphabet
@@ -13,7 +13,7 @@ from hybridcheck.servers.noise import MARGIN, MOST_NOISE
 from hybridcheck.servers.player import Player
 from hybridcheck.servers.replies import Logprobs, Reply
 from hybridcheck.servers.server import Server
-from hybridcheck.subjects.golden import format_golden
+from hybridcheck.subjects.golden import format_golden, load_golden
 
 FORMAT = 1
 DEFAULT_PATH = Path("server-golden.json")
@@ -54,7 +54,7 @@ class ServerGolden(Struct, forbid_unknown_fields=True):
 
 
 def read_golden(path: Path) -> ServerGolden:
-    return load_file(path, ServerGolden, FORMAT, MAX_RECORDED_BYTES)
+    return load_golden(path, ServerGolden, FORMAT)
 
 
 def write_golden(path: Path, golden: ServerGolden) -> None:

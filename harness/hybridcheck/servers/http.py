@@ -10,9 +10,9 @@ from typing import Any
 import httpx
 
 from hybridcheck.core.errors import KEY_VARIABLE, UsageError, redact
-from hybridcheck.servers.replies import ServerError
+from hybridcheck.servers.options import is_loopback
+from hybridcheck.servers.replies import ServerError, Trouble
 
-LOOPBACK = ("127.0.0.1", "localhost", "::1")
 # LightLLM's 417 is for any failure of its own. 429 and 503 say that it is busy, and nothing of its cache.
 FAILURES, BUSY = (417,), (429, 503)
 QUOTED_CHARACTERS = 300
@@ -37,7 +37,7 @@ class Http:
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=None,
             limits=httpx.Limits(max_keepalive_connections=0),  # an idle connection that the server closes is no crash
-            trust_env=address.host not in LOOPBACK,
+            trust_env=not is_loopback(address.host),
             verify=address.scheme == "https",  # loading certificates is slow, and plain HTTP has no use for them
         )
 
@@ -73,7 +73,8 @@ class Http:
                     if name in ("data", "error") and data.strip() != "[DONE]":
                         event = json.loads(data)
                         if name == "error" or "error" in event:
-                            raise ServerError("http-error", f"the stream reports an error: {_quote(data)}")
+                            error = event.get("error", event)
+                            raise stream_error(error.get("code") if isinstance(error, dict) else None, data)
                         yield event
 
     async def close(self) -> None:
@@ -88,12 +89,7 @@ class Http:
             ):
                 if (status := response.status_code) != 200:
                     await response.aread()
-                    is_failure = (status >= 500 or status in FAILURES) and status not in BUSY
-                    raise ServerError(
-                        "http-error" if is_failure else "refused",
-                        f"HTTP {status} from {path}: {_quote(response.text)}",
-                        status,
-                    )
+                    raise ServerError(_trouble(status), f"HTTP {status} from {path}: {_quote(response.text)}", status)
                 yield response
         except TimeoutError:
             raise ServerError("hung", f"{path} did not end within {self.timeout_seconds:g} s") from None
@@ -101,6 +97,17 @@ class Http:
             raise ServerError("server-died", f"nothing answers at {self.url} ({redact(str(error))})") from None
         except httpx.HTTPError as error:
             raise ServerError("stream-cut", f"the reply from {path} broke off ({type(error).__name__})") from None
+
+
+def stream_error(code: object, text: str) -> ServerError:
+    """A stream has begun with 200, so its status comes in an event."""
+    status = code if isinstance(code, int) and 400 <= code < 600 else 0
+    message = f"the stream reports an error{f' ({status})' * bool(status)}: {_quote(text)}"
+    return ServerError(_trouble(status) if status else "http-error", message, status, is_in_stream=True)
+
+
+def _trouble(status: int) -> Trouble:
+    return "http-error" if (status >= 500 or status in FAILURES) and status not in BUSY else "refused"
 
 
 def _quote(text: str) -> str:

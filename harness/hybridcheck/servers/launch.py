@@ -1,9 +1,9 @@
 """Starts a deployment on free loopback ports, keeps its logs, and stops what it started."""
 
 import asyncio
+import errno
 import os
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
@@ -11,17 +11,19 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from hybridcheck.core.errors import UsageError, redact
-from hybridcheck.servers.deployment import PLACEHOLDER, Deployment, Process
+from hybridcheck.core.processes import SHORT_GRACE_SECONDS, Guard, ending, last_lines, signal_group
+from hybridcheck.core.signals import has_hung_up
+from hybridcheck.servers.deployment import LOOPBACK, PLACEHOLDER, Deployment, Process
 from hybridcheck.servers.http import Http
 from hybridcheck.servers.replies import ServerError
 
 LOGS = Path(".hybridcheck/logs")
 POLL_SECONDS, PROBE_SECONDS, GRACE_SECONDS = 0.02, 30, 10
-LOG_LINES, LOG_TAIL_BYTES = 12, 1 << 16
+LOG_LINES = 12
 
 
 class Launch:
@@ -35,16 +37,18 @@ class Launch:
         self.logs = {process.name: LOGS / folder.name / f"{process.name}.log" for process in deployment.processes}
         self.start_seconds = 0.0
         self._running: dict[str, subprocess.Popen[bytes]] = {}
-        self.scratch: str | None = None
+        self._hosts = {process.name: process.host for process in deployment.processes}
+        self._guard: Guard | None = None
 
     async def start(self) -> str:
         """Returns the URL that takes requests. Ports are new each time, since an old one may linger."""
         self.stop()
         started = time.monotonic()
-        self.scratch = tempfile.mkdtemp(prefix="hybridcheck-")
+        self._guard = guard = Guard()
+        self.scratch = guard.folder
         self._ports: dict[str, int] = defaultdict(self._free_port)
         for process in self.deployment.processes:
-            self._spawn(process)
+            self._spawn(process, guard)
             await self._await(process.name, process.ready, started)
         if self.deployment.ready:
             await self._await(self.deployment.entry_name, self.deployment.ready, started)
@@ -55,32 +59,25 @@ class Launch:
         """Asks first, so that a server can give back its shared memory. Each has a process group of its own."""
         try:
             for process in reversed(self._running.values()):
-                _signal(process, signal.SIGTERM)
-            deadline = time.monotonic() + GRACE_SECONDS
+                signal_group(process, signal.SIGTERM)
+            deadline = time.monotonic() + (SHORT_GRACE_SECONDS if has_hung_up() else GRACE_SECONDS)
             for process in self._running.values():
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(max(0, deadline - time.monotonic()))
         finally:
-            for process in self._running.values():
-                _signal(process, signal.SIGKILL)
-                process.wait()
             self._running.clear()
-            if self.scratch:
-                shutil.rmtree(self.scratch, ignore_errors=True)
+            if self._guard:
+                self._guard.close()
 
     def death(self) -> ServerError | None:
         """How a process has ended, if one has, and the end of its log."""
         for name, process in self._running.items():
             if (status := process.poll()) is not None:
-                ending = signal.Signals(-status).name if status < 0 else f"status {status}"
-                with self.logs[name].open("rb") as log:
-                    log.seek(max(0, self.logs[name].stat().st_size - LOG_TAIL_BYTES))
-                    lines = redact(log.read().decode(errors="replace")).splitlines()[-LOG_LINES:]
-                message = f"{name} ended with {ending} (its log is {self.logs[name]})"
-                return ServerError("server-died", message, details=tuple(lines))
+                message = f"{name} ended with {ending(status)} (its log is {self.logs[name]})"
+                return ServerError("server-died", message, details=last_lines(self.logs[name], LOG_LINES, redact))
         return None
 
-    def _spawn(self, process: Process) -> None:
+    def _spawn(self, process: Process, guard: Guard) -> None:
         def fill(text: str) -> str:
             return PLACEHOLDER.sub(lambda found: self._value(process.name, found[1]), text)
 
@@ -89,16 +86,17 @@ class Launch:
         environment = {"GGML_NO_BACKTRACE": "1", **os.environ, **{key: fill(text) for key, text in process.env.items()}}
         try:
             with self.logs[process.name].open("ab") as log:
-                self._running[process.name] = subprocess.Popen(
-                    words, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-                )
+                self._running[process.name] = guard.start(words, env=environment, stdout=log, stderr=log)
         except OSError as error:
             raise UsageError(f"{words[0]} cannot be run ({error.strerror}); check the command") from None
 
     def _value(self, own: str, name: str) -> str:
         if name.startswith("env."):
             return os.environ[name.removeprefix("env.")]
-        return f"{self.scratch}" if name == "dir" else str(self._ports[name if "." in name else f"{own}.{name}"])
+        if name == "dir":
+            return str(self.scratch)
+        owner, _, what = name.rpartition(".")
+        return self._hosts[owner or own] if what == "host" else str(self._ports[f"{owner or own}.{what}"])
 
     async def _await(self, name: str, path: str, started: float) -> None:
         http = Http(self._url(name), PROBE_SECONDS)
@@ -117,14 +115,19 @@ class Launch:
         raise UsageError(": ".join([f"before it was ready, {death}", *death.details[-1:]]))
 
     def _url(self, name: str) -> str:
-        return f"http://127.0.0.1:{self._ports[f'{name}.port']}"
+        return f"http://{self._hosts[name]}:{self._ports[f'{name}.port']}"
 
     def _free_port(self) -> int:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port: int = probe.getsockname()[1]
-        return self._free_port() if port in self._ports.values() else port
-
-
-def _signal(process: subprocess.Popen[bytes], number: int) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, number)
+        """Free on each of the deployment's addresses."""
+        while True:
+            with ExitStack() as stack:
+                port: int = stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1]
+                try:
+                    for host in {*self._hosts.values()} - {LOOPBACK}:
+                        stack.enter_context(socket.create_server((host, port)))
+                except OSError as error:
+                    if error.errno == errno.EADDRINUSE:
+                        continue
+                    raise UsageError(f"{host} cannot be used here ({error.strerror}); choose another `host`") from None
+            if port not in self._ports.values():
+                return port

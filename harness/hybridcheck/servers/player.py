@@ -89,7 +89,8 @@ class Player:
     async def _submit(self, number: int, submit: Submit) -> None:
         prompt = await self._prompt(submit)
         will_be_cut = any(step != "drain" and step.abort == submit.id for step in self.case.steps)
-        ask = Ask(prompt, submit.max_new_tokens, self._salt + submit.namespace, will_be_cut=will_be_cut)
+        salt = xxhash.xxh3_128_hexdigest(f"{self._salt} {submit.namespace}".encode())  # vLLM refuses most text
+        ask = Ask(prompt, submit.max_new_tokens, salt, will_be_cut=will_be_cut)
         exchange = Exchange(number, ask, submit.namespace, follows_restore=self._has_restored)
         for name, other in self.exchanges.items():
             if not self._tasks[name].done() and not other.was_cut:
@@ -144,7 +145,7 @@ class Player:
     async def _evict(self, tier: Tier) -> None:
         server, facts = self.server, self.server.facts
         if server.may_flush and tier in facts.flushes:
-            await server.api.flush(tier)
+            await server.flush(tier)
             return
         size = min(FILLER_PROMPT_TOKENS, facts.context_tokens - 8) if facts.filler_tokens else 64
         for _ in range((facts.filler_tokens or 0) * 5 // 4 // size + 1):

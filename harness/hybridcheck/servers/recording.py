@@ -1,5 +1,6 @@
 """`golden record` and `golden diff` for a server."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from hybridcheck.schedule.files import CaseFile
@@ -14,6 +15,7 @@ from hybridcheck.servers.golden import (
 )
 from hybridcheck.servers.server import Server
 from hybridcheck.servers.subjects import Played, SingleServer, golden_key
+from hybridcheck.subjects.golden import Unfinished
 from hybridcheck.subjects.results import Report
 
 
@@ -23,9 +25,9 @@ class Recorder(SingleServer):
     def __init__(self, server: Server, path: Path) -> None:
         super().__init__(server)
         self.path, self.recordings = path, dict[str, dict[str, Recorded]]()
-        if path.exists():
-            old = read_golden(path)  # which refuses a file that is not ours to replace
-            if (old.server.model, old.server.mode, old.alphabet) == (
+        with suppress(Unfinished):
+            old = read_golden(path) if path.exists() else None  # which refuses a file that is not ours to replace
+            if old and (old.server.model, old.server.mode, old.alphabet) == (
                 server.facts.model,
                 server.facts.mode,
                 server.alphabet,

@@ -13,9 +13,12 @@ Trouble = Literal["refused", "http-error", "stream-cut", "bad-reply", "server-di
 
 
 class ServerError(Exception):
-    def __init__(self, trouble: Trouble, message: str, status: int = 0, details: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, trouble: Trouble, message: str, status: int = 0, details: tuple[str, ...] = (), is_in_stream: bool = False
+    ) -> None:
         super().__init__(message)
         self.trouble, self.status, self.details = trouble, status, details
+        self.name = f"http-{status}" if status and not is_in_stream else trouble  # in its signature
 
 
 @dataclass(frozen=True)

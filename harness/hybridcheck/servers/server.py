@@ -4,12 +4,12 @@ import asyncio
 import math
 import re
 import secrets
-import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from hybridcheck.core.errors import KEY_VARIABLE, TargetGone, UsageError, redact
+from hybridcheck.core.signals import TERMINATIONS, on_stop
 from hybridcheck.servers import apis
 from hybridcheck.servers.alphabet import WORDS, Alphabet
 from hybridcheck.servers.apis.base import Facts
@@ -19,10 +19,13 @@ from hybridcheck.servers.launch import Launch
 from hybridcheck.servers.options import ServerOptions
 from hybridcheck.servers.replies import Ask, Prompt, Reply, ServerError
 from hybridcheck.targets.spec import TargetSpec
+from hybridcheck_reference.events import Tier
 
 T = TypeVar("T")
 QUICK_START_SECONDS = 3  # a server that starts faster than this is started anew for every run
 MAX_FILLER_TOKENS = 1 << 18
+ASSUMED_CONTEXT_TOKENS = 2048
+FLUSH_TRIES, FLUSH_PAUSE_SECONDS = 50, 0.1
 SECRET = re.compile(r"api.?key|secret|password|auth|credential|(hf|access|admin).?token|extra_config", re.IGNORECASE)
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 
@@ -40,6 +43,7 @@ class Server:
         self.may_flush = options.may_flush or self.launch is not None
         self.is_clean = self.launch is not None  # whether it has served nothing yet
         self.is_broken = False
+        self.notes: list[str] = []  # for the report
         self._name, self._runner = str(spec), asyncio.Runner()
         self._http: Http | None = None
         try:
@@ -49,23 +53,22 @@ class Server:
             raise
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """SIGTERM cancels the work, as asyncio has Ctrl-C do. An exception from its handler would tear a task."""
+        """A signal cancels the work, as asyncio has Ctrl-C do. An exception from its handler would tear a task."""
         loop, is_terminated = self._runner.get_loop(), False
 
         def cancel_all() -> None:
             for task in asyncio.all_tasks(loop):
                 task.cancel()
 
-        def terminate(*_: object) -> None:
+        def terminate(_: int) -> None:
             nonlocal is_terminated
             is_terminated = True
             loop.call_soon_threadsafe(cancel_all)
 
-        previous = signal.signal(signal.SIGTERM, terminate)
         try:
-            return self._runner.run(work)
+            with on_stop(terminate, TERMINATIONS):
+                return self._runner.run(work)
         finally:
-            signal.signal(signal.SIGTERM, previous)
             if is_terminated:
                 raise KeyboardInterrupt from None
 
@@ -109,6 +112,17 @@ class Server:
         finally:
             reply.progress.set()
         return reply
+
+    async def flush(self, tier: Tier) -> None:
+        """A server refuses while a copy or a disconnected request still holds memory, which soon passes."""
+        for _ in range(FLUSH_TRIES - 1):
+            try:
+                return await self.api.flush(tier)
+            except ServerError as error:
+                if error.trouble != "refused" or error.status in (401, 403, 404):
+                    raise
+            await asyncio.sleep(FLUSH_PAUSE_SECONDS)
+        return await self.api.flush(tier)
 
     async def diagnose(self, error: ServerError) -> ServerError:
         """A request that fails is often just the first to notice a death."""
@@ -169,6 +183,14 @@ class Server:
     async def _meet(self) -> None:
         self.facts = facts = await self._connect()
         facts.mode = self.options.mode or (self.launch and self.launch.deployment.mode) or facts.mode
+        stated = self.options.context_tokens or (self.launch.deployment.context_tokens if self.launch else None)
+        if not (stated or facts.context_tokens):
+            fix = "--context-tokens gives it"
+            self.notes.append(
+                f"The server does not say its context length, so {ASSUMED_CONTEXT_TOKENS} is taken; {fix}."
+            )
+        facts.context_tokens = min(filter(None, (stated, facts.context_tokens)), default=ASSUMED_CONTEXT_TOKENS)
+        facts.model, facts.version = redact(facts.model), redact(facts.version)
         facts.options = {key: redact(str(value)) for key, value in facts.options.items() if not SECRET.search(key)}
         if facts.takes_only_text or self.options.uses_text:
             self.alphabet = await self.words()

@@ -106,6 +106,9 @@ class SingleServer(ServerSubject):
                 raise UsageError(f"the server cannot be used: a plain cold run failed ({error}); see its log") from None
         return self._noise
 
+    def prepare(self) -> None:
+        _ = self.noise
+
     @property
     def is_unstable(self) -> bool:
         return self._noise is not None and not self._noise.is_stable
@@ -181,7 +184,7 @@ class SingleServer(ServerSubject):
                 yield Finding("hit", "differs.lost-hit", message, exchange.step)
 
     def conclude(self, report: Report) -> None:
-        report.notes += self._notes
+        report.notes += self.server.notes + self._notes
         if not report.examined["hits_owed"]:
             report.gaps["hits_owed"] = "a server is owed hits only by `expect`, a golden or `compare`"
         if report.num_tokens and not report.examined["tokens"]:
@@ -212,6 +215,10 @@ class ServerComparison(ServerSubject):
             a.alphabet = b.alphabet = a.run(a.words())
         else:
             a.alphabet = b.alphabet = min(a.alphabet, b.alphabet, key=lambda alphabet: alphabet.high)
+
+    def prepare(self) -> None:
+        self._a.prepare()
+        self._b.prepare()
 
     def check(
         self, case: Case, model: ModelName, modes: tuple[Mode, ...], file: CaseFile | None = None

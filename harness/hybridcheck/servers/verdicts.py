@@ -51,5 +51,4 @@ def disagreement(
 
 def error_finding(subject: str, step: int, error: ServerError) -> Finding:
     kind: Kind = "hang" if error.trouble == "hung" else "crash"
-    name = f"http-{error.status}" if error.status else error.trouble
-    return Finding(kind, f"{kind}.{name}", f"{subject}: {error}", step, error.details)
+    return Finding(kind, f"{kind}.{error.name}", f"{subject}: {error}", step, error.details)

@@ -1,9 +1,7 @@
 """The child's side: loads a store's factory, and then plays cases or serves the engine's calls."""
 
-import faulthandler
 import os
 import signal
-import sys
 import tempfile
 import traceback
 from contextlib import suppress
@@ -14,6 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from hybridcheck.core.child_process import run_as_child
 from hybridcheck.core.errors import AdapterFault, UsageError
 from hybridcheck.stores.holds import hold
 from hybridcheck.stores.invariants import FAILURES, Broken, Outcome, Refused
@@ -158,6 +157,4 @@ def _go_on_in_forks() -> None:
 
 
 if __name__ == "__main__":
-    faulthandler.enable(all_threads=False)
-    # Outside code may have left threads and exit hooks, and nothing here needs either.
-    os._exit(serve(Connection(int(sys.argv[1])), sys.argv[2]))
+    run_as_child(serve)

@@ -60,7 +60,11 @@ def _step(random: Random, kind: str, shape: Shape, promises: Promises) -> dict[s
         case "race":
             return {"race": {"block": random.choice("abc")}}
     num_pages = random.choice((4, 4, 3))
-    pools = [{"trailing": random.randint(0, 2), "has": sorted(_some(random, range(num_pages), 0))} for _ in range(2)]
+    # A coin for each page, since a pool that is empty or full has no gap to get wrong.
+    pools = [
+        {"trailing": random.choice((0, 1, 1, 2)), "has": [page for page in range(num_pages) if random.random() < 0.6]}
+        for _ in range(2)
+    ]
     return {"hybrid": {"pages": num_pages, "pools": pools}}
 
 

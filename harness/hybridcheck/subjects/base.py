@@ -58,6 +58,10 @@ class Subject(ABC):
         """Whether the case's `expect` and `requires` describe it."""
         return case.policy in (None, self.capabilities.policy_in(case.family))
 
+    def prepare(self) -> None:
+        """Does now what the first run would have to, so that it is not taken out of a search's budget."""
+        return
+
     def conclude(self, report: Report) -> None:
         """Adds what can be said only of all the runs together."""
         return

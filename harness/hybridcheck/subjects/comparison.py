@@ -1,7 +1,7 @@
 """`compare`: two targets on the same plan. Any difference is a finding, and what both get wrong is not."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import astuple
 
 from deepdiff import DeepDiff
@@ -57,8 +57,14 @@ class Comparison(TracedSubject):
             return a.run(plan_a), b.run(plan_b)
         with ThreadPoolExecutor(1) as pool:
             pending = pool.submit(a.run, plan_a)
-            trace_b = b.run(plan_b)
-            return pending.result(), trace_b
+            try:
+                trace_b = b.run(plan_b)
+                return pending.result(), trace_b
+            except BaseException:
+                while not pending.done():  # A may still be starting its process
+                    a.interrupt()
+                    wait([pending], 0.1)
+                raise
 
 
 def first_difference(a: Behaviour, b: Behaviour) -> Finding | None:

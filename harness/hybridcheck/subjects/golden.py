@@ -4,8 +4,11 @@
 """
 
 import json
+import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -24,6 +27,8 @@ from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.models import reference_model
 
 FORMAT = 1
+CONFLICT = re.compile(r"^<{7}( |$)", re.MULTILINE)
+T = TypeVar("T")
 
 
 class Recording(Struct, forbid_unknown_fields=True):
@@ -57,8 +62,24 @@ def recording_name(file: CaseFile, model: ModelName) -> str:
     return f"{model}, line {file.line}" if file.line else model
 
 
+class Unfinished(UsageError):
+    """A golden that is empty or has a merge conflict. Recording may replace it, and no other unreadable file."""
+
+
+def load_golden(path: Path, kind: type[T], newest_format: int) -> T:
+    try:
+        return load_file(path, kind, newest_format, MAX_RECORDED_BYTES)
+    except UsageError:
+        if path.is_file() and os.access(path, os.R_OK) and path.stat().st_size <= MAX_RECORDED_BYTES:
+            text = path.read_text("utf-8-sig", "replace")
+            if not text.strip() or CONFLICT.search(text):
+                problem = "has a merge conflict" if text.strip() else "is empty"
+                raise Unfinished(f"{path}: the golden {problem}; run `hybridcheck golden record`") from None
+        raise
+
+
 def read_golden(path: Path) -> Golden:
-    return load_file(path, Golden, FORMAT, MAX_RECORDED_BYTES) if path.exists() else Golden(FORMAT, {})
+    return load_golden(path, Golden, FORMAT) if path.exists() else Golden(FORMAT, {})
 
 
 def format_golden(golden: Struct) -> str:

@@ -46,6 +46,7 @@ class Result(Checked):
     answers: list[Answer]
     name: str = ""
     file: Path | None = None
+    seconds: float | None = None
     is_from_search: bool = False  # then the file is the whole case, with no `--set` on top
     shrunk_from_steps: int | None = None
     replays: tuple[int, int] | None = None  # of a failure that comes and goes: in how many it showed, of how many
@@ -148,11 +149,11 @@ class Report:
         seen, results = self.signatures, self.results
         names = [each.name for each in fields(self)]
         add_fields(self, other, names[names.index("results") :])
-        self.results = results + [
-            result
-            for result in other.results
-            if not (result.is_from_search and {finding.signature for finding in result.findings} <= seen)
-        ]
+        for result in other.results:
+            result.findings = [
+                each for each in result.findings if not (result.is_from_search and each.signature in seen)
+            ]
+        self.results = results + [result for result in other.results if result.findings or not result.is_from_search]
         self.loose_findings = [*dict.fromkeys(self.loose_findings)]
         self.doubts, self.notes = [*dict.fromkeys(self.doubts)], [*dict.fromkeys(self.notes)]
 
@@ -199,7 +200,7 @@ class Report:
         missed = [path for path in self.required_paths if self.path_counts.get(path) == 0]
         if missed and not self.has_findings:
             doubts.append(f"the search never reached {', '.join(missed)}; give it more schedules, if it can take them")
-        doubts += [f"{label(what)} went unchecked: {self.gaps[what]}" for what in sorted(self.withheld)]
+        doubts += [self.unchecked(what) for what in sorted(self.withheld)]
         for entry, files in self.fired.items():
             if entry.case and len(names := sorted(map(str, files))) > 1:
                 fix = f"add a folder, as in `case: {Path(names[0]).absolute().parent.name}/{entry.case}`"
@@ -207,6 +208,9 @@ class Report:
         if self.skipped and not self.num_schedules:
             return doubts or ["none of the cases can run on this target"]
         return doubts + ([] if self.has_findings or self.is_interrupted else [*self._nothing_examined()])
+
+    def unchecked(self, what: str) -> str:
+        return f"{label(what)} went unchecked: {self.gaps[what]}"
 
     @property
     def barren_modes(self) -> list[Mode]:

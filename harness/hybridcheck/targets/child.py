@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from hybridcheck.core.child_process import ChildProcess
 from hybridcheck.core.findings import SILENT, Finding
+from hybridcheck.execution.audits import SharedEntries
 from hybridcheck.execution.blame import Stopped
 from hybridcheck.execution.runner import Session, V4Session
 from hybridcheck.execution.target import Target
@@ -66,6 +67,10 @@ class Child(Target):
             other._variant, other.capabilities = (family, model, feature), capabilities
             yield feature, other
 
+    def interrupt(self) -> None:
+        """Ends a run that another thread is waiting for."""
+        self._child.interrupt()
+
     def close(self) -> None:
         self._child.close()
 
@@ -73,10 +78,11 @@ class Child(Target):
         """Frames may come before the answer. A crash or a hang is raised as Stopped."""
         if not self._child.is_running:
             self._child.start()
+        entries = SharedEntries()
         try:
             self._child.send(request)
             while isinstance(message := self._receive(), Frame):
-                frames.append(message)
+                frames.append(entries.share(message))
         except (EOFError, OSError) as error:
             message = self._ending(isinstance(error, TimeoutError), frames[-1].step if frames else 0)
         except BaseException:

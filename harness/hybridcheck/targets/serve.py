@@ -1,16 +1,15 @@
 """The child's side of `child`: loads the target, then does what it is asked."""
 
-import faulthandler
-import os
-import sys
 import traceback
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 from typing import Any
 
+from hybridcheck.core.child_process import run_as_child
 from hybridcheck.core.errors import AdapterFault, UsageError
 from hybridcheck.execution.adapter import Adapter
+from hybridcheck.execution.audits import Condenser
 from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.runner import run_plan
 from hybridcheck.execution.target import Target
@@ -59,7 +58,8 @@ def _answer(pipe: "Connection[Any, Any]", target: Target, request: tuple[str, An
     target = dict(target.plainer(*variant[:2]))[variant[2]] if variant else target
     sources = target.capabilities.sources
     if verb == "run":
-        return run_plan(plan, target.open, pipe.send, sources)
+        condenser = Condenser()
+        return run_plan(plan, target.open, lambda frame: pipe.send(condenser.condense(frame)), sources)
     try:
         with Blame(0, sources), target.open(plan) as session:
             pipe.send(None)
@@ -73,6 +73,4 @@ def _answer(pipe: "Connection[Any, Any]", target: Target, request: tuple[str, An
 
 
 if __name__ == "__main__":
-    faulthandler.enable(all_threads=False)
-    serve(Connection(int(sys.argv[1])), sys.argv[2])
-    os._exit(0)  # outside code may have left threads and exit hooks, and nothing here needs either
+    run_as_child(serve)

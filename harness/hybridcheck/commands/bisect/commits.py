@@ -4,14 +4,14 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from hybridcheck.checks.checked import EXAMINED
 from hybridcheck.core.errors import UsageError
+from hybridcheck.core.processes import Guard
 from hybridcheck.subjects.diagnosis import History
 from hybridcheck.targets.spec import TargetSpec
 
@@ -59,15 +59,9 @@ class Worktree:
 
 def _hybridcheck(arguments: list[str], folder: Path, environment: dict[str, str]) -> tuple[int, str, str]:
     """`subprocess.run` would end it with SIGKILL, which leaves its target and its scratch folder behind."""
-    with subprocess.Popen(
-        [sys.executable, "-m", "hybridcheck", *arguments],
-        cwd=folder,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,  # so that it is signalled only once, from here
-    ) as process:
+    command, pipe = [sys.executable, "-m", "hybridcheck", *arguments], subprocess.PIPE
+    with closing(Guard()) as guard:
+        process = guard.start(command, cwd=folder, env=environment, stdout=pipe, stderr=pipe, text=True)
         try:
             output, errors = process.communicate(timeout=RUN_SECONDS)
         except BaseException:
@@ -143,8 +137,8 @@ def _ends(repository: Path, span: str) -> tuple[str, str]:
 
 @contextmanager
 def _worktree(repository: Path, commit: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="hybridcheck-") as scratch:
-        folder = Path(scratch).resolve() / "tree"
+    with closing(Guard()) as guard:
+        folder = guard.folder.resolve() / "tree"
         _git(repository, "worktree", "add", "--detach", str(folder), commit)
         try:
             yield folder

@@ -30,6 +30,10 @@ class Generator(ABC):
     @abstractmethod
     def build(self, recipe: Recipe) -> Case: ...
 
+    def openers(self) -> list[Recipe]:
+        """For a target so slow that a search may end after a few schedules."""
+        return []
+
     def cases(self) -> SearchStrategy[Case]:
         return self.recipes.map(self.build)
 

@@ -43,10 +43,10 @@ def small_recipe(random: Random) -> Recipe:
 
 def mutate(random: Random, recipe: Recipe, other: Recipe) -> Recipe:
     """Keeps the beginning, which is what set the scene, and changes what happens from some request on."""
-    cut = random.randrange(len(recipe.drafts))
+    cut = random.randrange(len(recipe.drafts) or 1)
     head, tail = recipe.drafts[:cut], recipe.drafts[cut:]
     tails = [
-        other.drafts[random.randrange(len(other.drafts)) :],
+        other.drafts[random.randrange(len(other.drafts) or 1) :],
         (random.randbytes(DRAFT_BYTES), *tail),
         (*(_jogged(random, draft) for draft in tail[:3]), *tail[3:]),
     ]

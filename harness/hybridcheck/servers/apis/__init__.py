@@ -22,9 +22,9 @@ async def detect(http: Http) -> type[Api]:
     match await http.get_if_there("/v1/models"):
         case {"data": [{"owned_by": str(owner)}, *_]} if found := [api for api in APIS.values() if api.owner == owner]:
             return found[0]
-    match await http.get_if_there("/get_server_info"):
+    match await http.get_if_there("/get_server_info") or await http.get_if_there("/server_info"):
         case {"run_mode": _}:
             return LightLLM
-        case {"model_path": _}:
+        case {"model_path": _} | {"router_manager": _}:
             return SGLang
     raise UsageError(f"{http.url} does not say which server it is; name its API with --api {'|'.join(APIS)}")

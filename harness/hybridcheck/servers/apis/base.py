@@ -19,7 +19,7 @@ class Facts:
     """What a server says of itself. None is for what must be measured, or cannot be known."""
 
     model: str
-    context_tokens: int
+    context_tokens: int  # 0 if it does not say
     version: str = ""
     options: dict[str, Any] = field(default_factory=dict)
     vocab_size: int | None = None

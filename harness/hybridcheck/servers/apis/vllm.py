@@ -37,7 +37,10 @@ class Vllm(Api):
             "prompt": ask.prompt,
             "max_tokens": ask.num_tokens,
             "temperature": 0,
-            "repetition_penalty": 1.0,  # or it comes from the model's generation config
+            # Left out, these come from the model's generation config.
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
             "ignore_eos": True,
             "logprobs": TOP_K,  # not `prompt_logprobs`, which passes the cache by
             "return_token_ids": True,

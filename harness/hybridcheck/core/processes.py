@@ -1,0 +1,89 @@
+"""Other programs, which end when hybridcheck does, whatever it dies of."""
+
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hybridcheck.core.errors import clip
+
+Process = subprocess.Popen[Any]
+SHORT_GRACE_SECONDS = 2
+LOG_TAIL_BYTES = 1 << 16
+# Each line of its input lists the groups that are running. The input ends when we do, even by SIGKILL.
+WATCH = f"""
+while read -r line && [ "$line" != end ]; do groups=$line; done
+if [ -n "$groups" ]; then kill -s TERM -- $groups; sleep {SHORT_GRACE_SECONDS}; kill -s KILL -- $groups; fi
+rm -rf -- "$1"
+"""
+
+
+class Guard:
+    """A scratch folder and some process groups, with a small shell that is left to remove them if we cannot."""
+
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="hybridcheck-"))
+        self._running: list[Process] = []
+        self._watcher = subprocess.Popen(
+            ["/bin/sh", "-c", WATCH, "hybridcheck-guard", self.folder],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def start(self, command: Sequence[str], **options: Any) -> Process:
+        """In a session of its own: Ctrl-C is ours to handle, and one signal reaches all that it starts."""
+        try:
+            # The new process names itself, so there is no moment at which it runs unwatched.
+            options |= {"stdin": subprocess.DEVNULL, "preexec_fn": lambda: self._tell(os.getpid())}
+            self._running.append(subprocess.Popen(command, start_new_session=True, **options))
+        finally:
+            self._tell()
+        return self._running[-1]
+
+    def kill(self, process: Process) -> None:
+        signal_group(process, signal.SIGKILL)
+        process.wait()
+        self._running.remove(process)
+        self._tell()
+
+    def close(self) -> None:
+        for process in self._running[::-1]:
+            self.kill(process)
+        assert self._watcher.stdin
+        if not self._watcher.stdin.closed:
+            # An end of input would not come while a fork of this process has the pipe.
+            self._write("end")
+            self._watcher.stdin.close()
+        self._watcher.wait()
+
+    def _tell(self, *others: int) -> None:
+        self._write(" ".join(f"-{group}" for group in (*(process.pid for process in self._running), *others)))
+
+    def _write(self, line: str) -> None:
+        assert self._watcher.stdin
+        with suppress(BrokenPipeError):
+            self._watcher.stdin.write(f"{line}\n".encode())
+
+
+def signal_group(process: Process, number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, number)
+
+
+def ending(status: int) -> str:
+    if status >= 0:
+        return f"status {status}"
+    return next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+
+
+def last_lines(log: Path, count: int, mask: Callable[[str], str] = str) -> tuple[str, ...]:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - LOG_TAIL_BYTES))
+        return tuple(map(clip, mask(file.read().decode(errors="replace")).splitlines()[-count:]))

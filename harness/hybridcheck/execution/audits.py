@@ -1,0 +1,69 @@
+"""A run has an audit for each step, and each names every slot. What is in order is kept only as counts."""
+
+from functools import lru_cache
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from hybridcheck.execution.trace import Frame
+from hybridcheck_reference.events import Audit, Entry, Pool, Role
+
+
+class CountedPool(Pool, frozen=True):
+    """One in which each slot had exactly one owner. An owner's range says only how many it held."""
+
+
+def owned_slots(pool: Pool) -> NDArray[np.int64]:
+    """In order, and each as often as it is owned."""
+    held = (slots if isinstance(slots, np.ndarray) else list(slots) for slots in pool.owners.values())
+    owned = np.concatenate([np.empty(0, np.int64), *held]).astype(np.int64, copy=False)
+    owned.sort()
+    return owned
+
+
+def is_partition(pool: Pool) -> bool:
+    return isinstance(pool, CountedPool) or owned_slots(pool).tobytes() == _every_slot(pool.capacity)
+
+
+@lru_cache(maxsize=16)
+def _every_slot(capacity: int) -> bytes:
+    return np.arange(capacity, dtype=np.int64).tobytes()
+
+
+class Condenser:
+    """The first audit that is out of order is left whole, and it is the only one that is reported."""
+
+    def __init__(self) -> None:
+        self._has_failed = False
+
+    def condense(self, frame: Frame) -> Frame:
+        return Frame(frame.step, [self._audit(each) if isinstance(each, Audit) else each for each in frame.events])
+
+    def _audit(self, audit: Audit) -> Audit:
+        if self._has_failed:
+            return replace(audit, pools=[], tallies=[])
+        if any(tally.recorded != tally.counted for tally in audit.tallies) or not all(map(is_partition, audit.pools)):
+            self._has_failed = True
+            return audit
+        pools: list[Pool] = [
+            CountedPool(pool.name, pool.capacity, {owner: range(len(slots)) for owner, slots in pool.owners.items()})
+            for pool in audit.pools
+        ]
+        return replace(audit, pools=pools, tallies=audit.tallies[:1])
+
+
+class SharedEntries:
+    """Audits that crossed a pipe have each their own copy of what is cached, though it seldom changes."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Entry, Entry] = {}
+        self._last: dict[Role, list[Entry]] = {}
+
+    def share(self, frame: Frame) -> Frame:
+        for index, audit in enumerate(frame.events):
+            if isinstance(audit, Audit):
+                if audit.entries != self._last.get(audit.worker):
+                    self._last[audit.worker] = [self._entries.setdefault(entry, entry) for entry in audit.entries]
+                frame.events[index] = replace(audit, entries=self._last[audit.worker])
+        return frame
