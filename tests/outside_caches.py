@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -19,6 +20,10 @@ class Stalling(BlockAdapter):
             raise type(f"Error{os.getpid()}", (Exception,), {})
         os.write(os.open(os.environ["STALL_PIPE"], os.O_WRONLY), f"{os.getpid()}\n".encode())
         threading.Event().wait()
+
+
+class StallingAtOnce(Stalling):
+    has_failed = True
 
 
 class Forgetful(BlockAdapter):
@@ -61,6 +66,18 @@ class Dying(BlockAdapter):
     def flush(self):
         print("last words")
         os.kill(os.getpid(), signal.SIGSEGV)
+
+
+class Leaving(BlockAdapter):
+    def match(self, request, tokens, namespace):
+        threading.Thread(target=threading.Event().wait).start()
+        sys.exit(0)
+
+
+class Loud(BlockAdapter):
+    def match(self, request, tokens, namespace):
+        print("x" * 30_000_000, "::error::planted", "a ##[error]planted", sep="\n")
+        os._exit(5)
 
 
 class Stuck(BlockAdapter):

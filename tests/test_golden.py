@@ -81,6 +81,17 @@ def test_record_leaves_alone_a_file_that_is_no_golden(recorded):
     assert notes.exists()
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"), [("", "is empty"), ("<<<<<<< HEAD\n{}\n=======\n{}\n>>>>>>> main\n", "has a merge conflict")]
+)
+def test_record_replaces_a_golden_that_is_empty_or_in_conflict(recorded, text, cause):
+    whole = GOLDEN.read_text()
+    GOLDEN.write_text(text)
+    status, output = recorded("verify", "cases")
+    assert (status, cause in output) == (2, True)
+    assert (recorded("golden", "record", "cases")[0], GOLDEN.read_text()) == (0, whole)
+
+
 def test_recording_refuses_a_near_tie(unrecorded):
     CASE.write_text(format_case(bundled_case("bfloat16_state")).replace("[witness]", "[real]"))
     status, output = unrecorded("golden", "record", "cases")

@@ -1,6 +1,7 @@
 """What a user gets who has no checkout: the wheel, and `init`."""
 
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from hybridcheck.targets.bundled import Bundled
 from support import ROOT
 
 
@@ -36,7 +38,35 @@ def test_init_gives_a_case_that_passes_and_a_workflow_that_runs_it(cli, in_proce
     assert cli("init", "my repo", "--target", target)[0] == 0
     assert cli("verify", "my repo/cases", "--target", target)[0] == 0
     workflow = yaml.safe_load(Path("my repo/.github/workflows/hybridcheck.yml").read_text())
-    assert workflow["env"] == {"TARGET": target}
+    assert workflow["env"] == {"TARGET": target, "SOURCE": ""}
+
+
+def test_the_workflow_needs_nothing_that_a_fork_lacks(cli):
+    source = "git+https://example.org/hybridcheck@abc123"
+    assert cli("init", "--source", source)[0] == 0
+    text = Path(".github/workflows/hybridcheck.yml").read_text()
+    assert (yaml.safe_load(text)["env"]["SOURCE"], "${{" in text) == (source, False)
+
+
+@pytest.mark.parametrize("source", ["git+https://me:secret@example.org/a", "https://secret@example.org", "${{ a }}"])
+def test_a_source_that_should_not_be_committed_is_refused(cli, tmp_path, source):
+    status, output = cli("init", "--source", source)
+    assert (status, "secret" in output, list(tmp_path.iterdir())) == (2, False, [])
+
+
+def test_the_workflow_has_a_checkout_by_its_place_in_the_repository(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("hybridcheck.commands.init.open_target", lambda *arguments: Bundled())
+    status, output = cli("init", "--target", f"lightllm:{tmp_path}/server", "--python", "python3")
+    workflow = yaml.safe_load(Path(".github/workflows/hybridcheck.yml").read_text())
+    assert (status, workflow["env"]["TARGET"], "does not use --python" in output) == (0, "lightllm:server", True)
+
+
+def test_no_workflow_uses_an_action_that_needs_node_20():
+    first = {"checkout": 5, "setup-python": 6, "upload-artifact": 6}
+    paths = [*ROOT.glob(".github/workflows/*"), *ROOT.glob("harness/**/workflow.yml.j2")]
+    uses = [found for path in paths for found in re.findall(r"actions/([\w-]+)@v(\d+)", path.read_text())]
+    assert {name for name, _ in uses} == set(first)
+    assert [name for name, version in uses if int(version) < first[name]] == []
 
 
 def test_the_first_case_fails_a_cache_that_never_hits(cli, in_process):

@@ -82,3 +82,21 @@ def test_a_suite_in_which_no_case_ran_is_not_green(tmp_path, case, lines, option
     configure(tmp_path, case, *lines)
     done = subprocess.run([sys.executable, "-m", "pytest", *options], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, words in done.stdout + done.stderr) == (status, True), done.stdout
+
+
+def test_the_ini_files_paths_hold_from_a_subfolder(suite):
+    (suite / "known.yaml").write_text("format: 1\nknown: [{signature: 'accounting.*', reason: accepted}]\n")
+    with (suite / "pytest.ini").open("a") as ini:
+        ini.write("hybridcheck_known = known.yaml\n")
+    assert "1 passed" in run_pytest(suite / "cases/full", "--hybridcheck-target", "outside_caches:Leaky")
+
+
+def test_a_worker_has_its_gpu_before_collection(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    (tmp_path / "test_gpu.py").write_text(
+        "import os\n"
+        "SEEN = os.environ['CUDA_VISIBLE_DEVICES']\n"
+        "def test_gpu(worker_id):\n"
+        "    assert SEEN == {'gw0': '4', 'gw1': '6'}[worker_id]\n"
+    )
+    assert "2 passed" in run_pytest(tmp_path, "-n", "2", "--dist", "each", "--hybridcheck-device", "cuda")

@@ -1,3 +1,4 @@
+import gzip
 import json
 import shlex
 from pathlib import Path
@@ -6,7 +7,7 @@ import pytest
 
 from hybridcheck_engine.kinds.full_kv import FullKV
 from hybridcheck_engine.tiers.host_pool import HostPool
-from support import INPUTS, wrap
+from support import INPUTS, read_report, wrap
 
 SMALL = ["--set", "device_tokens=9000", "--set", "linear_att_page_block_num=2", "--set", "host_pages=40"]
 # Three conversations that take turns, each growing by a block. Together they do not fit on the device.
@@ -78,6 +79,15 @@ def test_a_trace_can_fail(trace, monkeypatch, owner, method, signature):
 def test_a_trace_as_people_save_it_gives_the_same_result(trace):
     saved = "\ufeff" + "\r\n\r\n".join(json.dumps(line).replace(" ", "\t") for line in LINES)
     assert trace(*SMALL, text=saved)[2]["hit_tokens"] == trace(*SMALL)[2]["hit_tokens"]
+
+
+def test_a_gzipped_trace_gives_the_same_result_and_a_cut_one_is_refused(cli, trace):
+    packed = gzip.compress(TEXT.encode())
+    Path("whole.jsonl.gz").write_bytes(packed), Path("cut.jsonl.gz").write_bytes(packed[:-20])
+    assert cli("trace", "whole.jsonl.gz", "--json", "r.json", *SMALL)[0] == 0
+    assert read_report()["hit_tokens"] == trace(*SMALL)[2]["hit_tokens"]
+    status, output = cli("trace", "cut.jsonl.gz")
+    assert (status, "not a whole gzip file" in output) == (2, True)
 
 
 @pytest.mark.parametrize(

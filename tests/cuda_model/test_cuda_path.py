@@ -8,6 +8,7 @@ import torch
 
 from cuda_model import streams
 from cuda_model.memory import CudaError
+from hybridcheck import Bench
 from hybridcheck.schedule.files import format_case
 from hybridcheck.targets.bundled import Bundled
 from hybridcheck_engine import ragged_model
@@ -31,8 +32,19 @@ def test_compare_captures_on_both_sides_and_reads_a_host_page_only_once_it_is_wr
     )
     streams.counts.clear()
     status, output = cli("compare", "bundled", "bundled", "case.yaml", "--device", "cuda", "--json", "r.json")
-    assert (status, read_report()["paths"]["host hit"] > 0) == (0, True), output
+    assert (status, read_report()["paths"]["host restore"] > 0) == (0, True), output
     assert streams.counts["replays"] > streams.counts["captures"] >= 2
+
+
+def test_a_benchs_replay_line_keeps_its_device_and_known_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "known.yaml").write_text("format: 1\nknown: []\n")
+    (tmp_path / "case.yaml").write_text(format_case(make_case(submit("a", 9, expect={"device": 4}))))
+    with (
+        Bench(device="cuda", known="known.yaml") as bench,
+        pytest.raises(AssertionError, match=r"Replay: .* --known known.yaml --device cuda"),
+    ):
+        bench.verify("case.yaml")
 
 
 def test_a_graph_that_is_garbage_is_not_collected_during_a_capture(monkeypatch):

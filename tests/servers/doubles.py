@@ -1,11 +1,12 @@
 """Test doubles of LightLLM, SGLang and vLLM: their routes and JSON over real HTTP, with the bundled engine behind them.
 
 Each refuses or mishandles what its original does, so that an adapter that falls into a trap fails a test.
-Run as a script, it serves one of them: doubles.py NAME PORT.
+Run as a script, it serves one of them: doubles.py NAME PORT [HOST].
 """
 
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -43,7 +44,8 @@ class Double:
         self.lock, self.numbers, self.jobs = threading.Lock(), count(), {}
         self.paths = []  # of every call
         self.key = None
-        self.mishap = lambda job: None  # may return "500", "400", "429", "cut" or "stall"
+        self.mishap = lambda job: None  # may return "500", "400", "503", "cut" or "stall"
+        self.num_busy_flushes = 0  # so many will be refused, as while a copy holds memory
         self.released = threading.Event()
 
     def start(self, prompt, num_tokens, namespace=""):
@@ -77,9 +79,16 @@ class Double:
             job.is_done = event.worker != "prefill"
 
     def flush(self, *tiers):
+        if self.num_busy_flushes:
+            self.num_busy_flushes -= 1
+            return False
         with self.lock:
             for tier in tiers:
                 self.engine.evict(tier)
+        return True
+
+    def error(self, status, message):
+        raise Refusal(status, {"error": message})
 
 
 def top(logprobs, k):
@@ -170,20 +179,30 @@ class LightLLMMaster(LightLLM):
 
 
 class SGLang(Double):
-    is_incremental = False
+    is_incremental, page_size = False, PAGE
 
     def route(self, path, body, headers):
         match path:
             case "/v1/models":
                 return models("sglang")
-            case "/server_info":
-                sizes = {"page_size": PAGE, "chunked_prefill_size": 256, "max_total_num_tokens": CAPACITY}
+            case "/server_info" | "/get_server_info":
+                sizes = {"page_size": self.page_size, "chunked_prefill_size": 256, "max_total_num_tokens": CAPACITY}
                 return sizes | {"version": "0.0", "enable_hierarchical_cache": True, "api_key": self.key}
-            case "/flush_cache?timeout=30":
-                self.flush("device", "host")
+            case "/model_info" | "/get_model_info":
+                return {"model_path": "tiny", "is_generation": True}
+            case "/flush_cache" | "/flush_cache?timeout=30":
+                if not self.flush("device", "host"):
+                    raise Refusal(400, "Flush cache failed.")
                 return "Cache flushed."
             case "/generate":
                 return self.generate(body)
+
+    def error(self, status, message):
+        """The stream has begun, so the status is 200. The scheduler aborts, and the HTTP layer sends an error."""
+        if status == 400:
+            return [{"error": {"message": message, "type": "invalid_request_error", "code": status}}, "[DONE]"]
+        reason = {"type": "abort", "status_code": status, "message": message}
+        return [{"text": "", "meta_info": {"finish_reason": reason, "completion_tokens": 0}}, "[DONE]"]
 
     def generate(self, body):
         sampling = body["sampling_params"]
@@ -193,7 +212,8 @@ class SGLang(Double):
         tops = [[[value, token, None] for token, value in top(step, body["top_logprobs_num"])] for step in job.logprobs]
         events, ends = [], [*range(2, len(tops), 2), len(tops)]
         for start, end in zip([0, *ends], ends, strict=False):
-            part = slice(start * self.is_incremental, end)
+            # An event shares the request's own lists, which may have grown by the time that it is sent.
+            part = slice(start, end) if self.is_incremental else slice(end + 1)
             meta = {
                 "finish_reason": {"type": "length", "length": end} if end == len(tops) else None,
                 "prompt_tokens": len(job.prompt),
@@ -213,6 +233,25 @@ class IncrementalSGLang(SGLang):
     is_incremental = True
 
 
+class SGLangWithPagesOfOne(SGLang):
+    """As for Qwen3.5, whose hits still fall on checkpoints."""
+
+    page_size = 1
+
+
+class SglRouter(SGLang):
+    """SGLang's own router gives a prefill worker's facts as its own."""
+
+    def route(self, path, body, headers):
+        match path:
+            case "/v1/models":
+                return {"object": "list", "data": [{"id": "tiny", "object": "model", "owned_by": "sglang"}]}
+            case "/server_info":
+                sizes = {"disaggregation_mode": "prefill", "max_req_input_len": CONTEXT - 6}
+                return super().route(path, body, headers) | sizes
+        return super().route(path, body, headers)
+
+
 class Vllm(Double):
     gives_details = True
 
@@ -225,14 +264,16 @@ class Vllm(Double):
             case "/metrics":
                 return f'# HELP\nvllm:cache_config_info{{block_size="16",kv_cache_size_tokens="{CAPACITY}"}} 1.0\n'
             case "/reset_prefix_cache" | "/reset_prefix_cache?reset_external=true":
-                self.flush("device", *["host"] * ("?" in path))
-                return {"success": True}
+                return {"success": self.flush("device", *["host"] * ("?" in path))}
             case "/v1/completions":
                 return self.generate(body)
 
     def generate(self, body):
         assert (body["model"], body["temperature"], body["ignore_eos"], body["stream"]) == ("tiny", 0, True, True)
-        if body["logprobs"] > 20 or not body["return_tokens_as_token_ids"] or body["cache_salt"] == "":
+        # One that is left out comes from the model's generation config.
+        assert [body[f"{name}_penalty"] for name in ("repetition", "presence", "frequency")] == [1, 0, 0]
+        is_salt = re.fullmatch(r"[^@/\\\0]{1,128}", body["cache_salt"])
+        if body["logprobs"] > 20 or not body["return_tokens_as_token_ids"] or not is_salt:
             raise Refusal(400, {"error": {"message": "bad parameter"}})
         job = self.finish(self.start(body["prompt"], body["max_tokens"], body["cache_salt"]))
         events = []
@@ -262,7 +303,7 @@ class Handler(BaseHTTPRequestHandler):
             job, answer = answer if isinstance(answer, tuple) else (None, answer)
             mishap = job and double.mishap(job)
             if mishap and mishap.isdigit():
-                raise Refusal(int(mishap), {"error": f"planted, with {self.headers.get('Authorization')}"})
+                answer = double.error(int(mishap), f"planted, with {self.headers.get('Authorization')}")
         except Refusal as refusal:
             return self.send(*refusal.args)
         if mishap == "stall":
@@ -292,9 +333,9 @@ class HttpServer(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving(double, port=0):
-    server = HttpServer(("127.0.0.1", port), Handler)
-    server.double, double.server, double.url = double, server, f"http://127.0.0.1:{server.server_port}"
+def serving(double, port=0, host="127.0.0.1"):
+    server = HttpServer((host, port), Handler)
+    server.double, double.server, double.url = double, server, f"http://{host}:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield double
@@ -315,7 +356,7 @@ def as_a_script(job):
 
 
 if __name__ == "__main__":
-    with serving(globals()[sys.argv[1]](), int(sys.argv[2])) as served:
+    with serving(globals()[sys.argv[1]](), int(sys.argv[2]), *sys.argv[3:]) as served:
         served.mishap = as_a_script
         print("pid", os.getpid(), flush=True)
         served.released.wait()

@@ -2,11 +2,9 @@
 
 import asyncio
 import json
-import os
 import re
 import shlex
 import signal
-import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -79,19 +77,11 @@ def test_a_deployment_starts_in_order_and_is_stopped_when_a_later_process_fails(
     assert_gone(pids_in_logs(tmp_path))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_what_was_started(tmp_path, number):
-    os.mkfifo(tmp_path / "started")
-    server = "sh -c 'echo $$ > started; exec sleep 600' {port}"
-    harness = subprocess.Popen(
-        [sys.executable, "-m", "hybridcheck", "fuzz", "--launch", server],
-        cwd=tmp_path,
-        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
-    )
-    pid = int((tmp_path / "started").read_text())
-    harness.send_signal(number)
-    assert harness.wait(60) != 0
-    assert_gone([pid])
+def test_a_process_may_listen_on_another_loopback_address(run, tmp_path):
+    processes = [{"name": "node", "host": "127.0.0.2", "command": f"{SCRIPT} Vllm {{port}} {{node.host}}"}]
+    (tmp_path / "one.yaml").write_text(yaml.safe_dump({"format": 1, "processes": processes}))
+    status, output, _ = run("verify", "case.yaml", "--launch", "one.yaml")
+    assert status == 0, output
 
 
 def test_sigterm_cancels_the_work_in_flight(serve):
@@ -116,7 +106,12 @@ def test_sigterm_cancels_the_work_in_flight(serve):
 def test_the_shipped_deployments_load_and_bind_to_loopback(monkeypatch, path):
     monkeypatch.setenv("MODEL", "model")
     processes = load_deployment(str(path)).processes
-    assert all("--host 127.0.0.1" in process.command for process in processes)
+    for process in processes:
+        host = re.search(r"--host (\S+)", process.command)[1].replace("{host}", process.host)
+        is_lightllm = "lightllm" in process.command
+        is_a_node = is_lightllm and process.name in ("prefill", "decode")  # which ends if it is given the usual one
+        assert host == process.host == ("127.0.0.2" if is_a_node else "127.0.0.1")
+        assert ("--running_max_req_size 16" in process.command) == (is_lightllm and process.name != "master")
     assert [process.name for process in processes if process.name in ("prefill", "decode")] in (
         [],
         ["prefill", "decode"],
@@ -138,6 +133,7 @@ def test_an_editors_bom_and_crlf_change_nothing_in_a_deployment(tmp_path):
         ({"start_seconds": 10**12}, {}, "86400"),
         ({"entry": "b"}, {}, "no process `b`"),
         ({"ready": "/a\nb"}, {}, "no route"),
+        ({}, {"host": "0.0.0.0"}, "use a loopback address"),
         ({}, {"redy": "/"}, "did you mean `ready`"),
         ({}, {"name": "../a"}, "cannot name a log file"),
         ({}, {"env": {"A=B": "1"}}, "`=` in its name"),

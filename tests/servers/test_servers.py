@@ -2,8 +2,10 @@
 
 import json
 import re
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import doubles
 import pytest
@@ -12,8 +14,11 @@ import torch
 from hybridcheck import Bench
 from hybridcheck.servers.apis.vllm import Vllm
 from hybridcheck.servers.http import Http
+from hybridcheck.servers.options import ServerOptions
 from hybridcheck.servers.replies import Reply
+from hybridcheck.servers.server import Server
 from hybridcheck.servers.verdicts import agreement
+from hybridcheck.targets.spec import parse_target
 from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.kinds.recurrent import Recurrent
 from hybridcheck_engine.pd.workers import DecodeWorker
@@ -108,6 +113,45 @@ def test_a_tier_is_flushed_only_when_that_is_allowed(serve, run):
     assert run("verify", "case.yaml", "--target", server.url, "--allow-flush", steps=steps)[0] == 0
 
 
+@pytest.mark.parametrize("double", [doubles.SGLang, doubles.Vllm])
+def test_a_flush_that_is_refused_for_a_moment_is_tried_again(serve, run, monkeypatch, double):
+    monkeypatch.setattr("hybridcheck.servers.server.FLUSH_PAUSE_SECONDS", 0)
+    server, steps = serve(double), [*REPEAT, {"evict": "host"}, submit("c", 300, expect={"device": 0})]
+    for server.num_busy_flushes, status in ((3, 0), (1000, 3)):
+        found = run("verify", "case.yaml", "--target", server.url, "--allow-flush", steps=steps)
+        assert found[0] == status, found[1]
+
+
+def test_any_namespace_suits_vllm_and_two_stay_apart(serve, run):
+    first, second = "me@example/a\\" + "x" * 40, "me@example/b"
+    steps = [submit("a", 300, namespace=first), "drain", submit("b", 300, namespace=second, expect={"device": 0})]
+    steps += ["drain", submit("c", 300, namespace=first, expect={"device": 288})]
+    status, output, _ = run("verify", "case.yaml", "--target", serve(doubles.Vllm).url, steps=steps)
+    assert status == 0, output
+
+
+def meet(double, **options):
+    with closing(Server(parse_target(double.url), ServerOptions(**options), lambda _: None)) as server:
+        return server.facts
+
+
+def test_the_grid_of_hits_is_measured_where_a_page_is_one_token(serve):
+    assert meet(serve(doubles.SGLangWithPagesOfOne)).page_tokens == doubles.PAGE
+
+
+def test_a_router_needs_no_length_in_its_model_card(serve):
+    router = serve(doubles.SglRouter)
+    assert (meet(router).mode, meet(router).context_tokens) == ("pd", doubles.CONTEXT - 6)
+    assert meet(router, context_tokens=500).context_tokens == 500
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("double", WITH_COLD_RUNS)
+def test_a_searchs_first_schedule_has_a_hit(serve, run, double, seed):
+    status, output, report = run("fuzz", "--target", serve(double).url, "--seed", seed, "--schedules", 1)
+    assert (report["paths"]["hit against a cold run"] > 0, report["findings"]) == (True, []), (status, output)
+
+
 def test_a_server_that_reports_no_hit_is_not_a_pass(serve, run):
     server = serve(doubles.Vllm)
     server.gives_details = False
@@ -126,6 +170,7 @@ def test_a_server_that_reports_no_hit_is_not_a_pass(serve, run):
         ("500", 1, ["crash.http-500"]),
         ("400", 3, []),
         ("429", 3, []),
+        ("503", 3, []),
         ("cut", 1, ["crash.stream-cut"]),
         ("stall", 1, ["hang.hung"]),
     ],
@@ -147,7 +192,7 @@ def test_errors_cut_streams_and_stalls_are_kept_apart(serve, run, monkeypatch, d
     server.mishap = lambda job: plant(job) if len(job.prompt) == 301 or job.hits.device else None
     steps = [submit("a", 301), "drain", submit("b", 300)]
     found = run("verify", "case.yaml", "--target", server.url, steps=steps)
-    assert (found[0], found[2]["signatures"]) == (status, signatures), found[1]
+    assert (found[0], found[2]["signatures"], "planted" in found[1]) == (status, signatures, mishap.isdigit()), found[1]
 
 
 def test_a_server_that_dies_is_a_finding_and_ends_the_search(serve, run):
@@ -255,6 +300,19 @@ def test_the_api_key_comes_from_the_environment_and_shows_nowhere(serve, run, mo
     status, output, _ = run("verify", "case.yaml", "--target", server.url, "--html", "r.html", "--junit", "r.xml")
     assert (status, "Bearer ***" in output) == (1, True)
     assert [path for path in tmp_path.rglob("*") if path.is_file() and key in path.read_text(errors="replace")] == []
+
+
+@pytest.mark.parametrize("key", ["test", "1"])
+def test_a_short_key_is_masked_and_spoils_no_report(serve, run, monkeypatch, key):
+    server = serve(doubles.Vllm)
+    server.mishap = lambda job: "500" if job.hits.device else None
+    monkeypatch.setenv("HYBRIDCHECK_API_KEY", key)
+    _, output, report = run("verify", "case.yaml", "--target", server.url, "--junit", "r.xml")
+    assert ("Bearer ***" in output, report["format"], ElementTree.parse("r.xml").getroot().tag) == (
+        True,
+        1,
+        "testsuites",
+    )
 
 
 def test_a_bench_takes_a_url_and_a_server_says_what_it_cannot_show(serve, run):

@@ -138,8 +138,13 @@ def progress(is_quiet: bool = False) -> Iterator[Callable[[str], None]]:
             last_logged = time.monotonic()
             console.out(printable([message]), highlight=False)
 
-    with console.status("starting") as status:
+    status = console.status("starting")
+    status.start()
+    try:
         yield show
+    finally:
+        with suppress(OSError):  # a terminal that has gone must not take the report with it
+            status.stop()
 
 
 def finish_runs(report: Report, replay: Replay, files: ReportOptions, error_fails: bool = False) -> NoReturn:
