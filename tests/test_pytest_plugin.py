@@ -1,5 +1,6 @@
 """The plugin, from inside another project's suite."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -85,10 +86,11 @@ def test_a_suite_in_which_no_case_ran_is_not_green(tmp_path, case, lines, option
 
 
 def test_the_ini_files_paths_hold_from_a_subfolder(suite):
-    (suite / "known.yaml").write_text("format: 1\nknown: [{signature: 'accounting.*', reason: accepted}]\n")
+    known = [{"signature": f"hit.{kind}.device", "reason": "accepted"} for kind in ("expect", "lost")]
+    (suite / "known.yaml").write_text(json.dumps({"format": 1, "known": known}))
     with (suite / "pytest.ini").open("a") as ini:
         ini.write("hybridcheck_known = known.yaml\n")
-    assert "1 passed" in run_pytest(suite / "cases/full", "--hybridcheck-target", "outside_caches:Leaky")
+    assert "1 passed" in run_pytest(suite / "cases/full", "--hybridcheck-target", "outside_caches:Forgetful")
 
 
 def test_a_worker_has_its_gpu_before_collection(tmp_path, monkeypatch):

@@ -122,6 +122,13 @@ def test_a_flush_that_is_refused_for_a_moment_is_tried_again(serve, run, monkeyp
         assert found[0] == status, found[1]
 
 
+def test_no_hit_is_owed_on_a_request_that_was_refused(serve, run):
+    server, steps = serve(doubles.SGLang), [submit("a", 301), "drain", submit("b", 300, expect={"device": 288})]
+    server.mishap = lambda job: server.flush("device", "host") and "503" if len(job.prompt) == 301 else None
+    status, output, _ = run("verify", "case.yaml", "--target", server.url, steps=steps)
+    assert (status, "request a was refused" in output) == (3, True), output
+
+
 def test_any_namespace_suits_vllm_and_two_stay_apart(serve, run):
     first, second = "me@example/a\\" + "x" * 40, "me@example/b"
     steps = [submit("a", 300, namespace=first), "drain", submit("b", 300, namespace=second, expect={"device": 0})]
@@ -191,6 +198,8 @@ def test_errors_cut_streams_and_stalls_are_kept_apart(serve, run, monkeypatch, d
 
     server.mishap = lambda job: plant(job) if len(job.prompt) == 301 or job.hits.device else None
     steps = [submit("a", 301), "drain", submit("b", 300)]
+    if (double, mishap) == (doubles.SGLang, "500"):  # its HTTP status is 200
+        signatures = ["crash.http-error"]
     found = run("verify", "case.yaml", "--target", server.url, steps=steps)
     assert (found[0], found[2]["signatures"], "planted" in found[1]) == (status, signatures, mishap.isdigit()), found[1]
 
@@ -305,9 +314,10 @@ def test_the_api_key_comes_from_the_environment_and_shows_nowhere(serve, run, mo
 @pytest.mark.parametrize("key", ["test", "1"])
 def test_a_short_key_is_masked_and_spoils_no_report(serve, run, monkeypatch, key):
     server = serve(doubles.Vllm)
-    server.mishap = lambda job: "500" if job.hits.device else None
+    server.mishap = lambda job: "500" if job.hits.device and len(job.prompt) == 300 else None
     monkeypatch.setenv("HYBRIDCHECK_API_KEY", key)
-    _, output, report = run("verify", "case.yaml", "--target", server.url, "--junit", "r.xml")
+    status, output, report = run("verify", "case.yaml", "--target", server.url, "--junit", "r.xml")
+    assert status == 1, output
     assert ("Bearer ***" in output, report["format"], ElementTree.parse("r.xml").getroot().tag) == (
         True,
         1,

@@ -154,7 +154,7 @@ class Judge:
                     f"the server already had request {name}'s prompt; restart it, or use --launch"
                 )
             self.result.met_old_prompts = True
-        if not expect or self.result.met_old_prompts:
+        if not expect or self.result.met_old_prompts or self.player.follows_trouble(exchange):
             return
         wanted = {tier: count for tier in ("device", "host", "storage") if (count := getattr(expect, tier)) is not None}
         self.result.examined["hits_owed"] += any(wanted.values())

@@ -64,6 +64,11 @@ class Player:
         exchanges = self.exchanges.items()
         return {name: each.reply for name, each in exchanges if each.reply.is_complete and not each.ask.will_be_cut}
 
+    def follows_trouble(self, own: Exchange) -> bool:
+        """After a refused flush or request, the cache does not hold what the case meant it to."""
+        steps = [step for step, _ in self.errors] + [each.step for each in self.exchanges.values() if each.reply.error]
+        return any(step < own.step for step in steps)
+
     async def _take(self, number: int, step: Step) -> None:
         match step:
             case Action(submit=Submit() as submit):

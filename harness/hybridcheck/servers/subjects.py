@@ -178,8 +178,9 @@ class SingleServer(ServerSubject):
             if outcome == "diverged" or (outcome == "near-tie" and not self.server.options.passes_near_ties):
                 yield disagreement(name, exchange.step, source, due[name], reply, tolerance, f"differs.{outcome}")
             result.examined["tokens"] = max(result.examined["tokens"], result.matches["token IDs"])
-            result.examined["hits_owed"] += hits.get(name, 0) > 0
-            if reply.cached < hits.get(name, 0):
+            owed = 0 if player.follows_trouble(exchange) else hits.get(name, 0)
+            result.examined["hits_owed"] += owed > 0
+            if reply.cached < owed:
                 message = f"request {name} has a hit of {reply.cached} tokens, and had {hits[name]} in {source}"
                 yield Finding("hit", "differs.lost-hit", message, exchange.step)
 
