@@ -61,6 +61,17 @@ def test_each_finding_shows_there_and_not_on_the_bundled_engine(sglang, name, du
     assert signatures(file.case) == []
 
 
+def test_two_loads_of_one_path_in_a_batch_are_both_hits_under_write_back(sglang):
+    steps = [submit("a", 2049), "drain", {"evict": "device"}, submit("b", 2049), submit("c", 896, expect={"host": 768})]
+    config = {
+        "hicache_write_policy": "write_back",
+        "chunked_prefill_size": 768,
+        "host_pages": 64,
+        "device_tokens": 8192,
+    }
+    assert signatures(make_v4_case(*steps, **REAL_V4 | config), target=sglang) == []
+
+
 @pytest.mark.parametrize("component", ["c4", "key", "c128", "window", "c4_ring", "key_ring"])
 def test_a_missing_file_is_a_clean_miss(sglang, component):
     steps = [

@@ -59,6 +59,7 @@ class HiCache:
     def restore(self, req: Req) -> Reuse:
         """Prefetches to the host, matches again and loads to the device."""
         cache = self.cache
+        self.settle()  # under `write_back`, it recomputes what lies below a node that another request is loading
         req.init_next_round_input(cache)
         promised = self._prefetch(req) if cache.enable_storage else 0
         fetched = cache.pop_prefetch_loaded_tokens(req.cache_request_handle)
