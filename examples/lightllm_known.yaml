@@ -7,3 +7,5 @@ known:
     reason: Resuming after a pause overwrites prompt_cache_len.
   - signature: hit.reported.host.not-loaded
     reason: cpu_prompt_cache_len is set before the load is decided.
+  - signature: hit.reported.storage.as-fetched
+    reason: disk_prompt_cache_len is all that was read from disk, whatever the GPU had and whether or not it was loaded.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 from msgspec import Meta, Struct
 
 from hybridcheck_reference import families
-from hybridcheck_reference.events import Tier
+from hybridcheck_reference.events import Role, Tier
 from hybridcheck_reference.families import Component, Family
 
 MAX_TOKENS = 1 << 24
@@ -15,6 +15,8 @@ MAX_HOST_TOKENS = 1 << 26
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 Threshold = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 Count = Annotated[int, Meta(ge=0, le=1 << 16)]
+
+Ranks = Annotated[int, Meta(ge=1, le=2)]  # the witness has two heads
 
 ModelName = Literal["witness", "real"]
 HostLayout = Literal["page_first", "page_first_direct", "page_first_kv_split"]
@@ -42,6 +44,10 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     running_max_req_size: Annotated[int, Meta(ge=1, le=4096)] = 256
     mtp_step: Annotated[int, Meta(ge=0, le=8)] = 0
     pd_kv_page_size: Tokens = 1024
+    # GPUs, as upstream counts them: `dp` replicas share out `tp`, and each has at least one.
+    tp: Ranks = 1
+    decode_tp: Ranks | None = None
+    dp: Ranks = 1
 
     def __post_init__(self) -> None:
         if self.has_storage and not self.host_pages:
@@ -63,6 +69,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @classmethod
     def _keys_for(cls, other: "Config") -> dict[str, Any]:
         raise NotImplementedError
+
+    def tp_of(self, role: Role) -> int:
+        return self.decode_tp or self.tp if role == "decode" else self.tp
 
     def live_rows(self, component: Component, start: int, end: int) -> range:
         """The rows that tokens [start, end) leave and that a later token could read."""

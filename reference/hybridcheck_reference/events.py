@@ -84,6 +84,7 @@ class Loaded(RequestEvent, frozen=True):
     """The host pages that were found or promised were loaded or passed over. `position` tokens are now in place."""
 
     position: int
+    host_end: int | None = None  # beyond this they came from storage. Left out, `Finished.hits` is believed
 
 
 class Reserved(RequestEvent, frozen=True):
@@ -167,6 +168,7 @@ class Moved(RequestEvent, frozen=True):
     start: int = 0
     end: int = 0
     ordinal: int = 0  # counts the request's transfers on a link to or from the host
+    order: tuple[int, ...] = ()  # in which its host pages were let go, where the policy leaves that to chance
 
 
 class Stored(RequestEvent, frozen=True):

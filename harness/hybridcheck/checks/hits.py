@@ -78,6 +78,8 @@ def _explain(stay: WorkerStay, reported: Hits, tier: Tier) -> tuple[str, tuple[s
         return "after-pause", ("That is what it matched on resuming after a pause.",)
     if tier == "host" and not stay.reused.host and reported.host == stay.found_on_host - stay.matched:
         return "not-loaded", ("That is what was found on the host, although it was not loaded.",)
+    if tier == "storage" and reported.storage == stay.fetched > stay.reused.storage:
+        return "as-fetched", ("That is all that was read from storage, although not all of it was loaded.",)
     return "too-high" if getattr(reported, tier) > getattr(stay.reused, tier) else "too-low", ()
 
 

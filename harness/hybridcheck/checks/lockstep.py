@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.hits import describe
 from hybridcheck.checks.policies import POLICIES
@@ -71,6 +73,7 @@ class Lockstep:
         self.policy = POLICIES[plan.config.policy]
         self.rules = self.policy.rules(self._config(plan.config), role, prompts, checked.paths)
         self._owed: set[str] = set()
+        self._from_storage: dict[str, int] = {}  # where the target shows it, and does not only report it
 
     def follow(self, event: Event) -> None:
         rules = self.rules
@@ -88,7 +91,10 @@ class Lockstep:
             case events.Matched(request=request):
                 self._compare_hit("device", event, rules.match(request))
             case events.Loaded(request=request):
+                matched = rules.position(request)
                 self._compare_hit("host", event, rules.load(request))
+                if event.host_end is not None:
+                    self._from_storage[request] = max(0, event.position - max(matched, event.host_end))
             case events.Reserved(request=request):
                 if event.promised not in (None, due := rules.reserve(request)):
                     message = f"{who(request, self.role)} is promised {event.promised} tokens, and {due} are due"
@@ -147,6 +153,8 @@ class Lockstep:
         subject = f"the {moved.link} of {who(moved.request, self.role)}"
         if (transfer := (moved.request, moved.link, moved.ordinal)) not in self.rules.host.in_flight:
             raise Departure(f"undue-{moved.link}", f"{subject} was not due")
+        if sorted(moved.order) == [*range(len(keys := self.rules.host.in_flight[transfer]))]:
+            keys[:] = [keys[index] for index in moved.order]
         due = self.rules.settle(transfer, self.requests[moved.request].fail.get(moved.link) != moved.ordinal)
         if moved.ok != due:
             verdict = "succeeded, although it was made to fail" if moved.ok else "failed for no reason in the schedule"
@@ -157,8 +165,9 @@ class Lockstep:
         if self.policy.holds_until_offloaded and (event.request, "offload", 0) in self.rules.host.in_flight:
             raise Departure("unfinished-offload", f"{subject} gave up its memory with its offload still due")
         due = self.rules.hits.get(event.request, events.Hits())
-        if event.hits.storage != due.storage:
-            raise Departure("split", f"{subject} reports {describe(event.hits)}, and {describe(due)} is due")
+        hits = replace(event.hits, storage=self._from_storage.pop(event.request, event.hits.storage))
+        if hits.storage != due.storage:
+            raise Departure("split", f"{subject} reports {describe(hits)}, and {describe(due)} is due")
         self.rules.release(event.request, event.reason == "length")
 
     def _compare_contents(self, audit: events.Audit) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from hybridcheck.checks.oracle import Oracle
 from hybridcheck.execution.trace import Plan, Trace
 from hybridcheck.schedule.case import Case
-from hybridcheck_reference.events import Arrived, Emitted, Finished, Hits, Loaded, Matched, Role
+from hybridcheck_reference.events import Arrived, Emitted, Finished, Hits, Loaded, Matched, Moved, Role
 from hybridcheck_reference.model import Pass
 from hybridcheck_reference.rules.prompts import Prompts
 
@@ -18,6 +18,8 @@ class WorkerStay:
     matched: int = 0  # at its first admission
     loaded: int = 0
     found_on_host: int = 0
+    host_end: int | None = None  # of what it loaded, if the target says
+    fetched: int = 0  # from storage to the host
     resumed: list[int] = field(default_factory=list)  # what it matched after each pause
     finished: Finished | None = None
     finished_step: int = 0
@@ -26,7 +28,8 @@ class WorkerStay:
     def reused(self) -> Hits:
         """What was really not computed. Only the split between host and storage is the target's word."""
         beyond_device = self.loaded - self.matched
-        storage = min(beyond_device, self.finished.hits.storage) if self.finished else 0
+        said = self.finished.hits.storage if self.finished else 0
+        storage = min(beyond_device, said if self.host_end is None else max(0, self.loaded - self.host_end))
         return Hits(self.matched, beyond_device - storage, storage)
 
 
@@ -47,6 +50,9 @@ class Run:
             if isinstance(event, Emitted):
                 self.outcomes[event.request].tokens += event.tokens
                 self.outcomes[event.request].token_steps += [step] * len(event.tokens)
+            elif isinstance(event, Moved) and event.link == "prefetch" and event.ok:
+                if stay := self.outcomes[event.request].stays.get(event.worker):
+                    stay.fetched = event.end - event.start
             elif isinstance(event, Arrived | Matched | Loaded | Finished):
                 stay = self.outcomes[event.request].stays.setdefault(event.worker, WorkerStay())
                 if isinstance(event, Finished):
@@ -54,7 +60,8 @@ class Run:
                 elif isinstance(event, Arrived):
                     stay.found_on_host = event.host_tokens
                 elif isinstance(event, Loaded):
-                    stay.loaded = stay.loaded if stay.resumed else event.position
+                    if not stay.resumed:
+                        stay.loaded, stay.host_end = event.position, event.host_end
                 elif stay.admitted_step is None:
                     stay.admitted_step, stay.matched, stay.loaded = step, event.position, event.position
                 else:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 KEY_VARIABLE = "HYBRIDCHECK_API_KEY"
@@ -12,6 +12,18 @@ QUOTED_CHARACTERS = 2000
 
 class UsageError(Exception):
     """Bad usage, input or set-up. The message is one sentence with the cause and the fix; the exit status is 2."""
+
+    def __init__(self, *arguments: object, details: Sequence[str] = ()) -> None:
+        super().__init__(*arguments)
+        self.details = details  # lines to show below it
+
+
+class Undrivable(UsageError):
+    """One part of a target, such as a mode, cannot be run. Runs that need it are inconclusive, and the rest go on."""
+
+    def __init__(self, *arguments: object, part: str = "") -> None:
+        super().__init__(*arguments)
+        self.part = part
 
 
 class TargetFault(Exception):

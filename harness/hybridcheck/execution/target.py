@@ -30,13 +30,17 @@ class Capabilities(Struct, frozen=True):
     policies: dict[str, str] = {}
     sources: tuple[Path, ...] = ()  # of the code under test. Default: all that is neither ours nor a library's
     not_shown: dict[str, str] = {}  # by a key of `not_checked`, why it cannot show that. A run may then pass without it
+    needs_draft_room: bool = False  # whether a request with drafts must leave room in the pool for two steps of them
+    page_layout: str = ""  # `compare` holds two targets to the same bytes in their pages only if this is the same
 
     def policy_in(self, family: str) -> str | None:
         has_default = self.follows_policy or family in self.follows_until_eviction
         return self.policies.get(family, FAMILIES[family].default_policy if has_default else None)
 
     def features_in(self, family: str) -> frozenset[Feature]:
-        return self.features | self.family_features.get(family, frozenset())
+        features = self.features | self.family_features.get(family, frozenset())
+        features |= {"failed-disk"} if "failed-copy" in features else set()
+        return features - {"tight-drafts"} if self.needs_draft_room else features | {"tight-drafts"}
 
     def lacks(self, case: Case) -> list[str]:
         """What the case needs and the target cannot do."""

@@ -44,6 +44,7 @@ class Frame(Struct, frozen=True):
 class Trace(Struct):
     frames: list[Frame] = []
     failure: Finding | None = None  # the crash or hang that cut the run short
+    undriven: tuple[str, str] | None = None  # the part of the target that could not be run, and why
 
     def __iter__(self) -> Iterator[tuple[int, Event]]:
         return ((frame.step, event) for frame in self.frames for event in frame.events)

@@ -75,7 +75,7 @@ class Replay:
 
 def error_text(error: Exception) -> str:
     if isinstance(error, UsageError):
-        return printable([f"error: {error}"])
+        return printable([f"error: {error}", *error.details])
     # One that came from another process, or from the end of the work, has its traceback as its message.
     is_text = isinstance(error, AdapterFault) and not error.__cause__
     trace = str(error) if is_text else "".join(traceback.format_exception(error))

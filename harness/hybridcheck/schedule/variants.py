@@ -25,6 +25,8 @@ def variants(case: Case) -> Iterator[tuple[str, Case | None]]:
     )
     plain = with_submits(case, [replace(submit, accept=()) for submit in submits.values()])
     yield "speculation", _configured(plain, mtp_step=0) if config.mtp_step else None
+    if max(config.tp, config.tp_of("decode"), config.dp) > 1:
+        yield "TP and DP", _configured(case, tp=1, decode_tp=None, dp=1)
 
 
 def without_reuse(case: Case) -> Case | None:

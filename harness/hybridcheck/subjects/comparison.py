@@ -39,11 +39,17 @@ class Comparison(TracedSubject):
     ) -> Iterator[Result]:
         first, second = (side.oracle(case, model) for side in (self.a, self.b))
         oracles = (first, first if first.case == second.case else second)
+        has_one_layout = self.a.capabilities.page_layout == self.b.capabilities.page_layout
         for mode in modes:
-            plans = [replace(oracle.plan(mode), with_pages=True) for oracle in oracles]
+            plans = [replace(oracle.plan(mode), with_pages=has_one_layout) for oracle in oracles]
             traces = self._run_both(*plans)
             runs = [Run(oracles[side].case, plans[side], oracles[side], traces[side]) for side in (0, 1)]
+            if undriven := next((run for run in runs if run.trace.undriven), None):
+                yield self.b.judge(case, undriven)
+                continue
             result = self.b.judge(case, runs[1])
+            if not has_one_layout:
+                result.not_checked["page_bytes"] = "the two targets lay their pages out differently"
             attribute(self.a.judge(case, runs[0]), result)
             if difference := first_difference(*map(Behaviour, runs)):
                 result.findings.insert(0, difference)
@@ -122,6 +128,7 @@ def _in_common(a: Capabilities, b: Capabilities) -> Capabilities:
         "; ".join(dict.fromkeys(filter(None, (a.untested, b.untested)))),
         family_features={family: a.features_in(family) & b.features_in(family) for family in a.families},
         policies=b.policies,
+        needs_draft_room=a.needs_draft_room or b.needs_draft_room,
     )
     if not (both.families and both.models and both.modes):
         raise UsageError("these two targets have no family, model and mode in common; compare like with like")

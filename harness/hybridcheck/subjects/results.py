@@ -23,7 +23,8 @@ from hybridcheck.subjects.known import Known
 from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.events import Hits
 
-LABELS = {"hits_owed": "lost hits", "pd_pages": "PD pages", "expect": "`expect`", "policy": "the policy"}
+LABELS = {"pd": "PD mode", "mtp": "MTP", "tp": "TP", "dp": "DP", "host": "the host tier", "storage": "the storage tier"}
+LABELS |= {"hits_owed": "lost hits", "pd_pages": "PD pages", "expect": "`expect`", "policy": "the policy"}
 Verdict = Literal["pass", "fail", "inconclusive"]
 
 

@@ -71,7 +71,7 @@ class SingleTarget(TracedSubject):
         for mode in modes:
             plan = oracle.plan(mode)
             result = self.judge(case, Run(oracle.case, plan, oracle, self.target.run(plan)))
-            result.findings += check_golden(file, result) if file else ()
+            result.findings += check_golden(file, result) if file and result.answers else ()
             yield result
 
     def oracle(self, case: Case, model: ModelName) -> Oracle:
@@ -80,6 +80,10 @@ class SingleTarget(TracedSubject):
         return Oracle(under_policy(own, self.capabilities.policies.get(case.family)), model)
 
     def judge(self, case: Case, run: Run) -> Result:
+        if run.trace.undriven:
+            result = Result(case=case, model=run.plan.model, mode=run.plan.mode, answers=[])
+            result.withhold(*run.trace.undriven)
+            return result
         checked, plan = check_run(run, self.capabilities), run.plan
         if not self.is_held_to(case) and case != without_expectations(case):
             checked.not_checked["policy_expectations"] = "some cases' `expect` and `requires` are another policy's"

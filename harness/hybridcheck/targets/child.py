@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from hybridcheck.core.child_process import ChildProcess
+from hybridcheck.core.errors import Undrivable
 from hybridcheck.core.findings import SILENT, Finding
 from hybridcheck.execution.audits import SharedEntries
 from hybridcheck.execution.blame import Stopped
@@ -43,6 +44,8 @@ class Child(Target):
             self._ask(("run", self._variant, plan), trace.frames)
         except Stopped as stopped:
             trace.failure = stopped.finding
+        except Undrivable as error:
+            return Trace(undriven=(error.part, str(error)))
         return trace
 
     @contextmanager
@@ -85,6 +88,8 @@ class Child(Target):
                 frames.append(entries.share(message))
         except (EOFError, OSError) as error:
             message = self._ending(isinstance(error, TimeoutError), frames[-1].step if frames else 0)
+        except Undrivable:
+            raise
         except BaseException:
             self._child.stop()  # or the rest of this run would be read as the next one's
             raise

@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from hybridcheck.core.child_process import run_as_child
-from hybridcheck.core.errors import AdapterFault, UsageError
+from hybridcheck.core.errors import AdapterFault, Undrivable, UsageError
 from hybridcheck.execution.adapter import Adapter
 from hybridcheck.execution.audits import Condenser
 from hybridcheck.execution.blame import Blame, Stopped
@@ -44,7 +44,10 @@ def serve(pipe: "Connection[Any, Any]", name: str) -> None:
                 request = pipe.recv()
             except EOFError:
                 return target.close()
-            pipe.send(_answer(pipe, target, request))
+            try:
+                pipe.send(_answer(pipe, target, request))
+            except Undrivable as error:
+                pipe.send(error)
     except UsageError as error:
         pipe.send(error)
     except Exception:

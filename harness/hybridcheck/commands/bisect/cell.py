@@ -147,6 +147,9 @@ def _arrival(page: Held, moment: list[Event]) -> str:
     chunks = (chunk for event in moment if isinstance(event, events.Ran) for chunk in event.chunks)
     if page.page_kind == "linear_att_state" and any(chunk.checkpoint and chunk.end == page.end for chunk in chunks):
         return f"the checkpoint that {subject} took at {page.end}"
+    own = (event for event in moment if getattr(event, "request", None) == page.request)
+    if page.page_kind == "linear_att_state" and any(isinstance(event, events.Loaded) for event in own):
+        return f"the load from the host for {subject}"
     return (
         f"the insert of {subject}'s [{page.start}, {page.end})"
         if page.start < page.end

@@ -12,7 +12,7 @@ from hypothesis.strategies import SearchStrategy
 
 from hybridcheck.core.documents import convert
 from hybridcheck.schedule.case import FORMAT, Case, prompt_length
-from hybridcheck.schedule.features import FEATURES, Feature
+from hybridcheck.schedule.features import FEATURES, Feature, draft_room_tokens
 from hybridcheck.schedule.generate.builder import Builder
 from hybridcheck.schedule.generate.choices import Choices
 from hybridcheck.schedule.generate.configs import draw_config, roomy_pools, tight_pools
@@ -73,6 +73,8 @@ class FamilyGenerator(Generator):
         submits = builder.submits
         lengths = [prompt_length(submit, submits) + submit.max_new_tokens for submit in submits.values()]
         values |= roomy_pools(config, lengths) if is_roomy else tight_pools(choices, config, max(lengths))
+        if "tight-drafts" not in self.features:
+            values["device_tokens"] = max(values["device_tokens"], max(lengths) + draft_room_tokens(config))
         values |= self.overrides
         return Case(format=FORMAT, family=self.family, config=values, steps=tuple(builder.steps), policy=self.policy)
 

@@ -41,6 +41,10 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
         config["host_pages"] = host_pages
     if "mtp" in features and (mtp_step := choices.pick(0, 0, 0, 0, 1, 2, 3)):
         config["mtp_step"] = mtp_step
+    if "tp" in features:
+        config |= choices.pick(*[{}] * 9, {"tp": 2}, {"tp": 2, "decode_tp": 1}, {"decode_tp": 2})
+    if "dp" in features:
+        config |= choices.pick(*[{}] * 9, {"dp": 2})
     return config
 
 

@@ -62,7 +62,8 @@ def request_draft(
         number = choices.pick(*range(256)) << 8 | choices.pick(*range(256)) if is_bit else choices.pick(0, 0, 0, 1, 2)
         disruption = (what, number, choices.pick(*_WAITS))
     extras: dict[str, Any] = {"accept": choices.steps()} if has_drafts else {}
-    match choices.pick(*[None] * 8, *(name for name in _EXTRAS if name in features)):
+    kinds = _EXTRAS if "failed-copy" in features else (*_EXTRAS, "failed-disk")
+    match choices.pick(*[None] * 8, *(name for name in kinds if name in features)):
         case "delay":
             extras["delay"] = dict.fromkeys(LINKS, choices.steps())
         case "namespace":
@@ -71,4 +72,6 @@ def request_draft(
             extras["fail"] = {"pd": choices.pick(0, 1, 3)}
         case "failed-copy":
             extras["fail"] = {choices.pick(*(link for link in LINKS if link != "pd")): 0}
+        case "failed-disk":
+            extras["fail"] = {choices.pick("backup", "prefetch"): 0}
     return RequestDraft(relation, parent, fork, total, max_new_tokens, extras, wait, disruption)

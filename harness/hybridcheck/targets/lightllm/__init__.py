@@ -1,6 +1,6 @@
-"""A LightLLM checkout as a target: its own scheduler, tree, CPU cache and PD backends, with the witness as the model.
+"""A LightLLM checkout as a target: its own router, scheduler, caches and PD transfers, with the witness as the model.
 
-This runs only in a child process, because `stand_ins` patches torch for good.
+This runs only in a child process, because `stand_ins` patches torch and the standard library for good.
 """
 
 import traceback
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hybridcheck.core.errors import AdapterFault, TargetFault
-from hybridcheck.execution.blame import Stopped
+from hybridcheck.core.errors import AdapterFault, TargetFault, Undrivable, UsageError
+from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.execution.trace import Plan
@@ -18,8 +18,15 @@ from hybridcheck.targets.lightllm import stand_ins
 from hybridcheck.targets.lightllm.checkout import Checkout
 from hybridcheck.targets.lightllm.pd import Pair
 from hybridcheck.targets.lightllm.worker import Worker
+from hybridcheck.targets.toolkit.threads import world
 
-FEATURES: frozenset[Feature] = frozenset({"host", "pause", "delay", "lost-page"})
+ALWAYS: frozenset[Feature] = frozenset({"pause", "delay", "tp", "dp"})
+PARTS: dict[str, set[Feature]] = {
+    "host": {"host"},
+    "storage": {"storage", "failed-disk"},
+    "mtp": {"mtp"},
+    "pd": {"lost-page"},
+}
 
 
 class LightLLM(Target):
@@ -27,33 +34,54 @@ class LightLLM(Target):
         path = Path(folder).expanduser()
         self.checkout = Checkout(path)
         self.capabilities = Capabilities(
-            f"LightLLM at {path} on CPU, with interpreted Triton",
+            f"LightLLM at {path} on CPU, with Triton interpreted or as NumPy twins",
             ("linear_full",),
             ("witness",),
-            ("normal", "pd") if self.checkout.has_pd else ("normal",),
-            FEATURES if self.checkout.has_pd else FEATURES - {"lost-page"},
+            ("normal", "pd") if "pd" in self.checkout.parts else ("normal",),
+            ALWAYS.union(*(PARTS[part] for part in self.checkout.parts)),
             untested=stand_ins.UNTESTED,
             sources=(self.checkout.path / "lightllm",),
+            needs_draft_room=True,  # which its launcher sees to
+            page_layout="lightllm",
         )
 
     @contextmanager
     def open(self, plan: Plan) -> Iterator[Session]:
-        session: Session
+        checkout, parts = self.checkout, _parts(plan)
         try:
-            session = Worker(self.checkout, plan, "main") if plan.mode == "normal" else Pair(self.checkout, plan)
-        except Exception as error:
-            raise self.checkout.unsupported(error) from None
-        try:
+            with Blame(0, self.capabilities.sources):
+                if checkout.failure:
+                    raise checkout.failure.with_traceback(checkout.failure_trace)
+                if lacking := [part for part in parts if part in PARTS and not checkout.names.has(part)]:
+                    raise Undrivable(checkout.names.in_one_line(), part=lacking[0])
+                session = Worker(checkout, plan, "main") if plan.mode == "normal" else Pair(checkout, plan)
             yield session
         except (Stopped, AdapterFault) as stop:
-            if (cause := stop.__cause__) and (isinstance(stop, AdapterFault) or _needs_more_of_us(cause)):
-                raise self.checkout.unsupported(cause) from None
-            raise
+            if not (cause := stop.__cause__) or not (isinstance(stop, AdapterFault) or self._needs_more_of_us(cause)):
+                raise
+            message = f"the checkout at {checkout.path} cannot be driven ({checkout.cause(cause)})"
+            message += "; see docs/lightllm.md for what is needed"
+            raise (
+                Undrivable(message, part=parts[0]) if parts and not checkout.failure else UsageError(message)
+            ) from None
+        finally:
+            world.end()
+
+    def _needs_more_of_us(self, error: BaseException) -> bool:
+        """Whether the checkout's code failed only for want of a package, a GPU or something that a stand-in lacks."""
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        if isinstance(error, AttributeError) and error.name:
+            is_stand_in = type(error.obj).__module__.startswith("hybridcheck.")
+            is_model = isinstance(error.obj, getattr(self.checkout.their, "TpPartBaseModel", ()))
+            if is_stand_in or (is_model and self.checkout.names.sources.mentions(f"self.{error.name} =")):
+                return True
+        wants_a_package = isinstance(error, ImportError) and not (error.name or "").startswith("lightllm")
+        wants_a_gpu = any("/torch/cuda/" in file or "/torch/distributed/" in file for file in files)
+        return not isinstance(error, TargetFault) and (wants_a_gpu or wants_a_package)
 
 
-def _needs_more_of_us(error: BaseException) -> bool:
-    """Whether the checkout's code failed only for want of a package, a GPU or something that a stand-in lacks."""
-    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-    is_stand_in = isinstance(error, AttributeError) and type(error.obj).__module__.startswith("hybridcheck.targets")
-    wants_a_gpu = any("/torch/cuda/" in file or "/torch/distributed/" in file for file in files)
-    return not isinstance(error, TargetFault) and (is_stand_in or wants_a_gpu or isinstance(error, ImportError))
+def _parts(plan: Plan) -> list[str]:
+    """What it needs beyond one plain server."""
+    config = plan.config
+    needs = {"pd": plan.mode == "pd", "mtp": config.mtp_step, "storage": config.has_storage, "host": config.host_pages}
+    return [part for part, is_needed in (needs | {"dp": config.dp > 1, "tp": config.tp > 1}).items() if is_needed]

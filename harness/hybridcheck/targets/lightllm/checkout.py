@@ -1,144 +1,163 @@
-"""Importing a checkout, and every name in it that has changed between versions."""
+"""Importing a checkout, with the few functions of its own that are replaced."""
 
+import importlib.util
 import json
 import os
 import sys
 import tempfile
 import traceback
-from importlib import import_module
+from collections.abc import Callable
+from enum import Enum
 from pathlib import Path
-from types import ModuleType
+from types import SimpleNamespace
 from typing import Any
+
+import torch
 
 from hybridcheck.core.errors import UsageError
 from hybridcheck.targets.lightllm import stand_ins
-from hybridcheck.targets.toolkit.kernel_bounds import check_kernel_bounds
-from hybridcheck.targets.toolkit.placeholders import Anything, install_placeholders
+from hybridcheck.targets.lightllm.pools import MODEL_CONFIG
+from hybridcheck.targets.project import load_project
+from hybridcheck.targets.toolkit.concurrency import SharedMemory
+from hybridcheck.targets.toolkit.hooks import after, before
+from hybridcheck.targets.toolkit.names import CORE, Names, spelling
+from hybridcheck.targets.toolkit.placeholders import Anything, any_class, install_placeholders
+from hybridcheck.targets.toolkit.threads import Process, world
 from hybridcheck_reference.weights import VOCAB_SIZE
 
-BACKENDS = "server.router.model_infer.mode_backend"
-
-# Before and after the refactor that renamed "linear att" to "hybrid".
-RENAMED = {
-    "_linear_match_radix_cache": "_hybrid_match_radix_cache",
-    "linear_att_token_hash_list": "hybrid_token_hash_list",
-    "linear_att_len_to_big_page_id": "hybrid_len_to_big_page_id",
-    "tail_linear_att_small_page_buffer_id": "tail_small_page_buffer_id",
-    "linear_att_big_page_buffers": "big_page_buffers",
-    "linear_att_small_page_buffers": "small_page_buffers",
-}
-PAGE_KINDS = {"att_state": "linear_att_state"}
-
-# In bfloat16, these give rows and states of just the witness's sizes.
-MODEL_CONFIG = {
-    "model_type": "qwen3_5_text",
-    "architectures": ["Qwen3_5ForCausalLM"],
-    "vocab_size": VOCAB_SIZE,
-    "hidden_size": 4,
-    "num_hidden_layers": 6,
-    "full_attention_interval": 3,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "head_dim": 4,
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 2,
-    "linear_key_head_dim": 2,
-    "linear_value_head_dim": 2,
-    "linear_conv_kernel_dim": 4,
-}
+OPTIONS = "api_cli.py"
+MODELS = ["TpPartBaseModel", "Qwen3_5TpPartModel", "Qwen3_5MTPModel"]
 
 
-def spelling(owner: object, name: str) -> str:
-    return name if hasattr(owner, name) else RENAMED[name]
+class _HasManagers(BaseException):
+    """The rest of a model's set-up is its layers, weights and graphs."""
 
 
-def get(owner: object, name: str) -> Any:
-    return getattr(owner, spelling(owner, name))
+def _callback(name: str) -> Callable[..., Any]:
+    """For a hook on a class or a module, which all processes share."""
+    return lambda *arguments, **keywords: world.task.process.callbacks[name](*arguments, **keywords)
 
 
 class Checkout:
     def __init__(self, path: Path) -> None:
-        self.path = path.resolve()
+        self.path, self.their = path.resolve(), SimpleNamespace()
         if not (self.path / "lightllm/server").is_dir():
             raise UsageError(f"{path} has no lightllm/server folder; name the top of a LightLLM checkout")
-        if not any(self.path.glob("lightllm/server/router/dynamic_prompt/*_att_radix_cache.py")):
-            raise UsageError(
-                f"{path} has no linear_att_radix_cache.py or hybrid_att_radix_cache.py; use a commit from June 2026 on"
-            )
-        self.has_pd = self._folder(f"{BACKENDS}.pd").is_dir()
         self.model_dir = tempfile.mkdtemp()
         Path(self.model_dir, "config.json").write_text(json.dumps(MODEL_CONFIG))
+        self.parts = {"host", "storage", "mtp", "pd"}
+        self.failure: Exception | None = None  # of its own import, which is a finding in every run
         try:
-            self._import()
+            self._open(path)
         except ModuleNotFoundError as error:
-            if (error.name or "").startswith("lightllm"):
-                raise self.unsupported(error) from None
-            fix = f"install it, or hybridcheck's `lightllm` extra, for {sys.executable}"
-            raise UsageError(f"importing LightLLM needs the package `{error.name}`; {fix}") from None
+            if not (error.name or "").startswith("lightllm"):
+                fix = f"install it, or hybridcheck's `lightllm` extra, for {sys.executable}"
+                raise UsageError(f"importing LightLLM needs the package `{error.name}`; {fix}") from None
+            self.failure = error
+        except UsageError:
+            raise
         except Exception as error:
-            raise self.unsupported(error) from None
+            self.failure = error
+        self.failure_trace = self.failure and self.failure.__traceback__
 
-    def module(self, name: str) -> Any:
-        return import_module(f"lightllm.{name}")
+    def options(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {self.names.spelled(OPTIONS, name): value for name, value in values.items()}
 
-    def unsupported(self, error: BaseException) -> UsageError:
+    def cause(self, error: BaseException) -> str:
         frames = traceback.extract_tb(error.__traceback__)
         frame = next((f for f in reversed(frames) if "lightllm" in f.filename), frames[-1])
-        cause = f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {' '.join(str(error).split())}"
-        return UsageError(
-            f"the checkout at {self.path} cannot be driven ({cause}); see docs/lightllm.md for what is needed"
-        )
+        return f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {' '.join(str(error).split())}"
 
-    def _folder(self, package: str) -> Path:
-        return self.path.joinpath("lightllm", *package.split("."))
+    def _open(self, path: Path) -> None:
+        renames = load_project(path).names or {}
+        self.names = names = Names(Path(__file__).parent, self.path / "lightllm", renames)
+        self.parts &= names.parts
+        if not ("LinearAttPagedTreeNode" in names.found or "LinearAttPagedRadixCache" in names.found):
+            raise UsageError(f"{path} has no radix cache for hybrid attention; use a commit from June 2026 on")
+        if not names.has(CORE) or names.has("ports") != ("ports" in names.parts):
+            raise names.error()
 
-    def _import(self) -> None:
-        # Before the patches, which transformers' own look at torch must not see.
-        import_module("transformers.configuration_utils")
         stand_ins.patch_libraries()
-        check_kernel_bounds()
         sys.path.insert(0, str(self.path))
-        # Models pull in torchvision and GPU libraries, and audio pulls in librosa.
-        install_placeholders("lightllm.models", "librosa")
         os.environ["LIGHTLLM_UNIQUE_SERVICE_NAME_ID"] = "hybridcheck"
-        os.environ.setdefault("LIGHTLLM_LOG_LEVEL", "error")
-        for name in ("GLOBAL_RANK", "GLOBAL_DP_RANK", "DP_RANK_IN_NODE", "CURRENT_RANK_IN_DP", "CURRENT_RANK_IN_NODE"):
-            os.environ[f"LIGHTLLM_{name}"] = os.environ["LIGHTLLM_CURRENT_DEVICE_ID"] = "0"
-        for name in ("GLOBAL_WORLD_SIZE", "DP_WORLD_SIZE", "NODE_WORLD_SIZE", "DP_SIZE"):
-            os.environ[f"LIGHTLLM_{name}"] = "1"
+        names.load(self.their, [OPTIONS])
+        self.defaults = vars(self.their.make_argument_parser().parse_args([]))
+        self.defaults |= self.options({"model_dir": self.model_dir, "data_type": "float32"})
+        os.environ["LIGHTLLM_START_ARGS"] = json.dumps(self.defaults)
+        self._import_models()
+        names.load(self.their, ["RouterManager", *names.found])
+        self._replace_functions()
+        self._hook_classes()
+        modules = [module for name, module in sys.modules.items() if name.startswith("lightllm.")]
+        stand_ins.narrow_grids(modules)
+        held = {id(value): value for module in modules for value in vars(module).values()}.values()
+        singletons = (value for value in held if type(value).__module__.startswith("lightllm.server.router."))
+        Process.singletons = [each for each in singletons if not isinstance(each, Enum | type)]
 
-        # What the launcher derives. Each worker sets the rest on the parsed object, which LightLLM memoizes.
-        arguments = vars(self.module("server.api_cli").make_argument_parser().parse_args([]))
-        arguments |= {"model_dir": self.model_dir, "data_type": "bfloat16", "eos_id": [0], "enable_multimodal": False}
-        arguments |= {"penalty_counter_mode": "cpu_counter", "cpu_kv_cache_shm_id": 0, "pd_node_id": 0}
-        os.environ["LIGHTLLM_START_ARGS"] = json.dumps(arguments)
-        self.module("utils.device_utils")
-        stand_ins.patch_lightllm(stand_ins.lightllm_modules())
-        self.module("common.basemodel")  # first, or a circular import fails
+    def _import_models(self) -> None:
+        """Qwen3.5 and all that it builds on are real. The package's own import would bring forty others."""
+        spec = importlib.util.find_spec("lightllm.models")
+        assert spec and spec.loader
+        package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        self.names.load(self.their, MODELS)
+        real = {name for name in sys.modules if name.startswith(f"{spec.name}.")}
+        folders = (path for path in (self.path / "lightllm/models").iterdir() if path.is_dir())
+        others = [name for path in folders if (name := f"{spec.name}.{path.name}") not in real]
+        install_placeholders(*others, make=any_class)
+        spec.loader.exec_module(package)
 
-        # The package's initializer would import every backend.
-        backends = sys.modules[f"lightllm.{BACKENDS}"] = ModuleType(f"lightllm.{BACKENDS}")
-        backends.__path__ = [str(self._folder(BACKENDS))]
-        self.backends = {"main": self._backend("chunked_prefill.impl")}
-        if self.has_pd:
-            self.backends["prefill"] = self._backend("pd.prefill_node_impl.prefill_impl")
-            self.backends["decode"] = self._backend("pd.decode_node_impl.decode_impl")
-        self.infer_batch = self.module("server.router.model_infer.infer_batch")
-        self.host_manager = self.module("server.multi_level_kv_cache.manager").MultiLevelKVCacheManager
-        states = (
-            "state_cache_manager" if self._folder("common.state_cache_manager").is_dir() else "linear_att_cache_manager"
-        )
-        self.linear_config = self.module(f"common.{states}").LinearAttCacheConfig
-        self.args = self.module("utils.envs_utils").get_env_start_args()
+    def _replace_functions(self) -> None:
+        """In every module that has imported one."""
+        their = self.their
 
-        # LightLLM imports these inside functions, too late for the patches.
-        for path in self._folder("common.basemodel.triton_kernel").glob("*.py"):
-            if path.stem == "kv_move" or path.stem.endswith("_cpu_cache_copy"):
-                self.module(f"common.basemodel.triton_kernel.{path.stem}")
-        stand_ins.patch_lightllm(stand_ins.lightllm_modules())
-        self.module("common.kv_cache_mem_manager").MemoryManager.write_to_shm = Anything
+        def sized(*arguments: object, **keywords: object) -> Any:
+            sizes = measure(*arguments, **keywords)
+            sizes.page_num = world.task.process.callbacks["host_pages"]
+            return sizes
 
-    def _backend(self, name: str) -> Any:
-        module = self.module(f"{BACKENDS}.{name}")
-        classes = (value for value in vars(module).values() if isinstance(value, type))
-        return next(value for value in classes if value.__module__ == module.__name__ and hasattr(value, "infer_loop"))
+        measure: Any = getattr(their, "calcu_cpu_cache_meta", None)
+        replacements = {
+            "calcu_cpu_cache_meta": sized,
+            "dist_group_manager": Anything(),
+            "get_shm_port_args": Anything,
+            "sample": lambda logits, *_, **__: (logits.argmax(1), torch.zeros(len(logits))),
+            "start_model_process": _callback("start_rank"),
+            "start_up_kv_status_process": _callback("watch_reports"),
+        }
+        by_id = {id(getattr(their, name)): value for name, value in replacements.items() if hasattr(their, name)}
+        for module in [module for name, module in sys.modules.items() if name.startswith("lightllm.")]:
+            vars(module).update({name: by_id[id(value)] for name, value in vars(module).items() if id(value) in by_id})
+        setattr(self.names.module("req.py"), self.names.spelled("req.py", "ADDED_OUTPUT_LEN"), 0)  # see `node`
+
+    def _hook_classes(self) -> None:
+        their, set_up = self.their, self.their.TpPartBaseModel.__init__
+
+        def stop(*arguments: object, **keywords: object) -> None:
+            raise _HasManagers
+
+        def make_managers(model: Any, *arguments: object, **keywords: object) -> None:
+            steps = {"_init_quant": Anything, "_init_weights": Anything, "_check_mem_size": stop}
+            vars(model).update({spelling(model, name): step for name, step in steps.items()})
+            try:
+                set_up(model, *arguments, **keywords)
+            except _HasManagers:
+                model.vocab_size = VOCAB_SIZE
+                vars(model).update(dict.fromkeys(attention_backends))
+
+        members = self.names.found["TpPartBaseModel"][0].scope.members
+        attention_backends = [name for name in members if "backend" in name and not name.startswith("_")]
+        their.TpPartBaseModel.__init__ = make_managers
+        after(their.InferReq, "_linear_match_radix_cache", _callback("matched"))
+        if self.names.has("host"):
+            setattr(their.CpuCacheCreator, spelling(their.CpuCacheCreator, "create_or_attach"), _host_pages)
+        if self.names.has("pd"):
+            before(their.NixlKVTransporter, "write_blocks_paged", _callback("writing"))
+
+
+def _host_pages(creator: Any, *arguments: object, **keywords: object) -> torch.Tensor:
+    """In place of System V memory."""
+    spec, name = creator.tensor_spec, "host pages"
+    segment = SharedMemory(
+        name, name not in world.task.process.segments, torch.Size(spec.shape).numel() * spec.dtype.itemsize
+    )
+    return torch.frombuffer(segment.buf, dtype=spec.dtype).view(spec.shape)

@@ -1,70 +1,137 @@
-"""The witness in place of LightLLM's model, on LightLLM's own KV and state pools."""
+"""The witness in place of the layers of LightLLM's model, and a script in place of its draft model's."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from hybridcheck.core.errors import TargetFault
-from hybridcheck.targets.lightllm.checkout import MODEL_CONFIG, Checkout
-from hybridcheck.targets.toolkit.hooks import words
-from hybridcheck.targets.toolkit.witness import Components, PoolWitness, cells
+from hybridcheck.targets.lightllm.pools import Pools, Shard, Words
+from hybridcheck.targets.toolkit.threads import Process, world
+from hybridcheck.targets.toolkit.witness import PoolWitness
 from hybridcheck_reference.config import UNWRITTEN, Config
 from hybridcheck_reference.weights import VOCAB_SIZE
 
 
+@dataclass
+class Forward:
+    """One request's part of a batch."""
+
+    row: int
+    start: int
+    end: int
+    offset: int  # of its first token in the batch
+    logits: Words | None = None  # of its candidates, and none if the row is padding
+
+
+class Watcher(Protocol):
+    def before_forward(self, forwards: list[Forward]) -> None: ...
+
+    def draft(self, row: int, position: int, depth: int) -> int: ...
+
+
 class Model:
-    vocab_size = VOCAB_SIZE
-    return_all_prompt_logics = False
-    prefill_att_backend = decode_att_backend = prefill_att_backend1 = decode_att_backend1 = None
+    """One for all the ranks that serve a request. Their forward passes meet, and the first does the work of all."""
 
-    def __init__(
-        self, checkout: Checkout, config: Config, on_forward: Callable[[int, int, int, Components], None]
-    ) -> None:
-        """`on_forward` gets each request's row, the range that it ran, and what it wrote."""
-        args, self._on_forward = checkout.args, on_forward
-        self._output = checkout.module("common.basemodel.batch_objs").ModelOutput
-        self._witness = PoolWitness(config)
-        layout, linear_config = self._witness.layout, checkout.linear_config.load_from_args()
-        self.mem_manager = checkout.module("common.kv_cache_mem_manager").Qwen3NextMemManager(
-            size=config.device_tokens,
-            dtype=torch.bfloat16,
-            num_kv_heads=MODEL_CONFIG["num_key_value_heads"],
-            head_dim=MODEL_CONFIG["head_dim"],
-            full_att_layer_num=layout.kv_layers,
-            linear_config=linear_config,
+    def __init__(self, output_class: type, config: Config, group: tuple[int, ...], watcher: Watcher | None) -> None:
+        """Without a watcher, all that these ranks are given is padding."""
+        self._output_class, self._group, self._watcher = output_class, group, watcher
+        self.witness, self._num_drafts = PoolWitness(config), config.mtp_step
+        self._ranks: dict[int, tuple[Process, Shard]] = {}
+        self._depth = 0  # of the drafts since the last forward pass
+
+    def add_rank(self, rank: int, process: Process, model: Any) -> Shard:
+        self._ranks[rank] = process, Shard(model, self.witness.layout, self._num_drafts, len(self._group))
+        if len(self._ranks) == len(self._group):
+            self.pools = Pools([self._ranks[each][1] for each in self._group], self.witness.layout)
+        return self._ranks[rank][1]
+
+    def forward(self, batch: Any, *arguments: object, **keywords: object) -> Any:
+        batch.to_cuda()
+        member = world.task.process.callbacks["member"]
+        batches = member.meet("a forward pass", self._group, batch)
+        tokens = self._run([*batches.values()]) if member.rank == self._group[0] else None
+        return self._output(member.meet("a forward pass's end", self._group, tokens)[self._group[0]])
+
+    def forward_draft(self, batch: Any, *arguments: object, **keywords: object) -> Any:
+        """Its layer of KV is written with the others, since the witness's does not depend on the next token."""
+        member, tokens = world.task.process.callbacks["member"], [0] * len(batch.b_req_idx)
+        if member.rank == self._group[0] and self._watcher and not batch.is_prefill:
+            rows = zip(batch.b_req_idx.tolist(), batch.b_seq_len.tolist(), strict=False)
+            tokens = [self._watcher.draft(row, end + 1, self._depth) for row, end in rows]
+            self._depth += 1
+        return self._output(member.meet("a draft", self._group, tokens)[self._group[0]])
+
+    def _output(self, tokens: list[int]) -> Any:
+        logits = np.zeros((len(tokens), VOCAB_SIZE), np.float32)
+        logits[range(len(tokens)), tokens] = 1
+        output = self._output_class(torch.from_numpy(logits))
+        if collector := getattr(output, "mtp_collector", None):  # some branches pick rows of the hidden states
+            collector.spec_hidden = torch.zeros(len(tokens), 1)
+        return output
+
+    def _run(self, batches: list[Any]) -> list[int]:
+        ranks, first, layout = [self._ranks[rank] for rank in self._group], batches[0], self.witness.layout
+        forwards, *others = (self._enter(batch, shard) for batch, (_, shard) in zip(batches, ranks, strict=True))
+        if any(other != forwards for other in others):
+            raise TargetFault("ranks-disagree", "the ranks were given different batches")
+        real = [each for each in forwards if each.row != len(ranks[0][1].table) - 1]  # the last row is for padding
+        if self._watcher:
+            self._watcher.before_forward(real)
+        written = np.full((layout.kv_layers, len(first.mem_indexes), layout.kv_words), UNWRITTEN, np.int32)
+        tokens, self._depth = [], 0
+        for each in forwards:
+            tokens += self._compute(first, each, written) if each in real else self._pad(first, each)
+        for batch, (process, shard), keys in zip(batches, ranks, np.split(written, len(ranks), 2), strict=True):
+            with process:
+                shard.write_kv(batch.mem_indexes, keys)
+        return tokens
+
+    def _enter(self, batch: Any, shard: Shard) -> list[Forward]:
+        """Like the real model, it enters the new slots in the request table."""
+        rows, ends = batch.b_req_idx.tolist(), batch.b_seq_len.tolist()
+        slots = shard.checked(batch.mem_indexes.numpy(), "a batch")
+        if batch.is_prefill:
+            columns = rows, batch.b_ready_cache_len.tolist(), ends, batch.b_prefill_start_loc.tolist()
+            is_sound = len({*map(len, columns)}) == 1 and len(batch.input_ids) == len(slots)
+            forwards = [*map(Forward, *columns)]
+        else:
+            size = self._num_drafts + 1
+            offsets = range(0, min(len(rows), len(ends)), size)
+            forwards = [Forward(rows[at], ends[at] - 1, ends[at] - 1 + size, at) for at in offsets]
+            due = [(each.row, each.start + 1 + index, index) for each in forwards for index in range(size)]
+            is_sound = due == [*zip(rows, ends, batch.b_mtp_index.tolist(), strict=False)]
+        offset = 0
+        for each in forwards:
+            new = slots[offset : offset + each.end - each.start]
+            if not (is_sound := is_sound and each.offset == offset and len(new) == each.end - each.start > 0):
+                break
+            if not (0 <= each.row < len(shard.table) and 0 <= each.start < each.end <= shard.table.shape[1]):
+                raise TargetFault("row-out-of-range", f"a batch runs [{each.start}, {each.end}) in a row {each.row}")
+            shard.table[each.row, each.start : each.end], offset = new, offset + len(new)
+        if not is_sound or offset != len(slots):
+            raise TargetFault("batch", "the rows, lengths, offsets and slots of a batch do not agree with each other")
+        return forwards
+
+    def _compute(self, batch: Any, forward: Forward, written: Words) -> list[int]:
+        row, start, count = forward.row, forward.start, forward.end - forward.start
+        new = slice(forward.offset, forward.offset + count)
+        tokens = (
+            self.pools.shards[0].next_tokens[row, :count] if batch.input_ids is None else batch.input_ids.numpy()[new]
         )
-        self.req_manager = checkout.module("common.req_manager").ReqManagerForMamba(
-            args.running_max_req_size, args.max_req_total_len + 8, self.mem_manager, linear_config=linear_config
-        )
-        self.kv = words(self.mem_manager.kv_buffer, 2).fill_(UNWRITTEN)
-        self.conv = words(self.req_manager.req_to_conv_state.buffer, 2).fill_(UNWRITTEN)
-        self.ssm = words(self.req_manager.req_to_ssm_state.buffer, 2).fill_(UNWRITTEN)
+        if len(tokens) != count:
+            raise TargetFault("batch", f"row {row} has {len(tokens)} tokens for {count} slots")
+        kv = np.concatenate([self.pools.read_kv(row, 0, start), written[:, new]], 1)
+        state = self.pools.read_state(row, not batch.is_prefill)
+        output = self.witness.run(tokens, kv, state, 1 if batch.is_prefill else count)
+        assert output.recurrent
+        self.pools.write_state(row, *output.recurrent)
+        written[:, new], forward.logits = kv[:, start:], output.logits
+        return output.tokens
 
-    def forward(self, batch: Any) -> Any:
-        """Like the real model, it enters the new slots in the request table and finds decode inputs by row."""
-        next_tokens, offset = [], 0
-        for index, (row, end) in enumerate(zip(batch.b_req_idx.tolist(), batch.b_seq_len.tolist(), strict=True)):
-            start = int(batch.b_ready_cache_len[index]) if batch.is_prefill else end - 1
-            new = slice(offset, offset := offset + end - start)
-            self.req_manager.req_to_token_indexs[row, start:end] = batch.mem_indexes_cpu[new]
-            pending = self.req_manager.req_sampling_params_manager.req_to_next_token_ids
-            tokens = batch.input_ids[new] if batch.is_prefill else pending[row, :1]
-            token, logits = self._witness.forward(tokens, self._slots(row, 0, end), self.kv, self._recurrent(row))
-            self._on_forward(row, start, end, self.cells(row, start, end) | logits)
-            next_tokens.append([token])
-        return self._output(logits=torch.tensor(next_tokens))  # the stand-in sampler reads them back
-
-    def cells(self, row: int, start: int, end: int) -> Components:
-        return cells(self._slots(row, start, end), self.kv, self._recurrent(row))
-
-    def _slots(self, row: int, start: int, end: int) -> Tensor:
-        slots: Tensor = self.req_manager.req_to_token_indexs[row, start:end].long()
-        if len(slots) and not 0 <= int(slots.min()) <= int(slots.max()) < self.kv.shape[1]:
-            raise TargetFault("slot-out-of-range", f"row {row} of the request table names a slot outside the KV pool")
-        return slots
-
-    def _recurrent(self, row: int) -> tuple[Tensor, Tensor]:
-        layout = self._witness.layout
-        return self.conv[:, row].view(layout.linear_layers, layout.conv_columns, -1), self.ssm[:, row]
+    def _pad(self, batch: Any, forward: Forward) -> list[int]:
+        """It writes too, so that padding in the wrong place does harm."""
+        for shard in self.pools.shards:
+            shard.poison_state(forward.row, UNWRITTEN)
+        return [0] * (1 if batch.is_prefill else forward.end - forward.start)

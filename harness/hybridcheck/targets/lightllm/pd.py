@@ -1,44 +1,29 @@
-"""LightLLM's prefill and decode backends as one session. This file plays the PD master and the transport."""
+"""LightLLM's prefill and decode servers as one session. This file plays the PD master and the wire."""
 
-import pickle
-from dataclasses import dataclass, field
-from functools import partial
-from types import SimpleNamespace
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
 
+from hybridcheck.core.errors import TargetFault
 from hybridcheck.execution.trace import Plan
-from hybridcheck.targets.lightllm.checkout import PAGE_KINDS, Checkout
-from hybridcheck.targets.lightllm.worker import TrackedRequest, Worker
+from hybridcheck.targets.lightllm.checkout import Checkout
+from hybridcheck.targets.lightllm.worker import Worker
+from hybridcheck.targets.toolkit.concurrency import Queue
+from hybridcheck.targets.toolkit.threads import world
 from hybridcheck_engine.transfers import Transfers
-from hybridcheck_reference.events import Event, Moved, Received, Request, Tier
-
-# The state page must fit in one KV page's buffer, which a tiny page size alone would not allow.
-MIN_BUFFER_TOKENS = 64
-
-
-def _key(task: Any) -> tuple[str, int, int]:
-    return task.page_kind, task.start_kv_index, task.end_kv_index
-
-
-@dataclass
-class Handoff:
-    tracked: TrackedRequest  # on the decode worker
-    awaited: dict[tuple[str, int, int], Any] = field(default_factory=dict)
-    num_sent: int = 0
+from hybridcheck_reference.events import Event, Moved, Request, Tier
 
 
 class Pair:
     def __init__(self, checkout: Checkout, plan: Plan) -> None:
-        self._structs = checkout.module("server.pd_io_struct")
-        self.prefill, self.decode = self._workers = Worker(checkout, plan, "prefill"), Worker(checkout, plan, "decode")
-        for worker in self._workers:
-            worker.deployment.enter()
-            memory = worker.deployment.model.mem_manager
-            memory.alloc_paged_kv_move_buffer(1, max(plan.config.pd_kv_page_size, MIN_BUFFER_TOKENS))
-        self._transfers = Transfers()
-        self._handoffs: dict[int, Handoff] = {}
+        self._transfers, self._reports, self._num_sent = Transfers(), Queue(), Counter[int]()
+        self._writing: Any = None  # the task whose page the transporter is about to send
+        callbacks = {"agents": {}, "watch_reports": self._watch, "writing": self._on_write, "send_page": self._send}
+        self.prefill = Worker(checkout, plan, "prefill", callbacks)
+        self.decode = Worker(checkout, plan, "decode", callbacks)
+        self._workers = self.prefill, self.decode
 
     def submit(self, request: Request) -> None:
         self.decode.submit(request)
@@ -56,20 +41,25 @@ class Pair:
             worker.evict(tier)
 
     def damage_storage(self, bit: int) -> None:
-        """There is no storage tier."""
+        self.prefill.damage_storage(bit)
 
     def step(self) -> None:
         self._transfers.step()
-        self._conclude_handoffs()
+        is_waiting = any(tracked.is_receiving for tracked in self.decode.requests.values())
+        if is_waiting or not self.prefill.is_idle():
+            for process in (*self.prefill.node.helpers, *self.decode.node.helpers):
+                process.stir()
+        world.settle()
         self.decode.step()
-        for group in _drain(self.decode):
-            if isinstance(group, self._structs.PDChunckedTransTaskGroup):
-                self._open_handoff(group.task_list)
+        while not self._reports.empty():
+            report = self._reports.get()
+            tracked = self.decode.requests[report.group_request_id]
+            if tracked.is_receiving and not tracked.is_aborted:  # or the prefill server has nothing to add
+                self.prefill.submit(replace(tracked.request, max_new_tokens=1), report.pd_kv_trans_params)
         self.prefill.step()
-        for task in _drain(self.prefill):
-            handoff = self._handoffs[task.request_id]
-            self._transfers.start(handoff.tracked.request, "pd", partial(self._land, handoff, task), handoff.num_sent)
-            handoff.num_sent += 1
+        # Time passes only while nothing else does, so no page times out that could still come.
+        is_busy = self._transfers.in_flight or self.decode.events or self.prefill.events or self.prefill.is_copying()
+        world.now_seconds += not is_busy
 
     def is_idle(self) -> bool:
         return self.prefill.is_idle() and self.decode.is_idle()
@@ -81,59 +71,22 @@ class Pair:
     def take_events(self) -> list[Event]:
         return self.prefill.take_events() + self.decode.take_events()
 
-    def _open_handoff(self, tasks: list[Any]) -> None:
-        first, tracked = tasks[0], self.decode.tracked(tasks[0].request_id)
-        if not first.need_transfer_page():  # the prefill worker would have nothing to add
-            self._settle(self.decode, first, ok=True)
-            return
-        self._handoffs[tracked.number] = Handoff(tracked, {_key(task): task for task in tasks})
-        node = self._structs.PDDecodeNodeInfo(
-            0, 0, "decode", b"", 1, b"", tracked.number, ready_kv_len=first.start_kv_index
-        )
-        self.prefill.submit(replace(tracked.request, max_new_tokens=1), pickle.dumps(node))
+    def _watch(self, *arguments: object, **keywords: object) -> None:
+        self._reports = next(each for each in (*arguments, *keywords.values()) if isinstance(each, Queue))
 
-    def _land(self, handoff: Handoff, sent: Any, ok: bool) -> None:
-        awaited = handoff.awaited.pop(_key(sent), None)
-        if ok and awaited:
-            source = _move_page(self.prefill, "write_mem_to_page_kv_move_buffer", sent)
-            self.decode.deployment.model.mem_manager.kv_move_buffer.copy_(source)
-            _move_page(self.decode, "read_page_kv_move_buffer_to_mem", awaited)
-        self._settle(self.prefill, sent, ok and awaited is not None)
-        kind = PAGE_KINDS.get(sent.page_kind, sent.page_kind)
-        self.decode.events.append(Moved("decode", handoff.tracked.request.id, "pd", ok, kind, *_key(sent)[1:]))
-        if awaited:
-            self._settle(self.decode, sent, ok)
-            if not handoff.awaited and not handoff.tracked.has_lost_page:
-                self.decode.events.append(Received("decode", handoff.tracked.request.id))
-                self.decode.show_state(handoff.tracked)
-            handoff.tracked.is_receiving = bool(handoff.awaited)
+    def _on_write(self, transporter: object, task: Any, *more: object) -> None:
+        self._writing = task
 
-    def _conclude_handoffs(self) -> None:
-        """Pages that the prefill worker left without sending fail, as they would by timing out."""
-        for number, handoff in list(self._handoffs.items()):
-            if handoff.tracked.request.id not in self.prefill.requests:
-                for task in self._handoffs.pop(number).awaited.values():
-                    self._settle(self.decode, task, ok=False)
+    def _send(self, end: Callable[[bool], bool]) -> None:
+        task, self._writing = self._writing, None
+        if task is None:
+            raise TargetFault("transport", "a page is sent twice")
+        request = self.prefill.requests[task.request_id].request
+        page = "kv" if task.page_kind == "kv" else "linear_att_state", int(task.start_kv_index), int(task.end_kv_index)
 
-    def _settle(self, worker: Worker, task: Any, ok: bool) -> None:
-        tracked = worker.tracked(task.request_id)
-        tracked.has_lost_page |= not ok
-        first_token = {name: getattr(task, name) for name in ("first_gen_token_id", "first_gen_token_logprob")}
-        result = self._structs.PDChunckedTransTaskRet(task.request_id, *_key(task)[1:], has_error=not ok, **first_token)
-        worker.deployment.enter()
-        backend = worker.deployment.backend
-        backend.shm_pd_trans_io_buffer = SimpleNamespace(read_obj=lambda: [result], sub_state=lambda: None)
-        backend._read_pd_trans_io_buffer_and_update_req_status()
-        worker.emit_tokens(tracked)
+        def land(ok: bool) -> None:
+            if end(ok):
+                self.decode.tell(Moved("decode", request.id, "pd", ok, *page))
 
-
-def _drain(worker: Worker) -> list[Any]:
-    queue = worker.deployment.pd_queue
-    return [queue.get() for _ in range(queue.qsize())]
-
-
-def _move_page(worker: Worker, method: str, task: Any) -> Any:
-    worker.deployment.enter()
-    memory = worker.deployment.model.mem_manager
-    getattr(memory, method)(task.mem_indexes, 0, 0, [memory], 1, page_kind=task.page_kind, req_idx=task.req_idx)
-    return memory.kv_move_buffer
+        self._transfers.start(request, "pd", land, self._num_sent[task.request_id])
+        self._num_sent[task.request_id] += 1

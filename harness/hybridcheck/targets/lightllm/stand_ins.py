@@ -1,116 +1,113 @@
-"""What stands in for LightLLM's other processes, its shared memory and its slowest kernels."""
+"""What stands in for the libraries that LightLLM uses. Each accepts arguments that it does not know."""
 
-import mmap
+import json
 import sys
 from contextlib import nullcontext
-from multiprocessing import shared_memory
-from typing import Any
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
 
-import torch
-from torch import Tensor
-
+from hybridcheck.core.errors import TargetFault
+from hybridcheck.targets.lightllm import light_mem, nixl
+from hybridcheck.targets.lightllm.kernels import TWINS
+from hybridcheck.targets.toolkit import collectives, concurrency
 from hybridcheck.targets.toolkit.cpu_torch import patch, pretend_cuda
-from hybridcheck.targets.toolkit.placeholders import Anything
+from hybridcheck.targets.toolkit.kernel_bounds import check_kernel_bounds
+from hybridcheck.targets.toolkit.placeholders import Anything, any_class, install_placeholders
+from hybridcheck.targets.toolkit.threads import world
+from hybridcheck.targets.toolkit.twins import use_twins
 
 UNTESTED = (
-    "CUDA streams and the overlapped scheduler, the router and HTTP, TP and DP, MTP, the disk tier, the PD transport, "
-    "the model's own kernels, and the kernels that copy tail KV and PD KV pages"
+    "CUDA streams and the overlapped scheduler, HTTP and the PD master, the model's layers and their kernels, "
+    "sampling, and DP's balancer and sharing"
 )
+# No cache code needs these to do anything.
+UNUSED = "fastapi interegular librosa PIL prometheus_client psutil requests rpyc setproctitle torchvision transformers"
+UNUSED += " uvloop websockets torch._namedtensor_internals lightllm.server.metrics"
+STOOD_IN_FOR = "atomics filelock light_mem nixl zmq"
 
 # An interpreted program costs milliseconds. Two still show a kernel that gets its stride over the grid wrong.
 GRID_PROGRAMS = 2
 
 
-class SharedMemory:
-    """Segments private to this process, so that even a crash leaves none behind. Each worker has its own table."""
+class NothingYet(Exception):
+    pass
 
-    segments: dict[str, mmap.mmap] = {}  # noqa: RUF012 (the current worker's)
 
-    def __init__(self, name: str, create: bool = False, size: int = 0, **keywords: object) -> None:
-        if create == (name in self.segments):
-            raise (FileExistsError if create else FileNotFoundError)(name)
-        if create:
-            self.segments[name] = mmap.mmap(-1, int(size))
-        self.name, self.buf, self.size = name, memoryview(self.segments[name]), len(self.segments[name])
+class Socket(Anything):
+    """Each of these processes has one queue in, and one way out."""
 
-    def close(self) -> None:
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        self._callbacks = world.task.process.callbacks
+
+    def recv_pyobj(self, *arguments: object, **keywords: object) -> Any:
+        if not self._callbacks["inbox"]:
+            raise NothingYet
+        return self._callbacks["inbox"].popleft()
+
+    def send_pyobj(self, message: object, *arguments: object, **keywords: object) -> None:
+        self._callbacks["send"](message)
+
+
+class AtomicWord:
+    def __init__(self, buffer: memoryview, *arguments: object, **keywords: object) -> None:
+        self._word = buffer.cast("i")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
         pass
 
-    def unlink(self) -> None:
-        self.segments.pop(self.name, None)
+    def store(self, value: int, *arguments: object, **keywords: object) -> None:
+        self._word[0] = value
 
-
-class CpuCacheCreator:
-    """Stands in for System V memory."""
-
-    def __init__(self, tensor_spec: Any) -> None:
-        self._spec = tensor_spec
-
-    def create_or_attach(self, **keywords: object) -> Tensor:
-        name = "cpu cache pages"
-        segment = SharedMemory(name, name not in SharedMemory.segments, self._spec.size_bytes)
-        return torch.frombuffer(segment.buf, dtype=self._spec.dtype).view(self._spec.shape)
+    def cmpxchg_weak(self, expected: int, value: int, *arguments: object, **keywords: object) -> bool:
+        """No thread is interrupted here, so one that had to try again would spin for ever."""
+        if self._word[0] != expected:
+            raise TargetFault("lock", "a lock was never released" if value else "a lock was released twice")
+        self._word[0] = value
+        return True
 
 
 def patch_libraries() -> None:
     """Must come before LightLLM or Triton is imported."""
-    import filelock
-
     pretend_cuda()
-    patch(shared_memory, SharedMemory=SharedMemory)
-    patch(filelock, FileLock=nullcontext)
+    check_kernel_bounds()
+    use_twins(TWINS)
+    collectives.install()
+    concurrency.install("lightllm")
+    install_placeholders(*UNUSED.split(), *STOOD_IN_FOR.split(), make=any_class)
+    _fill("atomics", atomicview=AtomicWord, INT=int)
+    _fill("filelock", FileLock=lambda *_, **__: nullcontext())
+    _fill("light_mem", PyLocalCacheService=light_mem.Service, PyState=light_mem.State)
+    _fill("nixl._api", nixl_agent=nixl.Agent)
+    _fill("rpyc", Service=object)
+    _fill("rpyc.utils.classic", obtain=lambda value: value)
+    _fill("zmq", Context=type("Context", (Anything,), {"socket": Socket}), ZMQError=NothingYet, NOBLOCK=1)
+    reader = type("PretrainedConfig", (), {"get_config_dict": staticmethod(_read_config)})
+    for name in ("transformers", "transformers.configuration_utils"):
+        _fill(name, PretrainedConfig=reader)
 
 
-def patch_lightllm(modules: list[Any]) -> None:
-    """Replaces these names in every LightLLM module that has one, wherever it was first defined."""
-    replacements = {
-        "CpuCacheCreator": CpuCacheCreator,
-        "dist_group_manager": Anything(),
-        "kv_trans_use_p2p": lambda: True,
-        "get_current_device_name": lambda: "CPU",
-        "sample": lambda logits, *arguments: (logits[:, 0].clone(), torch.zeros(len(logits))),
-        "scatter_token": _scatter_token,
-        "copy_kv_buffer_to_kv_buffer": _copy_slots,
-        "page_io": _page_io,
-    }
-    for name in ("init_distributed_env", "set_random_seed", "create_new_group_for_current_dp"):
-        replacements[name] = replacements["create_new_group_for_current_node"] = Anything
-    for module in modules:
-        for name, value in list(vars(module).items()):
-            if name in replacements:
-                setattr(module, name, replacements[name])
-            elif callable(value) and getattr(value, "__module__", None) == module.__name__:
-                _narrow_grid(value)
+def narrow_grids(modules: list[ModuleType]) -> None:
+    for launcher in (value for module in modules for value in list(vars(module).values())):
+        code = getattr(launcher, "__code__", None)
+        if code and launcher.__defaults__ and code.co_varnames[code.co_argcount - 1] == "grid_num":
+            launcher.__defaults__ = (*launcher.__defaults__[:-1], GRID_PROGRAMS)
 
 
-def lightllm_modules() -> list[Any]:
-    return [module for name, module in sys.modules.items() if name.startswith("lightllm.")]
+def _fill(name: str, **members: object) -> None:
+    sys.modules.pop(name, None)  # torch may have imported the real one
+    patch(import_module(name), **members)
 
 
-def _narrow_grid(launcher: Any) -> None:
-    code = getattr(launcher, "__code__", None)
-    if code and launcher.__defaults__ and code.co_varnames[code.co_argcount - 1] == "grid_num":
-        launcher.__defaults__ = (*launcher.__defaults__[:-1], GRID_PROGRAMS)
+def _read_config(folder: str, *arguments: object, **keywords: object) -> tuple[Any, dict[str, Any]]:
+    return json.loads(_text(folder)), {}
 
 
-# The three kernels below take seconds in the interpreter, or run at every step.
-
-
-def _scatter_token(
-    next_token_ids: Tensor, req_to_next_token_ids: Tensor, b_req_idx: Tensor, b_mtp_index: Tensor, b_has_out: Any = None
-) -> None:
-    rows = slice(None) if b_has_out is None else b_has_out
-    req_to_next_token_ids[b_req_idx[rows], b_mtp_index[rows]] = next_token_ids[rows]
-
-
-def _copy_slots(src_mem_index: Tensor, dst_mem_index: Tensor, kv_buffer: Tensor) -> None:
-    words = kv_buffer.view(torch.int32)
-    words[:, dst_mem_index] = words[:, src_mem_index]
-
-
-def _page_io(mem_indexes: Tensor, page_tensor: Tensor, kv_buffer: Tensor, mode: str, **ranks: int) -> None:
-    page, words = page_tensor.view(torch.int32)[: len(mem_indexes)].transpose(0, 1), kv_buffer.view(torch.int32)
-    if mode == "write":
-        page.copy_(words[:, mem_indexes])
-    else:
-        words[:, mem_indexes] = page
+@cache
+def _text(folder: str) -> str:
+    return Path(folder, "config.json").read_text()

@@ -51,10 +51,10 @@ def pretend_cuda() -> None:
     # Both directions must copy, or tree nodes alias the request table and corruption appears that is not there.
     patch(Tensor, cuda=_copy, cpu=_copy, pin_memory=_copy, is_cuda=property(lambda _: True), is_pinned=lambda _: True)
     patch(Tensor, to=lambda tensor, *arguments, **keywords: _to(to, tensor, arguments, keywords))
-    patch(torch.cuda, is_available=lambda: False, current_device=lambda: 0, get_device_name=lambda *_: "CPU")
-    patch(torch.cuda, stream=nullcontext, Event=Event, Stream=Anything, current_stream=Anything)
+    patch(torch.cuda, is_available=lambda: False, current_device=lambda: 0, get_device_name=lambda *_, **__: "CPU")
+    patch(torch.cuda, stream=lambda *_, **__: nullcontext(), Event=Event, Stream=Anything, current_stream=Anything)
     patch(torch.cuda, synchronize=Anything, set_device=Anything, empty_cache=Anything)
-    patch(torch.distributed, barrier=Anything, broadcast_object_list=Anything, all_reduce=Anything, new_group=Anything)
+    patch(torch, compile=lambda function=None, **_: function or (lambda later: later))
 
 
 def _is_gpu(device: object) -> bool:

@@ -19,6 +19,18 @@ class Anything:
         return lambda *arguments, **keywords: True
 
 
+class _AnyClass(type):
+    def __getattr__(cls, name: str) -> type:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return any_class()
+
+
+def any_class() -> type:
+    """For a name that is subclassed, or whose own attributes are read."""
+    return _AnyClass("Placeholder", (Anything,), {})
+
+
 class _Finder(MetaPathFinder, Loader):
     def __init__(self, packages: Sequence[str], make: Callable[[], object]) -> None:
         self._prefixes, self._make = tuple(f"{package}." for package in packages), make

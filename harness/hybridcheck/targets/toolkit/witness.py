@@ -6,9 +6,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hybridcheck_engine.memory import Hardware, snapshot
-from hybridcheck_engine.models import Step
+from hybridcheck_engine.models import Output, Step
 from hybridcheck_engine.models.witness import PagedWitness
 from hybridcheck_kernels import load_ops
+from hybridcheck_kernels.witness import Words
 from hybridcheck_reference.config import Config
 from hybridcheck_reference.weights.witness import witness_layout
 
@@ -30,6 +31,10 @@ class PoolWitness:
             recurrent[0].copy_(torch.as_tensor(output.recurrent[0][:, -self.layout.conv_columns :]))
             recurrent[1].copy_(torch.as_tensor(output.recurrent[1][:, 0]))
         return output.tokens[0], {"logits": snapshot(output.logits)[:, None]}
+
+    def run(self, tokens: Words, kv: Words, recurrent: tuple[Words, Words], num_candidates: int) -> Output:
+        """For an engine whose rows must be gathered first: `kv` has one for each position, and gains the new ones."""
+        return self._model.forward(Step(tokens, np.arange(kv.shape[1]), kv, recurrent, num_candidates))
 
 
 def cells(slots: Tensor, kv: Tensor, recurrent: Recurrent) -> Components:

@@ -1,0 +1,181 @@
+"""One LightLLM server: its router starts its ranks and its transfer processes, as it does in a deployment."""
+
+import json
+import os
+from collections import deque
+from copy import copy
+from typing import Any
+
+import torch
+
+from hybridcheck.core.errors import TargetFault
+from hybridcheck.execution.trace import Plan
+from hybridcheck.targets.lightllm.checkout import Checkout
+from hybridcheck.targets.lightllm.model import Model, Watcher
+from hybridcheck.targets.toolkit.collectives import Meeting, Member
+from hybridcheck.targets.toolkit.concurrency import finish
+from hybridcheck.targets.toolkit.hooks import after
+from hybridcheck.targets.toolkit.names import spelling
+from hybridcheck.targets.toolkit.placeholders import Anything
+from hybridcheck.targets.toolkit.threads import Process, Task, world
+from hybridcheck_reference.config import FREED, LinearFullConfig
+from hybridcheck_reference.events import Role
+
+NO_BIG_PAGES = 10_000_000  # what the launcher forces on a decode node
+MIN_PD_BUFFER_TOKENS = 64  # the state must fit in a page's buffer, which a tiny page would not allow
+PD_BUFFERS = 4  # few, so that one that is never given back is soon missed
+
+
+class Rank:
+    """Its two scheduler threads take turns through an event manager. This one lets the first make a pass at a time."""
+
+    def __init__(self, node: "Node", number: int, model: Model, arguments: tuple[Any, ...]) -> None:
+        self.number, self._their, self._model, self._arguments = number, node.their, model, arguments
+        self.process = Process(dict(node.process.environ), node.process, has_singletons=True)
+        self.process.callbacks |= {"member": Member(number, node.everyone, node.meetings), "matched": Anything}
+        self.process.can_sleep = False
+        self.is_resting, self._has_drafts = True, node.config.mtp_step > 0
+        self._thread: Task | None = None
+        self._waiters: list[Task] = []
+
+    async def init_model(self, kvargs: dict[str, Any], *arguments: object, **keywords: object) -> None:
+        world.spawn(lambda: self._start(kvargs), self.process)
+
+    def begin_pass(self) -> None:
+        self.is_resting = False
+        world.wake(self._waiters)
+
+    def _start(self, kvargs: dict[str, Any]) -> None:
+        their, args = self._their, self._their.get_env_start_args()
+        server = their.ModelRpcServer(args, *self._arguments)
+        server.exposed_init_model({key: args if type(value) is type(args) else value for key, value in kvargs.items()})
+        self.backend, self.context = server.backend, their.g_infer_context
+        self.tree, self.requests = self.backend.radix_cache, self.context.requests_mapping
+        model, turns = self.backend.model, self.backend.overlap_event_manager
+        self.allocator, self.rows = model.mem_manager.allocator, model.req_manager.req_list
+        self.checkpoints = self.tree.linear_att_big_page_buffers, self.tree.linear_att_small_page_buffers
+        self.shard = self._model.add_rank(self.number, self.process, model)
+        setattr(turns, spelling(turns, "get_overlap_event_pack"), self._await_pass)
+        setattr(model, spelling(model, "forward"), self._model.forward)
+        for draft in self.backend.draft_models if self._has_drafts else ():
+            setattr(draft, spelling(draft, "forward"), self._model.forward_draft)
+        after(self.allocator, "free", self._poison_slots)
+        after(self.rows, "free", lambda _, row, *__: self.shard.poison_state(row))
+        for pool in self.checkpoints:
+            after(pool, "free_state_cache", lambda _, slots, *__, pool=pool: _poison_checkpoints(pool, slots))
+
+    def _await_pass(self, *arguments: object, **keywords: object) -> Anything:
+        self._thread = self._thread or world.task
+        if world.task is not self._thread:
+            world.wait(lambda: False, [])
+        self.is_resting = True
+        world.wait(lambda: not self.is_resting, self._waiters)
+        return Anything()
+
+    def _poison_slots(self, _: None, slots: Any, *more: object) -> None:
+        self.shard.poison_slots(self.shard.checked(torch.as_tensor(slots, dtype=torch.int64).numpy(), "what is freed"))
+
+
+def _poison_checkpoints(pool: Any, slots: list[int]) -> None:
+    for part in (part for slot in slots for part in pool.get_state_cache(slot)):
+        part.view(torch.uint8).view(-1).view(torch.int32).fill_(FREED)
+
+
+class Node:
+    def __init__(self, checkout: Checkout, plan: Plan, role: Role, callbacks: dict[str, Any]) -> None:
+        assert isinstance(plan.config, LinearFullConfig)
+        self.checkout, self.their, self.config = checkout, checkout.their, plan.config
+        self.everyone = tuple(range(max(self.config.dp, self.config.tp_of(role))))
+        self.meetings: dict[tuple[int, ...], Meeting] = {}
+        options = checkout.defaults | checkout.options(_options(self.config, role, plan, checkout.model_dir))
+        environ = {**os.environ, "LIGHTLLM_START_ARGS": json.dumps(options)}
+        environ["LIGHTLLM_DISK_CACHE_PROMPT_LIMIT_LENGTH"] = str(self.config.disk_cache_prompt_limit_length)
+        self.process, self.inbox = Process(environ), deque[Any]()  # the router's, and the HTTP server's
+        self.helpers: list[Process] = []
+        self.process.callbacks = callbacks | {
+            "inbox": self.inbox,
+            "send": Anything,
+            "handles": [],
+            "host_pages": self.config.host_pages,
+            "started": self.helpers.append,
+            "start_rank": self._start_rank,
+        }
+        self._ranks: list[Rank] = []
+        with self.process:
+            self.shm_requests = self.their.ShmReqManager()
+
+    def start(self, watcher: Watcher) -> None:
+        """All requests go to the last DP replica, whose ranks are `ranks`. Any other runs padded batches."""
+        size = len(self.everyone) // self.config.dp
+        groups = [self.everyone[first : first + size] for first in range(0, len(self.everyone), size)]
+        make = self.their.ModelOutput
+        self._models = [Model(make, self.config, group, watcher if group is groups[-1] else None) for group in groups]
+        with self.process:
+            args = copy(self.their.get_env_start_args())
+            self._router = self.their.RouterManager(args)
+            # Its queue wants a token to spare, where a case may fill the pool.
+            page_tokens = max(self.config.pd_kv_page_size, MIN_PD_BUFFER_TOKENS)
+            roomier = {"max_total_token_num": self.config.device_tokens + 1, "pd_kv_page_size": page_tokens}
+            for name, value in self.checkout.options(roomier).items():
+                setattr(args, name, value)
+            finish(self._router.wait_to_model_ready())
+            self._routing = self._router.loop_for_fwd()
+        world.settle()
+        self.ranks, self.pools = self._ranks[-size:], self._models[-1].pools
+
+    def route(self) -> None:
+        """The router's margins would dwarf tiny pools, so it expects no output, and it is output that causes pauses."""
+        with self.process:
+            self._router.router_statics.ema_req_out_len = 0
+            self._routing.send(None)
+
+    def run_one_pass(self) -> None:
+        for rank in self._ranks:
+            rank.begin_pass()
+        world.settle()
+        if stuck := [rank.number for rank in self._ranks if not rank.is_resting]:
+            raise TargetFault("deadlock", f"the pass of rank {stuck[0]} never ended")
+
+    async def _start_rank(self, *arguments: Any, **keywords: Any) -> Rank:
+        number = len(self._ranks)
+        model = self._models[number * self.config.dp // len(self.everyone)]
+        self._ranks.append(Rank(self, number, model, (*arguments, *keywords.values())[1:5]))
+        return self._ranks[-1]
+
+
+def _options(config: LinearFullConfig, role: Role, plan: Plan, model_dir: str) -> dict[str, Any]:
+    """With what the launcher would have worked out."""
+    own = {name: getattr(config, name) for name in config.__struct_fields__ if "linear_att" in name}
+    has_host = config.host_pages > 0 and role != "decode"
+    return (
+        own
+        | {
+            "run_mode": "normal" if role == "main" else role,
+            "tp": max(config.dp, config.tp_of(role)),
+            "dp": config.dp,
+            "linear_att_page_block_num": NO_BIG_PAGES if role == "decode" else config.linear_att_page_block_num,
+            "chunked_prefill_size": config.chunked_prefill_size,
+            "batch_max_tokens": config.prefill_batch_tokens,
+            "max_total_token_num": config.device_tokens,
+            "max_req_total_len": config.max_request_tokens,
+            "running_max_req_size": min(config.running_max_req_size, len(plan.requests)),
+            "router_token_ratio": 2.0,  # never busy, and no margin for each chunk: see `route`
+            "router_max_wait_tokens": -1,
+            "eos_id": [-1],
+            "enable_multimodal": False,
+            "enable_cpu_cache": has_host,
+            "cpu_cache_token_page_size": config.big_page_tokens,
+            "cpu_kv_cache_shm_id": 0,
+            "enable_disk_cache": has_host and config.enable_disk_cache,
+            "disk_cache_dir": model_dir,
+            # Vanilla MTP has a layer of KV for each draft, and the witness has one.
+            "mtp_mode": {0: None, 1: "vanilla_with_att"}.get(config.mtp_step, "eagle_with_att"),
+            "mtp_step": config.mtp_step,
+            "mtp_draft_model_dir": [model_dir] if config.mtp_step else None,
+            "pd_trans_mode": "nixl",
+            "pd_node_id": 1 + (role == "decode"),
+            "pd_kv_page_size": config.pd_kv_page_size,
+            "pd_kv_page_num": PD_BUFFERS,
+        }
+        | {f"{name}_port": 0 for name in ("router", "detokenization", "metric", "multi_level_kv_cache", "nccl")}
+    )

@@ -1,0 +1,22 @@
+"""hybridcheck.yaml, at the top of the user's checkout."""
+
+from pathlib import Path
+
+from msgspec import field
+
+from hybridcheck.core.documents import load_file
+from hybridcheck.schedule.case import Strict
+
+FILE_NAME = "hybridcheck.yaml"
+FORMAT = 1
+
+
+class Project(Strict, frozen=True, kw_only=True):
+    format: int
+    names: dict[str, str] | None = field(default_factory=dict)  # ours: theirs
+    known: str | None = None  # the default for --known, relative to this file
+
+
+def load_project(checkout: Path) -> Project:
+    path = checkout / FILE_NAME
+    return load_file(path, Project, FORMAT) if path.exists() else Project(format=FORMAT)

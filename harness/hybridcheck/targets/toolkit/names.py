@@ -1,0 +1,139 @@
+"""The names that a target needs of a checkout: finding them, following renames, and saying which are missing."""
+
+import sys
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from hybridcheck.core.errors import UsageError
+from hybridcheck.targets.project import FILE_NAME, FORMAT
+from hybridcheck.targets.toolkit.outline import Scope, Sources, closest, successor
+
+CORE = "core"  # the part that every run needs
+
+
+@dataclass(frozen=True)
+class Missing:
+    part: str
+    owner: str  # a class, or nothing for what is at the top of a module
+    name: str
+    guess: str | None
+
+
+@dataclass
+class Found:
+    part: str
+    scope: Scope
+    spellings: dict[str, str] = field(default_factory=dict)
+
+
+class Alias:
+    """Our spelling of a renamed member. The checkout's own code cannot use it, or half a rename would pass."""
+
+    def __init__(self, ours: str, theirs: str) -> None:
+        self.ours, self.theirs = ours, theirs
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if sys._getframe(1).f_globals["__name__"].startswith("hybridcheck."):
+            return getattr(owner if instance is None else instance, self.theirs)
+        if self.ours not in getattr(instance, "__dict__", ()):
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self.ours!r}")
+        return vars(instance)[self.ours]
+
+    def __set__(self, instance: object, value: object) -> None:
+        if sys._getframe(1).f_globals["__name__"].startswith("hybridcheck."):
+            setattr(instance, self.theirs, value)
+        else:
+            vars(instance)[self.ours] = value
+
+
+def spelling(owner: object, name: str) -> str:
+    """The checkout's name for a member, for replacing it."""
+    classes = (owner if isinstance(owner, type) else type(owner)).__mro__
+    return next((alias.theirs for each in classes if isinstance(alias := vars(each).get(name), Alias)), name)
+
+
+class Names:
+    """`folder` has names.toml, which lists what is needed, and outlines.toml, which has all that stood beside it."""
+
+    def __init__(self, folder: Path, package: Path, renames: Mapping[str, str]) -> None:
+        table = tomllib.loads((folder / "names.toml").read_text())
+        self._outlines = tomllib.loads((folder / "outlines.toml").read_text())
+        self.sources, self._later, self._renames = Sources(package), table["later"], renames
+        self.parts = {CORE} | {part for part, marks in table["parts"].items() if any(map(self.sources.mentions, marks))}
+        self.missing: list[Missing] = []
+        self.found: dict[str, list[Found]] = {}
+        for part in (part for part in table["uses"] if part in self.parts):
+            for key, members in table["uses"][part].items():
+                self._find(part, key, members)
+
+    def has(self, part: str) -> bool:
+        return part in self.parts and all(each.part != part for each in self.missing)
+
+    def spelled(self, key: str, name: str) -> str:
+        return next((found.spellings[name] for found in self.found[key] if name in found.spellings), name)
+
+    def module(self, key: str) -> Any:
+        return import_module(self.sources.module_name(self.found[key][0].scope))
+
+    def load(self, their: SimpleNamespace, keys: list[str]) -> None:
+        """Imports those scopes. `their` gains the classes and what is at the top of modules, under our names."""
+        for key, found in ((key, found) for key in keys for found in self.found.get(key, ()) if self.has(found.part)):
+            module = self.module(key)
+            if not found.scope.name:
+                vars(their).update({ours: vars(module).get(theirs) for ours, theirs in found.spellings.items()})
+                continue
+            vars(their)[key] = owner = getattr(module, found.scope.name)
+            for ours, theirs in found.spellings.items():
+                if ours != theirs and isinstance(owner, type):
+                    setattr(owner, ours, Alias(ours, theirs))
+
+    def error(self) -> UsageError:
+        """Every missing name at once, with the lines that would mend it."""
+        lines = {}
+        for each in self.missing:
+            is_alone = all(other.guess == each.guess for other in self.missing if other.name == each.name)
+            key = each.name if is_alone or not each.owner else f"{each.owner}.{each.name}"
+            place = f"  # in {each.owner}" * bool(each.owner)
+            lines[key] = f"  {key}: {each.guess}{place}" if each.guess else f"  # {key}: (no likely name){place}"
+        count = f"{len(lines)} name{'s' * (len(lines) > 1)} that hybridcheck uses"
+        fix = f"if these are the new ones, add the lines to {self.sources.root / FILE_NAME}"
+        details = (f"format: {FORMAT}", "names:", *lines.values())
+        return UsageError(f"the checkout lacks {count}; {fix}", details=details)
+
+    def in_one_line(self) -> str:
+        error = self.error()
+        entries = (line.partition("  # in")[0].strip("# ") for line in error.details[2:])
+        return f"{error}: names: {{{', '.join(entries)}}}"
+
+    def _spellings(self, name: str, owner: str = "") -> list[str]:
+        known = [name, *self._later.get(name, ())]
+        given = (self._renames.get(key) for each in known for key in (f"{owner}.{each}", each))
+        return [*known, *(theirs.rpartition(".")[2] for theirs in given if theirs)]
+
+    def _find(self, part: str, key: str, members: list[str]) -> None:
+        """A module is known by what is in it, so one that has only moved needs no word from the user."""
+        outline, is_module, sources = self._outlines[key].split(), key.endswith(".py"), self.sources
+        if key in self.found:
+            scopes = [self.found[key][0].scope]
+        elif is_module:
+            scopes = [each for name in members for word in self._spellings(name) for each in sources.modules_with(word)]
+        else:
+            scopes = next(filter(None, map(sources.named, self._spellings(key))), [])
+        scope = closest(scopes, outline) or sources.likest(outline, is_module)
+        if not (scopes or is_module):
+            self.missing.append(Missing(part, "", key, scope and scope.name))
+        if not scope:
+            self.missing += [Missing(part, "", name, None) for name in members if is_module]
+            return
+        owner, present = "" if is_module else key, sources.all_members(scope)
+        self.found.setdefault(key, []).append(found := Found(part, scope))
+        for name in members:
+            if theirs := next((word for word in self._spellings(name, owner) if word in present), None):
+                found.spellings[name] = theirs
+            else:
+                self.missing.append(Missing(part, owner, name, successor(name, outline, scope.members)))

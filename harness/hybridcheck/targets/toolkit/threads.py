@@ -1,0 +1,158 @@
+"""An engine's threads and processes, run one at a time inside ours, so that a schedule replays exactly.
+
+A thread runs until it waits. Time is a counter, and one that sleeps is woken when its process is next stirred.
+"""
+
+import _thread
+import mmap
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hybridcheck.core.errors import TargetFault
+
+MAX_ROUNDS = 10_000
+LONG_SLEEP_SECONDS = 5  # only health checks sleep this long, and they are never woken
+
+
+class Ended(BaseException):
+    """Unwinds a thread when its run is over."""
+
+
+class Process:
+    """What one process has to itself. `with process:` lends it to the running thread."""
+
+    singletons: Sequence[object] = ()  # the engine's module-level objects, whose classes take no arguments
+
+    def __init__(self, environ: dict[str, str], parent: "Process | None" = None, has_singletons: bool = False) -> None:
+        """Relatives have the same shared memory. Those with no singletons of their own also memoize together."""
+        self.environ = environ
+        self.segments: dict[str, mmap.mmap] = parent.segments if parent else {}
+        self.memo: dict[object, Any] = parent.memo if parent and not has_singletons else {}
+        self.callbacks: dict[str, Any] = dict(parent.callbacks) if parent else {}  # for the stand-ins to call
+        self.sleepers: list[Task] = []
+        self.can_sleep = True
+        self._fields = [(each, vars(type(each)())) for each in self.singletons] if has_singletons else []
+        self._lenders: list[Process] = []
+
+    def stir(self) -> None:
+        """Something that its sleeping threads may be polling for has changed."""
+        world.stirred[self] = None
+
+    def __enter__(self) -> None:
+        self._lenders.append(world.task.process)
+        world.task.process = self
+        self.take_over()
+
+    def __exit__(self, *error: object) -> None:
+        world.task.process = self._lenders.pop()
+        world.task.process.take_over()
+
+    def take_over(self) -> None:
+        os.environ = self.environ  # type: ignore[assignment]  # noqa: B003 (nothing is started from here)
+        for singleton, fields in self._fields:
+            singleton.__dict__ = fields
+
+
+class Task:
+    """A real thread, which runs only while it has the baton. It is used again, since starting one is slow."""
+
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self.work: Callable[[], object] | None = None
+        self.baton = _thread.allocate_lock()
+        self.baton.acquire()
+
+    def serve(self) -> None:
+        while self.baton.acquire():
+            try:
+                if self.work and not world.is_ending:
+                    self.work()
+            except BaseException as error:
+                world.error = world.error or error
+            self.work = None
+            world.spare.append(self)
+            world.hand_on()
+
+
+class World:
+    def __init__(self) -> None:
+        self.task = self.main = Task(Process(dict(os.environ)))
+        self.now_seconds = 0.0
+        self.is_ending = False
+        self.error: BaseException | None = None
+        self.stirred: dict[Process, None] = {}
+        self.spare: list[Task] = []
+        self._started: list[Task] = []
+        self._ready: deque[Task] = deque()
+
+    def spawn(self, work: Callable[[], object], process: Process | None = None) -> None:
+        if not self.spare:
+            self.spare.append(Task(self.task.process))
+            self._started += self.spare
+            _thread.start_new_thread(self.spare[0].serve, ())
+        task = self.spare.pop()
+        task.work, task.process = work, process or self.task.process
+        self._ready.append(task)
+
+    def settle(self) -> None:
+        """Runs the threads until all of them wait. An exception in one is raised here."""
+        for _ in range(MAX_ROUNDS):
+            if not self._ready:
+                for process in self.stirred:
+                    self.wake(process.sleepers)
+                self.stirred.clear()
+                if not self._ready:
+                    return
+            self._pause()
+            if self.error:
+                raise self.error
+        raise TargetFault("busy-loop", "its threads keep each other busy, and never come to rest")
+
+    def wait(self, is_due: Callable[[], object], waiters: list[Task]) -> None:
+        """Whoever makes it due must `wake` the waiters."""
+        if self.task is self.main and not is_due():
+            self.settle()
+            if not is_due():
+                raise TargetFault("deadlock", "it waits for something that none of its threads will do")
+        while not is_due():
+            waiters.append(self.task)
+            self._pause()
+            self.task.process.stir()
+
+    def wake(self, waiters: list[Task]) -> None:
+        self._ready += waiters
+        waiters.clear()
+
+    def sleep(self, seconds: float) -> None:
+        if self.task is not self.main and self.task.process.can_sleep:
+            if seconds < LONG_SLEEP_SECONDS:
+                self.task.process.sleepers.append(self.task)
+            self._pause()
+
+    def end(self) -> None:
+        """Unwinds every thread, and leaves all ready for another run."""
+        self._ready.clear()
+        self._ready += (task for task in self._started if task.work)
+        self.is_ending = True
+        self.hand_on()
+        self.main.baton.acquire()
+        self.stirred.clear()
+        self.is_ending, self.error, self.now_seconds = False, None, 0.0
+
+    def hand_on(self) -> None:
+        self.task = self._ready.popleft() if self._ready and (self.is_ending or not self.error) else self.main
+        self.task.process.take_over()
+        self.task.baton.release()
+
+    def _pause(self) -> None:
+        task = self.task
+        if not self.is_ending:
+            self.hand_on()
+            task.baton.acquire()
+        if self.is_ending:
+            raise Ended
+
+
+world = World()
