@@ -1,6 +1,7 @@
 """A run has an audit for each step, and each names every slot. What is in order is kept only as counts."""
 
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 from msgspec.structs import replace
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 
 from hybridcheck.execution.trace import Frame
 from hybridcheck_reference.events import Audit, Entry, Pool, Role
+
+FEW_SLOTS = 64  # Python sorts these sooner than NumPy takes them in
 
 
 class CountedPool(Pool, frozen=True):
@@ -23,7 +26,11 @@ def owned_slots(pool: Pool) -> NDArray[np.int64]:
 
 
 def is_partition(pool: Pool) -> bool:
-    return isinstance(pool, CountedPool) or owned_slots(pool).tobytes() == _every_slot(pool.capacity)
+    if isinstance(pool, CountedPool):
+        return True
+    if pool.capacity <= FEW_SLOTS:
+        return sorted(chain.from_iterable(pool.owners.values())) == [*range(pool.capacity)]
+    return owned_slots(pool).tobytes() == _every_slot(pool.capacity)
 
 
 @lru_cache(maxsize=16)

@@ -41,6 +41,10 @@ class Frame(Struct, frozen=True):
     events: list[Event]
 
 
+class Frames(list[Frame]):
+    """Several that cross a pipe together."""
+
+
 class Trace(Struct):
     frames: list[Frame] = []
     failure: Finding | None = None  # the crash or hang that cut the run short

@@ -15,7 +15,7 @@ from hybridcheck.execution.audits import SharedEntries
 from hybridcheck.execution.blame import Stopped
 from hybridcheck.execution.runner import Session, V4Session
 from hybridcheck.execution.target import Target
-from hybridcheck.execution.trace import Frame, Plan, Trace
+from hybridcheck.execution.trace import Frame, Frames, Plan, Trace
 from hybridcheck.targets.spec import TargetSpec
 from hybridcheck_reference.config import ModelName
 
@@ -84,8 +84,8 @@ class Child(Target):
         entries = SharedEntries()
         try:
             self._child.send(request)
-            while isinstance(message := self._receive(), Frame):
-                frames.append(entries.share(message))
+            while isinstance(message := self._receive(), Frames):
+                frames += map(entries.share, message)
         except (EOFError, OSError) as error:
             message = self._ending(isinstance(error, TimeoutError), frames[-1].step if frames else 0)
         except Undrivable:

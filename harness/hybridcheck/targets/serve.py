@@ -1,5 +1,6 @@
 """The child's side of `child`: loads the target, then does what it is asked."""
 
+import gc
 import traceback
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -13,7 +14,10 @@ from hybridcheck.execution.audits import Condenser
 from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.runner import run_plan
 from hybridcheck.execution.target import Target
+from hybridcheck.execution.trace import Frame, Frames
 from hybridcheck.targets.spec import parse_target
+
+FRAMES_AT_ONCE = 16
 
 
 def load(name: str) -> Target:
@@ -38,6 +42,8 @@ def load(name: str) -> Target:
 def serve(pipe: "Connection[Any, Any]", name: str) -> None:
     try:
         target = load(name)
+        gc.freeze()  # or each full collection goes through all of torch
+        gc.set_threshold(50_000)
         pipe.send(target.capabilities)
         while True:
             try:
@@ -61,8 +67,18 @@ def _answer(pipe: "Connection[Any, Any]", target: Target, request: tuple[str, An
     target = dict(target.plainer(*variant[:2]))[variant[2]] if variant else target
     sources = target.capabilities.sources
     if verb == "run":
-        condenser = Condenser()
-        return run_plan(plan, target.open, lambda frame: pipe.send(condenser.condense(frame)), sources)
+        condenser, unsent = Condenser(), list[Frame]()
+
+        def record(frame: Frame) -> None:
+            """An empty frame begins a step of the schedule, and must be known even if this process then dies."""
+            unsent.append(condenser.condense(frame))
+            if not frame.events or len(unsent) == FRAMES_AT_ONCE:
+                pipe.send(Frames(unsent))
+                unsent.clear()
+
+        failure = run_plan(plan, target.open, record, sources)
+        pipe.send(Frames(unsent))
+        return failure
     try:
         with Blame(0, sources), target.open(plan) as session:
             pipe.send(None)

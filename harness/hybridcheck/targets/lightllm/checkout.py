@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from hybridcheck.core.errors import UsageError
@@ -120,7 +121,7 @@ class Checkout:
             "calcu_cpu_cache_meta": sized,
             "dist_group_manager": Anything(),
             "get_shm_port_args": Anything,
-            "sample": lambda logits, *_, **__: (logits.argmax(1), torch.zeros(len(logits))),
+            "sample": _greedy,
             "start_model_process": _callback("start_rank"),
             "start_up_kv_status_process": _callback("watch_reports"),
         }
@@ -152,6 +153,11 @@ class Checkout:
             setattr(their.CpuCacheCreator, spelling(their.CpuCacheCreator, "create_or_attach"), _host_pages)
         if self.names.has("pd"):
             before(their.NixlKVTransporter, "write_blocks_paged", _callback("writing"))
+
+
+def _greedy(logits: torch.Tensor, *arguments: object, **keywords: object) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens = logits.numpy().argmax(1)
+    return torch.from_numpy(tokens), torch.from_numpy(np.zeros(len(tokens), np.float32))
 
 
 def _host_pages(creator: Any, *arguments: object, **keywords: object) -> torch.Tensor:

@@ -65,7 +65,8 @@ class Model:
 
     def _output(self, tokens: list[int]) -> Any:
         logits = np.zeros((len(tokens), VOCAB_SIZE), np.float32)
-        logits[range(len(tokens)), tokens] = 1
+        for row, token in zip(logits, tokens, strict=True):
+            row[token] = 1
         output = self._output_class(torch.from_numpy(logits))
         if collector := getattr(output, "mtp_collector", None):  # some branches pick rows of the hidden states
             collector.spec_hidden = torch.zeros(len(tokens), 1)
@@ -79,13 +80,14 @@ class Model:
         real = [each for each in forwards if each.row != len(ranks[0][1].table) - 1]  # the last row is for padding
         if self._watcher:
             self._watcher.before_forward(real)
-        written = np.full((layout.kv_layers, len(first.mem_indexes), layout.kv_words), UNWRITTEN, np.int32)
+        written = np.full((layout.kv_layers, first.mem_indexes.shape[0], layout.kv_words), UNWRITTEN, np.int32)
         tokens, self._depth = [], 0
         for each in forwards:
             tokens += self._compute(first, each, written) if each in real else self._pad(first, each)
-        for batch, (process, shard), keys in zip(batches, ranks, np.split(written, len(ranks), 2), strict=True):
+        share = layout.kv_words // len(ranks)
+        for index, (batch, (process, shard)) in enumerate(zip(batches, ranks, strict=True)):
             with process:
-                shard.write_kv(batch.mem_indexes, keys)
+                shard.write_kv(batch.mem_indexes, written[..., index * share : (index + 1) * share])
         return tokens
 
     def _enter(self, batch: Any, shard: Shard) -> list[Forward]:

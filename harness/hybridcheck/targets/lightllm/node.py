@@ -3,7 +3,6 @@
 import json
 import os
 from collections import deque
-from copy import copy
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from hybridcheck.core.errors import TargetFault
 from hybridcheck.execution.trace import Plan
 from hybridcheck.targets.lightllm.checkout import Checkout
 from hybridcheck.targets.lightllm.model import Model, Watcher
+from hybridcheck.targets.lightllm.stand_ins import Options
 from hybridcheck.targets.toolkit.collectives import Meeting, Member
 from hybridcheck.targets.toolkit.concurrency import finish
 from hybridcheck.targets.toolkit.hooks import after
@@ -111,13 +111,12 @@ class Node:
         make = self.their.ModelOutput
         self._models = [Model(make, self.config, group, watcher if group is groups[-1] else None) for group in groups]
         with self.process:
-            args = copy(self.their.get_env_start_args())
+            args = Options(self.their.get_env_start_args())
             self._router = self.their.RouterManager(args)
             # Its queue wants a token to spare, where a case may fill the pool.
             page_tokens = max(self.config.pd_kv_page_size, MIN_PD_BUFFER_TOKENS)
             roomier = {"max_total_token_num": self.config.device_tokens + 1, "pd_kv_page_size": page_tokens}
-            for name, value in self.checkout.options(roomier).items():
-                setattr(args, name, value)
+            args.update(self.checkout.options(roomier))
             finish(self._router.wait_to_model_ready())
             self._routing = self._router.loop_for_fwd()
         world.settle()
@@ -162,6 +161,7 @@ def _options(config: LinearFullConfig, role: Role, plan: Plan, model_dir: str) -
             "router_token_ratio": 2.0,  # never busy, and no margin for each chunk: see `route`
             "router_max_wait_tokens": -1,
             "eos_id": [-1],
+            "penalty_counter_mode": "cpu_counter",
             "enable_multimodal": False,
             "enable_cpu_cache": has_host,
             "cpu_cache_token_page_size": config.big_page_tokens,

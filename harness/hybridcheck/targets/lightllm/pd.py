@@ -45,10 +45,8 @@ class Pair:
 
     def step(self) -> None:
         self._transfers.step()
-        is_waiting = any(tracked.is_receiving for tracked in self.decode.requests.values())
-        if is_waiting or not self.prefill.is_idle():
-            for process in (*self.prefill.node.helpers, *self.decode.node.helpers):
-                process.stir()
+        for worker in self._workers:
+            worker.node.helpers[0].stir()  # which waits for the ranks to take its last news
         world.settle()
         self.decode.step()
         while not self._reports.empty():
@@ -59,7 +57,10 @@ class Pair:
         self.prefill.step()
         # Time passes only while nothing else does, so no page times out that could still come.
         is_busy = self._transfers.in_flight or self.decode.events or self.prefill.events or self.prefill.is_copying()
-        world.now_seconds += not is_busy
+        if not is_busy and (self.prefill.requests or any(each.is_receiving for each in self.decode.requests.values())):
+            world.now_seconds += 1
+            for process in (*self.prefill.node.helpers, *self.decode.node.helpers):
+                process.stir()
 
     def is_idle(self) -> bool:
         return self.prefill.is_idle() and self.decode.is_idle()

@@ -52,9 +52,9 @@ class Lanes:
     firsts: NDArray[np.intp]  # the first lane of each word
 
     def read(self, lanes: Words) -> Words:
-        words = lanes[..., self.firsts]
-        if (is_torn := words[..., self.words] != lanes).any():
-            words[is_torn.any(-1)] = TORN
+        words = lanes.take(self.firsts, -1)
+        if (copies := words.take(self.words, -1)).tobytes() != lanes.tobytes():
+            words[(copies != lanes).any(-1)] = TORN
         return words
 
 
@@ -99,7 +99,7 @@ class Shard:
         return self.checked(self.table[row, start:end], f"row {row} of the request table")
 
     def checked(self, slots: NDArray[Any], owner: str) -> NDArray[np.int32]:
-        if len(slots) and slots.astype(np.uint32).max() >= self.num_slots:
+        if len(slots) and not 0 <= slots[slots.argmin()] <= slots[slots.argmax()] < self.num_slots:
             raise TargetFault("slot-out-of-range", f"{owner} names a slot outside the KV pool")
         return slots
 
@@ -109,7 +109,7 @@ class Shard:
         both = np.concatenate([part[places] for part in self.kv]).view(np.int32)
         both = both.reshape(len(self.layers), 2, len(slots), self._row_type.itemsize // 4)
         keys, values = both[:, 0], both[:, 1]
-        if (is_torn := keys != ~values).any():
+        if np.count_nonzero(is_torn := keys != ~values):
             keys[is_torn & ~((keys == values) & np.isin(keys, (0, FREED, UNWRITTEN)))] = TORN
         return keys
 
@@ -157,9 +157,9 @@ class Pools:
         columns = columns[:, 1 - count - self._columns :]
         for shard, conv_words, ssm_words in zip(self.shards, self._conv.by_rank, self._ssm.by_rank, strict=True):
             first = row * shard.ssm_rows
-            for conv, window in zip(shard.conv, columns[..., conv_words], strict=True):
+            for conv, window in zip(shard.conv, columns.take(conv_words, -1), strict=True):
                 conv[row, :, : len(window)] = window.T
-            for ssm, matrix in zip(shard.ssm, matrices[..., ssm_words], strict=True):
+            for ssm, matrix in zip(shard.ssm, matrices.take(ssm_words, -1), strict=True):
                 ssm[first : first + count] = matrix
 
 

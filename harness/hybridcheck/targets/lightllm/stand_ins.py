@@ -26,7 +26,7 @@ UNTESTED = (
 # No cache code needs these to do anything.
 UNUSED = "fastapi interegular librosa PIL prometheus_client psutil requests rpyc setproctitle torchvision transformers"
 UNUSED += " uvloop websockets torch._namedtensor_internals lightllm.server.metrics"
-STOOD_IN_FOR = "atomics filelock light_mem nixl zmq"
+STOOD_IN_FOR = "atomics easydict filelock light_mem nixl zmq"
 
 # An interpreted program costs milliseconds. Two still show a kernel that gets its stride over the grid wrong.
 GRID_PROGRAMS = 2
@@ -49,6 +49,14 @@ class Socket(Anything):
 
     def send_pyobj(self, message: object, *arguments: object, **keywords: object) -> None:
         self._callbacks["send"](message)
+
+
+class Options(dict[str, Any]):
+    """EasyDict, which is slow to make, for a dict with no others in it."""
+
+    def __init__(self, *values: Any, **more: Any) -> None:
+        super().__init__(*values, **more)
+        self.__dict__ = self
 
 
 class AtomicWord:
@@ -81,6 +89,7 @@ def patch_libraries() -> None:
     concurrency.install("lightllm")
     install_placeholders(*UNUSED.split(), *STOOD_IN_FOR.split(), make=any_class)
     _fill("atomics", atomicview=AtomicWord, INT=int)
+    _fill("easydict", EasyDict=Options)
     _fill("filelock", FileLock=lambda *_, **__: nullcontext())
     _fill("light_mem", PyLocalCacheService=light_mem.Service, PyState=light_mem.State)
     _fill("nixl._api", nixl_agent=nixl.Agent)

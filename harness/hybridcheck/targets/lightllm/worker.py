@@ -1,5 +1,6 @@
 """One LightLLM server as a session: the HTTP server's part, and hooks that turn calls into events."""
 
+from functools import cache
 from typing import Any
 
 from hybridcheck.core.errors import TargetFault
@@ -18,6 +19,8 @@ from hybridcheck_reference import events
 from hybridcheck_reference.events import Chunk, Event, Hits, Reason, Request, Role, Tier
 from hybridcheck_reference.weights import VOCAB_SIZE
 
+PASSES_TO_RESUME = 100  # LightLLM looks at paused requests this seldom, and nothing else happens in between
+
 
 class Worker(EventQueue):
     def __init__(self, checkout: Checkout, plan: Plan, role: Role, callbacks: dict[str, Any] | None = None) -> None:
@@ -29,7 +32,8 @@ class Worker(EventQueue):
         self._resumed: list[Tracked] = []  # their state is read once all ranks have put it in place
         self._running: list[tuple[Tracked, Forward, tuple[int, bool]]] = []
         self._ran: list[tuple[Tracked, Forward, bool]] = []
-        self._num_allocated = 0
+        self._num_allocated = self._audited_tree_tokens = 0
+        self._has_changed, self._has_stepped = True, False  # since the last audit
 
         self.node = node = Node(checkout, plan, role, callbacks or {})
         has_host = plan.config.host_pages and role != "decode"
@@ -51,6 +55,7 @@ class Worker(EventQueue):
 
     def tell(self, event: Event) -> None:
         self.events.append(event)
+        self._has_changed |= not isinstance(event, events.Cells | events.Emitted | events.Ran | events.Audit)
 
     def submit(self, request: Request, pd_params: bytes | None = None) -> None:
         self.requests[self._numbers[request.id]] = Tracked(request, self._numbers[request.id], pd_params)
@@ -93,11 +98,19 @@ class Worker(EventQueue):
     def step(self) -> None:
         if self.is_idle():
             return
+        self._has_stepped = True
         if self.tiers:
             self.tiers.step()
-        self.node.route()
-        self._serve()
+        # Forward passes give the router nothing to do.
+        if any(each.is_aborted or each.is_finished or not each.infer for each in self.requests.values()):
+            self.node.route()
+            self._serve()
         self.node.run_one_pass()
+        for _ in range(PASSES_TO_RESUME):
+            admitted = self.requests.admitted()
+            if self.events or self.is_copying() or not admitted or not all(each.infer.paused for each in admitted):
+                break
+            self.node.run_one_pass()
         self._show_cells()
         if self.tiers:
             self.tiers.after_pass()
@@ -109,6 +122,12 @@ class Worker(EventQueue):
         return bool(self.tiers and self.tiers.is_copying())
 
     def audit(self) -> None:
+        """What a forward pass alone has spoilt stays so until the next audit, which an eviction or a release brings."""
+        tree_tokens = self.node.ranks[0].tree.get_tree_total_tokens_num()
+        is_due = self._has_changed or tree_tokens != self._audited_tree_tokens or self.plan.with_contents
+        if not (is_due or (self._has_stepped and self.is_idle())):
+            return
+        self._has_changed, self._has_stepped, self._audited_tree_tokens = False, False, tree_tokens
         self.tell(audit(self.node, self.tiers, self.role, self.requests))
         if self.plan.with_contents:
             self.events += contents(self.node, self.tiers, self.role, self.requests)
@@ -149,8 +168,8 @@ class Worker(EventQueue):
 
     def _receive(self, tracked: Tracked, index: int) -> None:
         their, config, request = self._their, self.node.config, tracked.request
-        tracked.shm, sampling = self.node.shm_requests.get_req_obj_by_index(index), their.SamplingParams()
-        sampling.init(None, do_sample=False, max_new_tokens=request.max_new_tokens)
+        tracked.shm = self.node.shm_requests.get_req_obj_by_index(index)
+        sampling = their.SamplingParams.from_buffer_copy(_greedy(their.SamplingParams, request.max_new_tokens))
         sampling.suggested_dp_index = config.dp - 1
         if tracked.pd_params:
             sampling.pd_kv_trans_params.set(tracked.pd_params)
@@ -216,6 +235,7 @@ class Worker(EventQueue):
             chunks.append(Chunk(tracked.request.id, forward.start, end, num_slots, taken))
             self._ran.append((tracked, forward, phase == "decode"))
             tracked.num_decodes += phase == "decode"
+        self._has_changed |= any(chunk.checkpoint for chunk in chunks)
         if chunks:
             self.tell(events.Ran(self.role, phase, chunks))
         for tracked, *_ in running:
@@ -268,6 +288,12 @@ class Worker(EventQueue):
         kv, (conv, ssm) = self.node.pools.read_kv(row, start, end), self.node.pools.read_state(row, is_decode)
         components = {"kv": kv.swapaxes(0, 1), "conv": conv.swapaxes(0, 1), "ssm": ssm[None], **more}
         self.tell(events.Cells(self.role, tracked.request.id, origin, end, components))
+
+
+@cache
+def _greedy(params_class: type, num_tokens: int) -> Any:
+    (params := params_class()).init(None, do_sample=False, max_new_tokens=num_tokens)
+    return params
 
 
 def _reason(tracked: Tracked) -> str | None:

@@ -26,6 +26,8 @@ from hybridcheck.targets.toolkit.cpu_torch import patch
 from hybridcheck.targets.toolkit.placeholders import Anything
 from hybridcheck.targets.toolkit.threads import Process, Task, world
 
+HEAP_BYTES = 1 << 20
+
 
 class Thread(Anything):
     def __init__(self, target: Any = None, args: Iterable[Any] = (), kwargs: Any = None, **options: object) -> None:
@@ -106,7 +108,8 @@ class SharedMemory:
         if create == (name in segments):
             raise (FileExistsError if create else FileNotFoundError)(name)
         if create:
-            segments[name] = mmap.mmap(-1, int(size), mmap.MAP_PRIVATE)
+            # A mapping costs nothing until it is touched, and then far more than the heap does.
+            segments[name] = mmap.mmap(-1, int(size), mmap.MAP_PRIVATE) if size > HEAP_BYTES else bytearray(size)
         self.name, self.buf, self.size = name, memoryview(segments[name]), len(segments[name])
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """torch on a CPU, for code that was written for a GPU. The patches are for good, so only a child process uses them."""
 
+import copyreg
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -19,6 +20,13 @@ class Event(Anything):
 
     def elapsed_time(self, other: object) -> float:
         return 0.0
+
+
+class _NoGradients(nullcontext[None]):
+    """Nothing here asks for one, and torch's own switch costs as much as the small operations that it wraps."""
+
+    def __call__(self, function: Any) -> Any:
+        return function
 
 
 class TimedEvent(Event):
@@ -54,6 +62,10 @@ def pretend_cuda() -> None:
     patch(torch.cuda, is_available=lambda: False, current_device=lambda: 0, get_device_name=lambda *_, **__: "CPU")
     patch(torch.cuda, stream=lambda *_, **__: nullcontext(), Event=Event, Stream=Anything, current_stream=Anything)
     patch(torch.cuda, synchronize=Anything, set_device=Anything, empty_cache=Anything)
+    patch(torch, no_grad=_NoGradients)
+    # Engines format tensors for log lines that nobody reads, and pickle them for each other. torch is slow at both.
+    patch(Tensor, __repr__=lambda tensor: f"tensor of {tensor.shape}")
+    copyreg.pickle(Tensor, lambda tensor: (_tensor, (tensor.tolist(), str(tensor.dtype))))
     patch(torch, compile=lambda function=None, **_: function or (lambda later: later))
 
 
@@ -65,6 +77,10 @@ def _on_cpu(factory: Callable[..., Tensor], *arguments: Any, pin_memory: bool = 
     if _is_gpu(keywords.get("device")):
         del keywords["device"]
     return factory(*arguments, **keywords)
+
+
+def _tensor(values: Any, dtype: str) -> Tensor:
+    return torch.tensor(values, dtype=getattr(torch, dtype.removeprefix("torch.")))
 
 
 def _copy(tensor: Tensor, *arguments: object, **keywords: object) -> Tensor:

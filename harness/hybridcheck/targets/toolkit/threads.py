@@ -28,7 +28,7 @@ class Process:
     def __init__(self, environ: dict[str, str], parent: "Process | None" = None, has_singletons: bool = False) -> None:
         """Relatives have the same shared memory. Those with no singletons of their own also memoize together."""
         self.environ = environ
-        self.segments: dict[str, mmap.mmap] = parent.segments if parent else {}
+        self.segments: dict[str, mmap.mmap | bytearray] = parent.segments if parent else {}
         self.memo: dict[object, Any] = parent.memo if parent and not has_singletons else {}
         self.callbacks: dict[str, Any] = dict(parent.callbacks) if parent else {}  # for the stand-ins to call
         self.sleepers: list[Task] = []

@@ -23,7 +23,7 @@ def digest(kernel: CodeType, launcher: CodeType) -> str:
 
 def indexes(values: NDArray[Any]) -> NDArray[Any]:
     """NumPy would count a negative one from the end, where a kernel leaves its tensor."""
-    if len(values) and values.min() < 0:
+    if len(values) and values[values.argmin()] < 0:  # which is quicker than `min`
         raise IndexError
     return values
 
@@ -41,6 +41,7 @@ def run_twin(twin: Twin, interpreted: Callable[..., None], named: dict[str, Any]
 
 def use_twins(twins: Mapping[str, Twin]) -> None:
     """`twins` are by digest."""
+    import triton
     from triton.runtime.interpreter import InterpretedFunction
 
     with_grid = InterpretedFunction.__getitem__
@@ -57,6 +58,8 @@ def use_twins(twins: Mapping[str, Twin]) -> None:
         return partial(launch, twin, kernel, grid) if twin else with_grid(kernel, grid)
 
     InterpretedFunction.__getitem__ = choose
+    for name in ("cdiv", "next_power_of_2"):  # as they are, each takes longer than a twin
+        setattr(triton, name, getattr(helper := getattr(triton, name), "fn", helper))
 
 
 def _array(tensor: Tensor) -> NDArray[Any]:
