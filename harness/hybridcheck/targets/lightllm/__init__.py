@@ -27,6 +27,7 @@ PARTS: dict[str, set[Feature]] = {
     "mtp": {"mtp"},
     "pd": {"lost-page"},
 }
+GPU_CODE = ("/torch/cuda/", "/torch/distributed/", "/triton/runtime/driver")
 
 
 class LightLLM(Target):
@@ -71,12 +72,19 @@ class LightLLM(Target):
         """Whether the checkout's code failed only for want of a package, a GPU or something that a stand-in lacks."""
         files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         if isinstance(error, AttributeError) and error.name:
-            is_stand_in = type(error.obj).__module__.startswith("hybridcheck.")
-            is_model = isinstance(error.obj, getattr(self.checkout.their, "TpPartBaseModel", ()))
-            if is_stand_in or (is_model and self.checkout.names.sources.mentions(f"self.{error.name} =")):
-                return True
+            # The launcher and most of a model's set-up do not run, and would have set it.
+            is_partial = isinstance(
+                error.obj, stand_ins.Options | getattr(self.checkout.their, "TpPartBaseModel", Pair)
+            )
+            if is_partial:
+                return self.checkout.names.sources.mentions(f".{error.name} =")
+            return type(error.obj).__module__.startswith("hybridcheck.")
+        if error is self.checkout.failure and not (
+            isinstance(error, SyntaxError) or str(self.checkout.path) in files[-1]
+        ):
+            return not isinstance(error, ImportError)  # a library has failed as it was imported
         wants_a_package = isinstance(error, ImportError) and not (error.name or "").startswith("lightllm")
-        wants_a_gpu = any("/torch/cuda/" in file or "/torch/distributed/" in file for file in files)
+        wants_a_gpu = any(place in file for file in files for place in GPU_CODE)
         return not isinstance(error, TargetFault) and (wants_a_gpu or wants_a_package)
 
 

@@ -17,6 +17,7 @@ import torch
 
 from hybridcheck.core.errors import UsageError
 from hybridcheck.targets.lightllm import stand_ins
+from hybridcheck.targets.lightllm.options import Launcher
 from hybridcheck.targets.lightllm.pools import MODEL_CONFIG
 from hybridcheck.targets.project import load_project
 from hybridcheck.targets.toolkit.concurrency import SharedMemory
@@ -75,7 +76,7 @@ class Checkout:
         self.parts &= names.parts
         if not ("LinearAttPagedTreeNode" in names.found or "LinearAttPagedRadixCache" in names.found):
             raise UsageError(f"{path} has no radix cache for hybrid attention; use a commit from June 2026 on")
-        if not names.has(CORE) or names.has("ports") != ("ports" in names.parts):
+        if not names.has(CORE):
             raise names.error()
 
         stand_ins.patch_libraries()
@@ -85,12 +86,14 @@ class Checkout:
         self.defaults = vars(self.their.make_argument_parser().parse_args([]))
         self.defaults |= self.options({"model_dir": self.model_dir, "data_type": "float32"})
         os.environ["LIGHTLLM_START_ARGS"] = json.dumps(self.defaults)
+        names.load(self.their, ["device_utils.py"])
+        _replace(self.their, {"get_current_device_name": lambda *_, **__: "CPU"})  # kernels ask as they are defined
         self._import_models()
+        self.launcher = Launcher(names.sources.files_with(f"args.{names.spelled(OPTIONS, 'batch_max_tokens')} ="))
         names.load(self.their, ["RouterManager", *names.found])
         self._replace_functions()
         self._hook_classes()
-        modules = [module for name, module in sys.modules.items() if name.startswith("lightllm.")]
-        stand_ins.narrow_grids(modules)
+        stand_ins.narrow_grids(modules := _modules())
         held = {id(value): value for module in modules for value in vars(module).values()}.values()
         singletons = (value for value in held if type(value).__module__.startswith("lightllm.server.router."))
         Process.singletons = [each for each in singletons if not isinstance(each, Enum | type)]
@@ -108,7 +111,6 @@ class Checkout:
         spec.loader.exec_module(package)
 
     def _replace_functions(self) -> None:
-        """In every module that has imported one."""
         their = self.their
 
         def sized(*arguments: object, **keywords: object) -> Any:
@@ -125,9 +127,7 @@ class Checkout:
             "start_model_process": _callback("start_rank"),
             "start_up_kv_status_process": _callback("watch_reports"),
         }
-        by_id = {id(getattr(their, name)): value for name, value in replacements.items() if hasattr(their, name)}
-        for module in [module for name, module in sys.modules.items() if name.startswith("lightllm.")]:
-            vars(module).update({name: by_id[id(value)] for name, value in vars(module).items() if id(value) in by_id})
+        _replace(their, replacements)
         setattr(self.names.module("req.py"), self.names.spelled("req.py", "ADDED_OUTPUT_LEN"), 0)  # see `node`
 
     def _hook_classes(self) -> None:
@@ -153,6 +153,18 @@ class Checkout:
             setattr(their.CpuCacheCreator, spelling(their.CpuCacheCreator, "create_or_attach"), _host_pages)
         if self.names.has("pd"):
             before(their.NixlKVTransporter, "write_blocks_paged", _callback("writing"))
+
+
+def _modules() -> list[Any]:
+    return [module for name, module in sys.modules.items() if name.startswith("lightllm.")]
+
+
+def _replace(their: SimpleNamespace, replacements: dict[str, object]) -> None:
+    """In every module that has imported one."""
+    by_id = {id(getattr(their, name)): value for name, value in replacements.items() if hasattr(their, name)}
+    for module in _modules():
+        vars(module).update({name: by_id[id(value)] for name, value in vars(module).items() if id(value) in by_id})
+    vars(their).update({name: value for name, value in replacements.items() if hasattr(their, name)})
 
 
 def _greedy(logits: torch.Tensor, *arguments: object, **keywords: object) -> tuple[torch.Tensor, torch.Tensor]:

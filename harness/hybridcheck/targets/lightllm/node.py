@@ -11,6 +11,7 @@ from hybridcheck.core.errors import TargetFault
 from hybridcheck.execution.trace import Plan
 from hybridcheck.targets.lightllm.checkout import Checkout
 from hybridcheck.targets.lightllm.model import Model, Watcher
+from hybridcheck.targets.lightllm.options import options_for
 from hybridcheck.targets.lightllm.stand_ins import Options
 from hybridcheck.targets.toolkit.collectives import Meeting, Member
 from hybridcheck.targets.toolkit.concurrency import finish
@@ -21,9 +22,7 @@ from hybridcheck.targets.toolkit.threads import Process, Task, world
 from hybridcheck_reference.config import FREED, LinearFullConfig
 from hybridcheck_reference.events import Role
 
-NO_BIG_PAGES = 10_000_000  # what the launcher forces on a decode node
 MIN_PD_BUFFER_TOKENS = 64  # the state must fit in a page's buffer, which a tiny page would not allow
-PD_BUFFERS = 4  # few, so that one that is never given back is soon missed
 
 
 class Rank:
@@ -87,7 +86,8 @@ class Node:
         self.checkout, self.their, self.config = checkout, checkout.their, plan.config
         self.everyone = tuple(range(max(self.config.dp, self.config.tp_of(role))))
         self.meetings: dict[tuple[int, ...], Meeting] = {}
-        options = checkout.defaults | checkout.options(_options(self.config, role, plan, checkout.model_dir))
+        given = checkout.options(options_for(self.config, role, plan, checkout.model_dir))
+        options = checkout.launcher.complete(checkout.defaults, given)
         environ = {**os.environ, "LIGHTLLM_START_ARGS": json.dumps(options)}
         environ["LIGHTLLM_DISK_CACHE_PROMPT_LIMIT_LENGTH"] = str(self.config.disk_cache_prompt_limit_length)
         self.process, self.inbox = Process(environ), deque[Any]()  # the router's, and the HTTP server's
@@ -101,6 +101,9 @@ class Node:
             "start_rank": self._start_rank,
         }
         self._ranks: list[Rank] = []
+        # Later decode servers end a request that has no room, and leave it to the master to go on with.
+        cannot_pause = role == "decode" and hasattr(self.their.FinishStatus, "is_finished_pd_decode_capacity")
+        self._expected_tokens = self.config.device_tokens if cannot_pause else 0
         with self.process:
             self.shm_requests = self.their.ShmReqManager()
 
@@ -125,7 +128,7 @@ class Node:
     def route(self) -> None:
         """The router's margins would dwarf tiny pools, so it expects no output, and it is output that causes pauses."""
         with self.process:
-            self._router.router_statics.ema_req_out_len = 0
+            self._router.router_statics.ema_req_out_len = self._expected_tokens
             self._routing.send(None)
 
     def run_one_pass(self) -> None:
@@ -140,42 +143,3 @@ class Node:
         model = self._models[number * self.config.dp // len(self.everyone)]
         self._ranks.append(Rank(self, number, model, (*arguments, *keywords.values())[1:5]))
         return self._ranks[-1]
-
-
-def _options(config: LinearFullConfig, role: Role, plan: Plan, model_dir: str) -> dict[str, Any]:
-    """With what the launcher would have worked out."""
-    own = {name: getattr(config, name) for name in config.__struct_fields__ if "linear_att" in name}
-    has_host = config.host_pages > 0 and role != "decode"
-    return (
-        own
-        | {
-            "run_mode": "normal" if role == "main" else role,
-            "tp": max(config.dp, config.tp_of(role)),
-            "dp": config.dp,
-            "linear_att_page_block_num": NO_BIG_PAGES if role == "decode" else config.linear_att_page_block_num,
-            "chunked_prefill_size": config.chunked_prefill_size,
-            "batch_max_tokens": config.prefill_batch_tokens,
-            "max_total_token_num": config.device_tokens,
-            "max_req_total_len": config.max_request_tokens,
-            "running_max_req_size": min(config.running_max_req_size, len(plan.requests)),
-            "router_token_ratio": 2.0,  # never busy, and no margin for each chunk: see `route`
-            "router_max_wait_tokens": -1,
-            "eos_id": [-1],
-            "penalty_counter_mode": "cpu_counter",
-            "enable_multimodal": False,
-            "enable_cpu_cache": has_host,
-            "cpu_cache_token_page_size": config.big_page_tokens,
-            "cpu_kv_cache_shm_id": 0,
-            "enable_disk_cache": has_host and config.enable_disk_cache,
-            "disk_cache_dir": model_dir,
-            # Vanilla MTP has a layer of KV for each draft, and the witness has one.
-            "mtp_mode": {0: None, 1: "vanilla_with_att"}.get(config.mtp_step, "eagle_with_att"),
-            "mtp_step": config.mtp_step,
-            "mtp_draft_model_dir": [model_dir] if config.mtp_step else None,
-            "pd_trans_mode": "nixl",
-            "pd_node_id": 1 + (role == "decode"),
-            "pd_kv_page_size": config.pd_kv_page_size,
-            "pd_kv_page_num": PD_BUFFERS,
-        }
-        | {f"{name}_port": 0 for name in ("router", "detokenization", "metric", "multi_level_kv_cache", "nccl")}
-    )

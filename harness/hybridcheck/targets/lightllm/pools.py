@@ -29,6 +29,7 @@ _TEXT_CONFIG = {
     "hidden_size": 4,
     "num_hidden_layers": NUM_LAYERS,
     "full_attention_interval": INTERVAL,
+    "layer_types": ["linear_attention" if layer in LINEAR_LAYERS else "full_attention" for layer in range(NUM_LAYERS)],
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
     "head_dim": 2,
@@ -114,7 +115,7 @@ class Shard:
         return keys
 
     def write_kv(self, slots: torch.Tensor, keys: Words) -> None:
-        both = np.concatenate([keys, ~keys], 2).view(np.float32).reshape(*keys.shape[:2], -1, 2)
+        both = np.concatenate([keys, ~keys], 2).view(np.float32).reshape(*keys.shape, 2)
         for layer, rows in zip(self.layers, both, strict=True):
             self.memory.operator.copy_kv_to_mem_manager(layer, slots, torch.from_numpy(rows))
 

@@ -25,7 +25,7 @@ UNTESTED = (
 )
 # No cache code needs these to do anything.
 UNUSED = "fastapi interegular librosa PIL prometheus_client psutil requests rpyc setproctitle torchvision transformers"
-UNUSED += " uvloop websockets torch._namedtensor_internals lightllm.server.metrics"
+UNUSED += " uvloop websockets torch._dynamo torch._inductor torch._namedtensor_internals lightllm.server.metrics"
 STOOD_IN_FOR = "atomics easydict filelock light_mem nixl zmq"
 
 # An interpreted program costs milliseconds. Two still show a kernel that gets its stride over the grid wrong.

@@ -12,7 +12,7 @@ from hybridcheck.targets.lightllm.node import Node
 from hybridcheck.targets.lightllm.requests import Requests, Tracked
 from hybridcheck.targets.toolkit.concurrency import Queue
 from hybridcheck.targets.toolkit.cpu_torch import TimedEvent
-from hybridcheck.targets.toolkit.hooks import after
+from hybridcheck.targets.toolkit.hooks import after, before
 from hybridcheck.targets.toolkit.threads import Process, world
 from hybridcheck_engine.transfers import Transfers
 from hybridcheck_reference import events
@@ -41,9 +41,10 @@ class Tiers:
         self.pages = self.client.page_items.linked_items[: self.client.page_num]
         self.words = self.client.cpu_kv_cache_tensor.view(len(self.pages), -1).view(torch.int32).numpy()
 
-    def watch(self) -> None:
+    def watch(self, retire: Callable[..., None]) -> None:
         """Once the ranks have started."""
         self._module = self._node.ranks[0].backend.multi_level_cache_module
+        before(self._module, "offload_finished_reqs_to_cpu_cache", retire)
         after(self._module, "update_cpu_cache_task_states", self._on_offloads_checked)
         for client in (self.client, self._module.cpu_cache_client):
             after(client, "get_one_empty_page", self._poison)

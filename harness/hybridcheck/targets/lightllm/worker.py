@@ -40,12 +40,11 @@ class Worker(EventQueue):
         self.tiers = Tiers(node, role, self.requests, self.tell, plan.with_pages) if has_host else None
         node.start(self)
         if self.tiers:
-            self.tiers.watch()
+            self.tiers.watch(self._retire)
         first = node.ranks[0]
         first.process.callbacks["matched"] = self._on_matched
         after(first.backend, "_init_reqs", self._on_admitted)
         after(first.backend, "_filter_not_ready_reqs", self._on_ready)
-        after(first.backend, "_pre_handle_finished_reqs", self._on_retired)
         after(first.allocator, "alloc", self._on_allocated)
         for phase in ("prefill", "decode"):
             before(first.backend, phase, self._on_batch_begun)
@@ -241,7 +240,7 @@ class Worker(EventQueue):
         for tracked, *_ in running:
             self._emit_tokens(tracked)
 
-    def _on_retired(self, _: None, finished: list[Any], *more: object) -> None:
+    def _retire(self, finished: list[Any], *more: object) -> None:
         for tracked in (self.requests[infer.req_id] for infer in finished):
             if not tracked.is_retired:
                 tracked.is_retired = True
@@ -250,7 +249,8 @@ class Worker(EventQueue):
     def _on_released(self, _: None, *arguments: Any) -> None:
         tracked = self.requests[next(each for each in arguments if isinstance(each, self._their.InferReq)).req_id]
         self._resumed = [each for each in self._resumed if each is not tracked]
-        if tracked.is_retired:
+        if tracked.is_retired or not tracked.infer.wait_pause:
+            self._retire([tracked.infer])
             self._finish(tracked)
         else:
             self.tell(events.Paused(self.role, tracked.request.id))

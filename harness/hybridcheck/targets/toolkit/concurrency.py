@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import queue
 import signal
+import socket
 import sys
 import threading
 import time
@@ -138,6 +139,7 @@ def install(package: str) -> None:
     patch(asyncio, sleep=_sleep, create_task=lambda work, **_: work, gather=_gather, set_event_loop_policy=Anything)
     patch(signal, signal=Anything)
     patch(os, kill=_kill, killpg=_kill)
+    patch(socket.socket, bind=_refuse, connect=_refuse)
     patch(functools, lru_cache=functools.partial(_lru_cache, functools.lru_cache, package))
     patch(logging.Logger, exception=_raise_again)
     logging.disable()
@@ -170,6 +172,10 @@ async def _gather(*works: Awaitable[Any], **options: object) -> list[Any]:
 
 def _kill(*arguments: object) -> None:
     raise TargetFault("kills-itself", "it gave up, and would have killed one of its own processes")
+
+
+def _refuse(*arguments: object) -> None:
+    raise NotImplementedError("there is no network here")
 
 
 def _raise_again(*arguments: object, **keywords: object) -> None:

@@ -57,7 +57,9 @@ def pretend_cuda() -> None:
     ignore_placement()
     to = Tensor.to
     # Both directions must copy, or tree nodes alias the request table and corruption appears that is not there.
-    patch(Tensor, cuda=_copy, cpu=_copy, pin_memory=_copy, is_cuda=property(lambda _: True), is_pinned=lambda _: True)
+    patch(Tensor, cuda=_copy, cpu=_copy, pin_memory=_copy, is_pinned=lambda _: True)
+    # A tensor is taken to be on the GPU unless it was itself made for the host.
+    patch(Tensor, is_on_host=False, is_cuda=property(lambda tensor: not tensor.is_on_host))
     patch(Tensor, to=lambda tensor, *arguments, **keywords: _to(to, tensor, arguments, keywords))
     patch(torch.cuda, is_available=lambda: False, current_device=lambda: 0, get_device_name=lambda *_, **__: "CPU")
     patch(torch.cuda, stream=lambda *_, **__: nullcontext(), Event=Event, Stream=Anything, current_stream=Anything)
@@ -66,6 +68,7 @@ def pretend_cuda() -> None:
     # Engines format tensors for log lines that nobody reads, and pickle them for each other. torch is slow at both.
     patch(Tensor, __repr__=lambda tensor: f"tensor of {tensor.shape}")
     copyreg.pickle(Tensor, lambda tensor: (_tensor, (tensor.tolist(), str(tensor.dtype))))
+    patch(torch.cuda, get_device_capability=lambda *_, **__: (9, 0))
     patch(torch, compile=lambda function=None, **_: function or (lambda later: later))
 
 
@@ -74,9 +77,12 @@ def _is_gpu(device: object) -> bool:
 
 
 def _on_cpu(factory: Callable[..., Tensor], *arguments: Any, pin_memory: bool = False, **keywords: Any) -> Tensor:
-    if _is_gpu(keywords.get("device")):
+    if _is_gpu(device := keywords.get("device")):
         del keywords["device"]
-    return factory(*arguments, **keywords)
+    tensor = factory(*arguments, **keywords)
+    if device == "cpu":
+        patch(tensor, is_on_host=True)
+    return tensor
 
 
 def _tensor(values: Any, dtype: str) -> Tensor:

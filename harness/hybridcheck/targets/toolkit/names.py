@@ -72,7 +72,7 @@ class Names:
                 self._find(part, key, members)
 
     def has(self, part: str) -> bool:
-        return part in self.parts and all(each.part != part for each in self.missing)
+        return part in self.parts and all(part not in (each.part, each.part.partition(".")[0]) for each in self.missing)
 
     def spelled(self, key: str, name: str) -> str:
         return next((found.spellings[name] for found in self.found[key] if name in found.spellings), name)

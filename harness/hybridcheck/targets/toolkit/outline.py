@@ -38,6 +38,9 @@ class Sources:
     def mentions(self, text: str) -> bool:
         return any(text in source for source in self._texts.values())
 
+    def files_with(self, text: str) -> list[Path]:
+        return [path for path, source in self._texts.items() if text in source]
+
     def module_name(self, scope: Scope) -> str:
         return ".".join(scope.path.relative_to(self.root).with_suffix("").parts).removesuffix(".__init__")
 

@@ -1,0 +1,81 @@
+"""A server's options: those that the case gives, and those that LightLLM's launcher would work out from them."""
+
+import ast
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from hybridcheck.execution.trace import Plan
+from hybridcheck_reference.config import LinearFullConfig
+from hybridcheck_reference.events import Role
+
+NO_BIG_PAGES = 10_000_000  # what the launcher forces on a decode node
+PD_BUFFERS = 4  # few, so that one that is never given back is soon missed
+ARITHMETIC = {each.__name__: each for each in (bool, float, int, len, max, min, round)}
+
+
+class Launcher:
+    """Only its arithmetic is run. A statement that calls anything else, or refuses our tiny sizes, is passed over."""
+
+    def __init__(self, files: list[Path]) -> None:
+        functions = [
+            node for path in files for node in ast.parse(path.read_bytes()).body if isinstance(node, ast.FunctionDef)
+        ]
+        launch = max(functions, key=lambda function: len(_assigned(function)), default=None)
+        self._unset = dict.fromkeys(_assigned(launch) if launch else ())
+        self._statements = []
+        for statement in launch.body if launch else ():
+            with suppress(SyntaxError):  # as for one that returns
+                if isinstance(statement, ast.Assign | ast.If):
+                    self._statements.append(compile(ast.Module([statement], []), "<launcher>", "exec"))
+
+    def complete(self, defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        args = SimpleNamespace(**self._unset | defaults | given)
+        variables = {"__builtins__": ARITHMETIC, "args": args}
+        for statement in self._statements:
+            with suppress(Exception):
+                exec(statement, variables)
+        return vars(args) | given
+
+
+def _assigned(function: ast.FunctionDef) -> list[str]:
+    stores = (
+        node for node in ast.walk(function) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    )
+    return [node.attr for node in stores if isinstance(node.value, ast.Name) and node.value.id == "args"]
+
+
+def options_for(config: LinearFullConfig, role: Role, plan: Plan, model_dir: str) -> dict[str, Any]:
+    own = {name: getattr(config, name) for name in config.__struct_fields__ if "linear_att" in name}
+    has_host = config.host_pages > 0 and role != "decode"
+    return own | {
+        "run_mode": "normal" if role == "main" else role,
+        "tp": max(config.dp, config.tp_of(role)),
+        "dp": config.dp,
+        "linear_att_page_block_num": NO_BIG_PAGES if role == "decode" else config.linear_att_page_block_num,
+        "chunked_prefill_size": config.chunked_prefill_size,
+        "batch_max_tokens": config.prefill_batch_tokens,
+        "max_total_token_num": config.device_tokens,
+        "max_req_total_len": config.max_request_tokens,
+        "running_max_req_size": min(config.running_max_req_size, len(plan.requests)) * config.dp,
+        "router_token_ratio": 2.0,  # never busy, and no margin for each chunk: see `Node.route`
+        "router_max_wait_tokens": -1,
+        "eos_id": [-1],
+        "penalty_counter_mode": "cpu_counter",
+        "enable_multimodal": False,
+        "enable_cpu_cache": has_host,
+        "cpu_cache_token_page_size": config.big_page_tokens,
+        "cpu_kv_cache_shm_id": 0,
+        "enable_disk_cache": has_host and config.enable_disk_cache,
+        "disk_cache_dir": model_dir,
+        # Vanilla MTP has a layer of KV for each draft, and the witness has one.
+        "mtp_mode": {0: None, 1: "vanilla_with_att"}.get(config.mtp_step, "eagle_with_att"),
+        "mtp_step": config.mtp_step,
+        "mtp_draft_model_dir": [model_dir] if config.mtp_step else None,
+        "cache_placement_strategy": "legacy",  # later versions may otherwise keep a prompt in only one tier
+        "pd_trans_mode": "nixl",
+        "pd_node_id": 1 + (role == "decode"),
+        "pd_kv_page_size": config.pd_kv_page_size,
+        "pd_kv_page_num": PD_BUFFERS,
+    }
