@@ -1,4 +1,4 @@
-"""Prints the LightLLM target's outlines.toml for a checkout, after a change to its names.toml: lightllm_outlines.py PATH"""
+"""Prints the LightLLM target's outlines.toml, after a change to its names.toml: lightllm_outlines.py CHECKOUT"""
 
 import sys
 import textwrap
@@ -9,7 +9,7 @@ from hybridcheck.core.child_process import folder_of
 from hybridcheck.targets.toolkit.outline import Sources, closest
 
 FOLDER = folder_of("hybridcheck") / "targets/lightllm"
-HEADER = "# All that each class and module of names.toml had at 87881ae7, in order. A rename is recognised by its place here.\n"
+HEADER = "# All that each scope of names.toml had at 87881ae7, in order. A rename is recognised by its place here.\n"
 
 
 def outlines(checkout):
@@ -23,9 +23,8 @@ def outlines(checkout):
             [scope] = {scope for scope in sources.modules_with(members[0]) if scope.path.name == key}
         else:
             scope = closest(sources.named(key), members)
-        lines.append(
-            f'"{key}" = """{textwrap.fill(" ".join(scope.members), 116, initial_indent=" " * (len(key) + 8)).strip()}"""'
-        )
+        wrapped = textwrap.fill(" ".join(scope.members), 116, initial_indent=" " * (len(key) + 8))
+        lines.append(f'"{key}" = """{wrapped.strip()}"""')
     return "\n".join(lines) + "\n"
 
 

@@ -25,7 +25,7 @@ def stalled(folder, count, *arguments, **options):
     """Gives hybridcheck once `count` of its processes are waiting, and then waits until they and its folders go."""
     scratch, pipe = folder / "scratch", folder / "pipe"
     scratch.mkdir(), os.mkfifo(pipe)
-    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as stalls:
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as stalls:
         with pipe.open("wb"):
             os.set_blocking(stalls.fileno(), True)
             process = subprocess.Popen(

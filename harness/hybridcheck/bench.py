@@ -19,6 +19,7 @@ from hybridcheck.subjects.base import Selection
 from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.results import Report
 from hybridcheck.targets import EngineOptions
+from hybridcheck.targets.project import known_file
 from hybridcheck.targets.spec import parse_target
 
 
@@ -40,9 +41,10 @@ class Bench:
         known: str | Path | None = None,
         device: str = "cpu",
     ) -> None:
-        self._known = load_known(Path(known)) if known else []
+        specs = [parse_target(target)]
+        self._known = load_known(Path(path)) if (path := known or known_file(specs)) else []
         self._stack, setup = ExitStack(), Setup(python, EngineOptions(device))
-        self._subject = self._stack.enter_context(open_subject([parse_target(target)], setup))
+        self._subject = self._stack.enter_context(open_subject(specs, setup))
         options = [*["--python", str(python)] * bool(python), *["--known", str(known)] * bool(known)]
         options += ["--device", device] * (device != "cpu")
         self._replay = Replay(["verify", "--target", target, *options])

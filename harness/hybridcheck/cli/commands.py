@@ -126,6 +126,7 @@ def bisect(
     from hybridcheck.commands.bisect import bisect_report
     from hybridcheck.commands.bisect.commits import search_history
     from hybridcheck.core.findings import by_nearness
+    from hybridcheck.targets.project import known_file
 
     [spec] = specs_of([target], options)
     if git and spec.is_server:
@@ -134,6 +135,7 @@ def bisect(
         failure = bisect_report(job.subject, case, job.selection, job.report, failures)
         if git:
             narrowed = replace(options, model=failure.model, mode=failure.mode) if failure else options
+            narrowed = replace(narrowed, known=options.known or known_file([spec]))
             arguments = [str(case.absolute()), *narrowed.from_anywhere()]
             signature = by_nearness(failure.findings)[0].signature if failure else None
             job.report.history = search_history(git, spec, arguments, signature, job.selection.on_progress)

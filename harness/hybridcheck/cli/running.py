@@ -27,6 +27,7 @@ from hybridcheck.subjects.base import Selection, Subject
 from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.results import Report
 from hybridcheck.targets import EngineOptions
+from hybridcheck.targets.project import known_file
 from hybridcheck.targets.spec import BUNDLED, TargetSpec, launched, parse_target
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
@@ -67,7 +68,7 @@ def invoke(
         _refuse(options, FOR_SERVERS, "is for a live server; name one with --target URL or --launch")
     overrides = parse_settings(options.settings)
     store = {key.removeprefix(STORE_PREFIX): overrides.pop(key) for key in [*overrides] if key.startswith(STORE_PREFIX)}
-    known = load_known(options.known) if options.known else []
+    known = load_known(path) if (path := options.known or known_file(specs)) else []
     engine = EngineOptions(options.device, options.ops, options.pd_processes, options.store, store)
     server = ServerOptions(
         options.api,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from hybridcheck.checks.checked import EXAMINED
 from hybridcheck.core.errors import UsageError
 from hybridcheck.core.processes import Guard
 from hybridcheck.subjects.diagnosis import History
+from hybridcheck.targets.project import FILE_NAME
 from hybridcheck.targets.spec import TargetSpec
 
 RUN_SECONDS = 1800
@@ -30,6 +32,10 @@ class Worktree:
         """Of the case at the commit that is checked out, or why it could not run."""
         spec = self._target
         target = str(replace(spec, argument=str(self._moved(spec.checkout))) if spec.checkout else spec)
+        # A commit from before the project file may already have a name that it lists.
+        project = (spec.checkout or Path()) / FILE_NAME
+        if project.exists() and (copy := self._moved(project)).parent.is_dir() and not copy.exists():
+            shutil.copyfile(project, copy)
         # All that is imported from the repository must come from the worktree.
         inside = [self._moved(entry) for entry in sys.path if self._moved(entry) != Path(entry).resolve()]
         outside = [str(self._moved(entry)) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]

@@ -60,7 +60,7 @@ class Checkout:
             raise
         except Exception as error:
             self.failure = error
-        self.failure_trace = self.failure and self.failure.__traceback__
+        self.failure_trace = self.failure.__traceback__ if self.failure else None
 
     def options(self, values: dict[str, Any]) -> dict[str, Any]:
         return {self.names.spelled(OPTIONS, name): value for name, value in values.items()}

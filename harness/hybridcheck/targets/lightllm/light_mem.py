@@ -1,4 +1,4 @@
-"""Stands in for LightMem, below LightLLM's disk worker: blocks of one page, in memory, with no limit on their number."""
+"""Stands in for LightMem, below LightLLM's disk worker: any number of blocks of one page, in memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

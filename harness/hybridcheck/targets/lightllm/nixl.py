@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from hybridcheck.core.errors import TargetFault
 from hybridcheck.targets.toolkit.threads import world
 
+T = TypeVar("T")
 Span = tuple[int, ...]  # an address, a number of bytes, and more that does not matter here
 Pages = tuple[str, list[Span]]  # whose they are, with "" for one's own
 
@@ -107,7 +108,7 @@ class Agent:
         raise TargetFault("transport", f"page {index} of a transfer lies outside the memory that was registered")
 
 
-def _checked(value: Any, kind: type) -> Any:
+def _checked(value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
         raise TargetFault("transport", f"it was given {value!r:.60} in place of a {kind.__name__}")
     return value

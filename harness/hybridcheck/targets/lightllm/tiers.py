@@ -103,7 +103,8 @@ class Tiers:
         return bool(self.pages[page].is_data_ready())
 
     def start_read(self, pages: list[int], first: int, read: Callable[[bool], bool]) -> None:
-        assert (tracked := self._looking_up)
+        tracked = self._looking_up
+        assert tracked
         start, end = self._reach(tracked, first), self._reach(tracked, len(pages))
         self._arrive(tracked, start)
         self._reads[tracked.number] = pages
@@ -116,7 +117,12 @@ class Tiers:
 
     def await_write(self) -> bool:
         verdict = Queue()
-        self._transfers.start(self._first_backup(), "backup", lambda ok: (verdict.put(ok), world.settle())[1])
+
+        def land(ok: bool) -> None:
+            verdict.put(ok)
+            world.settle()
+
+        self._transfers.start(self._first_backup(), "backup", land)
         return bool(verdict.get())
 
     def _first_backup(self) -> Request:

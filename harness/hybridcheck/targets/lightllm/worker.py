@@ -155,7 +155,9 @@ class Worker(EventQueue):
         manager = self.node.shm_requests
         with self.node.process:
             for tracked in [each for each in self.requests.values() if each.shm and each.shm.ref_count == 1]:
-                if _reason(tracked):
+                # The detokenizer's mark. It hears of a request only from the router.
+                tracked.shm.can_released_mark = bool(_reason(tracked) or (tracked.is_aborted and not self.node.inbox))
+                if tracked.shm.can_release():
                     if not tracked.is_finished:  # the router has dropped it from its queue
                         self._finish(tracked)
                     manager.put_back_req_obj(tracked.shm)

@@ -32,7 +32,8 @@ HEAP_BYTES = 1 << 20
 
 class Thread(Anything):
     def __init__(self, target: Any = None, args: Iterable[Any] = (), kwargs: Any = None, **options: object) -> None:
-        self._work, self.pid = lambda: target(*args, **(kwargs or {})), os.getpid()
+        self._work: Callable[[], object] = lambda: target(*args, **(kwargs or {}))
+        self.pid = os.getpid()
 
     def run(self) -> None:
         self._work()
@@ -149,7 +150,7 @@ class _HandlePickler(reduction.ForkingPickler):
     """What torch's handles do for an object sent to another process: it is a copy, with the same tensors."""
 
     @staticmethod
-    def dumps(value: object, *arguments: object) -> memoryview:  # type: ignore[override]
+    def dumps(value: object, *arguments: object) -> memoryview:
         handle = len(memo := world.task.process.callbacks["handles"])
         memo.append(copy(value))
         return memoryview(handle.to_bytes(8))

@@ -82,7 +82,8 @@ class Names:
 
     def load(self, their: SimpleNamespace, keys: list[str]) -> None:
         """Imports those scopes. `their` gains the classes and what is at the top of modules, under our names."""
-        for key, found in ((key, found) for key in keys for found in self.found.get(key, ()) if self.has(found.part)):
+        usable = [(key, found) for key in keys for found in self.found.get(key, ()) if self.has(found.part)]
+        for key, found in usable:
             module = self.module(key)
             if not found.scope.name:
                 vars(their).update({ours: vars(module).get(theirs) for ours, theirs in found.spellings.items()})
@@ -100,7 +101,7 @@ class Names:
             key = each.name if is_alone or not each.owner else f"{each.owner}.{each.name}"
             place = f"  # in {each.owner}" * bool(each.owner)
             lines[key] = f"  {key}: {each.guess}{place}" if each.guess else f"  # {key}: (no likely name){place}"
-        count = f"{len(lines)} name{'s' * (len(lines) > 1)} that hybridcheck uses"
+        count = f"{len(lines)} name{'s' * (len(lines) != 1)} that hybridcheck uses"
         fix = f"if these are the new ones, add the lines to {self.sources.root / FILE_NAME}"
         details = (f"format: {FORMAT}", "names:", *lines.values())
         return UsageError(f"the checkout lacks {count}; {fix}", details=details)
@@ -126,7 +127,7 @@ class Names:
             scopes = next(filter(None, map(sources.named, self._spellings(key))), [])
         scope = closest(scopes, outline) or sources.likest(outline, is_module)
         if not (scopes or is_module):
-            self.missing.append(Missing(part, "", key, scope and scope.name))
+            self.missing.append(Missing(part, "", key, scope.name if scope else None))
         if not scope:
             self.missing += [Missing(part, "", name, None) for name in members if is_module]
             return
