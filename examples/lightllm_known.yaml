@@ -9,3 +9,5 @@ known:
     reason: cpu_prompt_cache_len is set before the load is decided.
   - signature: hit.reported.storage.as-fetched
     reason: disk_prompt_cache_len is all that was read from disk, whatever the GPU had and whether or not it was loaded.
+  - signature: crash.disk-queue-overflow
+    reason: Requests that share pages each queue them for the disk, and nothing checks the queue's capacity.

@@ -1,4 +1,4 @@
-"""NumPy twins of LightLLM's copy kernels. `make test-lightllm` holds each to the interpreter, at every digest here."""
+"""NumPy twins of LightLLM's copy kernels. `make test-lightllm` holds each to the interpreter."""
 
 from typing import Any
 
@@ -112,7 +112,7 @@ def _host_page(a: Any, index: int) -> tuple[Any, Any, Any, Any, int]:
     return slots, rows, a.cpu_cache_conv[page, rank], a.cpu_cache_ssm[page, rank], _place(a.big_page_buffer_ids[index])
 
 
-# By `twins.digest`. A kernel has one for each of its versions since June 2026.
+# By `twins.digest`, at 87881ae7.
 TWINS: dict[str, Twin] = {
     "6c05e49b7f44cb8c": copy_checkpoint,
     "943ada5886341120": copy_slots,

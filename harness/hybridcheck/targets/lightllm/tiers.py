@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from hybridcheck.targets.lightllm.requests import Requests, Tracked
 from hybridcheck.targets.toolkit.concurrency import Queue
 from hybridcheck.targets.toolkit.cpu_torch import TimedEvent
 from hybridcheck.targets.toolkit.hooks import after, before
+from hybridcheck.targets.toolkit.names import spelling
 from hybridcheck.targets.toolkit.threads import Process, world
 from hybridcheck_engine.transfers import Transfers
 from hybridcheck_reference import events
@@ -50,6 +52,8 @@ class Tiers:
             after(client, "get_one_empty_page", self._poison)
         if self._node.config.has_storage:
             queue = self._module.cpu_cache_client.offload_page_indexes
+            for name in ("add_item", "add_items"):
+                _guard_capacity(queue, name)
             after(queue, "add_items", lambda _, pages, *__: self._queued.append(self._checked(pages)))
             after(self._manager.disk_cache_worker, "_persist_pages_to_disk", self._on_backed_up)
 
@@ -187,3 +191,20 @@ class Tiers:
         places = {page: place for place, page in enumerate(self.replacement_queue())}
         order = tuple(np.argsort([places.get(page, -1) for page in pages], kind="stable").tolist())
         self._tell(events.Moved(self._role, request.id, "backup", request.fail.get("backup") != 0, order=order))
+
+
+def _guard_capacity(queue: Any, name: str) -> None:
+    """An overflow would show as one of several errors, or as a hang, since the count is kept just past the end."""
+    add = getattr(queue, name := spelling(queue, name))
+
+    def guarded(values: Any, *arguments: object, **keywords: object) -> Any:
+        size = int(queue.size())
+        if size + np.size(values) <= queue.capacity:
+            return add(values, *arguments, **keywords)
+        with suppress(ValueError, IndexError):
+            refusal = add(values, *arguments, **keywords)
+            if queue.size() == size and refusal is not None:
+                return refusal
+        raise TargetFault("disk-queue-overflow", f"the queue for the disk overflows its {queue.capacity} entries")
+
+    setattr(queue, name, guarded)

@@ -1,4 +1,4 @@
-"""Prints the LightLLM target's outlines.toml, after a change to its names.toml: lightllm_outlines.py CHECKOUT"""
+"""Prints the LightLLM target's outlines.toml, after a change to its names.toml: outlines.py CHECKOUT"""
 
 import sys
 import textwrap
