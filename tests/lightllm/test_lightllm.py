@@ -135,10 +135,14 @@ def test_every_twin_leaves_the_bytes_that_its_kernel_does(unpack, cli, monkeypat
 
     for name, value in {"PYTHONPATH": Path(__file__).parent, "CHECKOUT": unpack(), "TWIN_LOG": "twins.log"}.items():
         monkeypatch.setenv(name, str(value))
-    target = "--target", "twins_beside_kernels:make", "--known", KNOWN
-    for command in (["verify"], ["fuzz", "--seed", 0, "--schedules", 8]):
-        output = cli(*command, *target, "--json", "r.json")[1]
-        assert read_report()["findings"] == [], output
+    # The interpreter takes milliseconds for each token that it moves, so PD has only the shortest cases.
+    for mode, names in {
+        "normal": ["drafts", "drafts_in_tiers", "two_ranks"],
+        "pd": ["handoff", "two_ranks_to_one"],
+    }.items():
+        cases = [ROOT / f"cases/linear_full/{name}.yaml" for name in names]
+        status, output = cli("verify", *cases, "--target", "twins_beside_kernels:make", "--mode", mode)
+        assert status == 0, output
     assert set(Path("twins.log").read_text().split()) == {twin.__name__ for twin in TWINS.values()}
 
 

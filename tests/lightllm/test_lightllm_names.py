@@ -1,5 +1,6 @@
 """Refactors of a copy of LightLLM that move and rename things."""
 
+import re
 import shutil
 import subprocess
 
@@ -59,7 +60,7 @@ def test_half_a_rename_is_a_finding(unpack, cli):
     operator.write_text(operator.read_text().replace("held_node", "shared_kv_node"))
     (folder / "hybridcheck.yaml").write_text(project({"shared_kv_node": "held_node"}))
     status, output = cli("verify", REFACTOR, "--target", f"lightllm:{folder}")
-    assert (status, "no attribute 'shared_kv_node'" in output) == (1, True), output
+    assert (status, "still uses InferReq.shared_kv_node" in output) == (1, True), output
 
 
 def test_a_mode_that_cannot_be_driven_leaves_the_others_results(unpack, cli):
@@ -98,9 +99,7 @@ def test_bisect_crosses_a_rename_and_takes_the_known_file_from_the_checkout(unpa
     case = ROOT / "cases/linear_full/host_load_order.yaml"
     status, output = cli("bisect", case, "--target", f"lightllm:{folder}", "--mode", "normal", "--git", "HEAD~3..HEAD")
     assert (status, "NOT SEEN token.first-token-handoff" in output) == (1, True), output
-    assert [line for line in output.splitlines() if "Broken by" in line or "Caused by" in line][0].split()[
-        3
-    ] == "slip", output
+    assert re.search(r"Introduced by \w+ slip ", output), output
 
 
 def test_upstreams_later_names_need_no_project_file(unpack, cli):

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from hybridcheck.core.errors import UsageError
+from hybridcheck.core.errors import TargetFault, UsageError
 from hybridcheck.targets.project import FILE_NAME, FORMAT
 from hybridcheck.targets.toolkit.outline import Scope, Sources, closest, successor
 
@@ -31,6 +31,10 @@ class Found:
     spellings: dict[str, str] = field(default_factory=dict)
 
 
+class OldName(TargetFault, AttributeError):
+    pass
+
+
 class Alias:
     """Our spelling of a renamed member. The checkout's own code cannot use it, or half a rename would pass."""
 
@@ -41,7 +45,8 @@ class Alias:
         if sys._getframe(1).f_globals["__name__"].startswith("hybridcheck."):
             return getattr(owner if instance is None else instance, self.theirs)
         if self.ours not in getattr(instance, "__dict__", ()):
-            raise AttributeError(f"{owner.__name__!r} object has no attribute {self.ours!r}")
+            place = f"{Path((caller := sys._getframe(1)).f_code.co_filename).name}:{caller.f_lineno}"
+            raise OldName("old-name", f"{place} still uses {owner.__name__}.{self.ours}, which is now {self.theirs}")
         return vars(instance)[self.ours]
 
     def __set__(self, instance: object, value: object) -> None:
