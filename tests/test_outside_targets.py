@@ -97,7 +97,7 @@ def test_a_process_that_stops_answering_is_a_hang_and_is_ended(monkeypatch):
         process_id, receive = target._child._process.pid, target._child.receive
 
         def give_up_at_the_flush(seconds):
-            if getattr(message := receive(seconds), "step", 0) == 8:
+            if (message := receive(seconds))[-1].step == 8:
                 monkeypatch.setattr(child, "SILENCE_SECONDS", 0)
             return message
 

@@ -180,7 +180,7 @@ def _refuse(*arguments: object) -> None:
 
 
 def _raise_again(*arguments: object, **keywords: object) -> None:
-    """Long-running loops log an exception and go on. Here it is a crash, and `Ended` gets through."""
+    """Long-running loops log an exception and go on. Here it is a crash, and the end of a run gets through."""
     if error := sys.exc_info()[1]:
         raise error
 

@@ -3,21 +3,19 @@
 A thread runs until it waits. Time is a counter, and one that sleeps is woken when its process is next stirred.
 """
 
-import _thread
 import mmap
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
+
+from greenlet import GreenletExit, getcurrent, greenlet
 
 from hybridcheck.core.errors import TargetFault
 
 MAX_ROUNDS = 10_000
 LONG_SLEEP_SECONDS = 5  # only health checks sleep this long, and they are never woken
-
-
-class Ended(BaseException):
-    """Unwinds a thread when its run is over."""
 
 
 class Process:
@@ -55,45 +53,24 @@ class Process:
             singleton.__dict__ = fields
 
 
-class Task:
-    """A real thread, which runs only while it has the baton. It is used again, since starting one is slow."""
-
-    def __init__(self, process: Process) -> None:
-        self.process = process
-        self.work: Callable[[], object] | None = None
-        self.baton = _thread.allocate_lock()
-        self.baton.acquire()
-
-    def serve(self) -> None:
-        while self.baton.acquire():
-            try:
-                if self.work and not world.is_ending:
-                    self.work()
-            except BaseException as error:
-                world.error = world.error or error
-            self.work = None
-            world.spare.append(self)
-            world.hand_on()
+class Task(greenlet):
+    process: Process
 
 
 class World:
     def __init__(self) -> None:
-        self.task = self.main = Task(Process(dict(os.environ)))
+        self.task = self.main = Task()  # which stands for the caller, and is never started
+        self.main.process = Process(dict(os.environ))
         self.now_seconds = 0.0
-        self.is_ending = False
-        self.error: BaseException | None = None
         self.stirred: dict[Process, None] = {}
-        self.spare: list[Task] = []
+        self._caller, self._is_ending = getcurrent(), False
         self._started: list[Task] = []
         self._ready: deque[Task] = deque()
 
     def spawn(self, work: Callable[[], object], process: Process | None = None) -> None:
-        if not self.spare:
-            self.spare.append(Task(self.task.process))
-            self._started += self.spare
-            _thread.start_new_thread(self.spare[0].serve, ())
-        task = self.spare.pop()
-        task.work, task.process = work, process or self.task.process
+        task = Task(work, self._caller)
+        task.process = process or self.task.process
+        self._started.append(task)
         self._ready.append(task)
 
     def settle(self) -> None:
@@ -105,9 +82,8 @@ class World:
                 self.stirred.clear()
                 if not self._ready:
                     return
-            self._pause()
-            if self.error:
-                raise self.error
+            for _ in range(len(self._ready)):
+                self._turn(task := self._ready.popleft(), task.switch)
         raise TargetFault("busy-loop", "its threads keep each other busy, and never come to rest")
 
     def wait(self, is_due: Callable[[], object], waiters: list[Task]) -> None:
@@ -133,26 +109,27 @@ class World:
 
     def end(self) -> None:
         """Unwinds every thread, and leaves all ready for another run."""
-        self._ready.clear()
-        self._ready += (task for task in self._started if task.work)
-        self.is_ending = True
-        self.hand_on()
-        self.main.baton.acquire()
-        self.stirred.clear()
-        self.is_ending, self.error, self.now_seconds = False, None, 0.0
+        self._is_ending = True
+        for task in filter(None, self._started):
+            with suppress(Exception):
+                self._turn(task, task.throw)
+        for each in (self._started, self._ready, self.stirred):
+            each.clear()
+        self._is_ending, self.now_seconds = False, 0.0
 
-    def hand_on(self) -> None:
-        self.task = self._ready.popleft() if self._ready and (self.is_ending or not self.error) else self.main
-        self.task.process.take_over()
-        self.task.baton.release()
+    def _turn(self, task: Task, resume: Callable[[], object]) -> None:
+        self.task = task
+        task.process.take_over()
+        try:
+            resume()
+        finally:
+            self.task = self.main
+            self.main.process.take_over()
 
     def _pause(self) -> None:
-        task = self.task
-        if not self.is_ending:
-            self.hand_on()
-            task.baton.acquire()
-        if self.is_ending:
-            raise Ended
+        if self._is_ending:
+            raise GreenletExit
+        self._caller.switch()
 
 
 world = World()
