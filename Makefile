@@ -3,7 +3,7 @@ JOBS ?= 2
 # A folder for the reports of `verify` and `verify-gpu`, and a Mooncake trace for `bench`. Both are optional.
 REPORTS ?=
 TRACE ?=
-# A clone of LightLLM with its history, for `test-lightllm`. Nothing here downloads one.
+# A clone of LightLLM with its history, for `test-lightllm` and `bench`. Nothing here downloads one.
 LIGHTLLM_REPO ?=
 BIN := .venv/bin
 READY := .venv/ready
@@ -32,6 +32,7 @@ verify-gpu: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(TRACE)
+	$(if $(LIGHTLLM_REPO),$(BIN)/python benchmarks/lightllm_speed.py $(LIGHTLLM_REPO),@echo "LightLLM: not measured; give LIGHTLLM_REPO")
 
 test: $(READY)
 	$(BIN)/pytest -n auto --dist worksteal -m "not (soak or cuda_model or lightllm or sglang or ucm or llama)"

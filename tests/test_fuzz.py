@@ -151,3 +151,9 @@ def test_shrinking_keeps_only_what_the_failure_needs():
     case = make_case(submit("a", 9), "drain", submit("b", 9), {"abort": "a"}, turn, {"abort": "c"}, mtp_step=1)
     small = shrink(case, lambda case: any(getattr(step, "abort", None) == "c" for step in case.steps))
     assert small == make_case(submit("c", 1, max_new_tokens=1), {"abort": "c"})
+
+
+def test_a_path_that_set_switches_off_is_not_required(cli):
+    settings = "--set", "mtp_step=0", "--set", "host_pages=0"
+    status, output = cli("fuzz", "--family", "linear_full", "--seed", 0, "--schedules", 40, *settings)
+    assert (status, "restore" in output, "draft" in output) == (0, False, False), output

@@ -29,7 +29,9 @@ def test_the_wheel_verifies_its_own_cases_and_goldens_from_an_empty_folder(tmp_p
     done = run("verify", "--model", "witness", "--html", "report.html")
     [failure] = [line for line in done.stdout.splitlines() if line.startswith("FAIL ")]
     assert f"{site}/hybridcheck/bundled/golden/mla/hicache.json has no golden" in failure
-    assert f"{len(list(ROOT.glob('cases/*/*')))} schedules" in done.stdout
+    assert f"{len(list(ROOT.glob('cases/*/*'))) - 5} schedules" in done.stdout
+    assert "Skipped 5 cases: needs tp (3); needs dp (2)." in done.stdout
+    assert (site / "hybridcheck/targets/lightllm/names.toml").is_file()
     assert (empty / "report.html").is_file()
 
 

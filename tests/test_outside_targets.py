@@ -14,7 +14,7 @@ from hybridcheck import events
 from hybridcheck.checks.oracle import Oracle
 from hybridcheck.commands.fuzz import Search, fuzz
 from hybridcheck.core.child_process import ChildProcess
-from hybridcheck.execution.trace import Frame
+from hybridcheck.execution.trace import Frames
 from hybridcheck.schedule.case import Case
 from hybridcheck.subjects.base import Selection
 from hybridcheck.subjects.results import Report
@@ -49,7 +49,7 @@ def test_the_example_is_short_and_passes_its_cases_and_a_search(cli, in_process,
     assert len((EXAMPLE / "block_adapter.py").read_text().splitlines()) < 100
     assert findings("block_adapter:BlockAdapter") == []
     status, output = cli("verify", "--target", "block_adapter:BlockAdapter")
-    assert (status, "Skipped 17 cases: needs another family (17)." in output) == (0, True)
+    assert (status, "Skipped 26 cases: needs another family (26)." in output) == (0, True)
     assert cli("fuzz", "--target", "block_adapter:BlockAdapter", "--seed", 0, "--schedules", depth(30, 60))[0] == 0
 
 
@@ -118,14 +118,15 @@ def test_a_hang_is_waited_for_in_full_only_once_and_ends_a_search_that_keeps_mee
 
     def receive(original, process, seconds):
         message = original(process, seconds)
-        if any(isinstance(event, events.Matched) and event.position for event in getattr(message, "events", ())):
+        sent = [event for frame in message for event in frame.events] if isinstance(message, Frames) else []
+        if any(isinstance(event, events.Matched) and event.position for event in sent):
             waits.append(seconds)
             raise TimeoutError
         return message
 
     def stop(original, process):
         """It has not really hung, so it is kept, which saves importing torch again."""
-        while waits and isinstance(process._pipe.recv(), Frame):
+        while waits and isinstance(process._pipe.recv(), Frames):
             pass
         return ""
 

@@ -127,6 +127,15 @@ class Cells(RequestEvent, frozen=True):
     end: int
     components: dict[str, NDArray[np.int32]]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """These are most of what crosses the pipe from a target, and NumPy is slow to pickle small arrays."""
+        parts = [(name, each.shape, each.dtype.str, each.tobytes()) for name, each in self.components.items()]
+        return _cells, (self.worker, self.request, self.origin, self.end, parts)
+
+
+def _cells(worker: Role, request: str, origin: Any, end: int, parts: list[tuple[Any, ...]]) -> Cells:
+    return Cells(worker, request, origin, end, {name: np.ndarray(*array) for name, *array in parts})
+
 
 class Held(RequestEvent, frozen=True):
     """What a tier holds for tokens [start, end) of the request, in any layout. Sent if the plan asks for contents."""

@@ -9,7 +9,8 @@ import torch
 from cuda_model import streams
 from cuda_model.memory import CudaError
 from hybridcheck import Bench
-from hybridcheck.schedule.files import format_case
+from hybridcheck.schedule.features import FEATURES, features_of
+from hybridcheck.schedule.files import format_case, load_cases
 from hybridcheck.targets.bundled import Bundled
 from hybridcheck_engine import ragged_model
 from hybridcheck_kernels import attention, load_ops
@@ -20,7 +21,8 @@ pytestmark = pytest.mark.cuda_model
 
 def test_verify_passes_every_case_and_golden(cli):
     status, output = cli("verify", "--device", "cuda", "--model", "witness", "--json", "r.json")
-    assert (status, read_report()["stats"]["schedules"]) == (0, len(list(ROOT.glob("cases/*/*")))), output
+    on_one_gpu = [file for file in load_cases([ROOT / "cases"]) if features_of(file.case) <= FEATURES]
+    assert (status, read_report()["stats"]["schedules"]) == (0, len(on_one_gpu)), output
 
 
 @pytest.mark.parametrize(

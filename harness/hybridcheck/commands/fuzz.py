@@ -10,8 +10,10 @@ from hybridcheck.core.documents import Invalid
 from hybridcheck.core.errors import TargetGone, UsageError, suggest
 from hybridcheck.core.jobs import Flag
 from hybridcheck.schedule.case import Case
+from hybridcheck.schedule.features import features_of
 from hybridcheck.schedule.files import files_in, load_cases
 from hybridcheck.schedule.generate.recipe import Recipe, mutate, small_recipe
+from hybridcheck.schedule.paths import PATHS
 from hybridcheck.schedule.validation import validate
 from hybridcheck.search.loop import Loop
 from hybridcheck.search.space import Failure, Space, Trial
@@ -20,7 +22,7 @@ from hybridcheck.subjects.results import Report, Result
 
 MAX_DOUBTS = 5  # one is enough for the verdict
 MAX_HANGS = 3
-NUM_SAMPLES = 200  # that are built, and not run, to see whether any suits `--set`
+NUM_SAMPLES = 200  # that are built, and not run, to see what `--set` leaves of them
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def fuzz(subject: Subject, search: Search, selection: Selection, report: Report)
         if search.replays and not selection.job:
             _replay_saved(subject, families, search, selection, report)
         for index, space in enumerate(spaces, 1):
-            report.possible_paths.update(subject.possible_paths(space.family, space.modes))
+            paths = subject.possible_paths(space.family, space.modes)
+            report.possible_paths.update(path for path in paths if not PATHS[path] & space.switched_off)
             space.deadline_seconds = search.budget_seconds and started + search.budget_seconds * index / len(spaces)
             Loop(space, random, selection.on_progress).explore(space.is_over)
 
@@ -87,8 +90,9 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         self.recipes, self.openers = self._generator.recipes, self._generator.openers()
         self._num_run = self._num_hangs = 0
         self._last_config = b""
+        self.switched_off: set[str] = set()  # by --set
         if selection.overrides:
-            self._refuse_if_none_suits()
+            self.switched_off = {"host", "storage", "mtp"}.difference(*map(features_of, self._samples()))
 
     def is_over(self) -> bool:
         search, job = self.search, self.selection
@@ -140,8 +144,8 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         is_same, self._last_config = recipe.config == self._last_config, recipe.config
         return is_same
 
-    def _refuse_if_none_suits(self) -> None:
-        random, problem, lacking = Random(0), "", list[str]()
+    def _samples(self) -> list[Case]:
+        random, problem, lacking, suited = Random(0), "", list[str](), []
         for _ in range(NUM_SAMPLES):
             try:
                 validate(case := self.build(small_recipe(random)))
@@ -149,8 +153,10 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
                 problem = problem or str(invalid)
                 continue
             if not (needs := self.subject.lacks(case)):
-                return
+                suited.append(case)
             lacking = min(lacking or needs, needs, key=len)
+        if suited:
+            return suited
         raise self._unsuited(f"they would need {', '.join(lacking)}, which this target lacks" if lacking else problem)
 
     def _unsuited(self, problem: str) -> UsageError:

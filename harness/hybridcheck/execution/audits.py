@@ -1,6 +1,5 @@
 """A run has an audit for each step, and each names every slot. What is in order is kept only as counts."""
 
-from functools import lru_cache
 from itertools import chain
 
 import numpy as np
@@ -19,10 +18,7 @@ class CountedPool(Pool, frozen=True):
 
 def owned_slots(pool: Pool) -> NDArray[np.int64]:
     """In order, and each as often as it is owned."""
-    held = (slots if isinstance(slots, np.ndarray) else list(slots) for slots in pool.owners.values())
-    owned = np.concatenate([np.empty(0, np.int64), *held]).astype(np.int64, copy=False)
-    owned.sort()
-    return owned
+    return np.sort(_unsorted_slots(pool))
 
 
 def is_partition(pool: Pool) -> bool:
@@ -30,12 +26,16 @@ def is_partition(pool: Pool) -> bool:
         return True
     if pool.capacity <= FEW_SLOTS:
         return sorted(chain.from_iterable(pool.owners.values())) == [*range(pool.capacity)]
-    return owned_slots(pool).tobytes() == _every_slot(pool.capacity)
+    owned, is_owned = _unsorted_slots(pool), np.zeros(pool.capacity, bool)
+    if len(owned) != pool.capacity or not 0 <= owned[owned.argmin()] <= owned[owned.argmax()] < pool.capacity:
+        return False
+    is_owned[owned] = True
+    return bool(np.count_nonzero(is_owned) == pool.capacity)
 
 
-@lru_cache(maxsize=16)
-def _every_slot(capacity: int) -> bytes:
-    return np.arange(capacity, dtype=np.int64).tobytes()
+def _unsorted_slots(pool: Pool) -> NDArray[np.int64]:
+    held = (slots if isinstance(slots, np.ndarray) else list(slots) for slots in pool.owners.values())
+    return np.concatenate([np.empty(0, np.int64), *held]).astype(np.int64, copy=False)
 
 
 class Condenser:

@@ -3,7 +3,7 @@
 import copyreg
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from hybridcheck.targets.toolkit.placeholders import Anything
 
 FACTORIES = ("empty", "zeros", "ones", "full", "tensor", "arange", "as_tensor", "empty_like", "zeros_like")
+_for_good = ExitStack()
 
 
 class Event(Anything):
@@ -65,6 +66,7 @@ def pretend_cuda() -> None:
     patch(torch.cuda, stream=lambda *_, **__: nullcontext(), Event=Event, Stream=Anything, current_stream=Anything)
     patch(torch.cuda, synchronize=Anything, set_device=Anything, empty_cache=Anything)
     patch(torch, no_grad=_NoGradients)
+    _for_good.enter_context(torch.inference_mode())  # in which small operations cost a fifth less
     # Engines format tensors for log lines that nobody reads, and pickle them for each other. torch is slow at both.
     patch(Tensor, __repr__=lambda tensor: f"tensor of {tensor.shape}")
     copyreg.pickle(Tensor, lambda tensor: (_tensor, (tensor.tolist(), str(tensor.dtype))))
