@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from checkouts import CURRENT, INFER_BATCH, KNOWN, OPERATOR, REFACTOR, TREE, rename
+from checkouts import BACKENDS, CURRENT, INFER_BATCH, KNOWN, OPERATOR, REFACTOR, TREE, rename
 from outlines import FOLDER, outlines
 
 from support import ROOT, read_report
@@ -74,7 +74,7 @@ def test_a_mode_that_cannot_be_driven_leaves_the_others_results(unpack, cli):
 def test_stand_ins_take_arguments_that_they_do_not_know(unpack, cli):
     edits = [
         ("server/multi_level_kv_cache/disk_cache_worker.py", "num_shard=num_shard,", "num_shard=num_shard, sync=True,"),
-        ("server/router/model_infer/mode_backend/chunked_prefill/impl.py", "forward(model_input)", "forward(model_input, fast=True)"),
+        (f"{BACKENDS}/chunked_prefill/impl.py", "forward(model_input)", "forward(model_input, fast=True)"),
     ]  # fmt: skip
     case = ROOT / "cases/linear_full/large_tiers.yaml"
     assert cli("verify", case, "--target", f"lightllm:{unpack(CURRENT, edits)}")[0] == 0

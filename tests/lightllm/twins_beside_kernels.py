@@ -1,4 +1,4 @@
-"""A LightLLM target whose every launch of a twin is also interpreted, from the same bytes. It logs the twins that ran."""
+"""LightLLM, with each launch of a twin also interpreted from the same bytes. It logs the twins that ran."""
 
 import os
 from pathlib import Path
