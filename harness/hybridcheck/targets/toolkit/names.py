@@ -31,7 +31,7 @@ class Found:
     spellings: dict[str, str] = field(default_factory=dict)
 
 
-class OldName(TargetFault, AttributeError):
+class OldName(TargetFault, AttributeError):  # type: ignore[misc]
     pass
 
 
