@@ -12,10 +12,12 @@ from typer import Argument, Option
 from hybridcheck.cli.options import (
     FAILURES,
     FOR_SERVERS,
+    FOR_THE_ENGINE,
     STORES,
     TARGETS,
     Failures,
     Jobs,
+    Known,
     Python,
     ReportOptions,
     RunOptions,
@@ -54,6 +56,35 @@ def _options(
     version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     pass
+
+
+@app.command()
+@partial(with_groups, without=(*FOR_SERVERS, *FOR_THE_ENGINE, "stop_at_first"))
+def check(
+    *,
+    path: Annotated[Path, Argument(help="A folder of your repository.")] = Path(),
+    target: Annotated[str | None, Option(help="Your adapter, as module:factory. Default: the engine there.")] = None,
+    base: Annotated[str | None, Option(metavar="REV", help="Default: the remote's default branch.")] = None,
+    min_changed: Annotated[
+        float, Option(min=0, max=100, metavar="PERCENT", help="Inconclusive if fewer of the changed lines ran.")
+    ] = 50,
+    allow_change: Annotated[
+        bool, Option("--allow-change", help="List differences in behaviour, and fail only on what no cache may do.")
+    ] = False,
+    mutants: Annotated[int, Option(min=0, help="Then plant this many slips in the changed lines.")] = 0,
+    annotations: Annotated[bool, Option("--annotations", help="Mark the lines in a GitHub pull request.")] = False,
+    lcov: Annotated[Path | None, Option(help="Also write the lines that ran as LCOV.")] = None,
+    cases: Annotated[list[Path] | None, Option("--case", help="Run only this file or folder. Repeatable.")] = None,
+    jobs: Jobs = 1,
+    search: SearchOptions,
+    options: RunOptions,
+    files: ReportOptions,
+) -> None:
+    """Judge your working tree against its merge base, and say which changed lines ran."""
+    from hybridcheck.cli.judging import CheckOptions, check
+
+    own = CheckOptions(path, target, base, min_changed, allow_change, mutants, annotations, lcov, cases or [])
+    check(own, search, options, files, jobs)
 
 
 @app.command()
@@ -96,8 +127,9 @@ def compare(
     files: ReportOptions,
 ) -> None:
     """Run the same cases and generated schedules on two targets. Any difference is a finding."""
-    from hybridcheck.cli.running import Invocation, finish_runs, replay_of, run_jobs
+    from hybridcheck.cli.running import Invocation, finish_runs, replay_of, run_jobs, specs_of
     from hybridcheck.commands.fuzz import fuzz
+    from hybridcheck.commands.sides import of_checkouts
     from hybridcheck.commands.verify import verify
 
     plan = search.search()
@@ -107,7 +139,8 @@ def compare(
         if (not paths or search.schedules or search.budget) and not job.report.is_interrupted:
             fuzz(job.subject, plan, job.selection, job.report)
 
-    finish_runs(run_jobs([a, b], options, jobs, work), replay_of([a, b], options), files)
+    sides = of_checkouts(specs_of([a, b], options))
+    finish_runs(run_jobs([a, b], options, jobs, work, sides), replay_of([a, b], options), files)
 
 
 @app.command()
@@ -201,10 +234,22 @@ def faults(
     budget: Annotated[str | None, Option(help="Or the longest. Default: 60s.")] = None,
     baselines: Annotated[bool, Option(help="Also try fixed cases with the real model, which is slow.")] = True,
     failures: Failures = Path(".hybridcheck/faults"),
+    target: Annotated[str, Option(help="With --mutants: lightllm:PATH, or your adapter.")] = "bundled",
+    mutants: Annotated[int, Option(min=0, help="Plant this many one-line slips in the target's own code.")] = 0,
+    python: Python = None,
+    known: Known = None,
     jobs: Jobs = 1,
     files: ReportOptions,
 ) -> None:
-    """Plant each known fault in the bundled engine, and score what is found."""
+    """Plant each known fault in the bundled engine, or fresh slips in your code, and score what is found."""
+    if mutants or target != "bundled":
+        from hybridcheck.cli.judging import score_slips
+
+        if names or not mutants:
+            raise UsageError("the named faults are the bundled engine's; for --target, give only --mutants N")
+        survey = SearchOptions(families, seed, schedules, budget, failures)
+        score_slips(target, mutants, survey, RunOptions(python, known=known), files, jobs)
+
     from hybridcheck.cli.running import finish, progress
     from hybridcheck.commands.scorecard import Scorecard, score_faults
     from hybridcheck.core.jobs import in_processes

@@ -27,10 +27,13 @@ Python = Annotated[str | None, Option(help="The interpreter for outside code. De
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config key. Repeatable.")]
 Seed = Annotated[int | None, Option(help="Default: a fresh one.")]
 Jobs = Annotated[int, Option(min=1, max=256, help="Processes to share the work, and the GPUs, between.")]
+Known = Annotated[Path | None, Option(help="A file of accepted findings, which then fail nothing.")]
 Failures = Annotated[Path, Option(help="Shrunk cases go here.")]
 FAILURES = Path(".hybridcheck/failures")
+CORPUS = Path(".hybridcheck/corpus")
 FOR_SERVERS = ("launch", "api", "golden", "timeout", "allow_flush", "near_ties_pass", "text", "log", "context_tokens")
-NOT_FOR_SERVERS = ("python", "device", "ops", "pd_processes", "store", "settings", "no_policy")
+FOR_THE_ENGINE = ("device", "ops", "pd_processes", "store")
+NOT_FOR_SERVERS = ("python", *FOR_THE_ENGINE, "settings", "no_policy")
 
 
 def _for_servers(text: str, *names: str, **more: Any) -> Any:
@@ -55,7 +58,7 @@ class RunOptions:
         str, Option(help=f"The engine's storage tier: {STORES}. Its options are --set store.KEY=VALUE.")
     ] = "bundled"
     settings: Settings = None
-    known: Annotated[Path | None, Option(help="A file of accepted findings, which then fail nothing.")] = None
+    known: Known = None
     no_policy: Annotated[
         bool, Option("--no-policy", help="Hold the target only to what any cache owes, not to its exact policy.")
     ] = False
@@ -107,6 +110,7 @@ class SearchOptions:
     budget: Annotated[str | None, Option(help="Search for this long instead, such as 60s, 5m or 2h.")] = None
     failures: Annotated[Path, Option(help="Shrunk cases go here, and replay first.")] = FAILURES
     stop_at_first: Annotated[bool, Option("--stop-at-first", help="End the search at its first new finding.")] = False
+    guide: Annotated[bool, Option(help="Steer by the branches of the target's own code, if it has sources.")] = True
 
     def search(self) -> "Search":
         from hybridcheck.commands.fuzz import Search
@@ -116,7 +120,9 @@ class SearchOptions:
         num_schedules = self.schedules or (None if self.budget else DEFAULT_SCHEDULES)
         budget_seconds = parse_seconds(self.budget) if self.budget else None
         seed, found_one = fresh_or(self.seed), Flag() if self.stop_at_first else None
-        return Search(seed, tuple(self.families or ()), num_schedules, budget_seconds, self.failures, True, found_one)
+        search = Search(seed, tuple(self.families or ()), num_schedules, budget_seconds, self.failures, True, found_one)
+        # A seed repeats a search only if nothing is carried over.
+        return replace(search, is_guided=self.guide, corpus=CORPUS, resumes=self.seed is None)
 
 
 @dataclass(frozen=True)

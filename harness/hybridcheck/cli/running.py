@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
+import msgspec
 import typer
 from rich.console import Console
 from rich.text import Text
 
 from hybridcheck.cli.options import FOR_SERVERS, NOT_FOR_SERVERS, ReportOptions, RunOptions, parse_settings
 from hybridcheck.commands.opening import Setup, open_subject
+from hybridcheck.commands.sides import Sides
 from hybridcheck.core.documents import write_atomically
 from hybridcheck.core.errors import UsageError
 from hybridcheck.core.jobs import in_processes, take_a_gpu
@@ -59,7 +61,12 @@ def replay_of(names: list[str], options: RunOptions, command: Sequence[str] = ("
 
 @contextmanager
 def invoke(
-    specs: list[TargetSpec], options: RunOptions, records: bool = False, is_quiet: bool = False
+    specs: list[TargetSpec],
+    options: RunOptions,
+    records: bool = False,
+    is_quiet: bool = False,
+    sides: Sides | None = None,
+    allows_change: bool | None = None,
 ) -> Iterator[Invocation]:
     """On one target, or on two that are compared. `records` is for a server's golden."""
     if all(spec.is_server for spec in specs):
@@ -82,8 +89,10 @@ def invoke(
     )
     with progress(is_quiet) as show:
         setup = Setup(options.python, engine, not options.no_policy, server, options.golden, records, show)
+        setup = replace(setup, probes=sides.probes if sides else (), allows_change=allows_change)
         with open_subject(specs, setup) as subject, _seldom_collecting():
-            report = Report(subject.capabilities, known)
+            reach = replace(sides.reach, replaced=subject.capabilities.replaced) if sides else None
+            report = Report(subject.capabilities, known, reach=reach)
             yield Invocation(subject, Selection(options.model, options.mode, overrides, show), report)
             subject.conclude(report)
 
@@ -99,7 +108,14 @@ def _seldom_collecting() -> Iterator[None]:
         gc.unfreeze()
 
 
-def run_jobs(names: list[str], options: RunOptions, num_jobs: int, work: Callable[[Invocation], None]) -> Report:
+def run_jobs(
+    names: list[str],
+    options: RunOptions,
+    num_jobs: int,
+    work: Callable[[Invocation], None],
+    sides: Sides | None = None,
+    allows_change: bool | None = None,
+) -> Report:
     """`work` does its job's share, and the reports are merged."""
     specs = specs_of(names, options)
     if num_jobs > 1 and any(spec.is_server and not spec.launch for spec in specs):
@@ -110,13 +126,17 @@ def run_jobs(names: list[str], options: RunOptions, num_jobs: int, work: Callabl
     def share(index: int) -> Report:
         if num_jobs > 1 and options.device == "cuda":
             take_a_gpu(index)
-        with invoke(specs, options, is_quiet=index > 0) as job:
+        with invoke(specs, options, False, index > 0, sides, allows_change) as job:
             work(replace(job, selection=replace(job.selection, job=index, num_jobs=num_jobs)))
         return job.report
 
     report, *others = in_processes(share, num_jobs)
     for other in others:
         report.absorb(other)
+    for result in report.results if report.reach else ():
+        if result.findings and result.branches and report.reach:
+            first, suspects = result.findings[0], report.reach.suspects(result.branches)
+            result.findings[0] = msgspec.structs.replace(first, details=(*first.details, *suspects))
     return report
 
 

@@ -37,9 +37,10 @@ class CaseReplayer(Replayer[Case, Result]):
 
 
 def trial_of(result: Result) -> Trial[Case, Result]:
-    """Its marks are the pairs of paths that it took together."""
+    """Its marks are the pairs of paths that it took together, and each branch of the target's, if it was traced."""
     signatures = [finding.signature for finding in by_nearness(result.findings)]
-    marks = frozenset((result.mode, pair) for pair in combinations_with_replacement(sorted(+result.paths), 2))
+    pairs = ((result.mode, pair) for pair in combinations_with_replacement(sorted(+result.paths), 2))
+    marks = frozenset([*pairs, *((path, *step) for path, steps in (result.branches or {}).items() for step in steps)])
     return Trial(result.case, len(result.case.steps), result, signatures, marks, SILENT in signatures)
 
 

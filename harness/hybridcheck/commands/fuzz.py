@@ -1,11 +1,12 @@
 """`fuzz`: generate schedules, shrink each distinct failure once, save it, and go on."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
 from hybridcheck.commands.failures import CaseReplayer, result_of, save, trial_of
+from hybridcheck.commands.guide import Guide
 from hybridcheck.core.documents import Invalid
 from hybridcheck.core.errors import TargetGone, UsageError, suggest
 from hybridcheck.core.jobs import Flag
@@ -34,6 +35,9 @@ class Search:
     failures: Path = Path(".hybridcheck/failures")
     replays: bool = True  # those that are there, before anything else
     found_one: Flag | None = None  # given to stop at the first finding, and shared by all jobs
+    is_guided: bool = False  # by the branches of a target that has sources
+    corpus: Path | None = None  # where the schedules that were the first to take a branch are kept
+    resumes: bool = False  # whether it begins with those
 
 
 def fuzz(subject: Subject, search: Search, selection: Selection, report: Report) -> None:
@@ -88,6 +92,9 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         self.model, self.modes = selection.models(subject)[0], selection.modes(subject)
         self._generator = subject.generator(family, selection.overrides)
         self.recipes, self.openers = self._generator.recipes, self._generator.openers()
+        self._guide = Guide(report.reach, search.corpus / family if search.corpus and search.is_guided else None)
+        self.openers = [*self.openers, *(self._guide.stored() if search.resumes and subject.targets else ())]
+        self.mutants_per_round *= 2 if report.reach and search.is_guided else 1
         self._num_run = self._num_hangs = 0
         self._last_config = b""
         self.switched_off: set[str] = set()  # by --set
@@ -99,13 +106,22 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         is_late = self.deadline_seconds is not None and self.report.seconds >= self.deadline_seconds
         share = range(job.job, search.num_schedules, job.num_jobs) if search.num_schedules else None
         is_done = share is not None and self._num_run >= len(share)
-        return is_late or is_done or bool(search.found_one and search.found_one.update(self.report.has_findings))
+        is_dry = self.report.reach and self.report.reach.stops_early and self._guide.has_run_dry()
+        return (
+            is_late
+            or is_done
+            or bool(is_dry)
+            or bool(search.found_one and search.found_one.update(self.report.has_findings))
+        )
 
     def build(self, recipe: Recipe) -> Case:
         return self._generator.build(recipe)
 
     def mutate(self, random: Random, recipe: Recipe, other: Recipe) -> Recipe:
         return mutate(random, recipe, other)
+
+    def admit(self, recipe: Recipe, new_marks: Set[Hashable]) -> float:
+        return self._guide.admit(recipe, new_marks)
 
     def run(self, recipe: Recipe, is_fresh: bool) -> Iterator[Trial[Case, Result]]:
         report = self.report
@@ -120,7 +136,7 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         self._num_run += 1
         report.num_schedules += 1
         self.selection.on_progress(f"{report.num_schedules} schedules, {len(report.signatures)} findings")
-        for result in self.subject.check(case, self.model, self.modes):
+        for result in self._check(case, self._guide.traces_next() or not is_fresh):
             report.count(result)
             report.doubts += result.doubts[: max(0, MAX_DOUBTS - len(report.doubts))]
             if result.findings:
@@ -138,6 +154,19 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         _report_if_new(result, self.report)
         result.file = save(result, failure.signature, self.search.failures)
         result.name = result.file.stem
+
+    def _check(self, case: Case, is_traced: bool) -> Iterator[Result]:
+        """Shrinking, which comes between one result and the next, needs no lines."""
+        results = self.subject.check(case, self.model, self.modes)
+        while True:
+            for target in self.subject.targets[-1:]:
+                target.trace_lines(is_traced and self.search.is_guided)
+            result = next(results, None)
+            for target in self.subject.targets[-1:]:
+                target.trace_lines(False)
+            if not result:
+                return
+            yield result
 
     def _is_variation(self, recipe: Recipe) -> bool:
         """Hypothesis follows each fresh example with several variations on it, which would mostly cost time."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 
 from hybridcheck.core.documents import check_writable
@@ -11,8 +12,10 @@ from hybridcheck.servers.options import ServerOptions
 from hybridcheck.subjects.base import Subject
 from hybridcheck.subjects.comparison import Comparison
 from hybridcheck.subjects.golden import Unfinished
+from hybridcheck.subjects.review import Review
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import EngineOptions, open_target
+from hybridcheck.targets.probe import Probe
 from hybridcheck.targets.spec import TargetSpec
 
 
@@ -25,6 +28,8 @@ class Setup:
     golden: Path | None = None  # a server's
     records: bool = False  # whether that is to be written
     show: Callable[[str], None] = lambda message: None
+    probes: Sequence[Probe] = ()  # one for each target, if any
+    allows_change: bool | None = None  # given if the first of two targets is the other's base
 
 
 @contextmanager
@@ -38,9 +43,15 @@ def open_subject(specs: Sequence[TargetSpec], setup: Setup) -> Iterator[Subject]
                 raise UsageError(redact(str(error))) from None
             yield subject
             return
-        targets = [stack.enter_context(closing(open_target(spec, setup.python, setup.engine))) for spec in specs]
+        targets = [
+            stack.enter_context(closing(open_target(spec, setup.python, setup.engine, probe)))
+            for spec, probe in zip_longest(specs, setup.probes)
+        ]
         first, *others = (SingleTarget(target, setup.uses_policy) for target in targets)
-        yield Comparison(first, *others) if others else first
+        if setup.allows_change is not None:
+            yield Review(first, others[0], setup.allows_change)
+        else:
+            yield Comparison(first, *others) if others else first
 
 
 def _open_servers(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -> Subject:

@@ -56,6 +56,7 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
             report.count(result)
             report.doubts += [f"{file.name}: {doubt}" for doubt in result.doubts]
             taken += result.paths
+            result.branches = result.branches if result.findings else None
     if subject.is_held_to(case) and (missed := [path for path in case.requires if not taken[path]]):
         report.doubts.append(doubt := f"{file.name} requires {', '.join(missed)}, which never ran")
         for result in report.results[first:]:

@@ -32,6 +32,9 @@ class ChildProcess:
     """Runs `python -m module PIPE name`. It can be started again after it has died."""
 
     def __init__(self, python: str, module: str, name: str, needs: str) -> None:
+        self.variables: dict[str, str] = {}  # of its environment
+        self.imports: list[str] = []
+        self.working_folder: str | None = None
         self.python, self.module, self.name, self.needs = python, module, name, needs
         self._guard = Guard()
         self._folder = str(self._guard.folder)
@@ -55,16 +58,23 @@ class ChildProcess:
     def start(self) -> Any:
         """Returns the child's first message."""
         self._pipe, theirs = Pipe()
-        path = os.pathsep.join(filter(None, [self._folder, os.environ.get("PYTHONPATH")]))
-        command = [self.python, "-u", "-m", self.module, str(theirs.fileno()), self.name]
+        path = os.pathsep.join(filter(None, [self._folder, *self.imports, os.environ.get("PYTHONPATH")]))
+        python = str(Path(self.python).absolute()) if os.sep in self.python else self.python
+        command = [python, "-u", "-m", self.module, str(theirs.fileno()), self.name]
         # Bytecode would litter the user's checkout, and the child's scratch files should go when we do.
         environment = {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "TMPDIR": self._folder}
+        environment |= self.variables
         environment["UCM_LOG_PATH"] = self._folder  # UCM opens its log as the interpreter starts
         environment = {key: value for key, value in os.environ.items() if key != KEY_VARIABLE} | environment
         try:
             with theirs, self._log.open("wb") as log:
                 self._process = self._guard.start(
-                    command, env=environment, pass_fds=[theirs.fileno()], stdout=log, stderr=log
+                    command,
+                    cwd=self.working_folder,
+                    env=environment,
+                    pass_fds=[theirs.fileno()],
+                    stdout=log,
+                    stderr=log,
                 )
         except OSError as error:
             raise UsageError(f"--python {self.python} cannot be run ({error.strerror}); name an interpreter") from None

@@ -32,6 +32,8 @@ class Capabilities(Struct, frozen=True):
     not_shown: dict[str, str] = {}  # by a key of `not_checked`, why it cannot show that. A run may then pass without it
     needs_draft_room: bool = False  # whether a request with drafts must leave room in the pool for two steps of them
     page_layout: str = ""  # `compare` holds two targets to the same bytes in their pages only if this is the same
+    replaced: tuple[tuple[str, str], ...] = ()  # its functions that stand-ins take the place of, each after its file
+    renamed: dict[str, str] = {}  # the names that it found only because it was told of a rename
 
     def policy_in(self, family: str) -> str | None:
         has_default = self.follows_policy or family in self.follows_until_eviction
@@ -64,6 +66,10 @@ class Target(ABC):
     def plainer(self, family: str, model: ModelName) -> Iterator[tuple[str, "Target"]]:
         """For `bisect`: each thing that the target can turn off, with a target like it that has it off."""
         yield from ()
+
+    def trace_lines(self, is_wanted: bool) -> None:
+        """Whether the next runs should say which of its lines they ran, if it can."""
+        return
 
     def close(self) -> None:
         """Ends whatever the target keeps between runs."""

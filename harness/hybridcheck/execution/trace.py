@@ -41,14 +41,24 @@ class Frame(Struct, frozen=True):
     events: list[Event]
 
 
+class Branches(dict[str, list[tuple[int, int]]]):
+    """By file, each step of the target's code from line to line. A negative one enters or leaves a function."""
+
+    def lines(self) -> dict[str, set[int]]:
+        return {path: {end for _, end in steps if end > 0} for path, steps in self.items()}
+
+
 class Frames(list[Frame]):
     """Several that cross a pipe together."""
+
+    branches: Branches | None = None  # with the last of a run that was traced
 
 
 class Trace(Struct):
     frames: list[Frame] = []
     failure: Finding | None = None  # the crash or hang that cut the run short
     undriven: tuple[str, str] | None = None  # the part of the target that could not be run, and why
+    branches: Branches | None = None
 
     def __iter__(self) -> Iterator[tuple[int, Event]]:
         return ((frame.step, event) for frame in self.frames for event in frame.events)

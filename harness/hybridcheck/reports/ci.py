@@ -39,7 +39,7 @@ def render_junit(output: Output) -> str:
 
 def render_summary(output: Output) -> str:
     """All that came from outside is in one code block, whose fence is longer than any run of backticks in it."""
-    text = output.text
+    text = output.summary or output.text
     if len(text) > SUMMARY_CHARACTERS:
         text = f"{text[:SUMMARY_CHARACTERS]}\n(The log has the rest.)\n{output.headline}"
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])

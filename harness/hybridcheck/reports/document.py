@@ -8,12 +8,13 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict, replace
 
+from hybridcheck.changes.change import ChangedLines
 from hybridcheck.checks.checked import EXAMINED
 from hybridcheck.core.documents import MAX_RECORDED_BYTES, load_file
 from hybridcheck.core.findings import Finding
 from hybridcheck.core.merging import add_fields
 from hybridcheck.schedule.case import Mode
-from hybridcheck.subjects.results import Answer, Report, Result, Verdict
+from hybridcheck.subjects.results import Answer, Mutant, Report, Result, Verdict
 
 FORMAT = 1
 Rows = list[dict[str, Any]]
@@ -48,6 +49,13 @@ class Document(Essentials):
     outcomes: dict[str, int]
     matches: dict[str, int]
     faults: Rows | UnsetType = UNSET
+    changed_lines: ChangedLines | UnsetType = UNSET
+    base: str | UnsetType = UNSET
+    renames: dict[str, str] | UnsetType = UNSET
+    fixed: dict[str, str] | UnsetType = UNSET
+    differences: Rows | UnsetType = UNSET
+    hit_changes: dict[str, int] | UnsetType = UNSET
+    mutants: list[Mutant] | UnsetType = UNSET
     invariants: Rows | UnsetType = UNSET
     refused: dict[str, int] | UnsetType = UNSET
     targets: list[str] | UnsetType = UNSET  # with `seeds`, of merged searches
@@ -70,6 +78,8 @@ def document_of(report: Report) -> Document:
         for finding in result.findings
     ]
     return Document(
+        **_change(report),
+        mutants=UNSET if report.mutants is None else report.mutants,
         format=FORMAT,
         verdict=report.verdict,
         target=report.target.description,
@@ -136,6 +146,22 @@ def merge(documents: Sequence[Document]) -> Document:
             if not (total.examined.get(what) and reason == EXAMINED[what])
         },
     )
+
+
+def _change(report: Report) -> dict[str, Any]:
+    if not (report.reach and report.reach.change):
+        return {}
+    differences = [
+        {"aspect": aspect, "runs": len(all_), "first": all_[0]} for aspect, all_ in report.differences.items()
+    ]
+    return {
+        "changed_lines": report.reach.tally(),
+        "base": report.reach.change.base,
+        "renames": report.target.renamed,
+        "fixed": report.mended,
+        "differences": differences,
+        "hit_changes": {way: report.hit_changes[way] for way in ("won", "lost")},
+    }
 
 
 def _replays(result: Result) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hybridcheck.checks.run import Run, who
 from hybridcheck.checks.state import first_wrong_cells
+from hybridcheck.reports.changes import change_lines, marked_diffs
 from hybridcheck.reports.output import Output, printable
 from hybridcheck.schedule.files import format_step
 from hybridcheck.subjects.results import Answer, Result
@@ -37,8 +38,14 @@ def render_html(output: Output) -> str:
     )
     results = sorted(output.results, key=lambda result: not result.findings)
     sections = [*map(_section, results[:MAX_RUNS])]
+    report = output.report
     return environment.get_template("report.html.j2").render(
-        output=output, sections=sections, num_left_out=len(results) - len(sections)
+        history=report.history.describe() if report and report.history else [],
+        change=[*change_lines(report, 0)] if report else [],
+        diffs=[*marked_diffs(report.reach)] if report and report.reach else [],
+        output=output,
+        sections=sections,
+        num_left_out=len(results) - len(sections),
     )
 
 

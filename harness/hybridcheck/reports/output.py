@@ -11,7 +11,7 @@ from typing import Literal
 
 from hybridcheck.core.errors import AdapterFault, UsageError, clip, redact
 from hybridcheck.reports.document import Document
-from hybridcheck.subjects.results import Result, Verdict
+from hybridcheck.subjects.results import Report, Result, Verdict
 
 # What GitHub's runner obeys in a log, even after spaces. Its older form counts anywhere in a line.
 CI_COMMAND = re.compile(r"^\s*::|##\[")
@@ -36,6 +36,8 @@ class Output:
     document: Document
     checks: Sequence[Check]
     results: Sequence[Result] = ()  # the runs that can be drawn
+    report: Report | None = None  # for its changed lines and its history
+    summary: str = ""  # the text for a CI system's page, if that has more
 
     @property
     def verdict(self) -> Verdict:
@@ -71,6 +73,7 @@ class Replay:
 
     words: Sequence[str] = ("verify",)
     settings: Sequence[str] = ()  # the `--set` of config keys, which a case that a search saved has in it
+    before_file: Sequence[str] = ()
 
 
 def error_text(error: Exception) -> str:

@@ -11,7 +11,8 @@ from hybridcheck.subjects.results import Report
 
 def runs_output(report: Report, replay: Replay) -> Output:
     text, checks = render_text(report, replay), [*_checks(report, replay)]
-    return Output(printable([headline(report)]), text, document_of(report), checks, report.results)
+    summary = render_text(report, replay, files_shown=None) if report.reach else ""
+    return Output(printable([headline(report)]), text, document_of(report), checks, report.results, report, summary)
 
 
 def _checks(report: Report, replay: Replay) -> Iterator[Check]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from hybridcheck.core.findings import Finding
+from hybridcheck.reports.changes import FILES_SHOWN, change_lines
 from hybridcheck.reports.output import Replay, command_line, counted, printable
 from hybridcheck.schedule.files import format_case, format_step
 from hybridcheck.subjects.results import LooseFinding, Report, Result, label
@@ -13,7 +14,7 @@ STEPS_SHOWN = 14
 REASONS_SHOWN = 3
 
 
-def render_text(report: Report, replay: Replay) -> str:
+def render_text(report: Report, replay: Replay, files_shown: int | None = FILES_SHOWN) -> str:
     lines: list[str] = []
     alike: dict[object, list[Result]] = {}  # one case that fails in the same way in several runs is shown once
     for result in report.results:
@@ -41,7 +42,7 @@ def render_text(report: Report, replay: Replay) -> str:
         lines.append(f"Not tested: {report.target.untested}.")
     if report.skipped:
         lines.append(_skips(report))
-    return printable(lines + summary_lines(report))
+    return printable([*lines, *change_lines(report, files_shown), *summary_lines(report)])
 
 
 def _skips(report: Report) -> str:
@@ -81,7 +82,7 @@ def failure_lines(result: Result, others: list[Result], replay: Replay) -> Itera
         yield "  It comes and goes, as a race would: it showed again in {} of {} replays.".format(*result.replays)
     yield f"  Signatures: {', '.join(finding.signature for finding in result.findings)}"
     if result.file:
-        words = [*replay.words, *(() if result.is_from_search else replay.settings)]
+        words = [*replay.words, *(() if result.is_from_search else replay.settings), *replay.before_file]
         yield f"  Replay: {command_line(*words, result.file, '--model', result.model, '--mode', result.mode)}"
     else:
         yield "  It could not be saved, so here it is:"
@@ -113,6 +114,8 @@ def _schedule(result: Result, marked: set[int]) -> Iterator[str]:
 
 
 def summary_lines(report: Report) -> list[str]:
+    if not report.target.families:
+        return [headline(report)]
     taken = ", ".join(f"{path} {count}" for path, count in report.path_counts.items() if count)
     missed = ", ".join(path for path, count in report.path_counts.items() if not count)
     exercised = f"Exercised: {taken or 'nothing'}." + (f" Never ran: {missed}." if missed else "")
@@ -120,6 +123,8 @@ def summary_lines(report: Report) -> list[str]:
 
 
 def headline(report: Report) -> str:
+    if not report.target.families:
+        return f"{report.verdict.upper()}: {report.target.description}"
     others = ((report.num_failed, "failed"), (report.num_cut_short, "cut short"))
     counts = [f"{counted(report.num_passed, 'run')} passed", *(f"{count} {how}" for count, how in others if count)]
     sizes = map(

@@ -17,7 +17,7 @@ from hybridcheck.search.space import C, R, Space, T
 SHRINK_RUNS = 30
 SHRINK_SECONDS = 2
 # A search is made of many rounds. Hypothesis spends a tenth of its part of each on tiny examples, all at its start.
-FRESH_PER_ROUND, MUTANTS_PER_ROUND = 100, 15
+FRESH_PER_ROUND = 100
 SETTINGS = hypothesis.settings(
     max_examples=FRESH_PER_ROUND,
     database=None,
@@ -35,7 +35,7 @@ class _Leave(BaseException):
 class Loop(Generic[R, C, T]):
     def __init__(self, space: Space[R, C, T], random: Random, show: Callable[[str], None]) -> None:
         self._space, self._random, self._show = space, random, show
-        self._corpus: Corpus[R] = Corpus()
+        self._corpus: Corpus[R] = Corpus(space.admit)
         self._shrinker: Shrinker[C, T] | None = None  # of the failure in hand
 
     def explore(self, is_over: Callable[[], bool]) -> None:
@@ -44,9 +44,9 @@ class Loop(Generic[R, C, T]):
                 self.run(recipe)
         while not is_over():
             self._keeping(lambda: self._draw(is_over))
-            for _ in range(MUTANTS_PER_ROUND if self._corpus.recipes else 0):
+            for _ in range(self._space.mutants_per_round if self._corpus.recipes else 0):
                 if not is_over():
-                    self.run(self._space.mutate(self._random, *self._random.choices(self._corpus.recipes, k=2)))
+                    self.run(self._space.mutate(self._random, *self._corpus.parents(self._random)))
 
     def run(self, recipe: R) -> None:
         self._keeping(lambda: self._try(recipe, is_fresh=False))

@@ -1,7 +1,7 @@
 """All that the search knows of what it searches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from random import Random
 from typing import Generic, TypeVar
@@ -43,6 +43,7 @@ class Failure(Generic[C, T]):
 class Space(Replayer[C, T], Generic[R, C, T]):
     recipes: SearchStrategy[R]
     openers: Sequence[R] = ()  # run before any is drawn
+    mutants_per_round = 15
     shrinks_recipes = True  # whether a simpler recipe makes a simpler case
 
     @abstractmethod
@@ -55,6 +56,10 @@ class Space(Replayer[C, T], Generic[R, C, T]):
     def mutate(self, random: Random, recipe: R, other: R) -> R:
         """Needed only if trials have marks."""
         raise NotImplementedError
+
+    def admit(self, recipe: R, new_marks: Set[Hashable]) -> float:
+        """It was the first to reach those. Returns its weight as a parent of mutants."""
+        return 1
 
     @abstractmethod
     def is_new(self, signature: str) -> bool: ...

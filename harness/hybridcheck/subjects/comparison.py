@@ -43,22 +43,22 @@ class Comparison(TracedSubject):
         for mode in modes:
             plans = [replace(oracle.plan(mode), with_pages=has_one_layout) for oracle in oracles]
             traces = self._run_both(*plans)
-            runs = [Run(oracles[side].case, plans[side], oracles[side], traces[side]) for side in (0, 1)]
-            if undriven := next((run for run in runs if run.trace.undriven), None):
-                yield self.b.judge(case, undriven)
-                continue
-            result = self.b.judge(case, runs[1])
+            result = self.weigh(case, *(Run(oracles[at].case, plans[at], oracles[at], traces[at]) for at in (0, 1)))
             if not has_one_layout:
                 result.not_checked["page_bytes"] = "the two targets lay their pages out differently"
-            attribute(self.a.judge(case, runs[0]), result)
-            if difference := first_difference(*map(Behaviour, runs)):
-                result.findings.insert(0, difference)
-            result.run = runs[1] if result.findings else None
             yield result
+
+    def weigh(self, case: Case, old: Run, new: Run) -> Result:
+        if undriven := next((run for run in (old, new) if run.trace.undriven), None):
+            return self.b.judge(case, undriven)
+        attribute(self.a.judge(case, old), result := self.b.judge(case, new))
+        result.findings[:0] = differences(Behaviour(old), Behaviour(new))[:1]
+        result.run = new if result.findings else None
+        return result
 
     def _run_both(self, plan_a: Plan, plan_b: Plan) -> tuple[Trace, Trace]:
         """Two engines in this process would share each other's patches and CUDA state, so they take turns."""
-        a, b = self.targets
+        a, b = self.a.target, self.b.target
         if not isinstance(a, Child):
             return a.run(plan_a), b.run(plan_b)
         with ThreadPoolExecutor(1) as pool:
@@ -73,9 +73,9 @@ class Comparison(TracedSubject):
                 raise
 
 
-def first_difference(a: Behaviour, b: Behaviour) -> Finding | None:
-    """The earliest one, since the others may follow from it."""
-    differences = []
+def differences(a: Behaviour, b: Behaviour) -> list[Finding]:
+    """The first in each aspect. The earliest leads, since the others may follow from it."""
+    found = []
     for aspect in ASPECTS:
         for subject in sorted({*a.values[aspect], *b.values[aspect]}):
             sides = a.values[aspect][subject], b.values[aspect][subject]
@@ -83,11 +83,13 @@ def first_difference(a: Behaviour, b: Behaviour) -> Finding | None:
                 tree = DeepDiff(*sides, view="tree", zip_ordered_iterables=True)
                 index = min(level.path(output_format="list")[0] for levels in tree.values() for level in levels)
                 moments = (moment for side in (a, b) for moment in side.moments[aspect, subject][index : index + 1])
-                differences.append((min(map(astuple, moments)), aspect, subject, index))
-    if not differences:
-        return None
+                found.append((min(map(astuple, moments)), aspect, subject, index))
+    firsts = {aspect: (step, aspect, subject, index) for (step, _), aspect, subject, index in sorted(found)[::-1]}
+    order = dict.fromkeys(aspect for _, aspect, *_ in sorted(found))
+    return [_difference(a, b, *firsts[aspect]) for aspect in order]
 
-    (step, _), aspect, subject, index = min(differences)
+
+def _difference(a: Behaviour, b: Behaviour, step: int, aspect: str, subject: str, index: int) -> Finding:
     sides = a.values[aspect][subject], b.values[aspect][subject]
     shown = [side[index] if index < len(side) else "nothing" for side in sides]
     if aspect == "page bytes" and index:  # one side wrote the page again, with other bytes
@@ -129,6 +131,8 @@ def _in_common(a: Capabilities, b: Capabilities) -> Capabilities:
         family_features={family: a.features_in(family) & b.features_in(family) for family in a.families},
         policies=b.policies,
         needs_draft_room=a.needs_draft_room or b.needs_draft_room,
+        replaced=b.replaced,
+        renamed=b.renamed,
     )
     if not (both.families and both.models and both.modes):
         raise UsageError("these two targets have no family, model and mode in common; compare like with like")

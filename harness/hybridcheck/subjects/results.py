@@ -15,11 +15,13 @@ from hybridcheck.core.errors import AdapterFault, TargetGone, UsageError
 from hybridcheck.core.findings import Finding
 from hybridcheck.core.merging import add_fields
 from hybridcheck.execution.target import Capabilities
+from hybridcheck.execution.trace import Branches
 from hybridcheck.schedule.case import Case, Mode
 from hybridcheck.schedule.paths import PATHS
 from hybridcheck.stores.case import StoreCase
 from hybridcheck.subjects.diagnosis import Experiment, History, Origin
 from hybridcheck.subjects.known import Known
+from hybridcheck.subjects.reach import Reach
 from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.events import Hits
 
@@ -57,6 +59,11 @@ class Result(Checked):
     outcomes: Counter[str] = field(default_factory=Counter)
     matches: Counter[str] = field(default_factory=Counter)
     met_old_prompts: bool = False
+    branches: Branches | None = None
+    # Against a base: its findings that are gone, allowed differences by aspect, and the tokens of hits won and lost.
+    mended: dict[str, str] = field(default_factory=dict)
+    differences: dict[str, list[str]] = field(default_factory=dict)
+    hit_changes: Counter[str] = field(default_factory=Counter)
     # What `bisect` adds: as data, and in words.
     origin: Origin | None = None
     experiments: list[Experiment] = field(default_factory=list)
@@ -86,6 +93,15 @@ class LooseFinding:
     case: StoreCase | None = None
 
 
+@dataclass(frozen=True)
+class Mutant:
+    path: str
+    line: int
+    change: str
+    noticed: bool
+    by: str  # the signature of what noticed it
+
+
 @dataclass
 class Report:
     target: Capabilities
@@ -95,6 +111,8 @@ class Report:
     needs_tokens: bool = True  # not as one test among many, which may well be one whose requests are all aborted
     first_finding: tuple[int, float] | None = None  # after how many schedules and seconds a search made it
     started: float = field(default_factory=time.monotonic)
+    reach: Reach | None = None
+    mutants: list[Mutant] | None = None
     # All that follows adds up across jobs.
     results: list[Result] = field(default_factory=list)  # a search keeps only those with findings
     loose_findings: list[LooseFinding] = field(default_factory=list)
@@ -112,6 +130,9 @@ class Report:
     outcomes: Counter[str] = field(default_factory=Counter)
     matches: Counter[str] = field(default_factory=Counter)
     hit_tokens: dict[Mode, dict[str, int]] = field(default_factory=dict)  # of a trace's prompts, by their source
+    mended: dict[str, str] = field(default_factory=dict)
+    differences: dict[str, list[str]] = field(default_factory=dict)
+    hit_changes: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     possible_paths: set[str] = field(default_factory=set)
     history: History | None = None
@@ -134,6 +155,9 @@ class Report:
             for entry in (entry for entry in self.known if result.meets(entry, finding)):
                 self.fired.setdefault(entry, set()).add(result.file)
         add_fields(self, result, ("paths", "outcomes", "matches", "examined", "withheld"))
+        add_fields(self, result, (name for name in ("mended", "differences", "hit_changes") if getattr(result, name)))
+        if self.reach and result.branches:
+            self.reach.count(result.case, result.mode, result.branches, not result.findings)
         # What a failure kept from being checked goes without saying.
         self.gaps = (result.not_checked if not result.findings or result.withheld else {}) | self.gaps
         self.tokens_by_mode[result.mode] += result.examined["tokens"]
@@ -150,6 +174,8 @@ class Report:
         seen, results = self.signatures, self.results
         names = [each.name for each in fields(self)]
         add_fields(self, other, names[names.index("results") :])
+        if self.reach and other.reach:
+            self.reach.absorb(other.reach)
         for result in other.results:
             result.findings = [
                 each for each in result.findings if not (result.is_from_search and each.signature in seen)
@@ -201,6 +227,7 @@ class Report:
         missed = [path for path in self.required_paths if self.path_counts.get(path) == 0]
         if missed and not self.has_findings:
             doubts.append(f"the search never reached {', '.join(missed)}; give it more schedules, if it can take them")
+        doubts += self.reach.doubts() if self.reach and not self.has_findings else []
         doubts += [self.unchecked(what) for what in sorted(self.withheld)]
         for entry, files in self.fired.items():
             if entry.case and len(names := sorted(map(str, files))) > 1:

@@ -92,4 +92,6 @@ class SingleTarget(TracedSubject):
             for request, outcome in run.outcomes.items()
         ]
         kept = run if checked.findings else None
-        return Result(case=case, model=plan.model, mode=plan.mode, answers=answers, run=kept, **vars(checked))
+        result = Result(case=case, model=plan.model, mode=plan.mode, answers=answers, run=kept, **vars(checked))
+        result.branches = run.trace.branches
+        return result

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from hybridcheck.core.errors import UsageError
 from hybridcheck.execution.target import Target
+from hybridcheck.targets.probe import Probe
 from hybridcheck.targets.spec import TargetSpec, parse_target
 
 
@@ -22,7 +23,9 @@ class EngineOptions:
     store_options: Mapping[str, Any] = field(default_factory=dict)
 
 
-def open_target(name: str | TargetSpec, python: str | None = None, engine: EngineOptions | None = None) -> Target:
+def open_target(
+    name: str | TargetSpec, python: str | None = None, engine: EngineOptions | None = None, probe: Probe | None = None
+) -> Target:
     """Any but a live server. Close it after use."""
     spec = parse_target(str(name))
     if spec.kind.place == "here":
@@ -33,7 +36,7 @@ def open_target(name: str | TargetSpec, python: str | None = None, engine: Engin
         )
     from hybridcheck.targets.child import Child
 
-    return Child(spec, python or sys.executable)
+    return Child(spec, python or sys.executable, probe or Probe())
 
 
 def _open_bundled(python: str | None, engine: EngineOptions, fault: str) -> Target:

@@ -8,6 +8,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
 
+import msgspec
+
 from hybridcheck.core.child_process import ChildProcess
 from hybridcheck.core.errors import Undrivable
 from hybridcheck.core.findings import SILENT, Finding
@@ -15,7 +17,8 @@ from hybridcheck.execution.audits import SharedEntries
 from hybridcheck.execution.blame import Stopped
 from hybridcheck.execution.runner import Session, V4Session
 from hybridcheck.execution.target import Target
-from hybridcheck.execution.trace import Frame, Frames, Plan, Trace
+from hybridcheck.execution.trace import Frames, Plan, Trace
+from hybridcheck.targets.probe import VARIABLE, Probe
 from hybridcheck.targets.spec import TargetSpec
 from hybridcheck_reference.config import ModelName
 
@@ -28,8 +31,11 @@ CALLS = [name for name in dir(V4Session) if not name.startswith("_")]
 class Child(Target):
     """The runner itself runs over there (see `serve`), so a scheduler step costs no round trip."""
 
-    def __init__(self, spec: TargetSpec, python: str) -> None:
+    def __init__(self, spec: TargetSpec, python: str, probe: Probe) -> None:
         self._child = ChildProcess(python, "hybridcheck.targets.serve", str(spec), "msgspec, numpy, xxhash and torch")
+        self._child.variables[VARIABLE] = msgspec.json.encode(probe).decode()
+        self._child.imports, self._child.working_folder = [*probe.imports], probe.folder
+        self._probe, self._traces_lines = probe, probe.always_traces
         self._variant: tuple[str, ModelName, str] | None = None  # what `plainer` was asked, and which answer this is
         self._slowest_seconds, self._has_hung = 0.0, False
         try:
@@ -41,7 +47,7 @@ class Child(Target):
     def run(self, plan: Plan) -> Trace:
         trace = Trace()
         try:
-            self._ask(("run", self._variant, plan), trace.frames)
+            self._ask(("trace" if self._traces_lines else "run", self._variant, plan), trace)
         except Stopped as stopped:
             trace.failure = stopped.finding
         except Undrivable as error:
@@ -53,22 +59,25 @@ class Child(Target):
         """For a caller with a loop of its own. Each call is a round trip."""
 
         def call(name: str, *arguments: object) -> Any:
-            return self._ask((name, arguments), [])
+            return self._ask((name, arguments))
 
-        self._ask(("open", self._variant, plan), [])
+        self._ask(("open", self._variant, plan))
         try:
             yield cast(Session, SimpleNamespace(**{name: partial(call, name) for name in CALLS}))
         except BaseException:
             self._child.stop()
             raise
-        self._ask(None, [])
+        self._ask(None)
 
     def plainer(self, family: str, model: ModelName) -> Iterator[tuple[str, Target]]:
         """They borrow this one's process, so only this one is closed."""
-        for feature, capabilities in self._ask(("plainer", family, model), []):
+        for feature, capabilities in self._ask(("plainer", family, model)):
             other = copy(self)
             other._variant, other.capabilities = (family, model, feature), capabilities
             yield feature, other
+
+    def trace_lines(self, is_wanted: bool) -> None:
+        self._traces_lines = is_wanted or self._probe.always_traces
 
     def interrupt(self) -> None:
         """Ends a run that another thread is waiting for."""
@@ -77,17 +86,18 @@ class Child(Target):
     def close(self) -> None:
         self._child.close()
 
-    def _ask(self, request: object, frames: list[Frame]) -> Any:
+    def _ask(self, request: object, trace: Trace | None = None) -> Any:
         """Frames may come before the answer. A crash or a hang is raised as Stopped."""
         if not self._child.is_running:
             self._child.start()
-        entries = SharedEntries()
+        entries, trace = SharedEntries(), trace or Trace()
         try:
             self._child.send(request)
             while isinstance(message := self._receive(), Frames):
-                frames += map(entries.share, message)
+                trace.frames += map(entries.share, message)
+                trace.branches = message.branches
         except (EOFError, OSError) as error:
-            message = self._ending(isinstance(error, TimeoutError), frames[-1].step if frames else 0)
+            message = self._ending(isinstance(error, TimeoutError), trace.frames[-1].step if trace.frames else 0)
         except Undrivable:
             raise
         except BaseException:
@@ -100,7 +110,7 @@ class Child(Target):
     @property
     def _patience_seconds(self) -> float:
         hurried = max(LEAST_SILENCE_SECONDS, 10 * self._slowest_seconds)
-        return min(SILENCE_SECONDS, hurried) if self._has_hung else SILENCE_SECONDS
+        return min(SILENCE_SECONDS, hurried) if self._has_hung or self._probe.slip else SILENCE_SECONDS
 
     def _receive(self) -> Any:
         started = time.monotonic()

@@ -15,6 +15,7 @@ FORMAT = 1
 class Project(Strict, frozen=True, kw_only=True):
     format: int
     names: dict[str, str] | None = field(default_factory=dict)  # ours: theirs
+    scope: list[str] | None = None  # added to the target's own
     known: str | None = None  # the default for --known, relative to this file
 
 

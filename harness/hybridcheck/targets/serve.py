@@ -2,6 +2,7 @@
 
 import gc
 import traceback
+from contextlib import nullcontext
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
@@ -15,6 +16,7 @@ from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.runner import run_plan
 from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Frame, Frames
+from hybridcheck.targets.probe import Tracer, given, watch_imports
 from hybridcheck.targets.spec import parse_target
 
 FRAMES_AT_ONCE = 16
@@ -41,7 +43,10 @@ def load(name: str) -> Target:
 
 def serve(pipe: "Connection[Any, Any]", name: str) -> None:
     try:
-        target = load(name)
+        watch_imports(probe := given())
+        tracer = Tracer((*parse_target(name).kind.traced, *probe.scope))
+        with tracer.tracing() if probe.always_traces else nullcontext():
+            target = load(name)
         gc.freeze()  # or each full collection goes through all of torch
         gc.set_threshold(50_000)
         pipe.send(target.capabilities)
@@ -51,7 +56,7 @@ def serve(pipe: "Connection[Any, Any]", name: str) -> None:
             except EOFError:
                 return target.close()
             try:
-                pipe.send(_answer(pipe, target, request))
+                pipe.send(_answer(pipe, target, request, tracer))
             except Undrivable as error:
                 pipe.send(error)
     except UsageError as error:
@@ -60,13 +65,13 @@ def serve(pipe: "Connection[Any, Any]", name: str) -> None:
         pipe.send(AdapterFault(traceback.format_exc()))
 
 
-def _answer(pipe: "Connection[Any, Any]", target: Target, request: tuple[str, Any, Any]) -> object:
+def _answer(pipe: "Connection[Any, Any]", target: Target, request: tuple[str, Any, Any], tracer: Tracer) -> object:
     if request[0] == "plainer":
         return [(feature, other.capabilities) for feature, other in target.plainer(*request[1:])]
     verb, variant, plan = request
     target = dict(target.plainer(*variant[:2]))[variant[2]] if variant else target
     sources = target.capabilities.sources
-    if verb == "run":
+    if verb in ("run", "trace"):
         condenser, unsent = Condenser(), list[Frame]()
 
         def record(frame: Frame) -> None:
@@ -76,8 +81,11 @@ def _answer(pipe: "Connection[Any, Any]", target: Target, request: tuple[str, An
                 pipe.send(Frames(unsent))
                 unsent.clear()
 
-        failure = run_plan(plan, target.open, record, sources)
-        pipe.send(Frames(unsent))
+        with tracer.tracing() if verb == "trace" else nullcontext():
+            failure = run_plan(plan, target.open, record, sources)
+        last = Frames(unsent)
+        last.branches = tracer.take() if verb == "trace" else None
+        pipe.send(last)
         return failure
     try:
         with Blame(0, sources), target.open(plan) as session:

@@ -17,13 +17,58 @@ class Kind:
     takes_checkout: bool = False  # whether the argument is the folder of its sources
     package_folder: str = ""  # where its repository keeps the package, if not at the top
     extra: str = ""  # of ours, that installs what it needs
+    marker: str = ""  # a folder by which a checkout of it is known
+    scope: tuple[str, ...] = ()  # its cache, scheduler and PD code, whether or not it can run here
+    findings: str = ""  # the folder of cases that show its known defects
+    in_checkout: str = ""  # the argument with which a checkout's sources are run, if that is not its path
+
+    @property
+    def traced(self) -> tuple[str, ...]:
+        """The scope, wherever it is installed."""
+        entries = (entry.removeprefix(f"{self.package_folder}/") for entry in self.scope)
+        return tuple(f"*/{entry}{end}" for entry in entries for end in ("", "/*"))
+
+
+def _under(folder: str, names: str) -> tuple[str, ...]:
+    return tuple(f"{folder}/{name}" for name in names.split())
+
+
+LIGHTLLM_SCOPE = (
+    *_under(
+        "lightllm/server", "router multi_level_kv_cache httpserver_for_pd_master httpserver/pd_loop.py pd_io_struct.py"
+    ),
+    *_under(
+        "lightllm/server/core/objs", "req.py shm_req_manager.py shm_objs_io_buffer.py token_chunck_hash_list.py pd_*"
+    ),
+    *_under("lightllm/common", "*cache* kv_trans_kernel req_manager* basemodel/attention/linear"),
+    *_under("lightllm/common/basemodel/triton_kernel", "*copy* *kv_cache* kv_move.py mtp_utils.py gen_mtp*"),
+    "lightllm/utils/kv_cache_utils.py",
+)
+SGLANG_SCOPE = _under("python/sglang/srt", "mem_cache disaggregation managers/cache_controller.py managers/schedule*")
 
 
 KINDS = {
     "bundled": Kind("here", stands_alone=True),
     "fault": Kind("here"),
-    "lightllm": Kind("child", "hybridcheck.targets.lightllm:LightLLM", takes_checkout=True, extra="[lightllm]"),
-    "sglang": Kind("child", "hybridcheck.targets.sglang:open_sglang", stands_alone=True, package_folder="python"),
+    "lightllm": Kind(
+        "child",
+        "hybridcheck.targets.lightllm:LightLLM",
+        takes_checkout=True,
+        extra="[lightllm]",
+        marker="lightllm/server",
+        scope=LIGHTLLM_SCOPE,
+        findings="lightllm",
+    ),
+    "sglang": Kind(
+        "child",
+        "hybridcheck.targets.sglang:open_sglang",
+        stands_alone=True,
+        package_folder="python",
+        marker="python/sglang/srt",
+        scope=SGLANG_SCOPE,
+        findings="sglang",
+        in_checkout="python",
+    ),
     "http": Kind("remote"),
     "https": Kind("remote"),
     "launch": Kind("remote"),
@@ -78,3 +123,9 @@ def parse_target(name: str) -> TargetSpec:
 
 def launched(command: str) -> TargetSpec:
     return TargetSpec("launch", command)
+
+
+def recognise(top: Path) -> TargetSpec | None:
+    """The engine that a folder is a checkout of."""
+    heads = (head for head, kind in KINDS.items() if kind.marker and (top / kind.marker).is_dir())
+    return next((TargetSpec(head, KINDS[head].in_checkout or str(top)) for head in heads), None)

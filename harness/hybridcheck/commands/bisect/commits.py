@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from hybridcheck.changes.repository import git, moved, top_of
 from hybridcheck.checks.checked import EXAMINED
 from hybridcheck.core.errors import UsageError
 from hybridcheck.core.processes import Guard
@@ -26,7 +27,7 @@ class Worktree:
         self.repository, self.folder, self._target, self._arguments = repository, folder, target, arguments
 
     def git(self, *arguments: str) -> str:
-        return _git(self.folder, *arguments)
+        return git(self.folder, *arguments)
 
     def signatures(self) -> list[str] | str:
         """Of the case at the commit that is checked out, or why it could not run."""
@@ -59,8 +60,7 @@ class Worktree:
         return [finding["signature"] for finding in document["findings"]]
 
     def _moved(self, path: str | Path) -> Path:
-        real = Path(path).expanduser().resolve()
-        return self.folder / real.relative_to(self.repository) if real.is_relative_to(self.repository) else real
+        return moved(path, self.repository, self.folder)
 
 
 def _hybridcheck(arguments: list[str], folder: Path, environment: dict[str, str]) -> tuple[int, str, str]:
@@ -81,7 +81,7 @@ def search_history(
     span: str, target: TargetSpec, arguments: list[str], signature: str | None, show: Callable[[str], None]
 ) -> History:
     """`arguments` make `verify` run the case. Either end may fail, so this finds a fix as well as a regression."""
-    repository = Path(_git(target.checkout or Path(), "rev-parse", "--show-toplevel"))
+    repository = top_of(target.checkout or Path())
     old, new = _ends(repository, span)
     with _worktree(repository, old) as folder:
         tree = Worktree(repository, folder, target, arguments)
@@ -117,7 +117,7 @@ def _narrow(
             outcome = next((f"it fails in another way ({name})" for name in found if name not in usual), "passes")
         history.tried[commit] = outcome
         term = {"fails": ("new", "old"), "passes": ("old", "new")}.get(outcome, ("skip", "skip"))[history.is_fix]
-        _git(tree.folder, "bisect", term, commit, allowed=(0, 2))  # 2: only skipped commits are left
+        git(tree.folder, "bisect", term, commit, allowed=(0, 2))  # 2: only skipped commits are left
 
 
 def _run_end(tree: Worktree, commit: str, show: Callable[[str], None]) -> list[str]:
@@ -134,9 +134,9 @@ def _ends(repository: Path, span: str) -> tuple[str, str]:
     if not first or not second or second.startswith("."):
         raise UsageError(f"--git {span} is not a range; write GOOD..BAD, such as v1.0..HEAD")
     a, b = (
-        _git(repository, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}") for name in (first, second)
+        git(repository, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}") for name in (first, second)
     )
-    if (base := _git(repository, "merge-base", a, b)) not in (a, b):
+    if (base := git(repository, "merge-base", a, b)) not in (a, b):
         raise UsageError(f"neither end of {span} comes from the other; use their merge base, {base[:9]}, as one end")
     return (a, b) if base == a else (b, a)
 
@@ -145,19 +145,8 @@ def _ends(repository: Path, span: str) -> tuple[str, str]:
 def _worktree(repository: Path, commit: str) -> Iterator[Path]:
     with closing(Guard()) as guard:
         folder = guard.folder.resolve() / "tree"
-        _git(repository, "worktree", "add", "--detach", str(folder), commit)
+        git(repository, "worktree", "add", "--detach", str(folder), commit)
         try:
             yield folder
         finally:
-            _git(repository, "worktree", "remove", "--force", str(folder))
-
-
-def _git(folder: Path, *arguments: str, allowed: tuple[int, ...] = (0,)) -> str:
-    command = ["git", "-C", str(folder), "-c", f"core.hooksPath={os.devnull}", *arguments]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise UsageError(f"git cannot be run ({error.strerror}); install it") from None
-    if done.returncode not in allowed:
-        raise UsageError(f"`git {' '.join(arguments)}` failed in {folder}: {' '.join(done.stderr.split())}")
-    return done.stdout.strip()
+            git(repository, "worktree", "remove", "--force", str(folder))

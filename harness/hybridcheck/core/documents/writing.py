@@ -14,6 +14,8 @@ def write_atomically(path: Path, text: str) -> None:
             return
         real = path.resolve()
         real.parent.mkdir(parents=True, exist_ok=True)
+        if own := next((folder for folder in real.parents if folder.name == ".hybridcheck"), None):
+            (own / ".gitignore").write_text("*\n")  # so that a run leaves `git status` as it was
         scratch = real.with_name(f".hybridcheck-{os.getpid()}.tmp")
         try:
             scratch.write_bytes(content)

@@ -37,6 +37,12 @@ def _flat(waves: list[list[bytes]]) -> list[bytes]:
     return [*chain(*waves)]
 
 
+def is_whole(recipe: Recipe) -> bool:
+    """One from a file may be another version's."""
+    sizes = {len(recipe.config)}, {*map(len, recipe.drafts)}, {REPEAT_BYTES, *map(len, recipe.repeats)}
+    return sizes == ({CONFIG_BYTES}, {DRAFT_BYTES}, {REPEAT_BYTES}) and len(recipe.drafts) <= MAX_DRAFTS
+
+
 def small_recipe(random: Random) -> Recipe:
     return Recipe(random.randbytes(CONFIG_BYTES), (random.randbytes(DRAFT_BYTES),), ())
 

@@ -44,6 +44,8 @@ class LightLLM(Target):
             sources=(self.checkout.path / "lightllm",),
             needs_draft_room=True,  # which its launcher sees to
             page_layout="lightllm",
+            replaced=self.checkout.replaced,
+            renamed=self.checkout.renamed,
         )
 
     @contextmanager

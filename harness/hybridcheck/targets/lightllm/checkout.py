@@ -19,6 +19,7 @@ from hybridcheck.core.errors import UsageError
 from hybridcheck.targets.lightllm import stand_ins
 from hybridcheck.targets.lightllm.options import Launcher
 from hybridcheck.targets.lightllm.pools import MODEL_CONFIG
+from hybridcheck.targets.probe import given
 from hybridcheck.targets.project import load_project
 from hybridcheck.targets.toolkit.concurrency import SharedMemory
 from hybridcheck.targets.toolkit.hooks import after, before
@@ -29,6 +30,7 @@ from hybridcheck_reference.weights import VOCAB_SIZE
 
 OPTIONS = "api_cli.py"
 MODELS = ["TpPartBaseModel", "Qwen3_5TpPartModel", "Qwen3_5MTPModel"]
+REPLACED = {"sample", "start_model_process", "start_up_kv_status_process", "create_or_attach", "get_overlap_event_pack"}
 
 
 class _HasManagers(BaseException):
@@ -48,6 +50,8 @@ class Checkout:
         self.model_dir = tempfile.mkdtemp()
         Path(self.model_dir, "config.json").write_text(json.dumps(MODEL_CONFIG))
         self.parts = {"host", "storage", "mtp", "pd"}
+        self.renamed: dict[str, str] = {}
+        self.replaced: tuple[tuple[str, str], ...] = ()
         self.failure: Exception | None = None  # of its own import, which is a finding in every run
         try:
             self._open(path)
@@ -72,7 +76,8 @@ class Checkout:
 
     def _open(self, path: Path) -> None:
         renames = load_project(path).names or {}
-        self.names = names = Names(Path(__file__).parent, self.path / "lightllm", renames)
+        self.names = names = Names(Path(__file__).parent, self.path / "lightllm", renames, given().names)
+        self.renamed, self.replaced = names.renamed, tuple(names.places(REPLACED))
         self.parts &= names.parts
         if not ("LinearAttPagedTreeNode" in names.found or "LinearAttPagedRadixCache" in names.found):
             raise UsageError(f"{path} has no radix cache for hybrid attention; use a commit from June 2026 on")

@@ -2,7 +2,7 @@
 
 import sys
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -65,7 +65,11 @@ def spelling(owner: object, name: str) -> str:
 class Names:
     """`folder` has names.toml, which lists what is needed, and outlines.toml, which has all that stood beside it."""
 
-    def __init__(self, folder: Path, package: Path, renames: Mapping[str, str]) -> None:
+    def __init__(
+        self, folder: Path, package: Path, renames: Mapping[str, str], inferred: Mapping[str, str] = {}
+    ) -> None:
+        """`renames` are the checkout's own word, and `inferred` come from a diff."""
+        self._inferred, self.renamed = inferred, dict[str, str]()  # those of them that were needed
         table = tomllib.loads((folder / "names.toml").read_text())
         self._outlines = tomllib.loads((folder / "outlines.toml").read_text())
         self.sources, self._later, self._renames = Sources(package), table["later"], renames
@@ -81,6 +85,13 @@ class Names:
 
     def spelled(self, key: str, name: str) -> str:
         return next((found.spellings[name] for found in self.found[key] if name in found.spellings), name)
+
+    def places(self, names: Set[str]) -> Iterator[tuple[str, str]]:
+        """The file of each, and its spelling."""
+        for found in (found for parts in self.found.values() for found in parts):
+            yield from (
+                (str(found.scope.path), found.spellings[name]) for name in sorted(names & found.spellings.keys())
+            )
 
     def module(self, key: str) -> Any:
         return import_module(self.sources.module_name(self.found[key][0].scope))
@@ -117,6 +128,15 @@ class Names:
         return f"{error}: names: {{{', '.join(entries)}}}"
 
     def _spellings(self, name: str, owner: str = "") -> list[str]:
+        declared = self._declared(name, owner)
+        inferred = (self._inferred.get(key) for each in declared for key in (f"{owner}.{each}", each))
+        return [*declared, *filter(None, inferred)]
+
+    def _note(self, name: str, theirs: str, owner: str = "") -> None:
+        if theirs not in self._declared(name, owner):
+            self.renamed[name] = theirs
+
+    def _declared(self, name: str, owner: str) -> list[str]:
         known = [name, *self._later.get(name, ())]
         given = (self._renames.get(key) for each in known for key in (f"{owner}.{each}", each))
         return [*known, *(theirs.rpartition(".")[2] for theirs in given if theirs)]
@@ -136,10 +156,13 @@ class Names:
         if not scope:
             self.missing += [Missing(part, "", name, None) for name in members if is_module]
             return
+        if scopes and not is_module:
+            self._note(key, scope.name)
         owner, present = "" if is_module else key, sources.all_members(scope)
         self.found.setdefault(key, []).append(found := Found(part, scope))
         for name in members:
             if theirs := next((word for word in self._spellings(name, owner) if word in present), None):
                 found.spellings[name] = theirs
+                self._note(name, theirs, owner)
             else:
                 self.missing.append(Missing(part, owner, name, successor(name, outline, scope.members)))

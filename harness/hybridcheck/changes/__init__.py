@@ -1,0 +1,1 @@
+"""What differs between two source trees, read without running either."""

@@ -1,0 +1,100 @@
+"""Plants one-line slips in the target's own code, in memory, and sees whether any run notices."""
+
+import pickle
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+from hybridcheck.changes.diff import parse_all, read_source
+from hybridcheck.changes.slips import Slip, slips_in
+from hybridcheck.changes.statements import Statement
+from hybridcheck.core.errors import AdapterFault, UsageError
+from hybridcheck.execution.runner import Session
+from hybridcheck.execution.target import Target
+from hybridcheck.execution.trace import Plan, Trace
+from hybridcheck.subjects.comparison import Comparison
+from hybridcheck.subjects.reach import Reach, Visit
+from hybridcheck.subjects.results import Mutant
+from hybridcheck.subjects.single import SingleTarget
+
+MAX_RUNS, MAX_SECONDS = 80, 40  # for each slip
+
+
+@dataclass(frozen=True)
+class Site:
+    path: str  # from the root
+    statement: Statement
+    slip: Slip
+
+
+def choose_sites(reach: Reach, count: int, seed: int) -> list[Site]:
+    """Evenly over the statements that ran and are changed, or with no change all that ran in the scope."""
+    scope, random, pools = reach.scope, Random(seed), []
+    changed = {file.path: {*file.changed} for file in reach.change.files} if reach.change else None
+    inside = (Path(place).relative_to(scope.root) for place in reach.lines if Path(place).is_relative_to(scope.root))
+    texts = {
+        str(path): read_source(scope.root / path) for path in sorted(inside) if scope.holds(str(path), reach.lines)
+    }
+    for path, module in parse_all(texts).items():
+        ran = module.ran(reach.lines[place := scope.place(path)])
+        ran = ran if changed is None else ran & changed.get(path, set())
+        slips = [*slips_in(place, texts[path], module, ran)]
+        for each in sorted(ran, key=lambda statement: statement.line):
+            pools.append([Site(path, each, slip) for slip in slips if each.line <= slip.line <= each.last_line])
+    for pool in pools:
+        random.shuffle(pool)
+    random.shuffle(pools)
+    rounds = (pool[index] for index in range(max(map(len, pools), default=0)) for pool in pools if index < len(pool))
+    return [site for site, _ in zip(rounds, range(count), strict=False)]
+
+
+def plant(
+    sites: Sequence[Site], visits: Sequence[Visit], start: Callable[[Slip | None], Target], show: Callable[[str], None]
+) -> Iterator[Mutant]:
+    """Each is compared with the code as it is, on runs that are known to go through its line."""
+    with closing(start(None)) as target:
+        sound = SingleTarget(_Remembered(target), uses_policy=False)
+        for index, site in enumerate(sites, 1):
+            show(f"slip {index} of {len(sites)}, at {site.path}:{site.slip.line}")
+            try:
+                with closing(start(site.slip)) as mutant:
+                    by = _notice(Comparison(sound, SingleTarget(mutant, uses_policy=False)), _through(site, visits))
+            except (UsageError, AdapterFault) as error:
+                by = f"an error, and no finding: {str(error).strip().splitlines()[-1]}"
+            yield Mutant(site.path, site.slip.line, site.slip.change, bool(by), by)
+
+
+def _through(site: Site, visits: Sequence[Visit]) -> list[Visit]:
+    """What runs as a file is imported shows in only one visit, and bears on all that use the file."""
+    in_file = [visit for visit in visits if site.slip.path in visit.lines]
+    through = [visit for visit in in_file if not visit.lines[site.slip.path].isdisjoint(site.statement.proof)]
+    return (through if len(through) > 1 else through + in_file)[:MAX_RUNS]
+
+
+def _notice(comparison: Comparison, visits: Sequence[Visit]) -> str:
+    deadline = time.monotonic() + MAX_SECONDS
+    for visit in visits:
+        for result in comparison.check(visit.case, "witness", (visit.mode,)):
+            if result.findings:
+                return result.findings[-1].signature
+            if result.withheld:
+                return f"an inconclusive run, and no finding: {result.not_checked[min(result.withheld)]}"
+        if time.monotonic() > deadline:
+            break
+    return ""
+
+
+class _Remembered(Target):
+    def __init__(self, target: Target) -> None:
+        self._target, self.capabilities, self._traces = target, target.capabilities, dict[bytes, Trace]()
+
+    def open(self, plan: Plan) -> AbstractContextManager[Session]:
+        return self._target.open(plan)
+
+    def run(self, plan: Plan) -> Trace:
+        if (key := pickle.dumps((plan.config, plan.mode, repr(plan.steps)))) not in self._traces:
+            self._traces[key] = self._target.run(plan)
+        return self._traces[key]

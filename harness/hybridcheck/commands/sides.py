@@ -1,0 +1,93 @@
+"""From source trees to the targets that run them, with what each one's process must be told."""
+
+import filecmp
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from hybridcheck.changes import repository
+from hybridcheck.changes.change import PROSE, Change, Scope
+from hybridcheck.core.errors import UsageError
+from hybridcheck.core.processes import Guard
+from hybridcheck.subjects.reach import Reach
+from hybridcheck.targets.probe import Probe
+from hybridcheck.targets.project import load_project
+from hybridcheck.targets.spec import TargetSpec, recognise
+
+MAX_OFF_LIMITS = 300  # files, which go in a child's environment
+
+
+@dataclass(frozen=True)
+class Sides:
+    """One tree, or a base and then a tree."""
+
+    specs: list[TargetSpec]
+    probes: tuple[Probe, ...]
+    reach: Reach
+
+
+def target_in(top: Path, named: TargetSpec | None) -> TargetSpec:
+    if not (spec := named or recognise(top)):
+        raise UsageError(f"{top} is no checkout of LightLLM or SGLang; name your adapter with --target module:factory")
+    if spec.kind.place != "child":
+        raise UsageError(f"the target {spec} runs none of your sources; name a checkout, or an adapter")
+    return spec
+
+
+def alone(spec: TargetSpec, top: Path) -> Sides:
+    own = load_project(top).scope or ()
+    scope = Scope(top.resolve(), (*spec.kind.scope, *map(os.path.normpath, own)), takes_loaded=not spec.kind.scope)
+    patterns = [f"{scope.root / entry}{end}" for entry in own for end in ("", "/*")] if spec.kind.scope else []
+    imports = (str(scope.root / spec.kind.package_folder),) * bool(spec.kind.package_folder)
+    return Sides([spec], (Probe(imports=imports, always_traces=True, scope=tuple(patterns)),), Reach(scope))
+
+
+def of_checkouts(specs: list[TargetSpec]) -> Sides | None:
+    """For `compare`, if both targets are checkouts of one engine."""
+    old, new = (spec.checkout for spec in specs)
+    if not (old and new and specs[0].head == specs[1].head and all(recognise(top) for top in (old, new))):
+        return None
+    package = specs[1].kind.marker.partition("/")[0]
+    before, after = ({str(path.relative_to(top)) for path in (top / package).rglob("*.py")} for top in (old, new))
+    same = filecmp.cmpfiles(old, new, before & after, shallow=False)[0]
+    tree = alone(specs[1], new)
+    tree.reach.change = Change(old, tree.reach.scope, sorted((before | after) - {*same}), sorted(after), str(old))
+    return Sides(specs, (Probe(), msgspec.structs.replace(tree.probes[0], names=tree.reach.change.renames)), tree.reach)
+
+
+@contextmanager
+def against_base(spec: TargetSpec, top: Path, revision: str | None) -> Iterator[Sides]:
+    commit, tree = repository.merge_base(top, revision), alone(spec, top)
+    paths = [path for path in repository.changed_files(top, commit) if ".hybridcheck" not in Path(path).parts]
+    with closing(Guard()) as guard:
+        base = guard.folder.resolve() / "base"
+        if not all(path.endswith(PROSE) for path in paths):
+            repository.unpack(top, commit, guard.folder.resolve())
+        sources = sorted(path for path in repository.files_of(top) if path.endswith(".py"))
+        tree.reach.change = change = Change(base, tree.reach.scope, paths, sources, commit[:9])
+        old = replace(spec, argument=str(repository.moved(spec.checkout, top, base))) if spec.checkout else spec
+        new_probe = msgspec.structs.replace(tree.probes[0], names=change.renames)
+        yield Sides([old, spec], (_base_probe(spec, top, base, change, new_probe), new_probe), tree.reach)
+
+
+def _base_probe(spec: TargetSpec, top: Path, base: Path, change: Change, tree: Probe) -> Probe:
+    """All that the working tree's side imports from the repository, this one must import from its copy."""
+    entries = [*tree.imports, ".", *os.environ.get("PYTHONPATH", "").split(os.pathsep), *sys.path, str(top)]
+    inside = dict.fromkeys(
+        Path(entry).resolve() for entry in entries if entry and Path(entry).resolve().is_relative_to(top)
+    )
+    if not spec.kind.scope and base.exists():  # an adapter may be newer than the base
+        for own in (folder / f"{spec.head.replace('.', '/')}.py" for folder in inside):
+            if own.is_file() and not (copy := repository.moved(own, top, base)).exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(own, copy)
+    imports = tuple(str(copy) for folder in inside if (copy := repository.moved(folder, top, base)).is_dir())
+    here = repository.moved(".", top, base)
+    off_limits = tuple(change.scope.place(file.path) for file in change.files[:MAX_OFF_LIMITS])
+    return Probe(str(here if here.is_dir() else base), imports, off_limits, load_project(top).names or {})
