@@ -1,4 +1,5 @@
 import json
+import subprocess
 from pathlib import Path
 
 import msgspec
@@ -108,3 +109,10 @@ def wrap(monkeypatch, owner, name, replacement):
     """Replaces a method by `replacement(original, self, ...)`."""
     original = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: replacement(original, *arguments))
+
+
+def commit_all(folder, message, branch=None):
+    switch = [["switch", "-qc", branch]] * bool(branch)
+    commit = ["-c", "user.name=t", "-c", "user.email=t@localhost", "commit", "-qm", message]
+    for arguments in (["-c", "init.defaultBranch=main", "init", "-q"], *switch, ["add", "-A"], commit):
+        subprocess.run(["git", "-C", folder, *arguments], check=True)

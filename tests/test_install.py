@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from hybridcheck.targets.bundled import Bundled
-from support import ROOT
+from support import ROOT, read_report
 
 
 def test_the_wheel_verifies_its_own_cases_and_goldens_from_an_empty_folder(tmp_path):
@@ -38,7 +38,9 @@ def test_the_wheel_verifies_its_own_cases_and_goldens_from_an_empty_folder(tmp_p
 @pytest.mark.parametrize("target", ["bundled", "block_adapter:BlockAdapter"])
 def test_init_gives_a_case_that_passes_and_a_workflow_that_runs_it(cli, in_process, target):
     assert cli("init", "my repo", "--target", target)[0] == 0
-    assert cli("verify", "my repo/cases", "--target", target)[0] == 0
+    assert cli("verify", "my repo/cases", "--target", target, "--json", "r.json")[0] == 0
+    tiers = [bool(read_report()["paths"].get(path)) for path in ("device hit", "host restore", "disk restore")]
+    assert tiers == [True, *[target == "bundled"] * 2]
     workflow = yaml.safe_load(Path("my repo/.github/workflows/hybridcheck.yml").read_text())
     assert workflow["env"] == {"TARGET": target, "SOURCE": ""}
 
@@ -63,8 +65,18 @@ def test_the_workflow_has_a_checkout_by_its_place_in_the_repository(cli, tmp_pat
     assert (status, workflow["env"]["TARGET"], "does not use --python" in output) == (0, "lightllm:server", True)
 
 
+def test_an_engines_checkout_gets_a_workflow_around_check_with_its_history(cli, monkeypatch):
+    monkeypatch.setattr("hybridcheck.commands.init.open_target", lambda *arguments: Bundled())
+    Path("lightllm/server").mkdir(parents=True)
+    assert cli("init")[0] == 0
+    workflow = yaml.safe_load(Path(".github/workflows/hybridcheck.yml").read_text())
+    steps = workflow["jobs"]["verify"]["steps"]
+    assert (workflow["env"]["TARGET"], steps[0]["with"]) == ("lightllm:.", {"fetch-depth": 0})
+    assert [step["run"].split()[1] for step in steps if "run" in step] == ["install", "check", "check"]
+
+
 def test_no_workflow_uses_an_action_that_needs_node_20():
-    first = {"checkout": 5, "setup-python": 6, "upload-artifact": 6}
+    first = {"checkout": 5, "setup-python": 6, "upload-artifact": 6, "cache": 5}
     paths = [*ROOT.glob(".github/workflows/*"), *ROOT.glob("harness/**/workflow.yml.j2")]
     uses = [found for path in paths for found in re.findall(r"actions/([\w-]+)@v(\d+)", path.read_text())]
     assert {name for name, _ in uses} == set(first)

@@ -2,39 +2,13 @@
 
 import re
 import shutil
-import subprocess
+from functools import partial
 
 import pytest
-from checkouts import BACKENDS, CURRENT, INFER_BATCH, KNOWN, OPERATOR, REFACTOR, TREE, rename
+from checkouts import BACKENDS, CURRENT, KNOWN, OPERATOR, REFACTOR, RENAMES, TREE, refactor, rename
 from outlines import FOLDER, outlines
 
-from support import ROOT, read_report
-
-RENAMES = {
-    "LinearAttPagedRadixCache": "CheckpointTree",
-    "LinearAttPagedTreeNode": "Page",
-    "ReqManagerForMamba": "HybridRequests",
-    "LinearAttCacheManager": "StatePool",
-    "KvCacheAllocator": "Slots",
-    "_linear_match_radix_cache": "_find_prefix",
-    "free_a_req_mem": "release",
-    "get_state_cache": "state_at",
-    "get_mamba_cache": "layer_state",
-    "shared_kv_node": "held_node",
-    "cur_kv_len": "num_computed",
-    "big_page_buffer_idx": "big_slot",
-    "node_prefix_total_len": "end",
-    "cpu_cache_handle_queue": "offloads",
-}
-MOVES = {TREE: "server/router/dynamic_prompt/checkpoint_tree.py", INFER_BATCH: "server/router/model_infer/context.py"}
-
-
-def refactor(folder):
-    rename(folder, {rf"\b{old}\b": new for old, new in RENAMES.items()})
-    rename(folder, {r"\blinear_att_radix_cache import": "checkpoint_tree import", r"\.infer_batch\b": ".context"})
-    for old, new in MOVES.items():
-        shutil.move(folder / "lightllm" / old, folder / "lightllm" / new)
-    return folder
+from support import ROOT, commit_all, read_report
 
 
 def project(names, **more):
@@ -83,14 +57,7 @@ def test_stand_ins_take_arguments_that_they_do_not_know(unpack, cli):
 def test_bisect_crosses_a_rename_and_takes_the_known_file_from_the_checkout(unpack, cli):
     folder = unpack()
 
-    def commit(message):
-        for arguments in (
-            ["add", "-A"],
-            ["-c", "user.name=t", "-c", "user.email=t@localhost", "commit", "-qm", message],
-        ):
-            subprocess.run(["git", "-C", folder, *arguments], check=True)
-
-    subprocess.run(["git", "init", "-q", folder], check=True)
+    commit = partial(commit_all, folder)
     commit("start")
     refactor(folder), commit("rename")
     rename(folder, {r"big_page_buffer_ids_cpu\.reverse\(\)": "pass"}), commit("slip")

@@ -336,7 +336,7 @@ def trace(
 @app.command()
 def init(
     folder: Annotated[Path, Argument(help="The top of your repository.")] = Path(),
-    target: TargetName = "bundled",
+    target: Annotated[str | None, Option(help="Default: the engine in that folder, or else bundled.")] = None,
     python: Python = None,
     source: Annotated[
         str | None,

@@ -59,7 +59,8 @@ def check(own: CheckOptions, wanted: SearchOptions, options: RunOptions, files: 
     with against_base(spec, top.resolve(), own.base) as sides:
         sides.reach.least_percent, sides.reach.keeps_visits = own.min_changed * (not own.cases), own.mutants > 0
         sides.reach.stops_early = not (wanted.budget or wanted.schedules)
-        report = _judge(sides, own.cases, search, running, jobs, own.allow_change)
+        sides = replace(sides, purpose="new policy" if own.allow_change else "refactor")
+        report = _judge(sides, own.cases, search, running, jobs)
     if own.mutants:
         _add_mutants(report, sides, own.mutants, search.seed, options.python, jobs)
     assert report.reach and report.reach.change
@@ -82,17 +83,12 @@ def score_slips(
     sides.reach.keeps_visits = True
     schedules = wanted.schedules or (None if wanted.budget else SURVEY_SCHEDULES)
     search = replace(replace(wanted, schedules=schedules).search(), corpus=None, replays=False)
-    twice = Sides(
-        [spec, spec], (msgspec.structs.replace(sides.probes[0], always_traces=False), *sides.probes), sides.reach
-    )
-    report = _judge(twice, (), search, options, jobs, False)
+    report = _judge(replace(sides, purpose="survey"), (), search, options, jobs)
     _add_mutants(report, sides, count, search.seed, options.python, jobs)
     finish_runs(report, replay_of([target], options), files)
 
 
-def _judge(
-    sides: Sides, cases: Sequence[Path], search: Search, options: RunOptions, jobs: int, allows_change: bool
-) -> Report:
+def _judge(sides: Sides, cases: Sequence[Path], search: Search, options: RunOptions, jobs: int) -> Report:
     """The cases, or else the bundled ones and a search."""
     change = sides.reach.change
     if change and not change.files and not any(sides.reach.scope.holds(path, {}) for path in change.data_files):
@@ -107,7 +103,7 @@ def _judge(
         if not (cases or job.report.is_interrupted or job.report.has_findings):
             fuzz(job.subject, search, job.selection, job.report)
 
-    return run_jobs([*map(str, sides.specs)], options, jobs, work, sides, allows_change)
+    return run_jobs([*map(str, sides.specs)], options, jobs, work, sides)
 
 
 def _add_mutants(report: Report, sides: Sides, count: int, seed: int, python: str | None, jobs: int) -> None:

@@ -66,7 +66,6 @@ def invoke(
     records: bool = False,
     is_quiet: bool = False,
     sides: Sides | None = None,
-    allows_change: bool | None = None,
 ) -> Iterator[Invocation]:
     """On one target, or on two that are compared. `records` is for a server's golden."""
     if all(spec.is_server for spec in specs):
@@ -89,7 +88,7 @@ def invoke(
     )
     with progress(is_quiet) as show:
         setup = Setup(options.python, engine, not options.no_policy, server, options.golden, records, show)
-        setup = replace(setup, probes=sides.probes if sides else (), allows_change=allows_change)
+        setup = replace(setup, probes=sides.probes, purpose=sides.purpose) if sides else setup
         with open_subject(specs, setup) as subject, _seldom_collecting():
             reach = replace(sides.reach, replaced=subject.capabilities.replaced) if sides else None
             report = Report(subject.capabilities, known, reach=reach)
@@ -114,7 +113,6 @@ def run_jobs(
     num_jobs: int,
     work: Callable[[Invocation], None],
     sides: Sides | None = None,
-    allows_change: bool | None = None,
 ) -> Report:
     """`work` does its job's share, and the reports are merged."""
     specs = specs_of(names, options)
@@ -126,7 +124,7 @@ def run_jobs(
     def share(index: int) -> Report:
         if num_jobs > 1 and options.device == "cuda":
             take_a_gpu(index)
-        with invoke(specs, options, False, index > 0, sides, allows_change) as job:
+        with invoke(specs, options, False, index > 0, sides) as job:
             work(replace(job, selection=replace(job.selection, job=index, num_jobs=num_jobs)))
         return job.report
 

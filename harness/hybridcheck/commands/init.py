@@ -10,18 +10,22 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import jinja2
+import msgspec
 
 from hybridcheck.commands.golden import propose
 from hybridcheck.core.documents import check_writable, write_atomically
 from hybridcheck.core.errors import UsageError
+from hybridcheck.execution.target import Capabilities
 from hybridcheck.targets import open_target
-from hybridcheck.targets.spec import BUNDLED, parse_target
+from hybridcheck.targets.spec import BUNDLED, parse_target, recognise
+from hybridcheck_reference.config import LinearFullConfig, config_class
 
 
 def start_repository(
-    folder: Path, target: str, python: str | None, source: str | None, show: Callable[[str], None]
+    folder: Path, target: str | None, python: str | None, source: str | None, show: Callable[[str], None]
 ) -> str:
     """Returns what to tell the user."""
+    target = target or str(recognise(folder) or BUNDLED)
     case, golden, workflow = paths = [
         folder / name for name in ("cases/first.yaml", "golden/first.json", ".github/workflows/hybridcheck.yml")
     ]
@@ -38,10 +42,10 @@ def start_repository(
         raise UsageError("--source would be committed with the workflow, so it may have no password or token")
     show(f"asking {target} for its family")
     with closing(open_target(target, python)) as opened:
-        family = opened.capabilities.families[0]
+        first = _first_case(opened.capabilities)
 
     templates = jinja2.Environment(loader=jinja2.PackageLoader("hybridcheck.commands"), keep_trailing_newline=True)
-    write_atomically(case, templates.get_template("first.yaml.j2").render(family=family))
+    write_atomically(case, templates.get_template("first.yaml.j2").render(first))
     with closing(open_target(BUNDLED)) as drafter:
         for change in propose([case], drafter, show):
             change.apply()
@@ -52,19 +56,30 @@ def start_repository(
         spec_in_ci = spec
         advice += [f"{spec.checkout} is outside the repository; make the workflow check it out."] * bool(spec.checkout)
     advice += ["The workflow does not use --python; install there what the target imports."] * bool(python)
-    values = {"target": str(spec_in_ci), "source": source, "extra": spec.kind.extra}
+    has_sources = spec.kind.place == "child"
+    values = {"target": str(spec_in_ci), "source": source, "extra": spec.kind.extra, "has_sources": has_sources}
     write_atomically(workflow, templates.get_template("workflow.yml.j2").render(values))
 
     options = ["--target", target] * (spec != BUNDLED) + ["--python", str(python)] * bool(python)
-    commands = (["verify", str(case.parent)], ["fuzz", "--budget", "60s"])
+    commands = (["verify", str(case.parent)], ["check"] if has_sources else ["fuzz", "--budget", "60s"])
     return "\n".join(
         [
             f"Wrote {case}, {golden} and {workflow}. Next:",
             *(f"  {shlex.join(['hybridcheck', *command, *options])}" for command in commands),
             *advice,
-            "Shrunk failures go to .hybridcheck/, which belongs in your .gitignore.",
         ]
     )
+
+
+def _first_case(capabilities: Capabilities) -> dict[str, object]:
+    """With each tier that the target has."""
+    features = capabilities.features_in(family := capabilities.families[0])
+    config = (own := config_class(family, None))(device_tokens=8192)
+    if "host" in features:
+        sizes = LinearFullConfig(device_tokens=8192, linear_att_hash_page_size=256, linear_att_page_block_num=1)
+        config = own.like(msgspec.structs.replace(sizes, host_pages=32, enable_disk_cache="storage" in features))
+    keys = {key: value for key, value in msgspec.structs.asdict(config).items() if value != getattr(own(), key)}
+    return {"family": family, "config": keys, "tiers": config.tiers}
 
 
 def _installed_from() -> str:

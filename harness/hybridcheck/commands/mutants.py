@@ -57,11 +57,13 @@ def plant(
     """Each is compared with the code as it is, on runs that are known to go through its line."""
     with closing(start(None)) as target:
         sound = SingleTarget(_Remembered(target), uses_policy=False)
+        control = Comparison(sound, SingleTarget(target, uses_policy=False))
         for index, site in enumerate(sites, 1):
             show(f"slip {index} of {len(sites)}, at {site.path}:{site.slip.line}")
             try:
                 with closing(start(site.slip)) as mutant:
-                    by = _notice(Comparison(sound, SingleTarget(mutant, uses_policy=False)), _through(site, visits))
+                    comparison = Comparison(sound, SingleTarget(mutant, uses_policy=False))
+                    by = _notice(comparison, control, _through(site, visits))
             except (UsageError, AdapterFault) as error:
                 by = f"an error, and no finding: {str(error).strip().splitlines()[-1]}"
             yield Mutant(site.path, site.slip.line, site.slip.change, bool(by), by)
@@ -74,11 +76,12 @@ def _through(site: Site, visits: Sequence[Visit]) -> list[Visit]:
     return (through if len(through) > 1 else through + in_file)[:MAX_RUNS]
 
 
-def _notice(comparison: Comparison, visits: Sequence[Visit]) -> str:
+def _notice(comparison: Comparison, control: Comparison, visits: Sequence[Visit]) -> str:
+    """A run on which the code differs from itself is no evidence."""
     deadline = time.monotonic() + MAX_SECONDS
     for visit in visits:
         for result in comparison.check(visit.case, "witness", (visit.mode,)):
-            if result.findings:
+            if result.findings and not next(control.check(visit.case, "witness", (visit.mode,))).findings:
                 return result.findings[-1].signature
             if result.withheld:
                 return f"an inconclusive run, and no finding: {result.not_checked[min(result.withheld)]}"

@@ -12,7 +12,7 @@ from hybridcheck.servers.options import ServerOptions
 from hybridcheck.subjects.base import Subject
 from hybridcheck.subjects.comparison import Comparison
 from hybridcheck.subjects.golden import Unfinished
-from hybridcheck.subjects.review import Review
+from hybridcheck.subjects.review import Purpose, Review, Survey
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import EngineOptions, open_target
 from hybridcheck.targets.probe import Probe
@@ -29,7 +29,7 @@ class Setup:
     records: bool = False  # whether that is to be written
     show: Callable[[str], None] = lambda message: None
     probes: Sequence[Probe] = ()  # one for each target, if any
-    allows_change: bool | None = None  # given if the first of two targets is the other's base
+    purpose: Purpose | None = None
 
 
 @contextmanager
@@ -48,8 +48,10 @@ def open_subject(specs: Sequence[TargetSpec], setup: Setup) -> Iterator[Subject]
             for spec, probe in zip_longest(specs, setup.probes)
         ]
         first, *others = (SingleTarget(target, setup.uses_policy) for target in targets)
-        if setup.allows_change is not None:
-            yield Review(first, others[0], setup.allows_change)
+        if setup.purpose == "survey":
+            yield Survey(first.target, setup.uses_policy)
+        elif setup.purpose:
+            yield Review(first, others[0], allows_change=setup.purpose == "new policy")
         else:
             yield Comparison(first, *others) if others else first
 

@@ -16,6 +16,7 @@ from hybridcheck.changes.change import PROSE, Change, Scope
 from hybridcheck.core.errors import UsageError
 from hybridcheck.core.processes import Guard
 from hybridcheck.subjects.reach import Reach
+from hybridcheck.subjects.review import Purpose
 from hybridcheck.targets.probe import Probe
 from hybridcheck.targets.project import load_project
 from hybridcheck.targets.spec import TargetSpec, recognise
@@ -30,6 +31,7 @@ class Sides:
     specs: list[TargetSpec]
     probes: tuple[Probe, ...]
     reach: Reach
+    purpose: Purpose | None = None
 
 
 def target_in(top: Path, named: TargetSpec | None) -> TargetSpec:
@@ -51,7 +53,7 @@ def alone(spec: TargetSpec, top: Path) -> Sides:
 def of_checkouts(specs: list[TargetSpec]) -> Sides | None:
     """For `compare`, if both targets are checkouts of one engine."""
     old, new = (spec.checkout for spec in specs)
-    if not (old and new and specs[0].head == specs[1].head and all(recognise(top) for top in (old, new))):
+    if not (old and new and specs[0].kind is specs[1].kind and all(recognise(top) for top in (old, new))):
         return None
     package = specs[1].kind.marker.partition("/")[0]
     before, after = ({str(path.relative_to(top)) for path in (top / package).rglob("*.py")} for top in (old, new))

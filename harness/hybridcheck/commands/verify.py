@@ -57,7 +57,8 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
             report.doubts += [f"{file.name}: {doubt}" for doubt in result.doubts]
             taken += result.paths
             result.branches = result.branches if result.findings else None
-    if subject.is_held_to(case) and (missed := [path for path in case.requires if not taken[path]]):
+    missed = [path for path in case.requires if not taken[path]]
+    if missed and subject.is_held_to(case) and not any(result.findings for result in report.results[first:]):
         report.doubts.append(doubt := f"{file.name} requires {', '.join(missed)}, which never ran")
         for result in report.results[first:]:
             result.doubts.append(doubt)

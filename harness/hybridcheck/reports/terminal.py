@@ -9,26 +9,34 @@ from hybridcheck.reports.changes import FILES_SHOWN, change_lines
 from hybridcheck.reports.output import Replay, command_line, counted, printable
 from hybridcheck.schedule.files import format_case, format_step
 from hybridcheck.subjects.results import LooseFinding, Report, Result, label
+from hybridcheck.subjects.review import PRE_EXISTING
 
 STEPS_SHOWN = 14
 REASONS_SHOWN = 3
+FAILURES_SHOWN = 1  # in full, of those of a change
 
 
 def render_text(report: Report, replay: Replay, files_shown: int | None = FILES_SHOWN) -> str:
     lines: list[str] = []
     alike: dict[object, list[Result]] = {}  # one case that fails in the same way in several runs is shown once
-    for result in report.results:
-        if result.findings:
-            alike.setdefault((result.file, result.name, result.findings[0].signature), []).append(result)
-    for first, *others in alike.values():
+    is_of_a_change = bool(report.reach and report.reach.change)  # where many cases fail for one cause
+    for result in (result for result in report.results if result.findings):
+        where = () if is_of_a_change else (result.file, result.name)
+        alike.setdefault((*where, result.findings[0].signature), []).append(result)
+    groups = [*alike.values()]
+    if is_of_a_change:
+        groups = sorted((sorted(group, key=_size) for group in groups), key=lambda group: _size(group[0]))
+    for first, *others in groups[: FAILURES_SHOWN if is_of_a_change else None]:
         lines += failure_lines(first, others, replay)
+    for first, *others in groups[FAILURES_SHOWN:] if is_of_a_change else ():
+        lines += [
+            f"FAIL {first.name} ({first.mode}){f' and {len(others)} more' * bool(others)}: {_lead(first).message}"
+        ]
     lines += [*report.history.describe(), ""] if report.history else []
     for loose in report.loose_findings:
         lines += loose_lines(loose, replay)
     lines += [f"INCONCLUSIVE {doubt}" for doubt in report.all_doubts]
-    for signature, (finding, reason) in report.excused.items():
-        lines += [f"EXCUSED {signature}, in {counted(report.num_excused[signature], 'run')}: {reason}"]
-        lines += [f"    {finding.message}"]
+    lines += _excused(report)
     lines += [f"NOT SEEN {entry.signature} is listed as known, but did not fire." for entry in report.silent_entries]
     lines += report.notes
     if report.outcomes:
@@ -43,6 +51,24 @@ def render_text(report: Report, replay: Replay, files_shown: int | None = FILES_
     if report.skipped:
         lines.append(_skips(report))
     return printable([*lines, *change_lines(report, files_shown), *summary_lines(report)])
+
+
+def _size(result: Result) -> int:
+    return len(result.case.steps)
+
+
+def _lead(result: Result) -> Finding:
+    """A changed token is what users notice, so it leads even if the state went wrong earlier."""
+    return min(result.findings, key=lambda finding: finding.signature != "token.reference")
+
+
+def _excused(report: Report) -> Iterator[str]:
+    for signature, (finding, reason) in report.excused.items():
+        if reason != PRE_EXISTING:
+            yield f"EXCUSED {signature}, in {counted(report.num_excused[signature], 'run')}: {reason}"
+            yield f"    {finding.message}"
+    if old := sorted(signature for signature, (_, reason) in report.excused.items() if reason == PRE_EXISTING):
+        yield f"Defects that were there before, and fail nothing: {', '.join(old)}."
 
 
 def _skips(report: Report) -> str:
@@ -63,8 +89,8 @@ def loose_lines(loose: LooseFinding, replay: Replay) -> Iterator[str]:
 
 
 def failure_lines(result: Result, others: list[Result], replay: Replay) -> Iterator[str]:
-    # A changed token is what users notice, so it leads even if the state went wrong earlier.
-    lead, *rest = sorted(result.findings, key=lambda finding: finding.signature != "token.reference")
+    lead = _lead(result)
+    rest = [finding for finding in result.findings if finding is not lead]
     yield f"FAIL {result.name} ({result.model}, {result.mode}): {lead.message}"
     yield from _details(lead)
     yield ""
@@ -76,7 +102,9 @@ def failure_lines(result: Result, others: list[Result], replay: Replay) -> Itera
         yield f"  {label}{f', step {finding.step}' if finding.step else ''}: {finding.message}"
         yield from _details(finding)
     yield from (f"  {line}".rstrip() for line in result.diagnosis)
-    if others:
+    if names := sorted({other.name for other in others} - {result.name}):
+        yield f"  Fails likewise in {', '.join(names)}."
+    elif others:
         yield f"  Fails likewise with {'; '.join(f'{other.model}, {other.mode}' for other in others)}."
     if result.replays:
         yield "  It comes and goes, as a race would: it showed again in {} of {} replays.".format(*result.replays)

@@ -1,6 +1,7 @@
 """`check`: a working tree beside its base. Only what the change has made worse fails."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from msgspec.structs import astuple
 
@@ -14,7 +15,8 @@ from hybridcheck.subjects.results import Result
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck_reference.config import ModelName
 
-SHARED = "the base has it too"
+Purpose = Literal["refactor", "new policy", "survey"]
+PRE_EXISTING = "it was there before"
 # After one of these a run's behaviour is no standard for the other side's.
 GRAVE = ("token", "state", "accounting", "crash", "hang")
 
@@ -69,6 +71,17 @@ class Review(Comparison):
         return result
 
 
+class Survey(SingleTarget):
+    """Code as it is, before slips are planted in it. Its own defects fail nothing."""
+
+    uses_goldens = False
+
+    def judge(self, case: Case, run: Run) -> Result:
+        _excuse(result := super().judge(case, run), result.findings)
+        result.run = None
+        return result
+
+
 def _is_among(finding: Finding, others: list[Finding]) -> bool:
     """A crash's signature has its file, its function and its line's text in it, all of which a refactor may change."""
 
@@ -79,5 +92,5 @@ def _is_among(finding: Finding, others: list[Finding]) -> bool:
 
 
 def _excuse(result: Result, findings: list[Finding]) -> None:
-    result.excused += [(finding, SHARED) for finding in findings]
+    result.excused += [(finding, PRE_EXISTING) for finding in findings]
     result.findings = [finding for finding in result.findings if finding not in findings]

@@ -49,7 +49,8 @@ class FamilyGenerator(Generator):
 
     def build(self, recipe: Recipe) -> Case:
         kind, choices = config_class(self.family, self.policy), Choices(recipe.config)
-        values = draw_config(choices, kind, self.features) | dict(self.overrides)
+        features = self.features if self.overrides.get("host_pages", 1) else self.features - {"host"}
+        values = draw_config(choices, kind, features) | dict(self.overrides)
         config = convert(values, kind)
         builder = Builder(config, max(80, 10 * config.page_tokens))
         disruptions = possible_disruptions(config, self.features)

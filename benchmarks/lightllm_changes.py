@@ -1,0 +1,47 @@
+"""`check` on each commit that touches the scope, against its parent: python benchmarks/lightllm_changes.py CLONE."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from hybridcheck.changes.repository import git
+from hybridcheck.targets.spec import LIGHTLLM_SCOPE
+
+COMMITS, AT_ONCE, REPORTS = "8196f35d4^..87881ae7", 2, Path(".hybridcheck/changes").absolute()
+
+
+def check(folder, commit, *options):
+    report, started = REPORTS / f"{commit}{''.join(options)}.json", time.monotonic()
+    command = [sys.executable, "-m", "hybridcheck", "check", "--base", "HEAD^", "--json", report, *options]
+    with report.with_suffix(".txt").open("w") as log:
+        status = subprocess.run(command, cwd=folder, stdout=log, stderr=log).returncode
+    lines = json.loads(report.read_text())["changed_lines"] if status != 2 else {"ran": 0, "total": 0}
+    return status, lines["ran"], lines["total"], time.monotonic() - started
+
+
+def row(clone, commit):
+    """One that fails as a refactor is run again as a change that was meant."""
+    with tempfile.TemporaryDirectory() as name:
+        git(clone, "clone", "--quiet", "--shared", "--no-checkout", ".", name)
+        git(folder := Path(name), "checkout", "--quiet", commit)
+        runs = [check(folder, commit)]
+        runs += [check(folder, commit, "--allow-change")] if runs[0][0] == 1 else []
+    (_, ran, total, seconds), statuses = runs[-1], ", then ".join(str(run[0]) for run in runs)
+    subject = git(clone, "log", "-1", "--format=%s", commit)
+    print(f"| `{commit}` | {subject} | {statuses} | {ran} of {total} | {seconds:.0f} |", flush=True)
+
+
+def main(clone, commits):
+    REPORTS.mkdir(parents=True, exist_ok=True)
+    commits = commits or git(clone, "log", "--reverse", "--format=%h", COMMITS, "--", *LIGHTLLM_SCOPE).split()
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        list(pool.map(partial(row, clone), commits))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve(), sys.argv[2:])

@@ -1,0 +1,71 @@
+"""The guided search beside the plain one, at equal CPU time: python benchmarks/lightllm_guidance.py CHECKOUT.
+
+Each search's schedules are run again afterwards, traced, for their branches, and then against the same slips.
+"""
+
+import os
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from hybridcheck.commands.fuzz import Search, fuzz
+from hybridcheck.commands.mutants import choose_sites, plant
+from hybridcheck.commands.sides import alone
+from hybridcheck.core.jobs import in_processes
+from hybridcheck.subjects.base import Selection
+from hybridcheck.subjects.reach import Reach
+from hybridcheck.subjects.results import Report
+from hybridcheck.subjects.review import Survey
+from hybridcheck.targets import open_target
+from hybridcheck.targets.probe import Probe
+from hybridcheck.targets.spec import parse_target
+
+SEEDS, BUDGET_SECONDS, NUM_SLIPS = (1, 2, 3, 4, 5), 40, 8
+
+
+class Recording(Survey):
+    def __init__(self, target):
+        super().__init__(target)
+        self.runs = []
+
+    def judge(self, case, run):
+        self.runs.append((case, run.plan.mode))
+        return super().judge(case, run)
+
+
+def search(spec, scope, seed, is_guided):
+    """The two searches run at once, each with a core to itself, so that equal budgets are equal CPU time."""
+    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[is_guided]})
+    reach, branches = Reach(scope, keeps_visits=True), set()
+    with closing(open_target(spec)) as target, tempfile.TemporaryDirectory() as folder:
+        wanted = Search(seed, budget_seconds=BUDGET_SECONDS, failures=Path(folder), is_guided=is_guided)
+        fuzz(subject := Recording(target), wanted, Selection(), report := Report(target.capabilities))
+        report.raise_unless_failed()
+        target.trace_lines(True)
+        for case, mode in subject.runs:
+            [result] = Survey(target).check(case, "witness", (mode,))
+            reach.count(case, mode, result.branches, True)
+            branches.update((path, *step) for path, steps in result.branches.items() for step in steps)
+    return reach, len(branches), report.num_schedules
+
+
+def measure(spec, seed):
+    scope = alone(spec, spec.checkout).reach.scope
+    sides, both = in_processes(lambda index: search(spec, scope, seed, bool(index)), 2), Reach(scope)
+    for reach, *_ in sides:
+        both.absorb(reach)
+    sites = choose_sites(both, NUM_SLIPS, seed)
+
+    def noticed(index):
+        slips = plant(sites, sides[index][0].visits, lambda slip: open_target(spec, probe=Probe(slip=slip)), len)
+        return sum(slip.noticed for slip in slips)
+
+    for name, (_, branches, schedules), count in zip(("plain", "guided"), sides, in_processes(noticed, 2), strict=True):
+        print(f"seed {seed}, {name}: {schedules} schedules, {branches} branches, {count} of {len(sites)} slips")
+    sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    for seed in SEEDS:
+        measure(parse_target(f"lightllm:{Path(sys.argv[1]).resolve()}"), seed)

@@ -1,0 +1,51 @@
+"""`check`, on changes of our own to a copy of LightLLM."""
+
+import pytest
+from checkouts import BACKENDS, CURRENT, KNOWN, REFACTOR, TREE, edit, refactor
+
+from support import commit_all, read_report
+
+SHORT = ("--schedules", 4, "--json", "r.json")
+
+
+@pytest.fixture
+def checkout(unpack):
+    commit_all(folder := unpack(), "start")
+    return folder
+
+
+def rewrite(slip=""):
+    new = f"length = ans_node.node_prefix_total_len{slip}\n        return ans_node, length, mem_value[:length]"
+    return [(TREE, "return ans_node, len(mem_value), mem_value", new)]
+
+
+def test_a_harmless_rewrite_passes_with_its_lines_run(checkout, cli):
+    edit(checkout, rewrite())
+    status, output = cli("check", checkout, *SHORT)
+    lines = read_report()["changed_lines"]
+    assert (status, lines["ran"], lines["total"]) == (0, 2, 2), output
+    assert "there before, and fail nothing: " in output
+
+
+def test_the_same_with_a_slip_fails_and_names_a_changed_line(checkout, cli):
+    edit(checkout, rewrite(" - 1"))
+    status, output = cli("check", checkout, *SHORT)
+    assert (status, f"lightllm/{TREE}:" in output.partition("Changed lines on its path:")[2]) == (1, True), output
+
+
+def test_a_change_in_what_cannot_run_here_is_inconclusive(checkout, cli):
+    edit(checkout, [(f"{BACKENDS}/pd/nccl_kv_transporter.py", "        return\n", "        return None\n")])
+    status, output = cli("check", checkout, *SHORT)
+    assert (status, "only 0 of the 1 changed lines ran" in output) == (3, True), output
+
+
+def test_a_pure_rename_needs_no_project_file_and_the_printed_one_works(checkout, cli):
+    status, output = cli("check", refactor(checkout), *SHORT)
+    assert (status, read_report()["changed_lines"]["total"]) == (0, 0), output
+    (checkout / "hybridcheck.yaml").write_text("\n".join(line for line in output.splitlines() if line[:4] == " " * 4))
+    assert cli("verify", REFACTOR, "--target", f"lightllm:{checkout}", "--known", KNOWN)[0] == 0
+
+
+def test_compare_gives_the_changed_lines_of_two_checkouts(unpack, cli):
+    status, output = cli("compare", f"lightllm:{unpack()}", f"lightllm:{unpack(CURRENT, rewrite())}", REFACTOR)
+    assert (status, ": 2 of 2 ran" in output) == (0, True), output
