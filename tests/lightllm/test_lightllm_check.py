@@ -1,9 +1,11 @@
 """`check`, on changes of our own to a copy of LightLLM."""
 
+import subprocess
+
 import pytest
 from checkouts import BACKENDS, CURRENT, KNOWN, REFACTOR, TREE, edit, refactor
 
-from support import commit_all, read_report
+from support import ROOT, commit_all, read_report
 
 SHORT = ("--schedules", 4, "--json", "r.json")
 
@@ -49,3 +51,10 @@ def test_a_pure_rename_needs_no_project_file_and_the_printed_one_works(checkout,
 def test_compare_gives_the_changed_lines_of_two_checkouts(unpack, cli):
     status, output = cli("compare", f"lightllm:{unpack()}", f"lightllm:{unpack(CURRENT, rewrite())}", REFACTOR)
     assert (status, ": 2 of 2 ran" in output) == (0, True), output
+
+
+def test_a_known_defect_in_a_mode_that_the_base_lacks_is_neither_blamed_nor_passed(lightllm_repo, cli):
+    subprocess.run(["git", "clone", "-q", "--shared", "--no-checkout", lightllm_repo, "clone"], check=True)
+    subprocess.run(["git", "-C", "clone", "checkout", "-q", "8196f35d4"], check=True)
+    status, output = cli("check", "clone", "--base", "HEAD^", "--case", ROOT / "findings/lightllm/first_token.yaml")
+    assert (status, "EXCUSED token.first-token-handoff" in output) == (3, True), output

@@ -21,13 +21,14 @@ from hybridcheck.core.documents import check_writable, write_atomically
 from hybridcheck.core.jobs import in_processes
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.reports.changes import annotations, render_lcov
-from hybridcheck.schedule.files import bundled_cases
+from hybridcheck.schedule.files import known_defects
 from hybridcheck.subjects.results import Mutant, Report
 from hybridcheck.targets import open_target
 from hybridcheck.targets.project import load_project
 from hybridcheck.targets.spec import parse_target
 
-CHECK_BUDGET = "60s"
+CHECK_BUDGET = "75s"
+CASES_SHARE = 0.6  # of a budget, at most. They take a tenth of it unless kernels have to be interpreted
 SURVEY_SCHEDULES = 120
 
 
@@ -96,12 +97,17 @@ def _judge(sides: Sides, cases: Sequence[Path], search: Search, options: RunOpti
         return Report(nothing, needs_tokens=False, reach=sides.reach)
 
     def work(job: Invocation) -> None:
-        # The engine's known defects go first, so that the base has shown them before any is laid to the change.
-        defects = bundled_cases().with_name("findings") / sides.specs[-1].kind.findings
-        own = [defects] * bool(sides.specs[-1].kind.findings) + [job.subject.own_cases()]
-        verify(job.subject, [*cases] or own, job.selection, job.report)
-        if not (cases or job.report.is_interrupted or job.report.has_findings):
-            fuzz(job.subject, search, job.selection, job.report)
+        if cases:
+            verify(job.subject, [*cases], job.selection, job.report)
+            return
+        # Each job's base must have shown the engine's known defects before any is laid to the change.
+        if name := sides.specs[-1].kind.findings:
+            verify(job.subject, [known_defects() / name], replace(job.selection, job=0, num_jobs=1), job.report)
+        seconds = search.budget_seconds
+        verify(job.subject, [], job.selection, job.report, seconds and seconds * CASES_SHARE)
+        if not (job.report.is_interrupted or job.report.has_findings):
+            left = seconds and max(seconds - job.report.seconds, seconds * (1 - CASES_SHARE))
+            fuzz(job.subject, replace(search, budget_seconds=left), job.selection, job.report)
 
     return run_jobs([*map(str, sides.specs)], options, jobs, work, sides)
 

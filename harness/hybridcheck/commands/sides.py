@@ -60,7 +60,7 @@ def of_checkouts(specs: list[TargetSpec]) -> Sides | None:
     same = filecmp.cmpfiles(old, new, before & after, shallow=False)[0]
     tree = alone(specs[1], new)
     tree.reach.change = Change(old, tree.reach.scope, sorted((before | after) - {*same}), sorted(after), str(old))
-    return Sides(specs, (Probe(), msgspec.structs.replace(tree.probes[0], names=tree.reach.change.renames)), tree.reach)
+    return Sides(specs, (Probe(), _told_of(tree.reach.change, tree.probes[0])), tree.reach)
 
 
 @contextmanager
@@ -74,8 +74,14 @@ def against_base(spec: TargetSpec, top: Path, revision: str | None) -> Iterator[
         sources = sorted(path for path in repository.files_of(top) if path.endswith(".py"))
         tree.reach.change = change = Change(base, tree.reach.scope, paths, sources, commit[:9])
         old = replace(spec, argument=str(repository.moved(spec.checkout, top, base))) if spec.checkout else spec
-        new_probe = msgspec.structs.replace(tree.probes[0], names=change.renames)
+        new_probe = _told_of(change, tree.probes[0])
         yield Sides([old, spec], (_base_probe(spec, top, base, change, new_probe), new_probe), tree.reach)
+
+
+def _told_of(change: Change, probe: Probe) -> Probe:
+    files = (file for file in change.files if file.changed and "triton.jit" in file.new_text)
+    kernels = tuple(change.scope.place(file.path) for file in files)
+    return msgspec.structs.replace(probe, names=change.renames, kernels=kernels)
 
 
 def _base_probe(spec: TargetSpec, top: Path, base: Path, change: Change, tree: Probe) -> Probe:

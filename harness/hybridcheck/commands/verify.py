@@ -11,13 +11,19 @@ from hybridcheck.subjects.golden import orphans
 from hybridcheck.subjects.results import LooseFinding, Report
 
 
-def verify(subject: Subject, paths: list[Path], selection: Selection, report: Report) -> None:
-    """With no paths, the bundled cases, less those that the target cannot run."""
+def verify(
+    subject: Subject, paths: list[Path], selection: Selection, report: Report, deadline_seconds: float | None = None
+) -> None:
+    """With no paths, the bundled cases, less those that the target cannot run. With a deadline, the smallest first."""
     folders = paths or [subject.own_cases()]
     files = load_cases(folders, selection.overrides)
+    files = sorted(files, key=lambda file: sum(file.case.request_lengths())) if deadline_seconds else files
     with report.until_stopped():
         for file in files[selection.job :: selection.num_jobs]:
-            verify_case(subject, file, selection, report, is_named=file.path in paths)
+            if deadline_seconds and report.seconds > deadline_seconds and not subject.lacks(file.case):
+                report.skipped.append((file.name, "needs a longer --budget"))
+            else:
+                verify_case(subject, file, selection, report, is_named=file.path in paths)
     for path in orphans(folders) if subject.uses_goldens else ():
         fix = ("Restore the case, or run `hybridcheck golden record` on its folder.",)
         finding = Finding("token", "token.golden.orphan", f"{path} has no case", details=fix)
@@ -58,7 +64,9 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
             taken += result.paths
             result.branches = result.branches if result.findings else None
     missed = [path for path in case.requires if not taken[path]]
-    if missed and subject.is_held_to(case) and not any(result.findings for result in report.results[first:]):
+    # A failure explains what did not run. So does a crash that a base has too, where changed lines are the measure.
+    has_stopped = any(each.findings or (report.reach and each.is_cut_short) for each in report.results[first:])
+    if missed and subject.is_held_to(case) and not has_stopped:
         report.doubts.append(doubt := f"{file.name} requires {', '.join(missed)}, which never ran")
         for result in report.results[first:]:
             result.doubts.append(doubt)

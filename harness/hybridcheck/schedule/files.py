@@ -33,6 +33,11 @@ class CaseFile:
         return f"{self.path.stem}:{self.line}" if self.line else self.path.stem
 
 
+def known_defects() -> Path:
+    """It has a folder of cases for each engine."""
+    return bundled_cases().with_name("findings")
+
+
 def bundled_cases() -> Path:
     """Inside the package when it was installed from a wheel, and at the top of the repository otherwise."""
     package = Path(__file__).parents[1]

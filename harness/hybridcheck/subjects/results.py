@@ -27,6 +27,7 @@ from hybridcheck_reference.events import Hits
 
 LABELS = {"pd": "PD mode", "mtp": "MTP", "tp": "TP", "dp": "DP", "host": "the host tier", "storage": "the storage tier"}
 LABELS |= {"hits_owed": "lost hits", "pd_pages": "PD pages", "expect": "`expect`", "policy": "the policy"}
+LABELS |= {"age_of_defects": "whether the change brought the excused defects"}
 Verdict = Literal["pass", "fail", "inconclusive"]
 
 

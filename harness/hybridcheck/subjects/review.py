@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 from hybridcheck.checks.run import Run
 from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.case import Case, Mode
-from hybridcheck.schedule.files import CaseFile
+from hybridcheck.schedule.files import CaseFile, known_defects
 from hybridcheck.subjects.behaviour import Behaviour
 from hybridcheck.subjects.comparison import Comparison, differences
 from hybridcheck.subjects.results import Result
@@ -28,6 +28,7 @@ class Review(Comparison):
         super().__init__(base, tree)
         self.targets, self.capabilities, self._allows_change = (tree.target,), tree.capabilities, allows_change
         self._base_has: set[str] = set()
+        self._undated: set[str] = set()  # shown by a case for a known defect that the base cannot run
 
     def check(
         self, case: Case, model: ModelName, modes: tuple[Mode, ...], file: CaseFile | None = None
@@ -36,7 +37,10 @@ class Review(Comparison):
             if not self.a.lacks(case) and mode in self.a.capabilities.modes:
                 yield from super().check(case, model, (mode,))
             else:
-                yield from map(self._without_base, self.b.check(case, model, (mode,)))
+                [result] = self.b.check(case, model, (mode,))
+                if file and file.path.is_relative_to(known_defects()):
+                    self._undated.update(finding.signature for finding in result.findings)
+                yield self._without_base(result)
 
     def weigh(self, case: Case, old: Run, new: Run) -> Result:
         before, after = self.a.judge(case, old), self.b.judge(case, new)
@@ -68,6 +72,11 @@ class Review(Comparison):
     def _without_base(self, result: Result) -> Result:
         result.not_checked["differences"] = "the base cannot run some cases, which were held to the reference alone"
         _excuse(result, [finding for finding in result.findings if finding.signature in self._base_has])
+        if undated := [finding for finding in result.findings if finding.signature in self._undated]:
+            _excuse(
+                result, undated, "a case for one of the engine's known defects shows it, and the base cannot run that"
+            )
+            result.withhold("age_of_defects", "the base cannot run the cases that show some")
         return result
 
 
@@ -91,6 +100,6 @@ def _is_among(finding: Finding, others: list[Finding]) -> bool:
     return any(finding.signature == other.signature or gist(finding) == gist(other) for other in others)
 
 
-def _excuse(result: Result, findings: list[Finding]) -> None:
-    result.excused += [(finding, PRE_EXISTING) for finding in findings]
+def _excuse(result: Result, findings: list[Finding], reason: str = PRE_EXISTING) -> None:
+    result.excused += [(finding, reason) for finding in findings]
     result.findings = [finding for finding in result.findings if finding not in findings]

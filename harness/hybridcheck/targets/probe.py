@@ -29,6 +29,7 @@ class Probe(Struct, frozen=True):
     names: dict[str, str] = {}  # renames, beyond those of its own hybridcheck.yaml
     always_traces: bool = False  # every run, and its imports
     scope: tuple[str, ...] = ()  # patterns of the files to trace, beyond the target's own
+    kernels: tuple[str, ...] = ()  # the files whose Triton kernels are traced too, which is slow
     slip: Slip | None = None
 
 

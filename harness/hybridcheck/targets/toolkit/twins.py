@@ -12,6 +12,8 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hybridcheck.targets.probe import given
+
 # It gets the kernel's arguments by name, tensors as arrays. If it raises, the launch is interpreted after all.
 Twin = Callable[[Any], None]
 
@@ -55,11 +57,23 @@ def use_twins(twins: Mapping[str, Twin]) -> None:
 
     def choose(kernel: Any, grid: object) -> Any:
         twin = twin_of(kernel.fn.__code__, sys._getframe(1).f_code)
-        return partial(launch, twin, kernel, grid) if twin else with_grid(kernel, grid)
+        if twin:
+            return partial(launch, twin, kernel, grid)
+        is_traced = kernel.fn.__code__.co_filename in given().kernels
+        return with_grid(kernel, grid) if is_traced else partial(_untraced, with_grid(kernel, grid))
 
     InterpretedFunction.__getitem__ = choose
     for name in ("cdiv", "next_power_of_2"):  # as they are, each takes longer than a twin
         setattr(triton, name, getattr(helper := getattr(triton, name), "fn", helper))
+
+
+def _untraced(launch: Callable[..., None], /, *arguments: object, **keywords: object) -> None:
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        launch(*arguments, **keywords)
+    finally:
+        sys.settrace(tracer)
 
 
 def _array(tensor: Tensor) -> NDArray[Any]:
