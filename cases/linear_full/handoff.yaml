@@ -32,3 +32,6 @@ steps:
   - submit: {id: both-hit, prompt: [[D, 20]], max_new_tokens: 4, expect: {device: 8}, expect_decode: {device: 8}}
   - submit: {id: no-prefill, prompt: [[D, 9]], max_new_tokens: 4, expect_decode: {device: 8}}
   - submit: {id: one-token, prompt: [{tokens: [7]}], max_new_tokens: 1}
+  - drain
+  # Only what was to come is given back, and not the hit.
+  - submit: {id: lost-after-hit, prompt: [[D, 30]], max_new_tokens: 4, fail: {pd: 0}}

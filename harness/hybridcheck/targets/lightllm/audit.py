@@ -23,6 +23,11 @@ def audit(node: Node, tiers: Tiers | None, role: Role, requests: Requests) -> Au
         if index and entries != result.entries:
             raise TargetFault("ranks-disagree", f"the tree of rank {rank.number} has other pages than the first rank's")
         result.entries[:] = entries
+    tree, allocator = node.ranks[0].tree, node.ranks[0].allocator
+    spare = allocator.can_use_mem_size + tree.get_tree_total_tokens_num() - tree.get_refed_tokens_num()
+    result.tallies.append(
+        Tally("tokens that the router takes to be in use", node.tokens_in_use(), int(allocator.size - spare))
+    )
     if tiers:
         _add_host_tier(result, tiers, requests, node.config.big_page_tokens)
     return result

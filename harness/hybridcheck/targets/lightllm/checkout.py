@@ -30,7 +30,7 @@ from hybridcheck_reference.weights import VOCAB_SIZE
 
 OPTIONS = "api_cli.py"
 MODELS = ["TpPartBaseModel", "Qwen3_5TpPartModel", "Qwen3_5MTPModel"]
-REPLACED = {"sample", "start_model_process", "start_up_kv_status_process", "create_or_attach", "get_overlap_event_pack"}
+REPLACED = {"sample", "start_model_process", "start_up_kv_status_process", "create_or_attach"}
 
 
 class _HasManagers(BaseException):

@@ -114,6 +114,7 @@ class Model:
             shard.table[each.row, each.start : each.end], offset = new, offset + len(new)
         if not is_sound or offset != len(slots):
             raise TargetFault("batch", "the rows, lengths, offsets and slots of a batch do not agree with each other")
+        _check_bounds(batch, forwards)
         return forwards
 
     def _compute(self, batch: Any, forward: Forward, written: Words) -> list[int]:
@@ -137,3 +138,16 @@ class Model:
         for shard in self.pools.shards:
             shard.poison_state(forward.row, UNWRITTEN)
         return [0] * (1 if batch.is_prefill else forward.end - forward.start)
+
+
+def _check_bounds(batch: Any, forwards: list[Forward]) -> None:
+    """The attention kernels size their grids and tables by these. Not every version has all of them."""
+    least = {
+        "batch_size": len(batch.b_req_idx),
+        "max_q_seq_len": max(each.end - each.start for each in forwards) if batch.is_prefill else 1,
+        "max_kv_seq_len": max(each.end for each in forwards),
+        "max_cache_len": max(each.start for each in forwards) if batch.is_prefill else 0,
+    }
+    for name, needed in least.items():
+        if (given := getattr(batch, name, None)) is not None and given < needed:
+            raise TargetFault("batch", f"a batch has a {name} of {given}, where its requests need {needed}")

@@ -36,6 +36,7 @@ class Rank:
         self.is_resting, self._has_drafts = True, node.config.mtp_step > 0
         self._thread: Task | None = None
         self._waiters: list[Task] = []
+        self._signals = deque[Any](maxlen=2)  # by which each of the last two passes waits for the one after it
 
     async def init_model(self, kvargs: dict[str, Any], *arguments: object, **keywords: object) -> None:
         world.spawn(lambda: self._start(kvargs), self.process)
@@ -54,22 +55,33 @@ class Rank:
         self.allocator, self.rows = model.mem_manager.allocator, model.req_manager.req_list
         self.checkpoints = self.tree.linear_att_big_page_buffers, self.tree.linear_att_small_page_buffers
         self.shard = self._model.add_rank(self.number, self.process, model)
+        self._next_turn = turns.get_overlap_event_pack
         setattr(turns, spelling(turns, "get_overlap_event_pack"), self._await_pass)
         setattr(model, spelling(model, "forward"), self._model.forward)
         for draft in self.backend.draft_models if self._has_drafts else ():
+            if not isinstance(draft, their.Qwen3_5MTPModel):
+                raise TargetFault("draft-model", "the draft model that it made is not Qwen3.5's")
             setattr(draft, spelling(draft, "forward"), self._model.forward_draft)
         after(self.allocator, "free", self._poison_slots)
         after(self.rows, "free", lambda _, row, *__: self.shard.poison_state(row))
         for pool in self.checkpoints:
             after(pool, "free_state_cache", lambda _, slots, *__, pool=pool: _poison_checkpoints(pool, slots))
 
-    def _await_pass(self, *arguments: object, **keywords: object) -> Anything:
+    def _await_pass(self, *arguments: object, **keywords: object) -> Any:
+        """A pass is let past its wait for the next. That one must still signal, or two threads would deadlock."""
         self._thread = self._thread or world.task
         if world.task is not self._thread:
             world.wait(lambda: False, [])
+        if len(self._signals) == 2 and not self._signals[0].is_set():
+            raise TargetFault("deadlock", "a pass never let the other scheduler thread finish its own")
         self.is_resting = True
         world.wait(lambda: not self.is_resting, self._waiters)
-        return Anything()
+        for signal in self._signals:
+            signal.clear()
+        turn = self._next_turn(*arguments, **keywords)
+        self._signals.append(turn.wait_post_handle_event)
+        self._signals[-1].set()
+        return turn
 
     def _poison_slots(self, _: None, slots: Any, *more: object) -> None:
         self.shard.poison_slots(self.shard.checked(torch.as_tensor(slots, dtype=torch.int64).numpy(), "what is freed"))
@@ -130,6 +142,11 @@ class Node:
         with self.process:
             self._router.router_statics.ema_req_out_len = self._expected_tokens
             self._routing.send(None)
+
+    def tokens_in_use(self) -> int:
+        """As the router sees them, through shared memory."""
+        with self.process:
+            return int(self._router.get_used_tokens(self.config.dp - 1))
 
     def run_one_pass(self) -> None:
         for rank in self._ranks:

@@ -102,13 +102,23 @@ class Event:
         return True
 
 
+class SegmentExists(TargetFault, FileExistsError):
+    pass
+
+
+class NoSegment(TargetFault, FileNotFoundError):
+    pass
+
+
 class SharedMemory:
     """Segments private to this process, so that even a crash leaves none behind."""
 
     def __init__(self, name: str, create: bool = False, size: int = 0, **keywords: object) -> None:
         self._segments = segments = world.task.process.segments
         if create == (name in segments):
-            raise (FileExistsError if create else FileNotFoundError)(name)
+            raise (SegmentExists if create else NoSegment)(
+                "shared-memory", f"the segment {name} is {'already' if create else 'not'} there"
+            )
         if create:
             # A mapping costs nothing until it is touched, and then far more than the heap does.
             segments[name] = mmap.mmap(-1, int(size), mmap.MAP_PRIVATE) if size > HEAP_BYTES else bytearray(size)
