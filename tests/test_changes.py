@@ -110,3 +110,17 @@ def test_changed_files_are_those_whose_contents_differ(tmp_path):
     for name in ("édité.py", "a\tnew file.py", "ignored"):
         (tmp_path / name).write_text("other\n")
     assert repository.changed_files(tmp_path, "HEAD") == ["a\tnew file.py", "gone.py", "édité.py"]
+
+
+def test_the_base_is_the_commits_files_with_what_a_build_left(tmp_path):
+    (top := tmp_path / "top").mkdir()
+    for name in ("pool.py", "_core.so", "run.log"):
+        (top / name).write_text("old")
+    (top / ".gitignore").write_text("*.so\n*.log\n")
+    commit_all(top, "start")
+    (top / "pool.py").write_text("new")
+    base = repository.unpack(top, "HEAD", tmp_path)
+    assert {path.name: path.read_text() for path in base.glob("*.*") if path.suffix} == {
+        "pool.py": "old",
+        "_core.so": "old",
+    }

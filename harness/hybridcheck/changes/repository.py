@@ -8,6 +8,7 @@ from pathlib import Path
 from hybridcheck.core.errors import UsageError
 
 DEFAULT_BRANCHES = ("origin/HEAD", "origin/main", "origin/master", "upstream/HEAD", "main", "master")
+BUILT = (".so", ".py")  # what a build leaves among the sources. The base is not built, and borrows these
 
 
 def git(folder: Path, *arguments: str, allowed: tuple[int, ...] = (0,), index: Path | None = None) -> str:
@@ -43,6 +44,10 @@ def unpack(top: Path, commit: str, scratch: Path) -> Path:
     """Through an index of our own. A worktree would be entered in the repository, and an archive may omit files."""
     git(top, "read-tree", commit, index=scratch / "index")
     git(top, "checkout-index", "--all", f"--prefix={scratch}/base/", index=scratch / "index")
+    for name in _listed(git(top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")):
+        with suppress(FileExistsError, FileNotFoundError):
+            if name.endswith(BUILT):
+                (scratch / "base" / name).symlink_to(top / name)
     return scratch / "base"
 
 
