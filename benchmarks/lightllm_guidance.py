@@ -22,6 +22,7 @@ from hybridcheck.targets.probe import Probe
 from hybridcheck.targets.spec import parse_target
 
 SEEDS, BUDGET_SECONDS, NUM_SLIPS = (1, 2, 3, 4, 5), 40, 8
+CORES = sorted(os.sched_getaffinity(0))
 
 
 class Recording(Survey):
@@ -36,7 +37,7 @@ class Recording(Survey):
 
 def search(spec, scope, seed, is_guided):
     """The two searches run at once, each with a core to itself, so that equal budgets are equal CPU time."""
-    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[is_guided]})
+    os.sched_setaffinity(0, {CORES[is_guided]})
     reach, branches = Reach(scope, keeps_visits=True), set()
     with closing(open_target(spec)) as target, tempfile.TemporaryDirectory() as folder:
         wanted = Search(seed, budget_seconds=BUDGET_SECONDS, failures=Path(folder), is_guided=is_guided)
@@ -47,7 +48,8 @@ def search(spec, scope, seed, is_guided):
             [result] = Survey(target).check(case, "witness", (mode,))
             reach.count(case, mode, result.branches, True)
             branches.update((path, *step) for path, steps in result.branches.items() for step in steps)
-    return reach, len(branches), report.num_schedules
+    os.sched_setaffinity(0, CORES)
+    return reach, branches, report.num_schedules
 
 
 def measure(spec, seed):
@@ -62,10 +64,12 @@ def measure(spec, seed):
         return sum(slip.noticed for slip in slips)
 
     for name, (_, branches, schedules), count in zip(("plain", "guided"), sides, in_processes(noticed, 2), strict=True):
-        print(f"seed {seed}, {name}: {schedules} schedules, {branches} branches, {count} of {len(sites)} slips")
+        print(f"seed {seed}, {name}: {schedules} schedules, {len(branches)} branches, {count} of {len(sites)} slips")
     sys.stdout.flush()
+    return [branches for _, branches, _ in sides]
 
 
 if __name__ == "__main__":
-    for seed in SEEDS:
-        measure(parse_target(f"lightllm:{Path(sys.argv[1]).resolve()}"), seed)
+    checkout = parse_target(f"lightllm:{Path(sys.argv[1]).resolve()}")
+    searches = [branches for seed in SEEDS for branches in measure(checkout, seed)]
+    print(f"{len(set.intersection(*searches))} branches in every search, and {len(set.union(*searches))} in any")

@@ -97,7 +97,7 @@ def test_a_defect_that_the_base_has_too_is_listed_and_fails_nothing(check):
 def test_a_new_policy_fails_as_a_refactor_and_is_listed_when_it_is_meant(check):
     edit("in reversed(self.tables.pop(request).blocks):", "in self.tables.pop(request).blocks:")
     status, output = check("--schedules", 60)
-    assert (status, "differs.hits" in output) == (1, True), output
+    assert (status, "differs.hits" in output, "where your tree has" in output) == (1, True, True), output
     status, output = check("--case", ".hybridcheck/failures", "--allow-change")
     assert (status, "DIFFERS in" in output, "tokens won and" in output) == (0, True, True), output
 

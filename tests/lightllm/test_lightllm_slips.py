@@ -22,6 +22,8 @@ SLIPS = {
     "pages kept after a disk write": (f"{HOST}/disk_cache_worker.py", "self.cpu_cache_client.deref_pages(page_list=remining_indexes)", "pass", "accounting."),
     "signal to the other thread": (f"{BACKENDS}/chunked_prefill/impl.py", "event_pack.notify_pre_post_handle()", "pass", "crash.deadlock"),
     "bound of a batch": (f"{BACKENDS}/generic_pre_process.py", "max(b_q_seq_len)", "min(b_q_seq_len)", "crash.batch"),
+    "column of a batch": (f"{BACKENDS}/generic_pre_process.py", "b_is_decode_req.append(False)", "pass", "crash.batch"),
+    "notice to a peer that was never added": (f"{BACKENDS}/pd/nixl_kv_transporter.py", "            self.connect_add_remote_agent(_remote_agent)\n\n        new_trans_task: PDChunckedTransTask = copy.copy(trans_task)\n        new_trans_task.write_stage = \"ready\"", "\n        new_trans_task = copy.copy(trans_task)\n        new_trans_task.write_stage = \"ready\"", "crash."),
     "router's view of the tree": ("server/router/dynamic_prompt/radix_cache.py", "return self.tree_total_tokens_num.arr[0] -", "return self.tree_total_tokens_num.arr[0] +", "accounting."),
     "release after a hit and a lost page": (f"{BACKENDS}/pd/decode_node_impl/decode_impl.py", "cur_kv_len - old_prefix_len", "cur_kv_len", ""),
 }  # fmt: skip

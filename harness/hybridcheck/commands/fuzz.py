@@ -136,7 +136,7 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         self._num_run += 1
         report.num_schedules += 1
         self.selection.on_progress(f"{report.num_schedules} schedules, {len(report.signatures)} findings")
-        for result in self._check(case, self._guide.traces_next() or not is_fresh):
+        for result in self._check(case, self._guide.traces_next()):
             report.count(result)
             report.doubts += result.doubts[: max(0, MAX_DOUBTS - len(report.doubts))]
             if result.findings:

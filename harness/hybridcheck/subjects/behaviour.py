@@ -36,6 +36,7 @@ class Behaviour:
     def __init__(self, run: Run) -> None:
         self.values: dict[str, dict[str, list[object]]] = {aspect: defaultdict(list) for aspect in ASPECTS}
         self.moments: dict[tuple[str, str], list[Moment]] = defaultdict(list)
+        self.resumes: dict[str, list[int]] = defaultdict(list)  # by request, where each of its admissions did
         self._prompts = run.prompts()
         self._first_with: dict[Prefix, str] = {}
         for request in run.plan.requests.values():
@@ -52,8 +53,10 @@ class Behaviour:
                 self._add("tokens", f"request {request}", *event.tokens)
             case events.Matched():
                 self._add("hits", who(event.request, event.worker), f"device resumes at {event.position}")
+                self.resumes[who(event.request, event.worker)].append(event.position)
             case events.Loaded():
                 self._add("hits", who(event.request, event.worker), f"host resumes at {event.position}")
+                self.resumes[who(event.request, event.worker)][-1:] = [event.position]
             case events.Finished():
                 self._add("endings", who(event.request, event.worker), event.reason)
                 self._add("reported hits", who(event.request, event.worker), describe(event.hits))

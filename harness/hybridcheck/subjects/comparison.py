@@ -22,6 +22,7 @@ from hybridcheck.targets.child import Child
 from hybridcheck_reference.config import ModelName
 
 ITEMS_SHOWN = 3  # on each side of the first that differs
+Names = tuple[str, str]  # of the two sides
 
 
 class Comparison(TracedSubject):
@@ -73,7 +74,7 @@ class Comparison(TracedSubject):
                 raise
 
 
-def differences(a: Behaviour, b: Behaviour) -> list[Finding]:
+def differences(a: Behaviour, b: Behaviour, names: Names = ("A", "B")) -> list[Finding]:
     """The first in each aspect. The earliest leads, since the others may follow from it."""
     found = []
     for aspect in ASPECTS:
@@ -86,20 +87,22 @@ def differences(a: Behaviour, b: Behaviour) -> list[Finding]:
                 found.append((min(map(astuple, moments)), aspect, subject, index))
     firsts = {aspect: (step, aspect, subject, index) for (step, _), aspect, subject, index in sorted(found)[::-1]}
     order = dict.fromkeys(aspect for _, aspect, *_ in sorted(found))
-    return [_difference(a, b, *firsts[aspect]) for aspect in order]
+    return [_difference(a, b, names, *firsts[aspect]) for aspect in order]
 
 
-def _difference(a: Behaviour, b: Behaviour, step: int, aspect: str, subject: str, index: int) -> Finding:
+def _difference(a: Behaviour, b: Behaviour, names: Names, step: int, aspect: str, subject: str, index: int) -> Finding:
     sides = a.values[aspect][subject], b.values[aspect][subject]
     shown = [side[index] if index < len(side) else "nothing" for side in sides]
+    labels = [name.ljust(max(map(len, names))) for name in names]
     if aspect == "page bytes" and index:  # one side wrote the page again, with other bytes
         shown = [side[: index + 1][-1] for side in sides]
     if isinstance(shown[0], bytes) and isinstance(shown[1], bytes):
-        message, details = _bytes_differ(subject, shown[0], shown[1])
+        message, details = _bytes_differ(subject, shown[0], shown[1], labels)
     else:
-        message = f"{aspect} differ for {subject}: A has {_brief(shown[0])} where B has {_brief(shown[1])}"
+        message = f"{aspect} differ for {subject}: {names[0]} has {_brief(shown[0])}"
+        message += f" where {names[1]} has {_brief(shown[1])}"
         window = slice(max(0, index - ITEMS_SHOWN), index + ITEMS_SHOWN + 1)
-        details = [f"{name}  {', '.join(map(_brief, side[window]))}" for name, side in zip("AB", sides, strict=True)]
+        details = [f"{name}  {', '.join(map(_brief, side[window]))}" for name, side in zip(labels, sides, strict=True)]
     return Finding(ASPECTS[aspect], f"differs.{aspect}".replace(" ", "-"), message, step, tuple(details))
 
 
@@ -107,12 +110,12 @@ def _brief(value: object) -> str:
     return f"{len(value)} bytes" if isinstance(value, bytes) else str(value)
 
 
-def _bytes_differ(subject: str, a: bytes, b: bytes) -> tuple[str, list[str]]:
+def _bytes_differ(subject: str, a: bytes, b: bytes, labels: list[str]) -> tuple[str, list[str]]:
     offset = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
     start = offset // 16 * 16
     details = [
         f"{name}  {len(page)} bytes; from {start}: {page[start : start + 16].hex(' ', 4)}"
-        for name, page in (("A", a), ("B", b))
+        for name, page in zip(labels, (a, b), strict=True)
     ]
     if sorted(a) == sorted(b):
         details.append("They are the same bytes in another order, so the layout has changed.")

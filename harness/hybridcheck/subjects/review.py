@@ -1,9 +1,8 @@
 """`check`: a working tree beside its base. Only what the change has made worse fails."""
 
 from collections.abc import Iterator
+from operator import sub
 from typing import Literal
-
-from msgspec.structs import astuple
 
 from hybridcheck.checks.run import Run
 from hybridcheck.core.findings import Finding
@@ -50,7 +49,8 @@ class Review(Comparison):
         gone = [each for each in before.findings if not _is_among(each, after.findings)]
         after.mended = {each.signature: each.message for each in gone if not after.is_cut_short}
         was_broken = any(finding.kind in GRAVE for finding in gone)
-        changes = [] if was_broken else differences(Behaviour(old), Behaviour(new))
+        was, now = Behaviour(old), Behaviour(new)
+        changes = [] if was_broken else differences(was, now, ("the base", "your tree"))
         if any(finding.signature.startswith("hit.reported") for finding in gone):
             changes = [finding for finding in changes if finding.signature != "differs.reported-hits"]
         # A base that stopped early, or took another way, had no chance to show a defect that it has.
@@ -61,9 +61,9 @@ class Review(Comparison):
         )
         if self._allows_change:
             after.differences = {finding.signature.removeprefix("differs."): [finding.message] for finding in changes}
-            for was, now in zip(before.answers, after.answers, strict=False):
-                gain = sum(astuple(now.hits)) - sum(astuple(was.hits))
-                after.hit_changes["won" if gain > 0 else "lost"] += abs(gain)
+            for request, positions in now.resumes.items():
+                for gain in map(sub, positions, was.resumes[request]):
+                    after.hit_changes["won" if gain > 0 else "lost"] += abs(gain)
         else:
             after.findings = changes[:1] + after.findings
         after.run = new if after.findings else None

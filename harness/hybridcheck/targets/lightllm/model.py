@@ -151,3 +151,6 @@ def _check_bounds(batch: Any, forwards: list[Forward]) -> None:
     for name, needed in least.items():
         if (given := getattr(batch, name, None)) is not None and given < needed:
             raise TargetFault("batch", f"a batch has a {name} of {given}, where its requests need {needed}")
+    for name in ("b_mtp_index", "b_is_decode_req", "b_prefill_has_output_cpu"):
+        if (column := getattr(batch, name, None)) is not None and len(column) < len(batch.b_req_idx):
+            raise TargetFault("batch", f"a batch of {len(batch.b_req_idx)} rows has {len(column)} in its {name}")

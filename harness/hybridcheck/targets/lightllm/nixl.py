@@ -31,6 +31,7 @@ class Agent:
         self._agents: dict[str, Agent] = self._process.callbacks["agents"]
         self._send: Callable[[Callable[[bool], bool]], None] = self._process.callbacks["send_page"]
         self._agents[name] = self
+        self._peers = {name}  # whose metadata it has been given. It can reach no other
         self._notifications: dict[str, list[bytes]] = {}
         self._regions: dict[int, NDArray[np.uint8]] = {}
 
@@ -38,7 +39,8 @@ class Agent:
         return self._name.encode()
 
     def add_remote_agent(self, metadata: bytes, *arguments: object, **keywords: object) -> str:
-        return _checked(metadata, bytes).decode()
+        self._peers.add(name := _checked(metadata, bytes).decode())
+        return name
 
     def register_memory(self, tensor: torch.Tensor, *arguments: object, **keywords: object) -> list[tuple[Any, ...]]:
         self._regions[tensor.data_ptr()] = region = tensor.view(torch.uint8).view(-1).numpy()
@@ -89,14 +91,17 @@ class Agent:
     def release_xfer_handle(self, handle: Write, *arguments: object, **keywords: object) -> None:
         _checked(handle, Write).is_released = True
 
-    def remove_remote_agent(self, *arguments: object, **keywords: object) -> None:
+    def remove_remote_agent(self, agent: str, *arguments: object, **keywords: object) -> None:
+        self._peers.discard(agent)
+
+    def release_dlist_handle(self, *arguments: object, **keywords: object) -> None:
         pass
 
-    release_dlist_handle = deregister_memory = remove_remote_agent
+    deregister_memory = release_dlist_handle
 
     def _agent(self, name: str) -> "Agent":
-        if name not in self._agents:
-            raise TargetFault("transport", f"there is no agent called {name!r}")
+        if name not in self._peers & self._agents.keys():
+            raise TargetFault("transport", f"no agent called {name!r} has been added")
         return self._agents[name]
 
     def _page(self, pages: Pages, indexes: list[int]) -> NDArray[np.uint8]:
