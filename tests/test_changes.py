@@ -29,12 +29,12 @@ OLD = {"pool.py": POOL, "user.py": USER}
 
 @pytest.fixture
 def change(tmp_path):
-    def make(new):
-        for side, files in (("old", OLD), ("new", new)):
-            (tmp_path / side).mkdir()
+    def make(new, old=OLD):
+        for side, files in (("old", old), ("new", new)):
             for name, text in files.items():
+                (tmp_path / side / name).parent.mkdir(parents=True, exist_ok=True)
                 (tmp_path / side / name).write_bytes(text.encode())
-        paths = sorted(name for name in OLD.keys() | new.keys() if OLD.get(name) != new.get(name))
+        paths = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
         return Change(tmp_path / "old", Scope(tmp_path / "new", ("*",)), paths, sorted(new), "base")
 
     return make
@@ -82,6 +82,47 @@ def test_a_use_that_a_rename_missed_is_changed(change):
     assert never_ran(change(OLD | {"pool.py": POOL.replace("free", "spare")})) == {"user.py": [5]}
 
 
+RARE = dedent("""\
+    import time
+    from slow.seeds import seed
+    def wait():
+        return 1
+    class Pool:
+        def size(self):
+            return 2
+        def last_slot(self):
+            return 3
+        def take(self, tensor):
+            if tensor.size():
+                time.sleep(wait())
+                self.size()
+            return seed
+    """)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "lines"),
+    [
+        ("import time\n", "\n", {"a.py": [12]}),
+        ("def wait():\n    return 1", "\n", {"a.py": [12]}),
+        ("def wait", "def pause", {"a.py": [12]}),
+        ("    def size(self):\n        return 2", "\n", {"a.py": [13]}),  # and not a library's `size`
+        ("    def last_slot(self):\n        return 3", "\n", {"b.py": [2]}),
+        ("from slow.", "from fast.", {"a.py": [2]}),
+        ("            self.size()\n", "", {"a.py": [12]}),  # and not the statement after the branch
+        ("time.sleep(wait())\n            self.size()", "pass", {"a.py": [12]}),
+    ],
+)
+def test_what_is_taken_away_counts_where_it_is_missed(change, old, new, lines):
+    before = {"a.py": RARE, "b.py": "def end(pool):\n    return pool.last_slot()\n"}
+    assert never_ran(change(before | {"a.py": RARE.replace(old, new)}, before)) == lines
+
+
+def test_an_import_may_follow_its_module_to_another_package(change):
+    new = {"cache/pool.py": POOL, "user.py": USER.replace("from pool", "from cache.pool")}
+    assert never_ran(change(new)) == {}
+
+
 def test_native_code_is_never_taken_to_have_run(change):
     assert never_ran(change(OLD | {"copy.cu": "int a;\n\nint b;\n"})) == {"copy.cu": [1, 3]}
 
@@ -124,3 +165,15 @@ def test_the_base_is_the_commits_files_with_what_a_build_left(tmp_path):
         "pool.py": "old",
         "_core.so": "old",
     }
+
+
+def test_a_submodule_is_part_of_the_tree(tmp_path):
+    (inner := tmp_path / "top/dep").mkdir(parents=True)
+    (inner / "pool.py").write_text("old")
+    commit_all(inner, "start"), commit_all(top := inner.parent, "start")
+    assert repository.changed_files(top, "HEAD") == []
+    (inner / "pool.py").write_text("new")
+    assert repository.changed_files(top, "HEAD") == ["dep/pool.py"]
+    commit_all(inner, "a change"), commit_all(top, "a bump")
+    assert repository.changed_files(top, "HEAD^") == ["dep/pool.py"]
+    assert (repository.unpack(top, "HEAD^", tmp_path) / "dep/pool.py").read_text() == "old"

@@ -86,6 +86,39 @@ def test_a_change_to_prose_runs_nothing(check, monkeypatch):
     assert (status, "No cache code changed" in output) == (0, True), output
 
 
+def test_a_data_file_can_fail(check):
+    edit("index, offset = divmod(position,", "index, offset = divmod(position // int(open('step.txt').read()),")
+    Path("step.txt").write_text("1")
+    commit_all(Path(), "a setting")
+    Path("step.txt").write_text("2")
+    assert check(*SHORT)[0] == 1
+
+
+def test_cases_are_read_although_no_code_changed(check):
+    status, output = check("--case", "nowhere.yaml")
+    assert (status, "nowhere.yaml" in output) == (2, True), output
+
+
+def test_a_new_adapter_is_lent_to_the_base_and_its_lines_earn_nothing(check):
+    shutil.copy("block_adapter.py", "fresh.py")
+    edit(SLOT, SLOT + UNUSED)
+    status, output = check("--target", "fresh:BlockAdapter", "--schedules", 2)
+    assert (status, "only 0 of the 3 changed lines ran" in output) == (3, True), output
+
+
+def test_a_new_file_with_the_whole_cache_in_it_is_not_compared_with_itself(check):
+    adapter = Path("block_adapter.py").read_text().replace("from block_cache import", "# ")
+    Path("fresh.py").write_text(Path("block_cache.py").read_text() + adapter)
+    status, output = check("--target", "fresh:BlockAdapter")
+    assert (status, "its base does not" in output) == (2, True), output
+
+
+def test_the_adapter_may_be_renamed(check):
+    edit("BlockAdapter", "Blocks", "block_adapter.py")
+    status, output = check("--target", "block_adapter:Blocks", *SHORT)
+    assert status == 0, output
+
+
 def test_a_defect_that_the_base_has_too_is_listed_and_fails_nothing(check):
     edit("        self.free[block] = None", "        self.free.update({block: None} if block.id != 1 else {})")
     commit_all(Path(), "a leak")

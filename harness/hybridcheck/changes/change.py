@@ -7,10 +7,10 @@ from pathlib import Path, PurePosixPath
 
 from msgspec import Struct
 
-from hybridcheck.changes.diff import NATIVE, FileDiff, diff_trees
+from hybridcheck.changes.diff import FileDiff, diff_trees
 from hybridcheck.changes.statements import Statement
 
-PROSE = (".md", ".rst", ".txt", ".png", ".jpg", ".svg")  # which cannot matter to a run
+PROSE = (".md", ".rst", ".png", ".jpg", ".svg")  # which cannot matter to a run
 Lines = Mapping[str, Set[int]]  # by absolute path
 Replaced = Sequence[tuple[str, str]]  # functions that stand-ins take the place of, each after its absolute path
 
@@ -50,6 +50,11 @@ class Scope:
         inner = next((folder for folder in packages if (folder / "__init__.py").exists()), None)
         return self.place(path) in lines or bool(inner and any(Path(each).parent == inner for each in lines))
 
+    def may_read(self, path: str) -> bool:
+        """Nothing shows which files are read as data."""
+        tops = (entry.partition("/")[0] for entry in self.entries)
+        return self.takes_loaded or any(fnmatch(path.partition("/")[0], top) for top in tops)
+
     def place(self, path: str) -> str:
         """As a tracer names it."""
         return str((self.root / path).resolve())
@@ -60,8 +65,11 @@ class Change:
         """`paths` are the files that differ, and `sources` all the Python files that the new tree has."""
         self.scope, self.paths, self.base = scope, paths, base
         self.files, self.renames = diff_trees(old, scope.root, paths, sorted({*sources} - {*paths}))
-        self.data_files = [path for path in paths if not path.endswith((".py", *NATIVE, *PROSE))]
         self._places = {file.path: scope.place(file.path) for file in self.files}
+
+    @property
+    def needs_runs(self) -> bool:
+        return bool(self.files) or any(self.scope.may_read(path) for path in self.paths if not path.endswith(PROSE))
 
     def ran(self, lines: Lines) -> Iterator[tuple[FileDiff, Statement]]:
         for file in self.files:
@@ -91,7 +99,9 @@ class Change:
             groups = ran, changed - ran - stand_in, stand_in, {statement.line for statement in file.moved} - changed
             files += [FileLines(file.path, *map(sorted, groups))] * any(groups)
         num_ran, num_moved = sum(len(each.ran) for each in files), sum(len(each.moved) for each in files)
-        outside = [path for path in self.paths if not self.scope.holds(path, lines)]
+        # What is left of a deleted module is its uses, which are counted.
+        deleted = {file.path for file in self.files if self.scope.takes_loaded and not file.new_text}
+        outside = [path for path in self.paths if not (self.scope.holds(path, lines) or path in deleted)]
         return ChangedLines(num_ran, sum(each.total for each in files), num_moved, files, outside)
 
     def _lines_of(self, file: FileDiff, replaced: Replaced) -> Iterator[int]:

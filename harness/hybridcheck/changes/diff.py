@@ -1,6 +1,5 @@
 """Which statements of the new tree are changed, and which have only moved or been renamed."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -8,7 +7,8 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from pathlib import Path
 
-from hybridcheck.changes.renames import WORD, Modules, find_renames, members, respell
+from hybridcheck.changes.renames import WORD, Modules, find_renames, respell
+from hybridcheck.changes.stale import lost_members, stale_uses
 from hybridcheck.changes.statements import Block, Module, Statement
 
 NATIVE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx", ".rs")
@@ -59,10 +59,11 @@ def diff_trees(
             changed, moved = earlier.compare(path, block)
             file.changed += changed
             file.moved += moved
-    gone = renames.keys() & set().union(*map(members, before.values()))
-    for path, module, stale in _stale_uses(gone, after, new, unchanged):
+    lost = lost_members(before, after)
+    modules = after | _mentioning(lost, new, unchanged)
+    for path, stale in stale_uses(before, modules, lost, renames.keys()):
         text = read_source(new / path)
-        file = files.setdefault(path, FileDiff(path, text, text, module))
+        file = files.setdefault(path, FileDiff(path, text, text, modules[path]))
         file.changed += [each for each in stale if each not in file.changed]
     return [*files.values()], renames
 
@@ -72,6 +73,7 @@ class _Earlier:
 
     def __init__(self, before: Modules, after: Modules, renames: Mapping[str, str]) -> None:
         self._back = {now: was for was, now in renames.items()}
+        self._arrived = [f"/{path}" for path in after.keys() - before.keys()]
         self._by_place: dict[tuple[str, str], list[Block]] = defaultdict(list)
         for path, block in _blocks(before):
             self._by_place[path, respell(block.name, self._back)].append(block)
@@ -87,22 +89,36 @@ class _Earlier:
         here = self._by_place.get((path, name), [])
         others = here or self._left[name.rpartition(".")[2]]
         if block.is_function:
-            matchers = [SequenceMatcher(None, self._keys(other), keys, autojunk=False) for other in others]
-            best = max(matchers, key=SequenceMatcher.ratio, default=SequenceMatcher(None, [], keys))
-            # A deletion is judged by the statement that now stands in its place.
-            spans = ((start, stop) for tag, _, _, start, stop in best.get_opcodes() if tag != "equal")
-            indexes = {
-                min(index, len(keys) - 1) for start, stop in spans for index in range(start, max(stop, start + 1))
-            }
+            indexes = _edited([*map(self._keys, others)], keys)
         else:
             known = {key for other in (others if name else self._left[""]) for key in self._keys(other)}
             indexes = {index for index, key in enumerate(keys) if key not in known}
+        sources = {each.source for other in (others if name else self._left[""]) for each in other.statements} | {""}
+        elsewhere = (index for index, each in enumerate(block.statements) if each.source not in sources)
+        indexes |= {index for index in elsewhere if not self._has_arrived(block.statements[index].source)}
         same = {statement.text for other in here for statement in other.statements}
         rest = (statement for index, statement in enumerate(block.statements) if index not in indexes)
         return [block.statements[index] for index in sorted(indexes)], [each for each in rest if each.text not in same]
 
+    def _has_arrived(self, module: str) -> bool:
+        place = module.strip(".").replace(".", "/")
+        return any(path.endswith((f"/{place}.py", f"/{place}/__init__.py")) for path in self._arrived)
+
     def _keys(self, block: Block) -> list[Key]:
         return [(respell(statement.text, self._back), statement.nesting) for statement in block.statements]
+
+
+def _edited(candidates: list[list[Key]], keys: list[Key]) -> set[int]:
+    """Against the likest. A deletion is judged by a neighbour in its suite: the next, or at the end the last."""
+    matchers = [(SequenceMatcher(None, old, keys, autojunk=False), old) for old in candidates or [[]]]
+    best, old = max(matchers, key=lambda each: each[0].ratio())
+    indexes = set[int]()
+    for tag, first, _, start, stop in best.get_opcodes():
+        if tag == "delete":
+            is_last = start == len(keys) or keys[start][1] != old[first][1]
+            start = max(0, start - is_last)
+        indexes.update(range(start, start + 1 if tag == "delete" else stop) if tag != "equal" else ())
+    return indexes
 
 
 def _blocks(modules: Modules) -> Iterator[tuple[str, Block]]:
@@ -118,17 +134,6 @@ def _by_line(file: FileDiff) -> list[Statement]:
     return [Statement(line, line, text, (), range(0)) for line, text in texts.items() if text]
 
 
-def _stale_uses(
-    names: set[str], after: Modules, root: Path, unchanged: Sequence[str]
-) -> Iterator[tuple[str, Module, list[Statement]]]:
-    """A statement that still uses a name which nothing defines any longer is as good as changed."""
-    if not names:
-        return
-    pattern = re.compile(rf"\b({'|'.join(names)})\b")
-    texts = {path: text for path in unchanged if pattern.search(text := read_source(root / path))}
-    modules = {**after, **parse_all(texts)}
-    names = names.difference(*map(members, modules.values()))
-    for path, module in modules.items():
-        uses = ((each, re.findall(rf"\.({WORD.pattern})", each.text)) for each in module.statements())
-        if stale := [statement for statement, used in uses if names.intersection(used)]:
-            yield path, module, stale
+def _mentioning(names: set[str], root: Path, paths: Sequence[str]) -> dict[str, Module]:
+    texts = ((path, read_source(root / path)) for path in paths if names)
+    return parse_all({path: text for path, text in texts if not names.isdisjoint(WORD.findall(text))})

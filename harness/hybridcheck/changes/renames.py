@@ -44,6 +44,13 @@ def members(module: Module) -> set[str]:
     return {name for scope, name in _defined(module.tree, module.tree) if not isinstance(scope, Function)}
 
 
+def bound(module: Module, anywhere: bool) -> set[str]:
+    """The names that it defines or imports, at its top or anywhere."""
+    own = {name for scope, name in _defined(module.tree, module.tree) if anywhere or scope is module.tree}
+    aliases = (node for node in ast.walk(module.tree) if isinstance(node, ast.alias))
+    return own | {alias.asname or alias.name.partition(".")[0] for alias in aliases}
+
+
 def _definitions(modules: Modules) -> Counter[str]:
     """Each scope counts once for a name."""
     names = Counter(name for module in modules.values() for _, name in set(_defined(module.tree, module.tree)))

@@ -9,6 +9,7 @@ from hybridcheck.core.errors import UsageError
 
 DEFAULT_BRANCHES = ("origin/HEAD", "origin/main", "origin/master", "upstream/HEAD", "main", "master")
 BUILT = (".so", ".py")  # what a build leaves among the sources. The base is not built, and borrows these
+GITLINK = "160000 "  # the mode of a submodule
 
 
 def git(folder: Path, *arguments: str, allowed: tuple[int, ...] = (0,), index: Path | None = None) -> str:
@@ -42,31 +43,55 @@ def merge_base(top: Path, revision: str | None) -> str:
 
 def unpack(top: Path, commit: str, scratch: Path) -> Path:
     """Through an index of our own. A worktree would be entered in the repository, and an archive may omit files."""
-    git(top, "read-tree", commit, index=scratch / "index")
-    git(top, "checkout-index", "--all", f"--prefix={scratch}/base/", index=scratch / "index")
+    _unpack(top, commit, scratch / "base", scratch / "index")
+    return scratch / "base"
+
+
+def _unpack(top: Path, commit: str, copy: Path, index: Path) -> None:
+    git(top, "read-tree", commit, index=index)
+    git(top, "checkout-index", "--all", f"--prefix={copy}/", index=index)
+    for path, recorded in _submodules(top, commit).items():
+        if recorded:
+            _unpack(top / path, recorded, copy / path, index)
     for name in _listed(git(top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")):
         with suppress(FileExistsError, FileNotFoundError):
             if name.endswith(BUILT):
-                (scratch / "base" / name).symlink_to(top / name)
-    return scratch / "base"
+                (copy / name).symlink_to(top / name)
 
 
 def files_of(top: Path) -> set[str]:
     """Those of the working tree, committed or not, that git does not ignore."""
-    return _listed(git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard"))
+    own = _listed(git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard"))
+    return own | {f"{path}/{name}" for path in _submodules(top) for name in files_of(top / path)}
 
 
 def changed_files(top: Path, commit: str) -> list[str]:
     tracked = git(top, "-c", "diff.autoRefreshIndex=false", "diff", "-z", "--numstat", "--no-renames", commit, "--")
     counts = (line.split("\t", 2) for line in _listed(tracked))
     untracked = _listed(git(top, "ls-files", "-z", "--others", "--exclude-standard"))
-    return sorted({path for *lines, path in counts if lines != ["0", "0"]} | untracked)
+    changed = {path for *lines, path in counts if lines != ["0", "0"]} | untracked
+    for path, recorded in _submodules(top, commit).items():
+        inner = changed_files(top / path, recorded) if recorded else files_of(top / path)
+        changed = (changed - {path}) | {f"{path}/{name}" for name in inner}
+    return sorted(changed)
 
 
 def moved(path: str | Path, top: Path, copy: Path) -> Path:
     """Where a path inside the repository is in a copy of it. Any other stays."""
     real = Path(path).expanduser().resolve()
     return copy / real.relative_to(top) if real.is_relative_to(top) else real
+
+
+def _submodules(top: Path, commit: str | None = None) -> dict[str, str | None]:
+    """Those that are checked out, each with what the commit records for it."""
+
+    def links(*command: str) -> dict[str, list[str]]:
+        entries = (line.partition("\t") for line in _listed(git(top, *command)) if line.startswith(GITLINK))
+        return {path: fields.split() for fields, _, path in entries}
+
+    paths = [path for path in links("ls-files", "-z", "--stage") if (top / path / ".git").exists()]
+    recorded = links("ls-tree", "-z", "-r", commit) if paths and commit else {}
+    return {path: recorded[path][2] if path in recorded else None for path in paths}
 
 
 def _listed(output: str) -> set[str]:

@@ -19,6 +19,7 @@ class Statement:
     text: str
     nesting: tuple[str, ...]  # the suites that it is in, within its block
     proof: range  # it has run if one of these lines has. For a `def`, they are those of its body
+    source: str = ""  # the module that it imports from. The text has only its last part, so that it may move
 
 
 @dataclass
@@ -65,8 +66,10 @@ class Module:
 
 def _leaves_no_trace(node: ast.AST, block: Block) -> bool:
     match node:
-        case ast.Expr(ast.Constant()) | ast.Global() | ast.Nonlocal() | ast.Pass():
+        case ast.Expr(ast.Constant()) | ast.Global() | ast.Nonlocal():
             return True
+        case ast.Pass():
+            return not block.is_function
         case ast.AnnAssign(value=None):
             return block.is_function
     return False
@@ -77,13 +80,15 @@ def _header(node: ast.AST, nesting: tuple[str, ...]) -> Statement:
     children = [child for name in SUITES for child in getattr(node, name, ())]
     last = max(first, _lines(children[0])[0] - 1) if children else end
     vars(bare := copy(node)).update({name: [] for name in SUITES if hasattr(node, name)})
-    if isinstance(bare, ast.ImportFrom):  # so that a module may move
+    source = ""
+    if isinstance(bare, ast.ImportFrom):
+        source = "." * bare.level + (bare.module or "")
         bare.module, bare.level = (bare.module or "").rpartition(".")[2], 1
     text = ast.unparse(bare).strip()
     if isinstance(node, ast.If) and node.orelse and node.orelse[0].col_offset == node.col_offset:
         text += " (with elif)"
     proof = range(last + 1, end + 1) if isinstance(node, Function) and end > last else range(first, last + 1)
-    return Statement(first, last, text, nesting, proof)
+    return Statement(first, last, text, nesting, proof, source)
 
 
 def _lines(node: ast.AST) -> tuple[int, int]:

@@ -57,7 +57,7 @@ def check(own: CheckOptions, wanted: SearchOptions, options: RunOptions, files: 
     search = replace(search, corpus=top / CORPUS, resumes=wanted.seed is None)
     known = options.known or (top / name if (name := load_project(top).known) else None)
     running = replace(options, known=known, no_policy=options.no_policy or own.allow_change)
-    with against_base(spec, top.resolve(), own.base) as sides:
+    with against_base(spec, top.resolve(), own.base, bool(own.cases)) as sides:
         sides.reach.least_percent, sides.reach.keeps_visits = own.min_changed * (not own.cases), own.mutants > 0
         sides.reach.stops_early = not (wanted.budget or wanted.schedules)
         sides = replace(sides, purpose="new policy" if own.allow_change else "refactor")
@@ -92,7 +92,7 @@ def score_slips(
 def _judge(sides: Sides, cases: Sequence[Path], search: Search, options: RunOptions, jobs: int) -> Report:
     """The cases, or else the bundled ones and a search."""
     change = sides.reach.change
-    if change and not change.files and not any(sides.reach.scope.holds(path, {}) for path in change.data_files):
+    if change and not (change.needs_runs or cases):
         nothing = Capabilities("no cache code changed, so nothing was run", (), (), (), frozenset())
         return Report(nothing, needs_tokens=False, reach=sides.reach)
 

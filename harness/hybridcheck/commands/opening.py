@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hybridcheck.core.documents import check_writable
 from hybridcheck.core.errors import UsageError, redact
+from hybridcheck.execution.target import Target
 from hybridcheck.servers.options import ServerOptions
 from hybridcheck.subjects.base import Subject
 from hybridcheck.subjects.comparison import Comparison
@@ -17,6 +18,8 @@ from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import EngineOptions, open_target
 from hybridcheck.targets.probe import Probe
 from hybridcheck.targets.spec import TargetSpec
+
+NO_BASE = "the working tree loads but its base does not, so name a later --base, or use `verify` and `fuzz`"
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,15 @@ def open_subject(specs: Sequence[TargetSpec], setup: Setup) -> Iterator[Subject]
                 raise UsageError(redact(str(error))) from None
             yield subject
             return
-        targets = [
-            stack.enter_context(closing(open_target(spec, setup.python, setup.engine, probe)))
-            for spec, probe in zip_longest(specs, setup.probes)
-        ]
+        targets = list[Target]()
+        # The working tree goes before its base, which is then blamed only for what is its own.
+        for spec, probe in reversed([*zip_longest(specs, setup.probes)]):
+            try:
+                targets.insert(0, stack.enter_context(closing(open_target(spec, setup.python, setup.engine, probe))))
+            except UsageError as error:
+                if not (setup.purpose and targets):
+                    raise
+                raise UsageError(f"{NO_BASE}. In the base, {error}") from None
         first, *others = (SingleTarget(target, setup.uses_policy) for target in targets)
         if setup.purpose == "survey":
             yield Survey(first.target, setup.uses_policy)

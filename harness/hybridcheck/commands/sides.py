@@ -2,6 +2,7 @@
 
 import filecmp
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ import msgspec
 
 from hybridcheck.changes import repository
 from hybridcheck.changes.change import PROSE, Change, Scope
+from hybridcheck.changes.diff import read_source
+from hybridcheck.changes.renames import respell
 from hybridcheck.core.errors import UsageError
 from hybridcheck.core.processes import Guard
 from hybridcheck.subjects.reach import Reach
@@ -64,18 +67,24 @@ def of_checkouts(specs: list[TargetSpec]) -> Sides | None:
 
 
 @contextmanager
-def against_base(spec: TargetSpec, top: Path, revision: str | None) -> Iterator[Sides]:
+def against_base(spec: TargetSpec, top: Path, revision: str | None, runs_anyway: bool) -> Iterator[Sides]:
     commit, tree = repository.merge_base(top, revision), alone(spec, top)
     paths = [path for path in repository.changed_files(top, commit) if ".hybridcheck" not in Path(path).parts]
     with closing(Guard()) as guard:
         base = guard.folder.resolve() / "base"
-        if not all(path.endswith(PROSE) for path in paths):
+        if runs_anyway or not all(path.endswith(PROSE) for path in paths):
             repository.unpack(top, commit, guard.folder.resolve())
+        folders = _import_folders(top, tree.probes[0])
+        may_have_moved = any(path.endswith(".py") and not (top / path).exists() for path in paths)
+        if not (spec.kind.scope or may_have_moved):
+            _lend_adapter(spec, folders, top, base)
         sources = sorted(path for path in repository.files_of(top) if path.endswith(".py"))
         tree.reach.change = change = Change(base, tree.reach.scope, paths, sources, commit[:9])
         old = replace(spec, argument=str(repository.moved(spec.checkout, top, base))) if spec.checkout else spec
-        new_probe = _told_of(change, tree.probes[0])
-        yield Sides([old, spec], (_base_probe(spec, top, base, change, new_probe), new_probe), tree.reach)
+        if not spec.kind.scope:
+            old = replace(spec, argument=respell(spec.argument, {now: was for was, now in change.renames.items()}))
+        probes = _base_probe(folders, top, base, change), _told_of(change, tree.probes[0])
+        yield Sides([old, spec], probes, tree.reach)
 
 
 def _told_of(change: Change, probe: Probe) -> Probe:
@@ -84,18 +93,26 @@ def _told_of(change: Change, probe: Probe) -> Probe:
     return msgspec.structs.replace(probe, names=change.renames, kernels=kernels)
 
 
-def _base_probe(spec: TargetSpec, top: Path, base: Path, change: Change, tree: Probe) -> Probe:
-    """All that the working tree's side imports from the repository, this one must import from its copy."""
+def _import_folders(top: Path, tree: Probe) -> list[Path]:
     entries = [*tree.imports, ".", *os.environ.get("PYTHONPATH", "").split(os.pathsep), *sys.path, str(top)]
-    inside = dict.fromkeys(
-        Path(entry).resolve() for entry in entries if entry and Path(entry).resolve().is_relative_to(top)
-    )
-    if not spec.kind.scope and base.exists():  # an adapter may be newer than the base
-        for own in (folder / f"{spec.head.replace('.', '/')}.py" for folder in inside):
-            if own.is_file() and not (copy := repository.moved(own, top, base)).exists():
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(own, copy)
-    imports = tuple(str(copy) for folder in inside if (copy := repository.moved(folder, top, base)).is_dir())
+    folders = dict.fromkeys(Path(entry).resolve() for entry in entries if entry)
+    return [folder for folder in folders if folder.is_relative_to(top)]
+
+
+def _lend_adapter(spec: TargetSpec, folders: list[Path], top: Path, base: Path) -> None:
+    """One that is newer than the base. It must import from there, or the working tree would be compared with itself."""
+    copies = [repository.moved(folder, top, base) for folder in folders]
+    theirs = {path.stem for copy in copies for path in copy.glob("*")}
+    for own in (folder / f"{spec.head.replace('.', '/')}.py" for folder in folders):
+        imported = re.findall(r"(?m)^\s*(?:from|import) (\w*)", read_source(own))
+        if not theirs.union([""]).isdisjoint(imported) and not (copy := repository.moved(own, top, base)).exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(own, copy)
+
+
+def _base_probe(folders: list[Path], top: Path, base: Path, change: Change) -> Probe:
+    """All that the working tree's side imports from the repository, this one must import from its copy."""
+    imports = tuple(str(copy) for folder in folders if (copy := repository.moved(folder, top, base)).is_dir())
     here = repository.moved(".", top, base)
     off_limits = tuple(change.scope.place(file.path) for file in change.files[:MAX_OFF_LIMITS])
     return Probe(str(here if here.is_dir() else base), imports, off_limits, load_project(top).names or {})

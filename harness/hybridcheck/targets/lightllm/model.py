@@ -142,6 +142,8 @@ class Model:
 
 def _check_bounds(batch: Any, forwards: list[Forward]) -> None:
     """The attention kernels size their grids and tables by these. Not every version has all of them."""
+    if not forwards:  # an idle replica's, on some branches
+        return
     least = {
         "batch_size": len(batch.b_req_idx),
         "max_q_seq_len": max(each.end - each.start for each in forwards) if batch.is_prefill else 1,
