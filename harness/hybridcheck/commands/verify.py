@@ -32,7 +32,7 @@ def verify(
 
 def verify_case(subject: Subject, file: CaseFile, selection: Selection, report: Report, is_named: bool = False) -> None:
     """A case that cannot run is skipped, which is inconclusive if the user asked for it by name."""
-    selection.on_progress(file.name)
+    selection.on_progress(f"case {file.name}")
     if reason := _run_case(file, subject, selection, report):
         report.skipped.append((file.name, reason))
         report.doubts += [f"{file.name} did not run: {reason}"] * is_named
