@@ -123,8 +123,9 @@ def test_a_defect_that_the_base_has_too_is_listed_and_fails_nothing(check):
     edit("        self.free[block] = None", "        self.free.update({block: None} if block.id != 1 else {})")
     commit_all(Path(), "a leak")
     edit(SLOT, REWRITTEN)
-    status, output = check(*SHORT)
+    status, output = check(*SHORT, "--html", "../r.html")
     assert (status, "there before, and fail nothing: accounting.leak" in output) == (0, True), output
+    assert "only excused findings" in Path("../r.html").read_text()
 
 
 def test_a_new_policy_fails_as_a_refactor_and_is_listed_when_it_is_meant(check):
