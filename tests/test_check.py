@@ -128,17 +128,27 @@ def test_a_defect_that_the_base_has_too_is_listed_and_fails_nothing(check):
     assert "only excused findings" in Path("../r.html").read_text()
 
 
-def test_a_new_policy_fails_as_a_refactor_and_is_listed_when_it_is_meant(check):
+def written(*submits):
+    steps = [step for submit in submits for step in ({"submit": {"max_new_tokens": 1, **submit}}, "drain")]
+    case = {"format": 1, "family": "full", "config": {"device_tokens": 128}, "steps": steps}
+    Path("../case.json").write_text(json.dumps(case))
+    return "--case", "../case.json"
+
+
+def test_a_new_policy_fails_as_a_refactor_and_is_listed_when_it_is_meant(check, depth):
     edit("in reversed(self.tables.pop(request).blocks):", "in self.tables.pop(request).blocks:")
-    status, output = check("--schedules", 60)
+    prompts = {"a": [["A", 100]], "b": [["B", 70]], "c": [["A", 100]]}
+    case = written(*({"id": name, "prompt": prompt} for name, prompt in prompts.items()))
+    status, output = check(*depth(case, ("--schedules", 60)))
     assert (status, "differs.hits" in output, "where your tree has" in output) == (1, True, True), output
-    status, output = check("--case", ".hybridcheck/failures", "--allow-change")
+    status, output = check(*depth(case, ("--case", ".hybridcheck/failures")), "--allow-change")
     assert (status, "DIFFERS in" in output, "tokens won and" in output) == (0, True, True), output
 
 
-def test_a_new_policy_may_still_not_give_wrong_state(check):
+def test_a_new_policy_may_still_not_give_wrong_state(check, depth):
     edit("hashes = [salt.encode()]", "hashes = [b'']")
-    assert check("--schedules", 60, "--allow-change")[0] == 1
+    case = written(*({"id": name, "prompt": [["A", 40]], "namespace": name} for name in "ab"))
+    assert check(*depth(case, ("--schedules", 60)), "--allow-change")[0] == 1
 
 
 def test_a_syntax_error_is_no_pass(check):

@@ -19,6 +19,7 @@ SLIPS = {
     "method in DP's prefill": (f"{BACKENDS}/dp_backend/impl.py", "g_infer_context.copy_linear_att_state_to_cache_buffer(", "g_infer_context.save_state(", "crash.AttributeError"),
     "attribute that nothing sets": (INFER_BATCH, "    def _init_all_state(self):", "    def _init_all_state(self):\n        g_infer_context.backend.model.new_thing", "crash.AttributeError"),
     "page under another hash": (f"{HOST}/cpu_cache_client.py", "cur_page.hash_key = hash_key", "cur_page.hash_key = hash_key + 1", "crash.unknown-hash"),
+    "host match past a missing page": (f"{HOST}/manager.py", "                break\n            all_pages", "                continue\n            all_pages", "state."),
     "pages kept after a disk write": (f"{HOST}/disk_cache_worker.py", "self.cpu_cache_client.deref_pages(page_list=remining_indexes)", "pass", "accounting."),
     "signal to the other thread": (f"{BACKENDS}/chunked_prefill/impl.py", "event_pack.notify_pre_post_handle()", "pass", "crash.deadlock"),
     "bound of a batch": (f"{BACKENDS}/generic_pre_process.py", "max(b_q_seq_len)", "min(b_q_seq_len)", "crash.batch"),
