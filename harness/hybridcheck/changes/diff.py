@@ -88,12 +88,13 @@ class _Earlier:
         name, keys = respell(block.name, self._back), self._keys(block)
         here = self._by_place.get((path, name), [])
         others = here or self._left[name.rpartition(".")[2]]
+        peers = others if name else self._left[""]  # a module's top may have come from any module's
         if block.is_function:
-            indexes = _edited([*map(self._keys, others)], keys)
+            indexes = _edited([*map(self._keys, peers)], keys)
         else:
-            known = {key for other in (others if name else self._left[""]) for key in self._keys(other)}
+            known = {key for other in peers for key in self._keys(other)}
             indexes = {index for index, key in enumerate(keys) if key not in known}
-        sources = {each.source for other in (others if name else self._left[""]) for each in other.statements} | {""}
+        sources = {each.source for other in peers for each in other.statements} | {""}
         elsewhere = (index for index, each in enumerate(block.statements) if each.source not in sources)
         indexes |= {index for index in elsewhere if not self._has_arrived(block.statements[index].source)}
         same = {statement.text for other in here for statement in other.statements}
@@ -116,8 +117,9 @@ def _edited(candidates: list[list[Key]], keys: list[Key]) -> set[int]:
     for tag, first, _, start, stop in best.get_opcodes():
         if tag == "delete":
             is_last = start == len(keys) or keys[start][1] != old[first][1]
-            start = max(0, start - is_last)
-        indexes.update(range(start, start + 1 if tag == "delete" else stop) if tag != "equal" else ())
+            indexes.add(max(0, start - is_last))
+        elif tag != "equal":
+            indexes.update(range(start, stop))
     return indexes
 
 
