@@ -11,7 +11,7 @@ import pytest
 from hybridcheck.commands import fuzz
 from hybridcheck.core.errors import UsageError
 from hybridcheck.reports.output import command_line
-from hybridcheck.targets.adapted import Scheduler
+from hybridcheck.targets.adapted.scheduler import Scheduler
 from support import INPUTS, read_report, wrap
 
 pytestmark = pytest.mark.usefixtures("in_process")

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hybridcheck_engine.kinds.base import StateKind
+from hybridcheck_engine.kinds.base import Copying, StateKind
 from hybridcheck_engine.memory import NO_SLOTS, SlotAllocator, Slots
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.tree import Node, PageTree
@@ -107,8 +107,15 @@ class Coordinator:
         """Says which checkpoint was taken, if any."""
         return next(filter(None, [kind.after_prefill(sequence) for kind in self.kinds]), None)
 
-    def after_decode(self, sequence: Sequence) -> None:
+    def after_decode(self, sequence: Sequence, start: int) -> None:
         return
+
+    def rewind(self, sequence: Sequence, position: int) -> bool:
+        """False if the tokens from there on are shared, or what they read is gone."""
+        if position < sequence.num_shared_tokens or not all(kind.can_rewind(sequence, position) for kind in self.kinds):
+            return False
+        self.advance(sequence, position, 1)
+        return True
 
     def after_handoff(self, sequence: Sequence) -> None:
         return
@@ -127,11 +134,18 @@ class Coordinator:
     def cells(self, sequence: Sequence, start: int) -> dict[str, NDArray[np.int32]]:
         return {name: cells for kind in self.kinds for name, cells in kind.cells(sequence, start).items()}
 
-    def ledgers(self, sequences: Collection[Sequence]) -> list[Pool]:
-        owners: dict[str, ArrayLike] = {node.name: node.units for node in self.tree.nodes.values()}
+    def ledgers(self, sequences: Collection[Sequence], copying: Copying) -> list[Pool]:
+        owners: dict[str, ArrayLike] = {node.owner(node.num_holders): node.units for node in self.tree.nodes.values()}
+        readers: dict[str, ArrayLike] = {
+            name: self._units_of(slots_of([node for _, node in parts])) for name, parts in copying.items()
+        }
         for sequence in sequences:
-            owners[f"request {sequence.id}"] = self._units_of(sequence.slots[sequence.num_shared_tokens :]).copy()
-        return [self.allocator.ledger(owners), *(pool for kind in self.kinds for pool in kind.ledgers())]
+            readers[name := f"request {sequence.id}"] = units = self._units_of(sequence.slots).copy()
+            owners[name] = units[sequence.num_shared_tokens // self.unit_tokens :]
+        return [
+            self.allocator.ledger(owners, readers),
+            *(pool for kind in self.kinds for pool in kind.ledgers(copying)),
+        ]
 
     def entries(self) -> list[Entry]:
         nodes = self.tree.nodes.values()

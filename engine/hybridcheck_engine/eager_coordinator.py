@@ -7,7 +7,7 @@ from hybridcheck_engine.kinds.base import StateKind
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.tree import Node
 from hybridcheck_reference.config import SGLangConfig
-from hybridcheck_reference.events import Role
+from hybridcheck_reference.events import COMPLETE, Role
 
 
 class EagerCoordinator(Coordinator):
@@ -53,6 +53,7 @@ class EagerCoordinator(Coordinator):
 
     def after_prefill(self, sequence: Sequence) -> None:
         """A request that missed for want of a window leaves one at the branch point, so that the next does not."""
+        super().after_prefill(sequence)
         is_branching = sequence.num_shared_tokens < sequence.branch_point <= sequence.position
         if is_branching:
             self._slide(sequence, sequence.branch_point)
@@ -61,9 +62,11 @@ class EagerCoordinator(Coordinator):
         if not is_branching or sequence.position >= sequence.num_prompt_tokens:
             self.insert(sequence, sequence.position)
 
-    def after_decode(self, sequence: Sequence) -> None:
-        if not sequence.reason:
-            self._slide(sequence, sequence.position)
+    def after_decode(self, sequence: Sequence, start: int) -> None:
+        for kind in self.kinds:
+            kind.after_decode(sequence, start)
+        if not sequence.has_all_output:  # the next turn needs the window that goes with the last checkpoint
+            self._slide(sequence, min(kind.resume_point(sequence) for kind in self.kinds))
 
     def after_handoff(self, sequence: Sequence) -> None:
         self.insert(sequence, sequence.position)
@@ -78,7 +81,7 @@ class EagerCoordinator(Coordinator):
         self.after_insert(sequence, walked)
 
     def _publish(self, sequence: Sequence) -> None:
-        if sequence.reason == "length":
+        if sequence.reason in COMPLETE:
             self.insert(sequence, sequence.position)
         self._free(sequence.slots[sequence.num_shared_tokens :])
 

@@ -117,8 +117,8 @@ class SlotAllocator:
         self._returned.append(np.array(slots, np.int64, ndmin=1))
         self.num_free += len(self._returned[-1])
 
-    def ledger(self, owners: dict[str, ArrayLike]) -> Pool:
-        return Pool(self.name, self.capacity, {"the free list": self._all_free(), **owners})
+    def ledger(self, owners: dict[str, ArrayLike], readers: dict[str, ArrayLike] | None = None) -> Pool:
+        return Pool(self.name, self.capacity, {"the free list": self._all_free(), **owners}, readers or {})
 
     def _all_free(self) -> Slots:
         if self._returned:

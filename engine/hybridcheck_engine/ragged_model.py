@@ -33,10 +33,9 @@ class RaggedModel:
         return _outputs(self.model.logits(wanted), works)
 
     @torch.inference_mode()
-    def decode(self, works: list[Work], width: int) -> list[Output]:
-        """Every token is a candidate, and no request has more than `width`."""
+    def decode(self, works: list[Work], num_requests: int, width: int) -> list[Output]:
+        """Padded to `num_requests`. Every token is a candidate, and no request has more than `width`."""
         exact = _sizes(works)
-        num_requests = _power_of_two(exact.requests)
         sizes = Sizes(num_requests, num_requests * width, max(LEAST_POSITIONS, _power_of_two(exact.positions)))
         if sizes not in self._static:
             forward = partial(_logits, self.model)  # not a method of ours: a cycle would keep the graphs alive

@@ -1,7 +1,7 @@
 """Puts a family together: its kinds of state, and the model that reads and writes them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,23 +14,37 @@ from hybridcheck_engine.kinds.compressed import Compressed
 from hybridcheck_engine.kinds.full_kv import FullKV
 from hybridcheck_engine.kinds.latent import Latent
 from hybridcheck_engine.kinds.linear_state import LinearState
+from hybridcheck_engine.kinds.paged_kv import PagedKV
 from hybridcheck_engine.kinds.recurrent import Recurrent
 from hybridcheck_engine.kinds.request_ring import RequestRing
 from hybridcheck_engine.kinds.rows import RowKind, SequenceRows
+from hybridcheck_engine.kinds.tracked import Tracked
 from hybridcheck_engine.kinds.window import Window
-from hybridcheck_engine.memory import Hardware, Slots
-from hybridcheck_engine.models import Output, RowStep, Step
+from hybridcheck_engine.memory import Hardware
+from hybridcheck_engine.models import Output, RowStep
 from hybridcheck_engine.models.deepseek_v4 import PagedDeepseekV4
 from hybridcheck_engine.models.mla import PagedMla
 from hybridcheck_engine.models.qwen import PagedQwen
 from hybridcheck_engine.models.v4_witness import PagedV4Witness
 from hybridcheck_engine.models.witness import PagedWitness
+from hybridcheck_engine.padded import PaddedBatches, graph_size
 from hybridcheck_engine.ragged import Work
 from hybridcheck_engine.ragged_model import RaggedModel
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.store import HostPoolStore
 from hybridcheck_kernels import Backend, load_ops
-from hybridcheck_reference.config import MAX_TOKENS, Config, DeepseekV4Config, LinearFullConfig, MlaConfig, ModelName
+from hybridcheck_reference.config import (
+    MAX_TOKENS,
+    Config,
+    DeepseekV4Config,
+    Layout,
+    LinearFullConfig,
+    MlaConfig,
+    ModelName,
+    RowShape,
+    SGLangConfig,
+    WindowConfig,
+)
 from hybridcheck_reference.events import Role
 from hybridcheck_reference.store import Store, StoreSpec
 from hybridcheck_reference.weights.deepseek_v4 import v4_layout, v4_shape
@@ -64,60 +78,71 @@ class Stack(ABC):
         self.role = role
         self.hardware = Hardware(torch.device(options.device), load_ops(options.backend), options.backend)
 
+    def begin_step(self, decodes: Collection[Sequence], prefills: Collection[Sequence]) -> None:
+        """Comes before the step's two batches."""
+        return
+
     @abstractmethod
     def forward(self, works: list[Work], is_decode: bool = False) -> list[Output]: ...
 
 
 class KVStack(Stack):
-    """A row for every token, of keys and values or of MLA's latents, with or without recurrent layers."""
+    """A row for every token, of keys and values or of MLA's latents, with or without a window and recurrent layers."""
 
     model: PagedWitness | RaggedModel
     kv: FullKV
-    live: LinearState | None = None
 
     def __init__(self, options: Options, role: Role) -> None:
         super().__init__(options, role)
-        config, hardware = options.config, self.hardware
-        layout = mla_layout(MlaShape()) if isinstance(config, MlaConfig) else qwen_layout(config)
+        config, hardware, self.is_mla = options.config, self.hardware, isinstance(options.config, MlaConfig)
+        layout = mla_layout(MlaShape()) if self.is_mla else qwen_layout(config)
         layout = witness_layout(config) if options.model == "witness" else layout
-        # Only the state after the whole prompt reaches a decode worker, so a big page there would lack its checkpoint.
-        big_page_tokens = 2 * MAX_TOKENS if role == "decode" and config.recurrent else config.big_page_tokens
-        self.identity = f"{options.model} {layout} {big_page_tokens}"
-        if isinstance(config, MlaConfig):
-            self.kv, self.is_mla = Latent(config, layout, hardware), True
-            self.cache = EagerCoordinator(config, [self.kv], role)
-        else:
-            self.kv = FullKV(layout, config.device_tokens, hardware)
-            kinds: list[StateKind] = [self.kv]
-            if isinstance(config, LinearFullConfig):
-                self.live = LinearState(config, layout, hardware)
-                kinds.append(Recurrent(config, big_page_tokens, self.live))
-            self.cache = Coordinator(config, big_page_tokens, kinds)
+        self.live = LinearState(config, layout, hardware) if config.recurrent else None
+        self.window: Window | None = None
+        self.cache = self._eager(config, layout) if isinstance(config, SGLangConfig) else self._lazy(config, layout)
+        self.identity = f"{options.model} {layout} {self.cache.tree.big_page_tokens}"
 
-        self._decode_width = (config.mtp_step + 1) * options.uses_graphs
+        self._graph_sizes, self._decode_width = config.cuda_graph_bs if options.uses_graphs else (), config.mtp_step + 1
         if options.model == "witness":
             self.model = PagedWitness(layout, hardware)
+            self.batches = PaddedBatches(self.model, self.kv, self.window, self.live, self._graph_sizes)
         else:
             real = (
                 PagedMla(self.kv.rows, hardware)
-                if isinstance(config, MlaConfig)
+                if self.is_mla
                 else PagedQwen(config, self.kv.rows, self.live, hardware)
             )
             self.model = RaggedModel(real, self.kv.spare_slot, self.live, hardware)
 
+    def begin_step(self, decodes: Collection[Sequence], prefills: Collection[Sequence]) -> None:
+        if isinstance(self.model, PagedWitness):
+            self.batches.begin(decodes, prefills)
+
     def forward(self, works: list[Work], is_decode: bool = False) -> list[Output]:
         if isinstance(self.model, PagedWitness):
-            return [self._witness(self.model, *work) for work in works]
-        return (
-            self.model.decode(works, self._decode_width) if is_decode and self._decode_width else self.model.run(works)
-        )
+            return self.batches.decode(works) if is_decode else self.batches.prefill(works)
+        size = graph_size(len(works), self._graph_sizes) if is_decode else None
+        return self.model.decode(works, size, self._decode_width) if size else self.model.run(works)
 
-    def _witness(self, model: PagedWitness, sequence: Sequence, tokens: Slots, num_candidates: int) -> Output:
-        recurrent = self.live.read_words(sequence) if self.live else None
-        output = model.forward(Step(tokens, sequence.slots, self.kv.words, recurrent, num_candidates))
-        if self.live and output.recurrent:
-            self.live.write(sequence, *output.recurrent)
-        return output
+    def _lazy(self, config: Config, layout: Layout) -> Coordinator:
+        # Only the state after the whole prompt reaches a decode worker, so a big page there would lack its checkpoint.
+        big_page_tokens = 2 * MAX_TOKENS if self.role == "decode" and self.live else config.big_page_tokens
+        self.kv = FullKV(layout, config.device_tokens, self.hardware)
+        kinds: list[StateKind] = [self.kv]
+        if self.live and isinstance(config, LinearFullConfig):
+            kinds.append(Recurrent(config, big_page_tokens, self.live))
+        return Coordinator(config, big_page_tokens, kinds)
+
+    def _eager(self, config: SGLangConfig, layout: Layout) -> Coordinator:
+        hardware, is_cached = self.hardware, self.role != "decode"
+        self.kv = (
+            Latent(config, layout, hardware) if isinstance(config, MlaConfig) else PagedKV(config, layout, hardware)
+        )
+        if isinstance(config, WindowConfig):
+            rows = RowShape(layout.kv_layers, layout.kv_words - 1, 1)
+            self.window = Window(config, {"window": rows}, hardware, is_cached=is_cached)
+        states = Tracked(config, self.live, is_cached=is_cached) if self.live else None
+        return EagerCoordinator(config, [kind for kind in (self.kv, self.window, states) if kind], self.role)
 
 
 class V4Stack(Stack):
@@ -131,7 +156,7 @@ class V4Stack(Stack):
         self.model = PagedV4Witness(config, hardware) if is_witness else PagedDeepseekV4(config, hardware.device)
         kinds: list[RowKind] = [
             Compressed(config, layout, hardware),
-            Window(config, layout, hardware, is_cached=role != "decode"),
+            Window(config, layout, hardware, is_cached=role != "decode", ratio=config.compress_ratios[0]),
             RequestRing(config, layout, hardware),
         ]
         self.kind_of = {name: kind for kind in kinds for name in kind.pools}

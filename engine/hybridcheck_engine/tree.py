@@ -28,6 +28,10 @@ class Node:
     def name(self) -> str:
         return f"node [{self.start}, {self.end}) of {self.origin.id}"
 
+    def owner(self, is_held: object) -> str:
+        """In an audit, which lets nobody read what could be evicted."""
+        return self.name if is_held else f"unused {self.name}"
+
 
 class PageTree:
     """A key names a whole prefix, so one flat table finds any child."""

@@ -1,16 +1,16 @@
-"""The scheduler: continuous batching with chunked prefill, pause and resume, and abort at any stage."""
+"""The scheduler: continuous batching with chunked prefill, overlap, pause and resume, and abort at any stage."""
 
-from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
-import torch
 
-from hybridcheck_engine import drafts
+from hybridcheck_engine import drafts, inspection
 from hybridcheck_engine.coordinator import fits
 from hybridcheck_engine.memory import snapshot
 from hybridcheck_engine.models import Output
 from hybridcheck_engine.ragged import Work
 from hybridcheck_engine.sequence import Sequence, Stage
+from hybridcheck_engine.sessions import Sessions
 from hybridcheck_engine.stack import Options, build_stack
 from hybridcheck_engine.tiers.base import Tiers
 from hybridcheck_engine.tiers.cpu_cache import CpuCache
@@ -21,6 +21,7 @@ from hybridcheck_reference.events import Chunk, Event, Hits, Request, Role, Tier
 
 # One pause often frees enough for the others, so pausing everyone who does not fit would be wasteful.
 MAX_PAUSES_PER_STEP = 2
+PHASES: tuple[Literal["prefill", "decode"], ...] = ("prefill", "decode")
 
 Batch = dict[Sequence, int]  # the slots that each sequence's step takes
 
@@ -30,7 +31,7 @@ class Worker:
 
     def __init__(self, options: Options) -> None:
         self.config = config = options.config
-        self.sequences: dict[str, Sequence] = {}  # in order of arrival
+        self.sequences: dict[str, Sequence] = {}  # by priority, and then in order of arrival
         self._events: list[Event] = []
         self._num_taken, self._num_audited = 0, -1  # counts of events
         self._with_contents = options.with_contents
@@ -42,9 +43,13 @@ class Worker:
             assert isinstance(config, LightLLMConfig)
             self.tiers = CpuCache(config, self.stack, options, self._events.append)
         self.cache = self.stack.cache
+        emit, role = self._events.append, self.role
+        self.sessions = Sessions(self.cache, lambda name: emit(events.Closed(role, name)))
+        self._in_flight: tuple[Batch, Batch] = ({}, {})  # the prefill and the decode that were planned last
 
     def submit(self, request: Request) -> None:
         sequence = self.sequences[request.id] = Sequence(request, self.config, self.stack.identity)
+        self.sequences = dict(sorted(self.sequences.items(), key=lambda item: item[1].request.priority))
         self.tiers.look_up(sequence)
 
     def abort(self, request_id: str) -> None:
@@ -55,6 +60,21 @@ class Worker:
         """Pauses a running request as if memory had run out."""
         if (sequence := self.sequences.get(request_id)) and sequence.stage is Stage.RUNNING:
             sequence.stage = Stage.PAUSING
+
+    def rewind(self, request_id: str, num_tokens: int) -> None:
+        if (sequence := self.sequences.get(request_id)) and sequence.stage is Stage.RUNNING:
+            sequence.num_to_rewind += num_tokens
+
+    def flush(self) -> None:
+        """Empties the device although requests are running. Those that a transfer names leave when it has ended."""
+        self._land()
+        for sequence in self._in_stage(Stage.RUNNING):
+            sequence.stage = Stage.PAUSING
+        self._release()
+        self.evict("device")
+
+    def close_session(self, name: str) -> None:
+        self.sessions.close(name)
 
     def evict(self, tier: Tier) -> None:
         if tier == "device":
@@ -81,13 +101,19 @@ class Worker:
         self._release()
         self._resume()
         self._admit()
-        prefill, decode = self._schedule()
+        stopped = self._land()
+        self._rewind()
+        prefill, decode = self._schedule(stopped)
+        if self.config.overlap_schedule:
+            self._launch(prefill, decode)
+            return
+        self.stack.begin_step(decode, prefill)
         # The two never share a batch, because their kernels differ.
         if prefill:
-            self._prefill(prefill)
+            self._prefill(self._allocate(prefill))
         # An offload that the prefill started may have pinned pages that were counted as room.
         if decode and not (prefill and self._is_short_of_room(decode)):
-            self._decode(decode)
+            self._decode(self._allocate(decode))
 
     def is_idle(self) -> bool:
         return not self.sequences and not self.tiers.transfers.in_flight
@@ -96,15 +122,15 @@ class Worker:
         """Says nothing if there has been no event since the last one, as is usual for one end of a handoff."""
         if self._num_audited == self._num_taken + len(self._events) and not self._with_contents:
             return
-        sequences = self.sequences.values()
-        pools = [*self.cache.ledgers(sequences), *(pool.ledger() for pool in self.tiers.pools)]
-        tallies = self.cache.tree.tallies([*(sequence.path for sequence in sequences), *self.tiers.held_paths])
-        tallies += [tally for kind in self.cache.kinds for tally in kind.tallies()] + self.tiers.tallies()
-        entries = self.cache.entries() + [entry for pool in self.tiers.pools for entry in pool.entries()]
-        self._events.append(events.Audit(self.role, pools, tallies, entries))
+        self._events.append(inspection.audit(self.stack, self.tiers, self.sessions, self.sequences.values()))
         if self._with_contents:
-            self._events += self._contents()
+            self.show_cache()
+            for sequence in self._in_stage(Stage.RUNNING):
+                self._show(sequence, "held")
         self._num_audited = self._num_taken + len(self._events)
+
+    def show_cache(self) -> None:
+        self._events += inspection.cached_pages(self.stack, self.tiers)
 
     def take_events(self) -> list[Event]:
         taken = self._events.copy()
@@ -112,20 +138,8 @@ class Worker:
         self._num_taken += len(taken)
         return taken
 
-    def _contents(self) -> Iterator[Event]:
-        for kind in self.cache.kinds:
-            for request, start, end, words in kind.contents(self.cache.tree.nodes.values()):
-                yield events.Held(self.role, request, "device", kind.page_kind, start, end, snapshot(words))
-        for page in (page for pool in self.tiers.pools for page in pool.pages.values() if page.ready):
-            for kind, tensors in page.parts():
-                yield events.Held(
-                    self.role, page.origin, "host", kind.page_kind, page.start, page.end, snapshot(torch.cat(tensors))
-                )
-        for sequence in self._in_stage(Stage.RUNNING):
-            yield events.Cells(self.role, sequence.id, "held", sequence.position, self.cache.cells(sequence, 0))
-
     def _release(self) -> None:
-        """Memory goes only when no transfer names it, and a finished request's pages are offloaded first."""
+        """Memory goes only when no transfer or step names it, and a finished request's pages are offloaded first."""
         for sequence in list(self.sequences.values()):
             if sequence.reason and sequence.stage is not Stage.RETIRED and not sequence.num_in_flight:
                 sequence.stage = Stage.RETIRED
@@ -135,12 +149,14 @@ class Worker:
                 continue
             if sequence.reason:
                 self.tiers.forget(sequence)
+                position = sequence.position
                 self.cache.release(sequence)
+                self.sessions.keep(sequence, position)
                 del self.sequences[sequence.id]
                 self._events.append(events.Finished(self.role, sequence.id, sequence.reason, sequence.hits))
             elif sequence.stage is Stage.PAUSING:
                 self.cache.release(sequence)
-                sequence.stage = Stage.PAUSED
+                sequence.stage, sequence.num_to_rewind = Stage.PAUSED, 0
                 self._events.append(events.Paused(self.role, sequence.id))
 
     def _resume(self) -> None:
@@ -148,6 +164,7 @@ class Worker:
             # Without counting what the others still need, two requests could pause each other for ever.
             promised = sum(map(self.cache.peak_demand, self._in_stage(Stage.RUNNING)))
             if not fits(self.cache.peak_demand(sequence) + promised, self.cache.room()):
+                self.sessions.give_way()
                 return
             self._match(sequence)
             self._start(sequence)
@@ -163,9 +180,16 @@ class Worker:
     def _admit_one(self, sequence: Sequence) -> None:
         self._match(sequence)
         sequence.hits = Hits(device=sequence.position)
-        self.tiers.load(sequence)
+        ok = self.tiers.load(sequence)
         self._events.append(events.Loaded(self.role, sequence.id, sequence.position))
-        self._start(sequence)
+        if ok:
+            self._start(sequence)
+        else:
+            self._recover(sequence)
+
+    def _recover(self, sequence: Sequence) -> None:
+        """From a failed load. Its window and its state have skipped ahead, so it must be matched afresh."""
+        sequence.stage = Stage.PAUSING
 
     def _match(self, sequence: Sequence) -> None:
         self.cache.match(sequence)
@@ -173,14 +197,30 @@ class Worker:
 
     def _start(self, sequence: Sequence) -> None:
         sequence.stage = Stage.RUNNING
-        cells = self.cache.cells(sequence, 0)
-        self._events.append(events.Cells(self.role, sequence.id, "resumed", sequence.position, cells))
+        self._show(sequence, "resumed")
 
-    def _schedule(self) -> tuple[Batch, Batch]:
+    def _show(self, sequence: Sequence, origin: Literal["resumed", "held"]) -> None:
+        cells = self.cache.cells(sequence, 0)
+        self._events.append(events.Cells(self.role, sequence.id, origin, sequence.position, cells))
+
+    def _rewind(self) -> None:
+        for sequence in [each for each in self.sequences.values() if each.num_to_rewind]:
+            position, sequence.num_to_rewind = max(0, sequence.position - sequence.num_to_rewind), 0
+            if sequence.reason or sequence.stage is not Stage.RUNNING or position == sequence.position:
+                continue
+            if not sequence.num_in_flight and self.cache.rewind(sequence, position):
+                self._events.append(events.Rewound(self.role, sequence.id, position))
+                self._start(sequence)
+            else:
+                sequence.stage = Stage.PAUSING
+
+    def _schedule(self, stopped: list[Sequence]) -> tuple[Batch, Batch]:
+        """A real scheduler plans before it sees the last step's tokens, so those that have just `stopped` run again."""
         prefill: Batch = {}
         decode: Batch = {}
         room, num_pauses = self.cache.room(), 0
-        for sequence in self._in_stage(Stage.RUNNING):
+        running = self._in_stage(Stage.RUNNING)
+        for sequence in (each for each in running + stopped if each.stage is Stage.RUNNING):
             if self._is_decoding(sequence):
                 batch, need = decode, 1 + drafts.num_drafts(sequence, self.config.mtp_step)
             else:
@@ -191,17 +231,47 @@ class Worker:
             if fits(demand, room):
                 batch[sequence] = need
                 room -= demand
-            elif num_pauses < MAX_PAUSES_PER_STEP and not self.tiers.held_paths:  # a copy's end may make room
-                sequence.stage = Stage.PAUSING
+            elif sequence.reason or self.tiers.held_paths or self.sessions.give_way():
+                continue  # a copy's end, or the session's, may make room
+            elif num_pauses < MAX_PAUSES_PER_STEP:
+                self._victim(sequence, running).stage = Stage.PAUSING
                 num_pauses += 1
         return prefill, decode
+
+    def _victim(self, sequence: Sequence, running: list[Sequence]) -> Sequence:
+        """The last that holds memory and is of a later priority, or else the one that does not fit."""
+        later = (each for each in reversed(running) if each.request.priority > sequence.request.priority)
+        return next((each for each in later if each.stage is Stage.RUNNING and len(each.slots)), sequence)
+
+    def _launch(self, prefill: Batch, decode: Batch) -> None:
+        self._in_flight = self._allocate(prefill), self._allocate(decode)
+        for phase, batch in zip(PHASES, self._in_flight, strict=True):
+            chunks = [Chunk(each.id, each.position, each.position + need, need) for each, need in batch.items()]
+            self._events += [events.Planned(self.role, phase, chunks)] * bool(chunks)
+            for sequence in batch:
+                sequence.num_in_flight += 1
+
+    def _land(self) -> list[Sequence]:
+        """Runs the step in flight. Returns those that it has stopped short of their length."""
+        (prefill, decode), self._in_flight = self._in_flight, ({}, {})
+        if not (prefill or decode):
+            return []
+        going = [sequence for sequence in prefill | decode if not sequence.reason]
+        self.stack.begin_step(decode, prefill)
+        if prefill:
+            self._prefill(prefill)
+        if decode:
+            self._decode(decode)
+        for sequence in prefill | decode:
+            sequence.num_in_flight -= 1
+        return [each for each in going if each.has_stopped and each.num_output_tokens < each.request.max_new_tokens]
 
     def _is_short_of_room(self, batch: Batch) -> bool:
         demands = [self.cache.demand(sequence, sequence.position + need) for sequence, need in batch.items()]
         return not fits(np.sum(demands, 0), self.cache.room())
 
     def _prefill(self, batch: Batch) -> None:
-        starts = self._allocate(batch)
+        starts = {sequence: sequence.position for sequence in batch}
         sampled = self._forward({sequence: (starts[sequence] + need, []) for sequence, need in batch.items()}, False)
         chunks = [
             Chunk(sequence.id, starts[sequence], sequence.position, need, self.cache.after_prefill(sequence))
@@ -212,38 +282,36 @@ class Worker:
             self._deliver(sequence, tokens if sequence.position == sequence.num_tokens else [])
 
     def _decode(self, batch: Batch) -> None:
-        starts = self._allocate(batch)
-        parts = {
-            sequence: (sequence.num_tokens, drafts.propose(sequence, need - 1)) for sequence, need in batch.items()
-        }
+        starts, parts = {sequence: sequence.position for sequence in batch}, {}
+        for each, need in batch.items():
+            proposed = drafts.propose(each.request, each.num_output_tokens, each.num_verify_steps, need - 1)
+            parts[each], each.num_verify_steps = (each.num_tokens, proposed), each.num_verify_steps + 1
         sampled = self._forward(parts, True)
         chunks = [Chunk(sequence.id, starts[sequence], sequence.position, need) for sequence, need in batch.items()]
         self._events.append(events.Ran(self.role, "decode", chunks))
         for sequence, tokens in sampled.items():
-            self._deliver(sequence, tokens)
-            self.cache.after_decode(sequence)
+            self._deliver(sequence, [] if sequence.has_stopped else tokens)
+            self.cache.after_decode(sequence, starts[sequence])
 
-    def _allocate(self, batch: Batch) -> dict[Sequence, int]:
+    def _allocate(self, batch: Batch) -> Batch:
         for sequence, need in batch.items():
             self.cache.extend(sequence, need)
-        return {sequence: sequence.position for sequence in batch}
+        return batch
 
     def _forward(self, parts: dict[Sequence, tuple[int, list[int]]], is_decode: bool) -> dict[Sequence, list[int]]:
         """Computes each one's known tokens up to an end, and the drafts after them. Returns the tokens that stand."""
         works = []
         for sequence, (end, proposed) in parts.items():
             if self._with_contents:
-                self._events.append(
-                    events.Cells(self.role, sequence.id, "held", sequence.position, self.cache.cells(sequence, 0))
-                )
-            tokens = np.concatenate([sequence.tokens[sequence.position : end], np.array(proposed, np.int64)])
+                self._show(sequence, "held")
+            tokens = np.concatenate([sequence.inputs[sequence.position : end], np.array(proposed, np.int64)])
             works.append(Work(sequence, tokens, 1 + len(proposed)))
         outputs = zip(parts, self.stack.forward(works, is_decode), strict=True)
         return {sequence: self._commit(sequence, output, *parts[sequence]) for sequence, output in outputs}
 
     def _commit(self, sequence: Sequence, output: Output, end: int, proposed: list[int]) -> list[int]:
         start = sequence.position
-        accepted = drafts.verify(proposed, output.tokens)
+        accepted = drafts.verify(proposed, output.tokens, sequence.request.stop_token)
         self.cache.advance(sequence, end + len(accepted) - 1, len(accepted))
         cells = self.cache.cells(sequence, start) | {"logits": snapshot(output.logits)[: len(accepted), None]}
         self._events.append(events.Cells(self.role, sequence.id, "written", sequence.position, cells))

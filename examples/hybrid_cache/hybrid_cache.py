@@ -104,7 +104,7 @@ class HybridCache:
         for block, key in zip(sequence.blocks, keys, strict=False):
             self.blocks.file(block, key)
         is_stop = self.next_stop(name, len(tokens) - 1) == len(tokens)
-        if is_stop and self.checkpoints.size and keys[-1] not in self.checkpoints.by_hash:
+        if is_stop and self.checkpoints.unused and keys[-1] not in self.checkpoints.by_hash:
             slot = self.checkpoints.take()
             self.states[slot] = sequence.state
             self.checkpoints.file(slot, keys[-1])

@@ -11,11 +11,21 @@ from numpy.typing import NDArray
 
 Role = Literal["main", "prefill", "decode"]
 Tier = Literal["device", "host", "storage"]
-Reason = Literal["length", "abort", "error"]
+Reason = Literal["length", "stop", "abort", "error"]
+COMPLETE: tuple[Reason, ...] = ("length", "stop")
 # offload: device to host. backup: host to storage. prefetch: storage to host. pd: prefill worker to decode worker.
-Link = Literal["offload", "backup", "prefetch", "pd"]
+# load: host to device, at admission.
+Link = Literal["offload", "backup", "prefetch", "pd", "load"]
 StoredComponent = Literal["c4", "key", "c128", "window", "c4_ring", "key_ring"]
 PAGE_KINDS = {"c4": "kv", "key": "kv", "c128": "kv", "window": "swa", "c4_ring": "swa", "key_ring": "swa"}
+
+
+class Media(Struct, frozen=True):
+    """An image or the like. Its tokens are all one placeholder, whatever it shows."""
+
+    name: str
+    start: int
+    length: int
 
 
 class Request(Struct, frozen=True):
@@ -29,6 +39,11 @@ class Request(Struct, frozen=True):
     # Per link: the extra steps that this request's transfers take (repeating), and which of them fails.
     delay: dict[Link, tuple[int, ...]] = {}
     fail: dict[Link, int] = {}
+    lora: str = ""
+    media: tuple[Media, ...] = ()
+    stop_token: int | None = None  # the last of its output, if it comes
+    priority: int = 0  # the lowest goes first
+    session: str = ""  # which keeps the state of its last whole turn until it is closed
 
 
 class Hits(Struct, frozen=True):
@@ -65,6 +80,7 @@ class Retains(Event, frozen=True):
     at_output_end: bool = False  # a point at the last page boundary of all that was computed
     min_tokens: int = 0  # a hit that would add fewer to the nearer tiers' may be passed over
     one_per_path: bool = False  # a point goes once any request has resumed from it or got past it
+    decode_every_tokens: int | None = None  # a point at the last multiple of this that decoding reached
 
 
 class Arrived(RequestEvent, frozen=True):
@@ -111,6 +127,13 @@ class Chunk(Struct, frozen=True):
     checkpoint: Literal["big", "small"] | None = None
 
 
+class Planned(Event, frozen=True):
+    """Under overlap scheduling: the chunks have their slots, and will run later. An `end` counts every draft."""
+
+    phase: Literal["prefill", "decode"]
+    chunks: list[Chunk]
+
+
 class Ran(Event, frozen=True):
     phase: Literal["prefill", "decode"]
     chunks: list[Chunk]
@@ -138,7 +161,7 @@ def _cells(worker: Role, request: str, origin: Any, end: int, parts: list[tuple[
 
 
 class Held(RequestEvent, frozen=True):
-    """What a tier holds for tokens [start, end) of the request, in any layout. Sent if the plan asks for contents."""
+    """What a tier holds for tokens [start, end) of the request, in any layout. `show_cache` sends these."""
 
     tier: Tier
     page_kind: str
@@ -155,6 +178,12 @@ class Emitted(RequestEvent, frozen=True):
 
 class Paused(RequestEvent, frozen=True):
     """The request gave up its memory and kept its output."""
+
+
+class Rewound(RequestEvent, frozen=True):
+    """The request kept its first `position` tokens in place, and will compute the rest again. Its Cells follow."""
+
+    position: int
 
 
 class Retired(RequestEvent, frozen=True):
@@ -194,6 +223,12 @@ class Flushed(Event, frozen=True):
     tier: Tier
 
 
+class Closed(Event, frozen=True):
+    """A session keeps nothing from now on, because its client closed it or because a request needed the room."""
+
+    session: str
+
+
 class Evicted(Event, frozen=True):
     """The cache ran short of room. Only sent by targets whose audits do not list what is cached."""
 
@@ -217,6 +252,8 @@ class Pool(Struct, frozen=True):
     name: str
     capacity: int
     owners: dict[str, Any]  # sequences of slots
+    # What each request, step in flight or copy is going to read. None of it may be `free` or `unused`.
+    readers: dict[str, Any] = {}
 
 
 class Tally(Struct, frozen=True):
@@ -235,7 +272,7 @@ class Entry(Struct, frozen=True):
     start: int
     end: int
     resumable: bool = True
-    page_kind: str = "kv"  # "swa" for a window page, which is cached apart from its Full page
+    page_kind: str = "kv"  # "swa" or "linear_att_state" for what is cached apart from its Full page
 
 
 class Audit(Event, frozen=True):

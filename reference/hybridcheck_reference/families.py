@@ -11,18 +11,22 @@ class Component(Struct, frozen=True):
     page_kind: str  # of the pages that carry it between tiers and workers
     level: int = 0  # of a compressed entry or a ring: which of the compression ratios is its own
     num_groups: int = 0  # of a ring: the whole groups that it keeps before the unfinished one
-    num_rows: int = 0  # of a recurrent state
 
 
 class Family(Struct, frozen=True):
     name: str
     components: tuple[Component, ...]
     default_policy: str  # of a case that names none
+    has_real_model: bool = True
 
     @property
     def is_opaque(self) -> bool:
         """Whether nothing is known of its state, so that there is no reference for it."""
         return not self.components
+
+    @property
+    def is_compressed(self) -> bool:
+        return any(component.kind == "compressed" for component in self.components)
 
     @property
     def resumes_anywhere(self) -> bool:
@@ -31,22 +35,18 @@ class Family(Struct, frozen=True):
 
 
 _KV = Component("kv", "token", "kv")
+_WINDOW = Component("window", "window", "swa")
+_STATE = (Component("conv", "recurrent", "linear_att_state"), Component("ssm", "recurrent", "linear_att_state"))
 
 FULL = Family("full", (_KV,), "lightllm")
-LINEAR_FULL = Family(
-    "linear_full",
-    (
-        _KV,
-        Component("conv", "recurrent", "linear_att_state", num_rows=3),
-        Component("ssm", "recurrent", "linear_att_state", num_rows=1),
-    ),
-    "lightllm",
-)
+LINEAR_FULL = Family("linear_full", (_KV, *_STATE), "lightllm")
+WINDOW_FULL = Family("window_full", (_KV, _WINDOW), "sglang", has_real_model=False)
+LINEAR_WINDOW_FULL = Family("linear_window_full", (_KV, _WINDOW, *_STATE), "sglang", has_real_model=False)
 MLA = Family("mla", (_KV,), "sglang")
 DEEPSEEK_V4 = Family(
     "deepseek_v4",
     (
-        Component("window", "window", "swa"),
+        _WINDOW,
         Component("c4", "compressed", "kv"),
         Component("key", "compressed", "kv"),
         Component("c128", "compressed", "kv", level=1),
@@ -58,4 +58,6 @@ DEEPSEEK_V4 = Family(
 )
 SERVER = Family("server", (), "lightllm")
 
-FAMILIES = {family.name: family for family in (LINEAR_FULL, DEEPSEEK_V4, MLA, FULL, SERVER)}
+FAMILIES = {
+    family.name: family for family in (LINEAR_FULL, DEEPSEEK_V4, MLA, FULL, WINDOW_FULL, LINEAR_WINDOW_FULL, SERVER)
+}

@@ -69,6 +69,12 @@ class Witness(IntegerModel):
         output = running_total(total(mix(kv + ordinal * w["read_scale"]), (1, 2)))
         components = {"kv": kv}
 
+        # A sliding window: the same sum over rows of its own, less those that have left it.
+        if size := self.layout.sliding_window:
+            window = components["window"] = prefix * w["window_scale"] + w["window_bias"]
+            so_far = running_total(total(mix(window + ordinal * w["window_read_scale"]), (1, 2)))
+            output = output + so_far - after_zeros(so_far, min(size, count))[:count]
+
         # Linear attention: a convolution over the last few columns feeds a state that only ever adds.
         if self.layout.linear_layers:
             conv = after_zeros(prefix * w["conv_scale"] + w["conv_bias"], self.layout.conv_columns)

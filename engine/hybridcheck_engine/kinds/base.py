@@ -13,6 +13,8 @@ from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.tree import Node
 from hybridcheck_reference.events import Entry, Pool, Tally
 
+Copying = dict[str, list[tuple["StateKind", Node]]]  # the pages that each copy is going to read
+
 
 class StateKind(ABC):
     page_kind: str
@@ -106,6 +108,18 @@ class StateKind(ABC):
         """Takes the snapshot that is due at the sequence's position, and says which."""
         return None
 
+    def after_decode(self, sequence: Sequence, start: int) -> None:
+        """The step began at `start`."""
+        return
+
+    def resume_point(self, sequence: Sequence) -> int:
+        """The furthest that another request could resume, if this one ended now."""
+        return sequence.position
+
+    def can_rewind(self, sequence: Sequence, position: int) -> bool:
+        """Whether it still has what the token at `position` reads."""
+        return True
+
     def accept(self, sequence: Sequence, num_accepted: int) -> None:
         """Keeps the first `num_accepted` candidate positions of the last forward pass."""
         return
@@ -127,6 +141,7 @@ class StateKind(ABC):
         """The inverse. Leaves alone the tokens that the sequence already has in place."""
 
     host_layout = "page_first"
+    host_pool_name = "host pages"
 
     def host_words(self, num_tokens: int) -> list[int]:
         """The size of each tensor of a host page."""
@@ -152,7 +167,7 @@ class StateKind(ABC):
         """The request, span and words of each page that it has for these nodes, or is keeping for a node to come."""
         yield from ()
 
-    def ledgers(self) -> list[Pool]:
+    def ledgers(self, copying: Copying) -> list[Pool]:
         return []
 
     def tallies(self) -> list[Tally]:

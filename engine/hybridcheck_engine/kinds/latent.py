@@ -2,21 +2,21 @@
 
 from torch import Tensor
 
-from hybridcheck_engine.kinds.full_kv import FullKV
+from hybridcheck_engine.kinds.paged_kv import PagedKV
 from hybridcheck_engine.memory import Hardware
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.tree import Node
 from hybridcheck_reference.config import Layout, MlaConfig
 
 
-class Latent(FullKV):
+class Latent(PagedKV):
     """A host page is [token, layer, word] in `page_first`, and [layer, token, word] in the other two layouts.
 
     `page_first_kv_split` keeps the latent (K) and the rotary key (V) in buffers of their own.
     """
 
     def __init__(self, config: MlaConfig, layout: Layout, hardware: Hardware) -> None:
-        super().__init__(layout, -(-config.device_tokens // config.page_size) * config.page_size, hardware)
+        super().__init__(config, layout, hardware)
         self.host_layout = config.hicache_mem_layout
         is_split = self.host_layout == "page_first_kv_split"
         self._columns = self.rows.tensor_split([-layout.rotary_words] if is_split else [], dim=2)
@@ -32,9 +32,6 @@ class Latent(FullKV):
         slots = self.hardware.index(sequence.slots[start:end])
         for columns, tensor in zip(self._columns, tensors, strict=True):
             self.hardware.ops.unpack_page(columns, slots, self._as_page(tensor, columns))
-
-    def evict(self, node: Node) -> None:
-        self.before_eviction(self, node)
 
     def _as_page(self, tensor: Tensor, columns: Tensor) -> Tensor:
         """A view that is [token, layer, word] whatever the layout."""

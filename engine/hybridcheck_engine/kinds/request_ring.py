@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hybridcheck_engine.kinds.base import Copying
 from hybridcheck_engine.kinds.rows import RowKind
 from hybridcheck_engine.memory import Hardware, SlotAllocator, Slots
 from hybridcheck_engine.sequence import Sequence
@@ -31,6 +32,10 @@ class RequestRing(RowKind):
             self.poison_pages([self._row[sequence]])
             self._allocator.free(self._row.pop(sequence))
 
+    def can_rewind(self, sequence: Sequence, position: int) -> bool:
+        """Inside a page, later tokens have overwritten this ring and the window page's."""
+        return position % self.page_tokens == 0
+
     def locate(self, name: str, sequence: Sequence, start: int, end: int) -> tuple[Slots, Slots]:
         return np.full(end - start, self._row[sequence]), np.arange(start, end) % self.pools[name].rows_per_page
 
@@ -43,5 +48,5 @@ class RequestRing(RowKind):
     def last_pages(self, num_tokens: int) -> list[tuple[int, int]]:
         return [(num_tokens, num_tokens)] if num_tokens % self._ratio else []
 
-    def ledgers(self) -> list[Pool]:
+    def ledgers(self, copying: Copying) -> list[Pool]:
         return [self._allocator.ledger({f"request {sequence.id}": [row] for sequence, row in self._row.items()})]

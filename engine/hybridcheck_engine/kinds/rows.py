@@ -1,4 +1,4 @@
-"""What DeepSeek-V4's kinds of state share: several components whose pages are allocated, moved and freed together."""
+"""State in pages of rows: one component or several, whose pages are allocated, moved and freed together."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -16,13 +16,13 @@ from hybridcheck_engine.tree import Node
 from hybridcheck_kernels import Ops
 from hybridcheck_kernels.fp8 import Format
 from hybridcheck_kernels.witness import Words
-from hybridcheck_reference.config import FREED, DeepseekV4Config, RowShape
+from hybridcheck_reference.config import FREED, Config, RowShape
 
 
 class RowKind(StateKind):
     def __init__(
         self,
-        config: DeepseekV4Config,
+        config: Config,
         layout: dict[str, RowShape],
         rows_per_page: dict[str, int],
         num_pages: int,

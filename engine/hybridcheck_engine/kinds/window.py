@@ -1,4 +1,4 @@
-"""Sliding-window pages, each with the two C4 rings of its last tokens. A node that has none is a tombstone."""
+"""Sliding-window pages. A node that has none is a tombstone. In DeepSeek-V4 each has two C4 rings too."""
 
 from collections import Counter
 from itertools import chain
@@ -6,11 +6,12 @@ from itertools import chain
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hybridcheck_engine.kinds.base import Copying
 from hybridcheck_engine.kinds.rows import RowKind
 from hybridcheck_engine.memory import Hardware, SlotAllocator, Slots
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.tree import Node
-from hybridcheck_reference.config import DeepseekV4Config, RowShape
+from hybridcheck_reference.config import RowShape, WindowConfig
 from hybridcheck_reference.events import Entry, Pool, Tally
 
 
@@ -20,13 +21,15 @@ class Window(RowKind):
     page_kind = "swa"
     per_token = False
     has_own_pool = True
+    host_pool_name = "host window pages"
 
     def __init__(
-        self, config: DeepseekV4Config, layout: dict[str, RowShape], hardware: Hardware, *, is_cached: bool
+        self, config: WindowConfig, layout: dict[str, RowShape], hardware: Hardware, *, is_cached: bool, ratio: int = 0
     ) -> None:
-        self._ratio, page = config.compress_ratios[0], config.page_tokens
-        ring_rows = 2 * self._ratio + config.mtp_step  # or a rejected draft could overwrite a row still needed
-        rows = {"window": page, "c4_ring": ring_rows, "key_ring": ring_rows}
+        """`ratio` is that of the rings' compressor, if there are rings."""
+        self._ratio, page = ratio, config.page_tokens
+        ring_rows = 2 * ratio + config.mtp_step  # or a rejected draft could overwrite a row still needed
+        rows = {"window": page} | dict.fromkeys(("c4_ring", "key_ring") if ratio else (), ring_rows)
         super().__init__(config, layout, rows, config.num_window_pages, hardware)
         self.is_cached = is_cached
         self._kept_tokens = max(config.sliding_window, page)
@@ -66,6 +69,9 @@ class Window(RowKind):
 
     def slide(self, sequence: Sequence, position: int) -> None:
         self._retire(sequence, max(self._first[sequence], position // self.page_tokens - self._kept_pages))
+
+    def can_rewind(self, sequence: Sequence, position: int) -> bool:
+        return self._tail_page(position) >= self._first[sequence]
 
     def publish(self, sequence: Sequence, node: Node) -> None:
         page = self._tables[sequence].get(node.start // self.page_tokens)
@@ -146,11 +152,18 @@ class Window(RowKind):
 
     # Inspection
 
-    def ledgers(self) -> list[Pool]:
-        owners: dict[str, ArrayLike] = {node.name: [page] for node, page in self._in_tree.items()}
+    def ledgers(self, copying: Copying) -> list[Pool]:
+        owners: dict[str, ArrayLike] = {
+            node.owner(page in self._references): [page] for node, page in self._in_tree.items()
+        }
         for sequence, table in self._tables.items():
             owners[f"request {sequence.id}"] = np.array([p for p in table.values() if p not in self._owned], np.int64)
-        return [self._allocator.ledger(owners)]
+        readers: dict[str, ArrayLike] = {
+            f"request {each.id}": [*table.values()] for each, table in self._tables.items()
+        }
+        for name, parts in copying.items():
+            readers[name] = [self._in_tree[node] for kind, node in parts if kind is self and self.has(node)]
+        return [self._allocator.ledger(owners, readers)]
 
     def tallies(self) -> list[Tally]:
         counted = Counter(chain(self._pinned, *(table.values() for table in self._tables.values())))

@@ -13,6 +13,8 @@ class Step(NamedTuple):
     kv: Words  # [layer, slot, word]; the model writes the new rows
     recurrent: tuple[Words, Words] | None  # the window, [layer, column, word], and the SSM matrix, [layer, word]
     num_candidates: int  # how many of the last positions need logits and a state
+    window: "Rows | None" = None
+    num_padding: int = 0  # of the tokens and of the slots, the last belong to no position
 
 
 class Output(NamedTuple):
@@ -22,7 +24,7 @@ class Output(NamedTuple):
 
 
 class Rows(Protocol):
-    """A request's rows of each DeepSeek-V4 component, numbered from its first token or entry."""
+    """A request's rows of each component, numbered from its first token or entry."""
 
     def read_words(self, name: str, start: int, end: int) -> Words:
         """[layer, row, word]"""

@@ -46,7 +46,7 @@ class PagedQwen(Decoder):
     def _scan(self, x: Tensor, name: str, layer: int, batch: Ragged) -> Tensor:
         assert self._live
         s, w, count = self.shape, self.weights, len(x)
-        columns, states = self._live.conv[layer].view(float32), self._live.ssm[layer].view(self._ssm_dtype)
+        columns, states = self._live.convs[0][layer].view(float32), self._live.ssm[layer].view(self._ssm_dtype)
         new, taps = self._linear(x, f"{name}.in_proj_qkv"), w[f"{name}.conv1d.weight"][:, 0]
         convolved = self.ops.causal_conv(new, batch.starts, columns, batch.conv_rows, batch.conv_offsets, taps)
         columns.index_copy_(

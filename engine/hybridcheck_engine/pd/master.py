@@ -34,6 +34,19 @@ class Master:
         self.prefill.pause(request_id)
         self.decode.pause(request_id)
 
+    def rewind(self, request_id: str, num_tokens: int) -> None:
+        self.prefill.rewind(request_id, num_tokens)
+        self.decode.rewind(request_id, num_tokens)
+
+    def flush(self) -> None:
+        self.prefill.flush()
+        self._send_pages()  # of the step that was in flight
+        self.decode.flush()
+
+    def close_session(self, name: str) -> None:
+        self.prefill.close_session(name)
+        self.decode.close_session(name)
+
     def evict(self, tier: Tier) -> None:
         self.prefill.evict(tier)
         self.decode.evict(tier)
@@ -60,13 +73,7 @@ class Master:
             self.prefill.submit_for(request, position)
 
         self.prefill.step()
-        for page in self.prefill.take_pages():
-            handoff = self._handoffs[page.request]
-            self.transfers.start(handoff.request, "pd", partial(self._land, handoff, page), handoff.num_pages)
-            handoff.num_pages += 1
-            handoff.num_pending += 1
-            if page.first_token is not None:
-                handoff.first_token = page.first_token
+        self._send_pages()
 
     def is_idle(self) -> bool:
         return self.prefill.is_idle() and self.decode.is_idle()
@@ -75,11 +82,24 @@ class Master:
         self.prefill.audit()
         self.decode.audit()
 
+    def show_cache(self) -> None:
+        self.prefill.show_cache()
+        self.decode.show_cache()
+
     def take_events(self) -> list[Event]:
         return self.prefill.take_events() + self.decode.take_events()
 
     def carry(self, page: Page) -> None:
         self.decode.write_page(page, self.prefill.read_page(page))
+
+    def _send_pages(self) -> None:
+        for page in self.prefill.take_pages():
+            handoff = self._handoffs[page.request]
+            self.transfers.start(handoff.request, "pd", partial(self._land, handoff, page), handoff.num_pages)
+            handoff.num_pages += 1
+            handoff.num_pending += 1
+            if page.first_token is not None:
+                handoff.first_token = page.first_token
 
     def _land(self, handoff: Handoff, page: Page, ok: bool) -> None:
         if ok:

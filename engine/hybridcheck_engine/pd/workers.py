@@ -62,6 +62,8 @@ class PrefillWorker(PairedWorker):
 
     def _deliver(self, sequence: Sequence, tokens: list[int]) -> None:
         """Queues every complete page, cached ones too, and after the last chunk all that is left."""
+        if sequence.reason:  # aborted with this step in flight, and the decode worker may have been told
+            return
         size, start, end = self.config.pd_page_tokens, self._sent_until[sequence.id], sequence.position
         if not tokens:
             end = start + max(0, end - start) // size * size
@@ -137,6 +139,7 @@ class DecodeWorker(PairedWorker):
 
     def _admit_one(self, sequence: Sequence) -> None:
         if not fits(self.cache.peak_demand(sequence), self.cache.room()):
+            self.sessions.give_way()
             return
         self.cache.match_for_handoff(sequence)
         sequence.hits = Hits(device=sequence.position)

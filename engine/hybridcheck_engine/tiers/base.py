@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import chain
 
-from hybridcheck_engine.kinds.base import StateKind
+from hybridcheck_engine.kinds.base import Copying, StateKind
 from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.stack import Options, Stack
 from hybridcheck_engine.tiers.host_pool import HostPage, HostPool
@@ -27,6 +27,7 @@ class Tiers(ABC):
             self.storage = Storage(options.storage_folder / self.role, self.pools, stack, options)
         self.transfers, self._hardware = Transfers(), stack.hardware
         self.held_paths: list[list[Node]] = []  # by copies that are still reading them
+        self.copying: Copying = {}
         self._found: dict[Sequence, list[HostPage]] = {}  # pinned from arrival to admission
         self._moving: list[list[HostPage]] = []
         self._num_started: Counter[tuple[str, Link]] = Counter()
@@ -40,8 +41,8 @@ class Tiers(ABC):
         return sequence.num_in_flight > 0
 
     @abstractmethod
-    def load(self, sequence: Sequence) -> None:
-        """Continues the device hit with host pages, if there is room."""
+    def load(self, sequence: Sequence) -> bool:
+        """Continues the device hit with host pages, if there is room. False if it took that, and the copy failed."""
 
     def promise(self, sequence: Sequence) -> int:
         """On a decode worker: how many tokens the prefill worker need not send."""
@@ -82,11 +83,15 @@ class Tiers(ABC):
 
         return self._move(request, "backup", pages, write, lambda ok: self._unpin(pages))
 
-    def _load_pages(self, sequence: Sequence, pages: list[HostPage]) -> None:
+    def _load_pages(self, sequence: Sequence, pages: list[HostPage]) -> bool:
+        if pages and sequence.request.fail.get("load") == 0:
+            self._emit(Moved(self.role, sequence.id, "load", False))
+            return False
         with self._hardware.on_side_stream():
             for page in pages:
                 for kind, tensors in page.parts():
                     kind.from_host(sequence, page.start, page.end, tensors)
+        return True
 
     def _read(self, page: HostPage) -> None:
         if self.storage and not page.ready:

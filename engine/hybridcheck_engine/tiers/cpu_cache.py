@@ -36,19 +36,20 @@ class CpuCache(Tiers):
             sequence.num_in_flight += 1
             self._move(sequence.request, "prefetch", pages, self._read, finish)
 
-    def load(self, sequence: Sequence) -> None:
+    def load(self, sequence: Sequence) -> bool:
         """A short gain or a short prompt is not worth a copy."""
-        position = sequence.position
+        position, ok = sequence.position, True
         pages = [page for page in self._found[sequence] if page.end > position]
         gain = pages[-1].end - position if pages else 0
         is_long = sequence.num_prompt_tokens >= self.config.cpu_cache_min_prompt_tokens
         if is_long and self.config.cpu_cache_min_load_tokens <= gain <= self.cache.num_available_tokens:
             self.cache.extend(sequence, gain)
-            self._load_pages(sequence, pages)
-            sequence.position += gain
-            from_host = max(0, sequence.storage_start - position)
-            sequence.hits = Hits(position, from_host, gain - from_host)
+            if ok := self._load_pages(sequence, pages):
+                sequence.position += gain
+                from_host = max(0, sequence.storage_start - position)
+                sequence.hits = Hits(position, from_host, gain - from_host)
         self.forget(sequence)
+        return ok
 
     def offload(self, sequence: Sequence) -> None:
         """Starts copying out the pages that the sequence has completed."""

@@ -41,16 +41,18 @@ class HiCache(Tiers):
     def is_waiting(self, sequence: Sequence) -> bool:
         return self.transfers.num_steps < self._deadlines.get(sequence, 0)
 
-    def load(self, sequence: Sequence) -> None:
-        start, end = sequence.position, self._reach(sequence, sequence.num_tokens - 1)
+    def load(self, sequence: Sequence) -> bool:
+        start, end, ok = sequence.position, self._reach(sequence, sequence.num_tokens - 1), True
         sequence.branch_point = self._full_reach(sequence, sequence.num_tokens - 1)
         if end > start and self.cache.has_room_to_skip(sequence, end):
             pages = self._pin(sequence, end)  # first, since making room may write other pages back
             self.cache.skip_to(sequence, end)
-            self._restore(sequence, pages, end)
+            ok = self._restore(sequence, pages, end)
             self._unpin(pages)
-            self.cache.insert(sequence, end)
+            if ok:
+                self.cache.insert(sequence, end)
         self.forget(sequence)
+        return ok
 
     def promise(self, sequence: Sequence) -> int:
         """Counts only pages that are pinned on the host, or have a pinned page to be fetched into."""
@@ -62,8 +64,8 @@ class HiCache(Tiers):
 
     def redeem(self, sequence: Sequence) -> bool:
         pages = self._found[sequence]
-        if is_whole := all(page.ready for page in pages):
-            self._restore(sequence, pages, max((page.end for page in pages), default=sequence.position))
+        end = max((page.end for page in pages), default=sequence.position)
+        is_whole = all(page.ready for page in pages) and self._restore(sequence, pages, end)
         self._emit(Loaded(self.role, sequence.id, sequence.position))
         self.forget(sequence)
         return is_whole
@@ -95,11 +97,13 @@ class HiCache(Tiers):
         self._move(sequence.request, "prefetch", pages, self._read, finish)
         return end
 
-    def _restore(self, sequence: Sequence, pages: list[HostPage], end: int) -> None:
-        self._load_pages(sequence, pages)
+    def _restore(self, sequence: Sequence, pages: list[HostPage], end: int) -> bool:
+        if not self._load_pages(sequence, pages):
+            return False
         start, sequence.position = sequence.position, end
         from_storage = max(0, end - max(start, sequence.storage_start))
         sequence.hits = Hits(start, end - start - from_storage, from_storage)
+        return True
 
     def _write_through(self, sequence: Sequence, walked: list[Node]) -> None:
         """A request counts once for each node. A node on the host also takes along a window that it gains later."""
@@ -112,23 +116,35 @@ class HiCache(Tiers):
                     sources |= {page: node for kind in self._pool_of if (page := self._claim(kind, node))}
         if not (pages := list(sources)):
             return
-        path = sequence.path.copy()
-        self.cache.tree.hold(path)
-        self.held_paths.append(path)
-        for page, node in sources.items():
-            page.pool.kinds[0].pin(node)
+        let_go = self._hold(sequence, sources)
+        name = f"offload {self._num_started[sequence.id, 'offload']} of {sequence.id}"
+        self.copying[name] = [(page.pool.kinds[0], node) for page, node in sources.items()]
 
         def finish(ok: bool) -> None:
-            for page, node in sources.items():
-                page.pool.kinds[0].unpin(node)
-            self.cache.tree.let_go(path)
-            self.held_paths.remove(path)
+            let_go()
+            del self.copying[name]
             if ok:
                 self._back_up(sequence.request, pages)
             else:
                 self._unpin(pages)
 
         self._move(sequence.request, "offload", pages, lambda page: self._write(sources[page], page), finish)
+
+    def _hold(self, sequence: Sequence, sources: dict[HostPage, Node]) -> Callable[[], None]:
+        """A copy holds what it reads, whatever becomes of its request. Returns what ends that."""
+        path = sequence.path.copy()
+        self.cache.tree.hold(path)
+        self.held_paths.append(path)
+        for page, node in sources.items():
+            page.pool.kinds[0].pin(node)
+
+        def let_go() -> None:
+            for page, node in sources.items():
+                page.pool.kinds[0].unpin(node)
+            self.cache.tree.let_go(path)
+            self.held_paths.remove(path)
+
+        return let_go
 
     def _write_back(self, kind: StateKind, node: Node) -> None:
         """Eviction waits for this copy, as upstream's does."""

@@ -44,7 +44,7 @@ class HostPool:
             kind: [hardware.host_words(config.host_pages, words) for words in kind.host_words(config.big_page_tokens)]
             for kind in kinds
         }
-        self.allocator = SlotAllocator("host pages" if kinds[0].per_token else "host window pages", config.host_pages)
+        self.allocator = SlotAllocator(kinds[0].host_pool_name, config.host_pages)
         self.pages: dict[bytes, HostPage] = {}
         self._unpinned: dict[HostPage, None] = {}  # oldest first
 

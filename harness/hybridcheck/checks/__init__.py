@@ -2,11 +2,12 @@
 
 from hybridcheck.checks.accounting import check_accounting
 from hybridcheck.checks.checked import Checked, together
+from hybridcheck.checks.contents import check_contents
 from hybridcheck.checks.hit_bounds import check_hit_bounds
 from hybridcheck.checks.hits import check_expectations, check_promises, check_reported_hits
 from hybridcheck.checks.lockstep import check_policy
 from hybridcheck.checks.paths import count_paths
-from hybridcheck.checks.progress import check_endings, check_handoffs
+from hybridcheck.checks.progress import check_endings, check_handoffs, check_steps_in_flight
 from hybridcheck.checks.run import Run
 from hybridcheck.checks.state import DAMAGE_SERVED, check_copies, check_coverage, check_state
 from hybridcheck.checks.tokens import check_tokens
@@ -19,7 +20,8 @@ def check_run(run: Run, capabilities: Capabilities) -> Checked:
     checked = together(
         [
             Checked(paths=count_paths(run)),
-            check_state(run),
+            state := check_state(run),
+            Checked() if state.findings else check_contents(run),  # which would say the same again
             check_copies(run),
             check_coverage(run),
             check_tokens(run),
@@ -29,6 +31,7 @@ def check_run(run: Run, capabilities: Capabilities) -> Checked:
             _check_hits(run, capabilities),
             check_promises(run),
             check_handoffs(run, capabilities.follows_policy),
+            check_steps_in_flight(run),
             check_endings(run),
         ]
     )

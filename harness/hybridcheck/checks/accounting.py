@@ -1,4 +1,4 @@
-"""Every slot has exactly one owner, and every count that the cache maintains equals a fresh count."""
+"""Every slot has exactly one owner, nobody reads a free one, and every count equals a fresh count."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -8,7 +8,7 @@ import numpy as np
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run
 from hybridcheck.core.findings import Finding
-from hybridcheck.execution.audits import is_partition, owned_slots
+from hybridcheck.execution.audits import is_partition, owned_slots, stale_read
 from hybridcheck_reference.events import Audit, Pool, Ran
 
 # The owners that are requests: all of them, or one by its id.
@@ -71,7 +71,11 @@ def _finding(audit: Audit, name: str, message: str, step: int) -> Finding:
 
 def _ownership_problem(pool: Pool) -> tuple[str, str] | None:
     if is_partition(pool):
-        return None
+        if not (stale := stale_read(pool)):
+            return None
+        return f"stale-read.{pool.name}", "{} is going to read slot {} of the {name}, which belongs to {}".format(
+            *stale, name=pool.name
+        )
     owned = owned_slots(pool)
 
     def owners_of(slot: int) -> str:

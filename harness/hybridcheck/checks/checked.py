@@ -13,6 +13,7 @@ EXAMINED = {
     "cells": "no forward pass ran",
     "hits_owed": "no request was owed a hit",
     "slots": "no run got as far as an audit",
+    "cached_pages": "the target showed none",
     "pd_pages": "nothing was handed off",
 }
 

@@ -42,6 +42,8 @@ class Ledger:
         retains, page = self.retains, self.retains.page_tokens
         last, every = computed if retains.in_output else length - 1, retains.every_tokens
         ends = [length - 1] * (retains.at_prompt_end and is_whole) + [computed] * retains.at_output_end
+        if (interval := retains.decode_every_tokens) and is_whole and computed - computed % interval > length:
+            ends.append(computed - computed % interval)
         return sorted({*(range(every, last + 1, every) if every else ()), *(end - end % page for end in ends)} - {0})
 
 
@@ -72,6 +74,8 @@ class Debts:
         self._last_flush = 0
         self._copies_all = True  # false once an outer tier may lack a part of what a nearer one has
         self._owed: set[str] = set()
+        self._kept: dict[str, tuple[str, int]] = {}  # by open session: its last turn, and the point that is owed
+        self._closed = {""}
 
     def follow(self, step: int, event: Event) -> Iterator[Finding]:
         match event:
@@ -81,7 +85,7 @@ class Debts:
                 self._count(name)
                 self._admissions.setdefault(name, []).append(position)
                 self._resumed[name] = max(position, self._resumed.get(name, 0))
-                if len(self._admissions[name]) == 1 and self._has_room("device"):
+                if len(self._admissions[name]) == 1 and "device" in self._ledgers:
                     yield from self._collect("device", name, position, *self._due_on_device(name), step)
                 self._furthest[name] = max(position + 1, self._furthest.get(name, 0))  # it may have taken the state
             case events.Loaded(request=name, position=position):
@@ -99,11 +103,22 @@ class Debts:
                 self._furthest[name] = self.history.length(name)
             case events.Paused(request=name):
                 self._counted.discard(name)
-            case events.Finished(request=name, reason="length") if name in self._admissions:
+            case events.Rewound(request=name, position=position):
+                self._admissions.setdefault(name, []).append(position)
+            case events.Finished(request=name, reason="length" | "stop") if name in self._admissions:
                 self._leave(name, step)
+                self._keep(name)
+            case events.Closed(session=session):
+                if self.history.is_done_in(step, "close_session") or not self._has_room("device"):
+                    self._closed.add(session)
+                    self._kept.pop(session, None)
             case events.Flushed(tier=tier):
                 self._flush(tier, step)
-            case events.Damaged() | events.Lost() | events.Moved(link="offload" | "backup" | "prefetch", ok=False):
+            case (
+                events.Damaged()
+                | events.Lost()
+                | events.Moved(link="offload" | "backup" | "prefetch" | "load", ok=False)
+            ):
                 for tier in self.history.tiers[1:]:
                     self._flush(tier, step)
 
@@ -133,6 +148,12 @@ class Debts:
         if admissions[0] and is_kept and name not in self._flushed_under:
             self._shown[name] = admissions[0]
 
+    def _keep(self, name: str) -> None:
+        """What was there as the turn ended is owed from then on, however short of room the cache becomes."""
+        if (session := self.history.requests[name].session) not in self._closed:
+            is_sure = self._has_room("device") and self.role != "decode"
+            self._kept[session] = name, max(self._ledgers["device"].left.get(name, ()) if is_sure else (), default=0)
+
     def _flush(self, tier: Tier, step: int) -> None:
         self._last_flush = step
         if ledger := self._ledgers.get(tier):
@@ -142,7 +163,7 @@ class Debts:
             return
         self._shown.clear()
         self._flushed_under |= self._admissions.keys()
-        if ledger and step in self.history.idle_steps:
+        if ledger and step in self.history.idle_steps and not self._kept:
             ledger.num_tokens = ledger.num_points = 0
 
     def _is_passed(self, ledger: Ledger, name: str) -> bool:
@@ -152,6 +173,15 @@ class Debts:
     def _due_on_device(self, name: str) -> tuple[int, str]:
         history, ledger = self.history, self._ledgers["device"]
         debts = [(0, "")]
+        for session, (other, point) in self._kept.items():
+            if (
+                point
+                and history.length(name) > self._furthest[other] + ledger.retains.margin_tokens
+                and history.shares(name, other, self._furthest[other])
+            ):
+                debts.append((point, f"session {session} keeps that point of request {other}"))
+        if not ledger.has_room:
+            return max(debts)
         for other, points in ledger.left.items():
             if points and history.shares(name, other, points[0]) and not self._is_passed(ledger, other):
                 limit = min(history.shared(name, other), history.length(name) - 1) - ledger.retains.margin_tokens
@@ -165,7 +195,8 @@ class Debts:
         """Only to the identical prompt, since a stored tail may serve no other, and only once all copies have ended."""
         history, ledger = self.history, self._ledgers[tier]
         (arrived, drained), length = history.arrivals[name], history.length(name)
-        is_slow = bool(history.requests[name].delay)  # a cache may give up waiting for its copies
+        request = history.requests[name]
+        is_slow = request.delay or "load" in request.fail  # a cache may give up waiting for its copies
         for other, points in ledger.left.items() if self._last_flush < arrived and not is_slow else ():
             is_same = history.length(other) == length and history.shares(name, other, length)
             if points and is_same and self._ended[other] <= drained and not self._is_passed(ledger, other):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from hybridcheck.checks.run import Run
+from hybridcheck_reference.weights.witness import model_inputs
 
 TOKEN_BYTES = 8
 
@@ -11,10 +12,10 @@ class History:
     def __init__(self, run: Run) -> None:
         self.config, self.requests = run.plan.config, run.plan.requests
         self._tokens = {
-            name: np.append(self.requests[name].prompt, np.array(outcome.tokens, np.int64)).tobytes()
+            name: np.append(model_inputs(self.requests[name]), np.array(outcome.tokens, np.int64)).tobytes()
             for name, outcome in run.outcomes.items()
         }
-        self.tiers = self.config.tiers
+        self.tiers, self._steps = self.config.tiers, run.plan.steps
         self.idle_steps: set[int] = set()  # no request has come since the last drain
         self.arrivals: dict[str, tuple[int, int]] = {}  # a request's step, and that of the last drain before it
         is_idle, drained = True, 0
@@ -25,6 +26,10 @@ class History:
                 is_idle, self.arrivals[step.submit.id] = False, (number, drained)
             if is_idle:
                 self.idle_steps.add(number)
+
+    def is_done_in(self, step: int, verb: str) -> bool:
+        """Whether that step of the schedule is one of this kind."""
+        return any(getattr(each, verb, None) for each in self._steps[step - 1 : step])
 
     def length(self, name: str) -> int:
         return len(self.requests[name].prompt)

@@ -15,10 +15,10 @@ def check_hit_bounds(run: Run) -> Checked:
     checked, history = Checked(), History(run)
     # Two workers may share one storage tier.
     ever, beyond = dict[str, int](), dict[str, int]()
-    followers = {}
+    followers, kept = {}, dict[tuple[Role, str], str]()
     for role in run.plan.roles:
         declared = {event.tier: event for _, event in run.events if isinstance(event, Retains) and event.worker == role}
-        limits = Limits(history, role, *((ever, beyond) if run.plan.config.has_storage else ({}, {})))
+        limits = Limits(history, role, *((ever, beyond) if run.plan.config.has_storage else ({}, {})), kept)
         followers[role] = (limits, Debts(history, role, declared, checked))
     for step, event in run.events:
         for follower in followers[event.worker] if not isinstance(event, events.Cells | events.Audit) else ():
@@ -29,8 +29,19 @@ def check_hit_bounds(run: Run) -> Checked:
 class Limits:
     """A tier may serve only what the worker has had, and after a flush at idle only what it has had since."""
 
-    def __init__(self, history: History, role: Role, ever: dict[str, int], beyond: dict[str, int]) -> None:
-        """Each says how far each request has got. `beyond` is for the host and storage, which feed each other."""
+    def __init__(
+        self,
+        history: History,
+        role: Role,
+        ever: dict[str, int],
+        beyond: dict[str, int],
+        kept: dict[tuple[Role, str], str],
+    ) -> None:
+        """Two say how far each request has got. `beyond` is for the host and storage, which feed each other.
+
+        `kept` has each open session's last turn, which outlives a flush.
+        """
+        self._kept, self._closed, self._residents = kept, {""}, set[str]()
         self.history, self.role, self._ever, self._beyond = history, role, ever, beyond
         self._on_device: dict[str, int] = {}
         self._matched: dict[str, int] = {}
@@ -45,6 +56,7 @@ class Limits:
                 self._reach(name, self.history.length(name))
             case events.Matched(request=name, position=position):
                 self._matched[name] = position
+                self._residents.add(name)
                 yield from self._check("device", name, position, self._on_device, step)
             case events.Loaded(request=name, position=position) if position > self._matched.get(name, 0):
                 yield from self._check("host", name, position, self._beyond, step)
@@ -53,11 +65,27 @@ class Limits:
                 # A nearer tier may write back what it still has, so they count only in order.
                 self._num_emptied += self.history.tiers[self._num_emptied :][:1] == (tier,)
                 if tier == "device":
-                    self._on_device.clear()
+                    self._empty(self._on_device)
                 if self._num_emptied == len(self.history.tiers):
-                    self._beyond.clear()
+                    self._empty(self._beyond)
+            case events.Flushed() if self.history.is_done_in(step, "flush"):
+                if not self._residents and len(self.history.tiers) == 1:  # or a copy may hold what it reads
+                    self._empty(self._on_device)
+            case events.Paused(request=name):
+                self._residents.discard(name)
+            case events.Finished(request=name, reason=reason):
+                self._residents.discard(name)
+                if reason in events.COMPLETE and (session := self.history.requests[name].session) not in self._closed:
+                    self._kept[self.role, session] = name
+            case events.Closed(session=session):
+                self._closed.add(session)
+                self._kept.pop((self.role, session), None)
             case events.Moved(link="offload" | "backup", request=name) if name not in self._beyond:
                 self._beyond |= self._ever  # the flush itself started this copy
+
+    def _empty(self, sources: dict[str, int]) -> None:
+        for name in sources.keys() - self._kept.values():
+            del sources[name]
 
     def _reach(self, name: str, position: int) -> None:
         self._num_emptied = 0

@@ -16,6 +16,8 @@ from hybridcheck_reference.events import Event, Role, Tier
 from hybridcheck_reference.rules.base import Impossible
 from hybridcheck_reference.rules.prompts import Prefix, Prompts
 
+PAGE_NAMES = {"swa": "window page", "linear_att_state": "checkpoint"}
+
 
 class Departure(Exception):
     def __init__(self, name: str, message: str) -> None:
@@ -74,6 +76,8 @@ class Lockstep:
         self.rules = self.policy.rules(self._config(plan.config), role, prompts, checked.paths)
         self._owed: set[str] = set()
         self._from_storage: dict[str, int] = {}  # where the target shows it, and does not only report it
+        self._planned: dict[str, events.Chunk] = {}
+        self._loaded, self._closed = set[str](), {""}
 
     def follow(self, event: Event) -> None:
         rules = self.rules
@@ -82,8 +86,16 @@ class Lockstep:
                 pass
             case events.Audit():
                 self._compare_contents(event)
+            case events.Planned():
+                self._allocate(event)
+                self._planned |= {chunk.request: chunk for chunk in event.chunks}
             case events.Ran():
                 self._run(event)
+            case events.Rewound(request=request):
+                rules.advance(request, event.position)
+            case events.Closed(session=session):
+                self._closed.add(session)
+                rules.close(session)
             case events.Emitted(request=request):
                 rules.num_tokens[request] += len(event.tokens)
             case events.Arrived(request=request):
@@ -92,7 +104,9 @@ class Lockstep:
                 self._compare_hit("device", event, rules.match(request))
             case events.Loaded(request=request):
                 matched = rules.position(request)
-                self._compare_hit("host", event, rules.load(request))
+                ok = request in self._loaded or "load" not in self.requests[request].fail
+                self._loaded.add(request)
+                self._compare_hit("host", event, rules.load(request, ok))
                 if event.host_end is not None:
                     self._from_storage[request] = max(0, event.position - max(matched, event.host_end))
             case events.Reserved(request=request):
@@ -109,7 +123,7 @@ class Lockstep:
                 rules.release(request, is_complete=False)
             case events.Finished():
                 self._finish_request(event)
-            case events.Moved() if event.link != "pd":
+            case events.Moved() if event.link not in ("pd", "load"):
                 self._settle(event)
             case events.Flushed(tier=tier):
                 rules.flush(tier)
@@ -130,16 +144,21 @@ class Lockstep:
             lost = f"lost.{tier}{self.host_variant * (tier == 'host')}"
             raise Departure(lost if event.position < due else f"undue.{tier}", message)
 
-    def _run(self, batch: events.Ran) -> None:
-        """All of a batch's slots are taken before any checkpoint is, so eviction comes before stealing."""
+    def _allocate(self, batch: events.Planned | events.Ran) -> None:
         rules = self.rules
         for chunk in batch.chunks:
-            start = rules.position(chunk.request)
-            end = rules.chunk_end(chunk.request) if batch.phase == "prefill" else chunk.end
+            start, planned = rules.position(chunk.request), self._planned.pop(chunk.request, None)
+            end = chunk.end if batch.phase == "decode" else planned.end if planned else rules.chunk_end(chunk.request)
             if (chunk.start, chunk.end) != (start, end):
                 subject = who(chunk.request, self.role)
                 raise Departure("chunk", f"{subject} ran [{chunk.start}, {chunk.end}), and [{start}, {end}) is due")
-            rules.allocate(chunk.request, chunk.num_slots)
+            if not planned:
+                rules.allocate(chunk.request, chunk.num_slots)
+
+    def _run(self, batch: events.Ran) -> None:
+        """All of a batch's slots are taken before any checkpoint is, so eviction comes before stealing."""
+        rules = self.rules
+        self._allocate(batch)
         for chunk in batch.chunks:
             rules.advance(chunk.request, chunk.end)
             due = (rules.after_prefill if batch.phase == "prefill" else rules.after_decode)(chunk.request)
@@ -168,7 +187,9 @@ class Lockstep:
         hits = replace(event.hits, storage=self._from_storage.pop(event.request, event.hits.storage))
         if hits.storage != due.storage:
             raise Departure("split", f"{subject} reports {describe(hits)}, and {describe(due)} is due")
-        self.rules.release(event.request, event.reason == "length")
+        self.rules.release(event.request, is_complete := event.reason in events.COMPLETE)
+        if is_complete and (session := self.requests[event.request].session) not in self._closed:
+            self.rules.keep(event.request, session)
 
     def _compare_contents(self, audit: events.Audit) -> None:
         due = self.rules.contents()
@@ -183,7 +204,7 @@ class Lockstep:
             for end, name in prompt.prefixes.items()
             if name == prefix
         )
-        page = f"request {request}'s {'window page' if kind == 'swa' else 'page'} that ends at {end}"
+        page = f"request {request}'s {PAGE_NAMES.get(kind, 'page')} that ends at {end}"
         where = f"the {tier} tier" if self.role == "main" else f"the {self.role} worker's {tier} tier"
         if key not in held:
             raise Departure(f"dropped.{tier}", f"{where} lacks {page}, which the policy keeps")

@@ -6,7 +6,15 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hybridcheck_reference.config import MAX_TOKENS, Config, DeepseekV4Config, LightLLMConfig, MambaConfig, SGLangConfig
+from hybridcheck_reference.config import (
+    MAX_TOKENS,
+    Config,
+    DeepseekV4Config,
+    LightLLMConfig,
+    MambaConfig,
+    SGLangConfig,
+    WindowConfig,
+)
 from hybridcheck_reference.events import Role
 from hybridcheck_reference.rules.base import Rules
 from hybridcheck_reference.rules.lightllm.cache import LightLLMRules
@@ -65,15 +73,15 @@ class SGLangPolicy(Policy):
 
     def handoff_pages(self, config: Config, first: int, length: int) -> Iterator[Span]:
         yield from super().handoff_pages(config, first, length)
-        if isinstance(config, DeepseekV4Config):
+        if isinstance(config, WindowConfig):
             tail_start = max(0, length - 1 - max(config.sliding_window, config.page_size))
             yield "swa", tail_start - tail_start % config.page_size, length
-            if length % config.compress_ratios[1]:
-                yield "c128_ring", length, length
+        if isinstance(config, DeepseekV4Config) and length % config.compress_ratios[1]:
+            yield "c128_ring", length, length
 
     def ample(self, config: Config) -> Config:
         ample = super().ample(config)
-        return replace(ample, window_tokens=None) if isinstance(config, DeepseekV4Config) else ample
+        return replace(ample, window_tokens=None) if isinstance(config, WindowConfig) else ample
 
     def host_variant(self, config: Config) -> str:
         assert isinstance(config, SGLangConfig)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.policies import POLICIES, Span
-from hybridcheck.checks.run import Run, WorkerStay
+from hybridcheck.checks.run import Run, WorkerStay, who
 from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.case import Action
-from hybridcheck_reference.events import Finished, Moved, Ran, Received
+from hybridcheck_reference.events import Chunk, Finished, Moved, Paused, Planned, Ran, Received, Rewound
 
 
 def check_endings(run: Run) -> Checked:
@@ -32,10 +32,33 @@ def _wrong_endings(run: Run) -> Iterator[Finding]:
         reason, step = stay.finished.reason, stay.finished_step
         if (reason == "abort" and name not in aborted) or (reason == "error" and name not in failed):
             yield Finding("crash", f"crash.ended.{reason}", f"request {name} ended with `{reason}` for no cause", step)
+        elif request.stop_token is not None and request.stop_token in (tokens := run.outcomes[name].tokens)[:-1]:
+            message = (
+                f"request {name} got {count - 1 - tokens.index(request.stop_token)} more tokens after its stop token"
+            )
+            yield Finding("token", "token.past-stop", message, step)
+        elif reason == "stop" and tokens[-1:] != [request.stop_token]:
+            yield Finding("token", "token.no-stop", f"request {name} stopped, and did not get its stop token", step)
         elif count > request.max_new_tokens or (reason == "length" and count < request.max_new_tokens):
             yield Finding(
                 "token", "token.count", f"request {name} got {count} tokens of {request.max_new_tokens}", step
             )
+
+
+def check_steps_in_flight(run: Run) -> Checked:
+    """A step that has been planned owns its memory until it has run."""
+    planned: dict[tuple[str, str], Chunk] = {}
+    for step, event in run.events if run.plan.config.overlap_schedule else ():
+        if isinstance(event, Planned):
+            planned |= {(event.worker, chunk.request): chunk for chunk in event.chunks}
+        elif isinstance(event, Ran):
+            for each in event.chunks:
+                planned.pop((event.worker, each.request), None)
+        elif isinstance(event, Paused | Finished | Rewound) and (chunk := planned.get((event.worker, event.request))):
+            subject = who(event.request, event.worker)
+            message = f"{subject} gave up its memory while its step [{chunk.start}, {chunk.end}) was in flight"
+            return Checked([Finding("accounting", "accounting.freed-in-flight", message, step)])
+    return Checked()
 
 
 def check_handoffs(run: Run, is_exact: bool) -> Checked:

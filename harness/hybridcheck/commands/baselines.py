@@ -8,23 +8,27 @@ import numpy as np
 from hybridcheck.checks.oracle import Oracle
 from hybridcheck.checks.run import Run
 from hybridcheck.schedule.case import Case
+from hybridcheck.schedule.features import models_of
 from hybridcheck.schedule.files import bundled_cases, load_cases
 from hybridcheck.targets.faults import Faulty
 from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.events import Cells
+from hybridcheck_reference.families import FAMILIES
 
 KL_GATE = 0.005
 
 
-def by_fixed_cases(target: Faulty) -> tuple[bool, bool]:
+def by_fixed_cases(target: Faulty) -> tuple[bool, bool] | tuple[None, None]:
     """The family's bundled cases with the real model: by token IDs alone, and with a gate on each case's mean KL.
 
     A crash or a hang counts for both, since nobody would miss one.
     """
+    if not FAMILIES[target.fault.family].has_real_model:
+        return None, None
     by_kl = False
     for path in sorted((bundled_cases() / target.fault.family).iterdir()):
         case, _ = _fixed_case(path, "witness")
-        for mode in case.modes if "real" in case.models else ():
+        for mode in case.modes if "real" in models_of(case) else ():
             for model in ("witness", "real"):  # the witness only to save time where the fault never fires
                 oracle = _fixed_case(path, model)[1]
                 plan = oracle.plan(mode)

@@ -11,7 +11,7 @@ from hybridcheck.core.documents import Invalid
 from hybridcheck.core.errors import TargetGone, UsageError, suggest
 from hybridcheck.core.jobs import Flag
 from hybridcheck.schedule.case import Case
-from hybridcheck.schedule.features import features_of
+from hybridcheck.schedule.features import WITNESS_FEATURES, features_of, models_of
 from hybridcheck.schedule.files import files_in, load_cases
 from hybridcheck.schedule.generate.recipe import Recipe, mutate, small_recipe
 from hybridcheck.schedule.paths import PATHS
@@ -20,6 +20,7 @@ from hybridcheck.search.loop import Loop
 from hybridcheck.search.space import Failure, Space, Trial
 from hybridcheck.subjects.base import Selection, Subject
 from hybridcheck.subjects.results import Report, Result
+from hybridcheck_reference.families import FAMILIES
 
 MAX_DOUBTS = 5  # one is enough for the verdict
 MAX_HANGS = 3
@@ -45,7 +46,10 @@ def fuzz(subject: Subject, search: Search, selection: Selection, report: Report)
     for family in search.families:
         if family not in supported:
             raise UsageError(f"this target does not support --family {family}; {suggest(family, supported)}")
-    families, random = search.families or supported, Random(search.seed + (selection.job << 32))
+        if selection.model == "real" and not FAMILIES[family].has_real_model:
+            raise UsageError(f"only the witness has --family {family}; drop --model")
+    has_model = (family for family in supported if selection.model != "real" or FAMILIES[family].has_real_model)
+    families, random = search.families or tuple(has_model), Random(search.seed + (selection.job << 32))
     report.required_paths = subject.required_paths
     report.seed = search.seed
     with report.until_stopped():
@@ -67,7 +71,9 @@ def _replay_saved(
     """Each as its file has it, with no `--set` and with its own model, as its Replay line will run it."""
     for file in load_cases(files_in(search.failures)):
         case, modes = file.case, tuple(mode for mode in selection.modes(subject) if mode in file.case.modes)
-        models = [model for model in (*selection.models(subject), *subject.capabilities.models) if model in case.models]
+        models = [
+            model for model in (*selection.models(subject), *subject.capabilities.models) if model in models_of(case)
+        ]
         if case.family in families and models and not subject.lacks(case):
             for result in subject.check(case, models[0], modes):
                 result.name, result.file, result.is_from_search = file.name, file.path, True
@@ -90,16 +96,16 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         super().__init__(subject, report.known)
         self.family, self.search, self.selection, self.report = family, search, selection, report
         self.model, self.modes = selection.models(subject)[0], selection.modes(subject)
-        self._generator = subject.generator(family, selection.overrides)
+        self._generator = subject.generator(family, selection.overrides).for_model(self.model)
         self.recipes, self.openers = self._generator.recipes, self._generator.openers()
         self._guide = Guide(report.reach, search.corpus / family if search.corpus and search.is_guided else None)
         self.openers = [*self.openers, *(self._guide.stored() if search.resumes and subject.targets else ())]
         self.mutants_per_round *= 2 if report.reach and search.is_guided else 1
         self._num_run = self._num_hangs = 0
         self._last_config = b""
-        self.switched_off: set[str] = set()  # by --set
+        self.switched_off: set[str] = {*WITNESS_FEATURES} if self.model == "real" else set()  # or by --set
         if selection.overrides:
-            self.switched_off = {"host", "storage", "mtp"}.difference(*map(features_of, self._samples()))
+            self.switched_off |= {"host", "storage", "mtp", "overlap"}.difference(*map(features_of, self._samples()))
 
     def is_over(self) -> bool:
         search, job = self.search, self.selection

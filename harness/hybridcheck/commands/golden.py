@@ -11,6 +11,7 @@ from deepdiff import DeepDiff
 from hybridcheck.core.documents import write_atomically
 from hybridcheck.core.errors import UsageError
 from hybridcheck.execution.target import Target
+from hybridcheck.schedule.features import models_of
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.schedule.validation import refuse_if_too_long
 from hybridcheck.subjects.golden import (
@@ -49,9 +50,9 @@ def propose(paths: list[Path], drafter: Target, show: Callable[[str], None]) -> 
             raise UsageError(f"{file.path}: only cases in a folder called `cases` have goldens; move it into one")
         if not owners.setdefault(path, file.path).samefile(file.path):
             raise UsageError(f"{owners[path]} and {file.path} would share {path}; rename one")
-        refuse_if_too_long(file.case, file.case.models, file.path)
+        refuse_if_too_long(file.case, models_of(file.case), file.path)
         show(file.name)
-        for model in file.case.models:
+        for model in models_of(file.case):
             [draft] = SingleTarget(drafter).check(file.case, model, ("normal",))
             recording = record(file, model, {answer.id: answer.tokens for answer in draft.answers})
             goldens.setdefault(path, Golden(FORMAT, {})).recordings[recording_name(file, model)] = recording

@@ -20,8 +20,11 @@ def case_schema() -> str:
         "policy": {"enum": [*dict.fromkeys(policy for _, policy in CONFIGS), None]},
         "requires": {"type": "array", "items": {"enum": [*PATHS]}},
     }
-    for name in ("Action", "Verbatim"):
-        parts[name] |= {"minProperties": 1, "maxProperties": 1}
+    parts["Action"] |= {"minProperties": 1, "maxProperties": 1}
+    parts["Verbatim"] |= {
+        "oneOf": [{"required": [source]} for source in ("tokens", "output", "media")],
+        "dependentRequired": {"media": ["length"], "length": ["media"]},
+    }
     by_family = [
         {"if": _names(*key), "then": {"properties": {"config": config}}}
         for key, config in zip(CONFIGS, configs, strict=True)

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from hybridcheck.core.findings import Finding
+from hybridcheck.schedule.features import models_of
 from hybridcheck.schedule.files import CaseFile, load_cases
 from hybridcheck.schedule.validation import refuse_if_too_long
 from hybridcheck.subjects.base import Selection, Subject
@@ -43,10 +44,10 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
     case = file.case
     if lacking := subject.lacks(case):
         return f"needs {', '.join(lacking)}"
-    models = [model for model in selection.models(subject) if model in case.models]
+    models = [model for model in selection.models(subject) if model in models_of(case)]
     modes = tuple(mode for mode in selection.modes(subject) if mode in case.modes)
     if not models or not modes:
-        return f"only for {', '.join(case.modes if models else case.models)}"
+        return f"only for {', '.join(case.modes if models else models_of(case))}"
 
     refuse_if_too_long(case, models, file.path)
     report.num_schedules += 1

@@ -1,8 +1,13 @@
 """The signals that ask a command to stop. Each ends it as Ctrl-C does, with a report of what was found."""
 
+import gc
+import os
 import signal
+import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 
 TERMINATIONS = (signal.SIGTERM, signal.SIGHUP)
 _has_hung_up = False
@@ -10,8 +15,11 @@ _has_hung_up = False
 
 @contextmanager
 def on_stop(handle: Callable[[int], None], numbers: Sequence[int] = (signal.SIGINT, *TERMINATIONS)) -> Iterator[None]:
-    def receive(number: int, _: object) -> None:
+    def receive(number: int, frame: FrameType | None) -> None:
         global _has_hung_up
+        if _is_in_a_collection(frame):
+            threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
+            return
         if number == signal.SIGHUP:
             if _has_hung_up:  # the terminal and the shell both send it, and the second would cut the clean-up
                 return
@@ -25,6 +33,12 @@ def on_stop(handle: Callable[[int], None], numbers: Sequence[int] = (signal.SIGI
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def _is_in_a_collection(frame: FrameType | None) -> bool:
+    """A signal during a collection is handled in Hypothesis's callback, and Python drops what that raises."""
+    callbacks = [getattr(callback, "__code__", None) for callback in gc.callbacks]
+    return any(each.f_code in callbacks for each, _ in traceback.walk_stack(frame))
 
 
 def interrupt(_: int) -> None:

@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hybridcheck.schedule.features import Feature
 from hybridcheck_reference.config import Config, DeepseekV4Config
-from hybridcheck_reference.events import Pool, Retains, StoredComponent, Tally
+from hybridcheck_reference.events import Held, Media, Pool, Retains, StoredComponent, Tally
 
 Bytes = NDArray[np.uint8]
 
@@ -22,13 +22,14 @@ class Reuse(NamedTuple):
     host: int = 0
     storage: int = 0
     promised: int = 0  # what the storage tier said beforehand that it could add
+    failed: int = 0  # what it set out to load, and could not
 
 
 class Adapter(ABC):
     """A request lives from `match` to `release`. One that is paused is released, and later matched again."""
 
     family: str
-    features: frozenset[Feature] = frozenset()  # "host" and "storage", for a cache that has those tiers
+    features: frozenset[Feature] = frozenset()  # "host", "storage", "overlap", "lora", "media", "state-shapes"
     case_policy: str | None = None  # "lightllm" or "sglang", to get its config keys and be held to its cases' `expect`
     not_shown: Mapping[str, str] = {}  # {"slots": "why"} lets a cache with an empty audit pass
     num_evictions = 0  # how often it has run short of room; only counted by a cache that is held to a policy
@@ -83,11 +84,61 @@ class Adapter(ABC):
         """Ends whatever `reset` started."""
         return
 
+    # Each of the rest is optional. Schedules use what it stands for only if it is overridden.
+
+    def contents(self) -> Iterable[Held]:
+        """What is cached, so that damage is seen although nobody reads it again."""
+        return ()
+
+    def announce_keys(self, request: str, lora: str, media: tuple[Media, ...]) -> None:
+        """Comes before each `match`, with the features "lora" or "media". No token tells these apart."""
+        return
+
+    def reject_drafts(self, request: str, count: int) -> None:
+        """Comes between a step with drafts and its `commit`. The last `count` positions go, which may be none."""
+        raise NotImplementedError
+
+    def rewind_to(self, request: str, position: int) -> bool:
+        """Keeps only the first `position` tokens in place. False if it cannot, and the request is then paused."""
+        raise NotImplementedError
+
+    def fail_host_load(self, request: str) -> None:
+        """The `match` that follows must see its copy from the host fail, and say so in `Reuse.failed`."""
+        raise NotImplementedError
+
+    def pin_session(self, request: str, session: str) -> None:
+        """Comes between `finish` and `release`. Keeps what the next turn will hit, in place of the last turn's."""
+        raise NotImplementedError
+
+    def close_session(self, session: str) -> None:
+        """One that has been pinned. The scheduler also closes one when a request needs the room."""
+        raise NotImplementedError
+
+    def decode_cache(self) -> "Adapter":
+        """For PD: another cache, for the decode worker. It is reset and closed like this one."""
+        raise NotImplementedError
+
+    def decode_retains(self, config: Config) -> Retains | Iterable[Retains]:
+        """What that cache keeps."""
+        return ()
+
+    def reserve_prompt(self, request: str, tokens: list[int], namespace: str) -> int | Reuse:
+        """The decode worker's `match` for a prompt that it will be sent. Returns how many tokens need not be."""
+        return self.match(request, tokens, namespace)
+
+    def send_rows(self, request: str, start: int, end: int) -> object:
+        """A copy of those tokens' rows. The page that ends the prompt has its window, state and rings too."""
+        raise NotImplementedError
+
+    def receive_rows(self, request: str, start: int, end: int, page: Any) -> None:
+        """Takes what `send_rows` gave. Pages come in any order, and `commit` follows when all have."""
+        raise NotImplementedError
+
 
 class CacheAdapter(Adapter):
     """For a cache with one row of KV for each token."""
 
-    family = "full"  # or "linear_full", for a cache that also has `read_state` and `write_state`
+    family = "full"  # or one with "linear" or "window" in its name, for a cache that has those methods too
 
     @abstractmethod
     def reset(self, config: Config, row_bytes: int, state_bytes: int) -> None:
@@ -108,6 +159,17 @@ class CacheAdapter(Adapter):
     def write_state(self, request: str, state: Bytes) -> None:
         """Replaces it after each forward pass. That comes before `commit`, where a checkpoint may copy it."""
         raise NotImplementedError("a linear_full adapter needs write_state")
+
+    def write_draft_states(self, request: str, states: Bytes) -> None:
+        """In its place after a step with drafts: [position, state_bytes]. `reject_drafts` then says which stands."""
+        raise NotImplementedError
+
+    def write_window(self, request: str, start: int, rows: Bytes) -> None:
+        """As `write`, for the sliding-window layers. Only the last `config.sliding_window` rows will be read."""
+        raise NotImplementedError
+
+    def read_window(self, request: str, start: int, end: int) -> Bytes:
+        raise NotImplementedError
 
 
 class V4Adapter(Adapter):

@@ -1,6 +1,7 @@
 """A run has an audit for each step, and each names every slot. What is in order is kept only as counts."""
 
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from hybridcheck.execution.trace import Frame
 from hybridcheck_reference.events import Audit, Entry, Pool, Role
 
+NOBODY = ("free", "unused", "the free", "the unused")  # so begin the owners whose slots nobody may read
 FEW_SLOTS = 64  # Python sorts these sooner than NumPy takes them in
 
 
@@ -18,7 +20,7 @@ class CountedPool(Pool, frozen=True):
 
 def owned_slots(pool: Pool) -> NDArray[np.int64]:
     """In order, and each as often as it is owned."""
-    return np.sort(_unsorted_slots(pool))
+    return np.sort(_joined(pool.owners))
 
 
 def is_partition(pool: Pool) -> bool:
@@ -26,15 +28,29 @@ def is_partition(pool: Pool) -> bool:
         return True
     if pool.capacity <= FEW_SLOTS:
         return sorted(chain.from_iterable(pool.owners.values())) == [*range(pool.capacity)]
-    owned, is_owned = _unsorted_slots(pool), np.zeros(pool.capacity, bool)
+    owned, is_owned = _joined(pool.owners), np.zeros(pool.capacity, bool)
     if len(owned) != pool.capacity or not 0 <= owned[owned.argmin()] <= owned[owned.argmax()] < pool.capacity:
         return False
     is_owned[owned] = True
     return bool(np.count_nonzero(is_owned) == pool.capacity)
 
 
-def _unsorted_slots(pool: Pool) -> NDArray[np.int64]:
-    held = (slots if isinstance(slots, np.ndarray) else list(slots) for slots in pool.owners.values())
+def stale_read(pool: Pool) -> tuple[str, int, str] | None:
+    """A reader, a slot that it will read, and the owner that shows that nobody holds it. For a partition."""
+    if not pool.readers:
+        return None
+    unheld = {owner: slots for owner, slots in pool.owners.items() if str(owner).startswith(NOBODY)}
+    is_unheld = np.zeros(pool.capacity + 2, bool)  # the two ends stand for what lies outside, such as padding
+    is_unheld[1:][_joined(unheld)] = True
+    if not np.count_nonzero(is_stale := is_unheld.take((read := _joined(pool.readers)) + 1, mode="clip")):
+        return None
+    slot = int(read[is_stale][0])
+    reader, owner = (next(name for name, slots in each.items() if slot in slots) for each in (pool.readers, unheld))
+    return reader, slot, owner
+
+
+def _joined(lists: dict[str, Any]) -> NDArray[np.int64]:
+    held = [slots if isinstance(slots, np.ndarray | list) else list(slots) for slots in lists.values()]
     return np.concatenate([np.empty(0, np.int64), *held]).astype(np.int64, copy=False)
 
 
@@ -50,7 +66,8 @@ class Condenser:
     def _audit(self, audit: Audit) -> Audit:
         if self._has_failed:
             return replace(audit, pools=[], tallies=[])
-        if any(tally.recorded != tally.counted for tally in audit.tallies) or not all(map(is_partition, audit.pools)):
+        is_miscounted = any(tally.recorded != tally.counted for tally in audit.tallies)
+        if is_miscounted or not all(map(is_partition, audit.pools)) or any(map(stale_read, audit.pools)):
             self._has_failed = True
             return audit
         pools: list[Pool] = [

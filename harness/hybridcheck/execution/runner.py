@@ -10,8 +10,9 @@ from hybridcheck.core.errors import AdapterFault, UsageError
 from hybridcheck.core.findings import Finding
 from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.trace import Frame, Plan
-from hybridcheck.schedule.case import Action, Step, Submit
-from hybridcheck_reference.events import Event, Finished, Moved, Paused, Ran, Request, StoredComponent, Tier
+from hybridcheck.schedule.case import Action, Span, Step, Submit
+from hybridcheck_reference.config import MAX_TOKENS
+from hybridcheck_reference.events import Event, Finished, Moved, Paused, Planned, Ran, Request, StoredComponent, Tier
 
 # Steps that a scheduler may idle for reasons of its own. LightLLM looks at paused requests every 100.
 IDLE_STEPS = 256
@@ -49,6 +50,21 @@ class V4Session(Session, Protocol):
         """Deletes every file of the storage tier that holds the component."""
 
 
+class FullSession(V4Session, Protocol):
+    """Each of the first three is called only on a target that has the feature."""
+
+    def rewind(self, request_id: str, num_tokens: int) -> None:
+        """A running request gives up its last computed tokens, and computes them again. It may be paused instead."""
+
+    def flush(self) -> None:
+        """Pauses the running requests, and empties the device."""
+
+    def close_session(self, name: str) -> None: ...
+
+    def show_cache(self) -> None:
+        """Optional. Adds a Held event for each cached page, so that damage is seen although nobody reads it."""
+
+
 def run_plan(
     plan: Plan,
     open_session: Callable[[Plan], AbstractContextManager[Session]],
@@ -78,8 +94,9 @@ def run_plan(
 class Runner:
     def __init__(self, plan: Plan, record: Callable[[Frame], None], sources: Sequence[Path]) -> None:
         self.plan, self._record, self._sources = plan, record, sources
-        self._step = 0
+        self._step, self._has_run = 0, False  # the second since the cache was last shown
         self._furthest: dict[tuple[str, str], int] = {}
+        self._reached = Counter[str]()  # by any of a request's steps, once it is planned
         # A paused request may recompute a token at a time before it gets any further than it was.
         self._longest = max(len(request.prompt) + request.max_new_tokens for request in plan.requests.values())
         delays = [delay for request in plan.requests.values() for link in request.delay.values() for delay in link]
@@ -87,6 +104,7 @@ class Runner:
 
     def play(self, session: Session) -> None:
         steps: list[Step] = [*self.plan.steps, "drain"]
+        full = cast(FullSession, session)
         for self._step, step in enumerate(steps, 1):
             self._record(Frame(self._step, []))  # so that the step is known even if the target's process dies
             match step:
@@ -100,15 +118,34 @@ class Runner:
                 case Action(pause=str(request_id)):
                     self._call(session, session.pause, request_id)
                 case Action(evict=str(tier)):
+                    self._show_cache(full)
                     self._call(session, session.evict, tier)
                     self._call(session, session.audit)
                 case Action(damage_storage=int(bit)):
                     self._call(session, session.damage_storage, bit)
                 case Action(lose_storage=str(component)):
-                    self._call(session, cast(V4Session, session).lose_storage, component)
+                    self._call(session, full.lose_storage, component)
+                case Action(rewind=Span(id=request_id, tokens=num_tokens)):
+                    self._call(session, full.rewind, request_id, num_tokens)
+                case Action(flush=str()):
+                    self._show_cache(full)
+                    self._call(session, full.flush)
+                    self._call(session, session.audit)
+                case Action(close_session=str(name)):
+                    self._call(session, full.close_session, name)
+                    self._call(session, session.audit)
+                case Action(until=Span() as goal):
+                    self._drain(session, goal)
                 case "drain":
                     self._drain(session)
         self._call(session, session.audit)
+        self._show_cache(full)
+
+    def _show_cache(self, session: FullSession) -> None:
+        """Only the witness's words can be told in any layout."""
+        if self.plan.model == "witness" and self._has_run and hasattr(session, "show_cache"):
+            self._call(session, session.show_cache)
+        self._has_run = False
 
     def _call(self, session: Session, method: Callable[..., None], *arguments: Any) -> list[Event]:
         events: list[Event] = []
@@ -125,12 +162,19 @@ class Runner:
 
     def _tick(self, session: Session) -> list[Event]:
         if events := self._call(session, session.step):
+            self._has_run = True
             self._call(session, session.audit)
+        for event in events:
+            if isinstance(event, Planned | Ran):
+                for chunk in event.chunks:
+                    self._reached[chunk.request] = max(self._reached[chunk.request], chunk.end)
+            elif isinstance(event, Finished) and event.worker == self.plan.decode_role:
+                self._reached[event.request] = MAX_TOKENS
         return events
 
-    def _drain(self, session: Session) -> None:
+    def _drain(self, session: Session, goal: Span | None = None) -> None:
         steps_without_progress, pauses = 0, Counter[str]()
-        while not self._is_idle(session):
+        while not (goal and self._reached[goal.id] >= goal.tokens) and not self._is_idle(session):
             events = self._tick(session)
             pauses.update(event.request for event in events if isinstance(event, Paused))
             steps_without_progress = 0 if sum(map(self._is_progress, events)) else steps_without_progress + 1

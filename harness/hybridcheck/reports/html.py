@@ -85,7 +85,7 @@ def _timeline(run: Run) -> dict[str, Any]:
                     who(chunk.request, event.worker).removeprefix("request "): event.phase for chunk in event.chunks
                 }
             elif isinstance(event, events.Finished):
-                actions[name] = "ended" if event.reason == "length" else "aborted"
+                actions[name] = "ended" if event.reason in events.COMPLETE else "aborted"
             elif action := ACTIONS.get(type(event)):
                 actions[name] = action
         if actions:

@@ -165,6 +165,7 @@ def headline(report: Report) -> str:
 
 def examined_lines(report: Report) -> Iterator[str]:
     nouns = {"tokens": "token", "cells": "cell", "hits_owed": "owed hit", "slots": "slot", "pd_pages": "PD page"}
+    nouns["cached_pages"] = "cached page"
     counts = [
         f"{count:,} {noun}{'s' * (count != 1)}" for what, noun in nouns.items() if (count := report.examined[what])
     ]

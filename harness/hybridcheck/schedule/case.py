@@ -17,6 +17,7 @@ MAX_STEPS = 100_000
 Mode = Literal["normal", "pd"]
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
 Length = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
+Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 Small = Annotated[int, Meta(ge=0, le=10_000)]
 
 
@@ -25,14 +26,17 @@ class Strict(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit
 
 
 class Verbatim(Strict, frozen=True, kw_only=True):
-    """Literal token IDs, or the whole output that the reference gives for an earlier request."""
+    """Literal token IDs, the whole output that the reference gives for an earlier request, or a media item."""
 
     tokens: tuple[Annotated[int, Meta(ge=0, lt=VOCAB_SIZE)], ...] | None = None
     output: Name | None = None
+    media: Name | None = None
+    length: Tokens | None = None  # of the media item
 
     def __post_init__(self) -> None:
-        if (self.tokens is None) == (self.output is None):
-            raise ValueError("a segment needs one source; write [stream, length], {tokens: [...]} or {output: id}")
+        if [self.tokens, self.output, self.media].count(None) != 2 or bool(self.media) != bool(self.length):
+            forms = "[stream, length], {tokens: [...]}, {output: id} or {media: name, length: n}"
+            raise ValueError(f"a segment needs one source; write {forms}")
 
 
 Segment = tuple[Name, Length] | Verbatim
@@ -54,6 +58,25 @@ class Submit(Strict, frozen=True, kw_only=True):
     fail: dict[Link, Small] = {}
     expect: Expect | None = None
     expect_decode: Expect | None = None
+    lora: str = ""
+    stop_at: Tokens | None = None  # that output token of the reference's, counted from 1, is its stop token
+    priority: Annotated[int, Meta(ge=-10_000, le=10_000)] = 0
+    session: str = ""
+
+    @property
+    def num_output_tokens(self) -> int:
+        return self.stop_at or self.max_new_tokens
+
+    @property
+    def has_media(self) -> bool:
+        return any(isinstance(segment, Verbatim) and segment.media for segment in self.prompt)
+
+
+class Span(Strict, frozen=True, kw_only=True):
+    """So many of a request's tokens."""
+
+    id: Name
+    tokens: Tokens
 
 
 class Action(Strict, frozen=True, kw_only=True):
@@ -66,10 +89,19 @@ class Action(Strict, frozen=True, kw_only=True):
     lose_storage: StoredComponent | None = None
     save_slot: Name | None = None
     restore_slot: Name | None = None
+    until: Span | None = None
+    rewind: Span | None = None
+    flush: Literal["device"] | None = None
+    close_session: Name | None = None
 
     def __post_init__(self) -> None:
         if sum(value is not None for value in msgspec.structs.astuple(self)) != 1:
             raise ValueError(f"a step does exactly one thing; give each `-` one of {', '.join(self.__struct_fields__)}")
+
+    @property
+    def subject(self) -> str | None:
+        """The request that it disrupts or waits for."""
+        return span.id if (span := self.rewind or self.until) else self.abort or self.pause
 
 
 Step = Literal["drain"] | Action
@@ -91,6 +123,9 @@ class Case(Strict, frozen=True, kw_only=True):
     def submits(self) -> dict[str, Submit]:
         return {step.submit.id: step.submit for step in self.steps if isinstance(step, Action) and step.submit}
 
+    def actions(self) -> list[Action]:
+        return [step for step in self.steps if isinstance(step, Action)]
+
     def request_lengths(self) -> list[int]:
         """Each request's prompt and output."""
         submits = self.submits()
@@ -100,11 +135,21 @@ class Case(Strict, frozen=True, kw_only=True):
 def segment_length(segment: Segment, earlier: dict[str, Submit]) -> int:
     if isinstance(segment, tuple):
         return segment[1]
-    return earlier[segment.output].max_new_tokens if segment.output else len(segment.tokens or ())
+    return earlier[segment.output].num_output_tokens if segment.output else segment.length or len(segment.tokens or ())
 
 
 def prompt_length(submit: Submit, earlier: dict[str, Submit]) -> int:
     return sum(segment_length(segment, earlier) for segment in submit.prompt)
+
+
+def what_is_asked(submit: Submit) -> tuple[object, ...]:
+    """All that its tokens follow from, for a golden's hash. Those that were stored before a key existed still fit."""
+    return (
+        submit.id,
+        submit.prompt,
+        submit.max_new_tokens,
+        *[(submit.lora, submit.stop_at)] * bool(submit.lora or submit.stop_at),
+    )
 
 
 def with_submits(case: Case, submits: Iterable[Submit]) -> Case:

@@ -2,12 +2,13 @@
 
 from typing import Literal, get_args
 
-from hybridcheck.schedule.case import Action, Case
-from hybridcheck_reference.config import Config
+from hybridcheck.schedule.case import Case
+from hybridcheck_reference.config import Config, ModelName
 
 # thresholds: the config keys that are constants upstream. lost-page: `fail` on the pd link. failed-copy: on the others,
 # and failed-disk: on those of storage alone. tight-drafts: a request that leaves less room than two steps of drafts.
 # anchors: `anchored_walk`. tiny-host-pages: a host tier for DeepSeek-V4 at other than its real geometry.
+# padding: `cuda_graph_bs`. state-shapes: the keys that shape the recurrent state. The rest have their keys' names.
 Feature = Literal[
     "host",
     "storage",
@@ -24,8 +25,22 @@ Feature = Literal[
     "tight-drafts",
     "tp",
     "dp",
+    "overlap",
+    "padding",
+    "state-shapes",
+    "lora",
+    "media",
+    "stop",
+    "rewind",
+    "flush",
+    "failed-load",
+    "priority",
+    "sessions",
 ]
 FEATURES: frozenset[Feature] = frozenset(get_args(Feature)) - {"tp", "dp"}  # those of one GPU
+# What `cases` draws unless it is told more. It never grows, or a caller's target would meet steps that it cannot take.
+FIRST_FEATURES = FEATURES.intersection(get_args(Feature)[: get_args(Feature).index("tp")])
+WITNESS_FEATURES: frozenset[Feature] = frozenset({"state-shapes", "lora", "media"})  # the real models have none
 THRESHOLDS = ("cpu_cache_min_load_tokens", "cpu_cache_min_prompt_tokens", "token_hash_list_size")
 
 
@@ -34,7 +49,7 @@ def draft_room_tokens(config: Config) -> int:
 
 
 def features_of(case: Case) -> set[Feature]:
-    config, submits = case.settings(), case.submits().values()
+    config, submits, actions = case.settings(), case.submits().values(), case.actions()
     defaults = type(config)()
 
     def is_changed(*keys: str) -> bool:
@@ -44,7 +59,7 @@ def features_of(case: Case) -> set[Feature]:
         "host": config.host_pages,
         "storage": config.has_storage,
         "mtp": config.mtp_step,
-        "pause": any(isinstance(step, Action) and step.pause for step in case.steps),
+        "pause": any(action.pause for action in actions),
         "namespace": any(submit.namespace for submit in submits),
         "delay": any(submit.delay for submit in submits),
         "lost-page": any("pd" in submit.fail for submit in submits),
@@ -56,6 +71,25 @@ def features_of(case: Case) -> set[Feature]:
         "dp": config.dp > 1,
         "thresholds": is_changed(*THRESHOLDS),
         "anchors": is_changed("anchored_walk"),
-        "tiny-host-pages": config.windowed and config.host_pages and is_changed("page_size", "compress_ratios"),
+        "tiny-host-pages": config.family.is_compressed
+        and config.host_pages
+        and is_changed("page_size", "compress_ratios"),
+        "overlap": config.overlap_schedule,
+        "padding": config.cuda_graph_bs is not None,
+        "state-shapes": config.has_other_state_shapes,
+        "lora": any(submit.lora for submit in submits),
+        "media": any(submit.has_media for submit in submits),
+        "stop": any(submit.stop_at for submit in submits),
+        "rewind": any(action.rewind for action in actions),
+        "flush": any(action.flush for action in actions),
+        "failed-load": any("load" in submit.fail for submit in submits),
+        "priority": any(submit.priority for submit in submits),
+        "sessions": any(submit.session for submit in submits),
     }
     return {feature for feature, is_used in used.items() if is_used}
+
+
+def models_of(case: Case) -> tuple[ModelName, ...]:
+    """Those of its `models` that can run it."""
+    has_real = case.settings().family.has_real_model and not features_of(case) & WITNESS_FEATURES
+    return tuple(model for model in case.models if has_real or model != "real")

@@ -2,12 +2,15 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import get_args
 
 from hybridcheck.core.documents import Invalid, Place, convert
 from hybridcheck.core.errors import UsageError, suggest
 from hybridcheck.schedule.case import Action, Case, Submit, Verbatim, prompt_length
+from hybridcheck.schedule.features import WITNESS_FEATURES, features_of, models_of
 from hybridcheck.schedule.paths import PATHS
 from hybridcheck_reference.config import Config, ModelName, config_class, policies_of
+from hybridcheck_reference.events import StoredComponent
 from hybridcheck_reference.families import FAMILIES
 
 MAX_SCHEDULER_STEPS = 1_000_000  # that `step` asks for, in all
@@ -36,7 +39,9 @@ def validate(case: Case) -> None:
             case Action(submit=Submit() as submit):
                 _validate_submit(submit, earlier, config, ("steps", index, "submit"))
                 earlier[submit.id] = submit
-            case Action(abort=str(name)) | Action(pause=str(name)) if name not in earlier:
+            case Action(close_session=str(name)) if all(each.session != name for each in earlier.values()):
+                raise Invalid(("steps", index), f"no request has opened the session `{name}`; submit one first")
+            case Action(subject=str(name)) if name not in earlier:
                 raise Invalid(("steps", index), f"no request `{name}` has been submitted; submit it first")
             case Action(save_slot=str()) if not config.family.is_opaque:
                 raise Invalid(("steps", index), "only a live server has slots; write `family: server`")
@@ -48,13 +53,25 @@ def validate(case: Case) -> None:
                 pass
             case Action(lose_storage=str()) if not config.windowed:
                 raise Invalid(("steps", index), "this family stores whole pages; use `evict: storage`")
+            case Action(lose_storage=str(name)) if name not in stored_components(config):
+                raise Invalid(
+                    ("steps", index), f"this family has no `{name}`; {suggest(name, stored_components(config))}"
+                )
             case Action(evict="storage") | Action(damage_storage=int()) | Action(lose_storage=str()) if (
                 not config.has_storage
             ):
                 raise Invalid(("steps", index), f"there is no storage tier; set `{config.storage_switch}`")
     if not earlier:
         raise Invalid(("steps",), "there is no request to check; add a `submit` step")
+    if not models_of(case):
+        needs = ", ".join(sorted(features_of(case) & WITNESS_FEATURES)) or f"the family {case.family}"
+        raise Invalid(("models",), f"only the witness has {needs}; write `models: [witness]`")
     _validate_size(case)
+
+
+def stored_components(config: Config) -> list[StoredComponent]:
+    """Those that `lose_storage` can name."""
+    return [name for name in get_args(StoredComponent) if any(name == each.name for each in config.family.components)]
 
 
 def refuse_if_too_long(case: Case, models: Collection[ModelName], path: Path) -> None:
@@ -93,5 +110,12 @@ def _validate_submit(submit: Submit, earlier: dict[str, Submit], config: Config,
     for key, limit in (("device_tokens", config.device_tokens), ("max_req_total_len", config.max_request_tokens)):
         if total > limit:
             raise Invalid(place, f"prompt and output take {total} tokens and {key} is {limit}; raise {key}")
+    if submit.num_output_tokens > submit.max_new_tokens:
+        raise Invalid(
+            (*place, "stop_at"), f"there are only {submit.max_new_tokens} output tokens; raise max_new_tokens"
+        )
+    if "load" in submit.delay or submit.fail.get("load"):
+        key = "delay" if "load" in submit.delay else "fail"
+        raise Invalid((*place, key), "a request has one load, which takes no time; write `fail: {load: 0}`, or drop it")
     if submit.accept and not config.mtp_step:
         raise Invalid((*place, "accept"), "there are no drafts to accept; set mtp_step above 0")

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hybridcheck.schedule.case import Case, Step, prompt_length, with_submits
+from hybridcheck_reference.config.base import STATE_SHAPE_KEYS
 
 STORAGE_KEYS = ("enable_disk_cache", "hicache_storage_backend")
+REQUEST_KEYS = {"adapters": ("lora", ""), "priorities": ("priority", 0), "sessions": ("session", "")}
 
 
 def variants(case: Case) -> Iterator[tuple[str, Case | None]]:
@@ -27,6 +29,20 @@ def variants(case: Case) -> Iterator[tuple[str, Case | None]]:
     yield "speculation", _configured(plain, mtp_step=0) if config.mtp_step else None
     if max(config.tp, config.tp_of("decode"), config.dp) > 1:
         yield "TP and DP", _configured(case, tp=1, decode_tp=None, dp=1)
+    if config.overlap_schedule:
+        yield "overlap scheduling", _configured(case, overlap_schedule=False)
+    if config.has_other_state_shapes:
+        yield (
+            "its state's shape",
+            replace(case, config={k: v for k, v in case.config.items() if k not in STATE_SHAPE_KEYS}),
+        )
+    for feature, (key, unset) in REQUEST_KEYS.items():
+        if any(getattr(submit, key) for submit in submits.values()):
+            kept = tuple(step for step in case.steps if key != "session" or not getattr(step, "close_session", None))
+            yield (
+                feature,
+                with_submits(replace(case, steps=kept), [replace(each, **{key: unset}) for each in submits.values()]),
+            )
 
 
 def without_reuse(case: Case) -> Case | None:

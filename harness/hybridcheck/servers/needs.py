@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hybridcheck.schedule.case import Action, Case, Verbatim, prompt_length
+from hybridcheck.schedule.case import Action, Case, Span, Verbatim, prompt_length
 from hybridcheck.servers.server import Server
 
 
@@ -19,11 +19,15 @@ def unmet_needs(case: Case, server: Server) -> Iterator[str]:
             yield "namespace"
         if submit.delay or submit.fail or submit.accept:
             yield "control of transfers and drafts"
+        if submit.lora or submit.has_media or submit.stop_at or submit.priority or submit.session:
+            yield "adapters, media, stops, priorities or sessions"
     for step in case.steps:
         match step:
             case Action(evict=str(tier)) if not server.can_evict(tier):
                 yield "--allow-flush" if tier in facts.flushes else f"a way to evict from the {tier} tier"
             case Action(save_slot=str()) if not server.can_save_slots:
                 yield "slot files" if server.may_flush else "slot files and --allow-flush"
+            case Action(rewind=Span()) | Action(until=Span()) | Action(flush=str()):
+                yield "a way into its scheduler or storage"
             case Action(pause=str()) | Action(damage_storage=int()) | Action(lose_storage=str()):
                 yield "a way into its scheduler or storage"

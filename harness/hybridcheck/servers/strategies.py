@@ -9,6 +9,7 @@ from hybridcheck.schedule.generate.builder import Builder
 from hybridcheck.schedule.generate.choices import Choices
 from hybridcheck.schedule.generate.drafts import request_draft
 from hybridcheck.schedule.generate.recipe import CONFIG_BYTES, Recipe, recipes
+from hybridcheck.schedule.generate.swarm import Swarm
 from hybridcheck.servers.apis.base import Facts
 from hybridcheck_reference.config import ServerConfig
 
@@ -45,7 +46,7 @@ class ServerGenerator(Generator):
         if opening:
             _open(builder, opening, longest - choices.pick(1, 0, 2, 13))
         for draft in map(Choices, recipe.drafts[:MAX_REQUESTS]):
-            builder.add(request_draft(draft, False, self.features, self.disruptions))
+            builder.add(request_draft(draft, Swarm(self.features, self.disruptions, is_aimed=False)))
         return Case(format=FORMAT, family=config.family.name, steps=tuple(builder.steps))
 
 

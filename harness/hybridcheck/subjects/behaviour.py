@@ -22,6 +22,7 @@ ASPECTS: dict[str, Kind] = {
     "page bytes": "state",
     "PD pages": "accounting",
 }
+KINDS = {"swa": "window ", "linear_att_state": "state "}
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Behaviour:
             tier = f"the {entry.tier} tier" + ("" if audit.worker == "main" else f" of the {audit.worker} worker")
             name = self._name(entry.request, entry.end)
             if entry.tier == "device" or entry.resumable:
-                cached.add((tier, f"{name} {'window ' * (entry.page_kind == 'swa')}[{entry.start}, {entry.end})"))
+                cached.add((tier, f"{name} {KINDS.get(entry.page_kind, '')}[{entry.start}, {entry.end})"))
             if (entry.tier, entry.page_kind) == ("device", "kv") and entry.resumable:
                 cached.add((tier, f"{name} checkpoint {entry.end}"))
         before, self._cached[audit.worker] = self._cached[audit.worker], cached

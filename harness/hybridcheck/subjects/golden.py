@@ -20,7 +20,7 @@ from hybridcheck.checks.tokens import side_by_side
 from hybridcheck.core.documents import MAX_RECORDED_BYTES, load_file
 from hybridcheck.core.errors import UsageError
 from hybridcheck.core.findings import Finding
-from hybridcheck.schedule.case import Case
+from hybridcheck.schedule.case import Case, what_is_asked
 from hybridcheck.schedule.files import CaseFile, files_in
 from hybridcheck.subjects.results import Result
 from hybridcheck_reference.config import ModelName
@@ -148,7 +148,7 @@ def orphans(folders: Iterable[Path]) -> list[Path]:
 
 
 def _hashes(case: Case, model: ModelName) -> tuple[str, str]:
-    requests = [(submit.id, submit.prompt, submit.max_new_tokens) for submit in case.submits().values()]
+    requests = [*map(what_is_asked, case.submits().values())]
     weights = xxhash.xxh3_64()
     for _, values in sorted(reference_model(case.settings(), model).weights.items()):
         weights.update(values.tobytes())

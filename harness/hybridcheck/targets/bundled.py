@@ -26,7 +26,7 @@ from hybridcheck_engine.pd.workers import DecodeWorker, PrefillWorker
 from hybridcheck_engine.stack import Options
 from hybridcheck_engine.worker import Worker
 from hybridcheck_kernels import Backend
-from hybridcheck_reference.config import ModelName, config_class
+from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.events import PAGE_KINDS, Damaged, Event, Lost, StoredComponent
 from hybridcheck_reference.families import FAMILIES
 
@@ -42,6 +42,8 @@ class BundledSession(EventQueue):
         self.engine, self.storage_folder, self._roles = engine, storage_folder, plan.roles
         self.submit, self.abort, self.pause, self.evict = engine.submit, engine.abort, engine.pause, engine.evict
         self.step, self.is_idle, self.audit = engine.step, engine.is_idle, engine.audit
+        self.rewind, self.flush, self.close_session = engine.rewind, engine.flush, engine.close_session
+        self.show_cache = engine.show_cache
         self.events += (each for role in plan.roles for each in declarations(plan.config, role))
         self._damage = Damage()
 
@@ -91,8 +93,16 @@ class Bundled(Target):
         description = f"bundled engine, {OPS_NAMES[self.ops]} on {where}" + ", PD in two processes" * pd_processes
         description += f", storage in {stores.description}" if stores else ""
         families = tuple(name for name, family in FAMILIES.items() if not family.is_opaque)
+        # A session pins what its last turn left, and under LightLLM's policy a turn's output leaves nothing.
+        sessions = {name: FEATURES for name in families if FAMILIES[name].default_policy != "lightllm"}
         self.capabilities = Capabilities(
-            description, families, ("witness", "real"), ("normal", "pd"), FEATURES, sources=SOURCES
+            description,
+            families,
+            ("witness", "real"),
+            ("normal", "pd"),
+            FEATURES - {"sessions"},
+            family_features=sessions,
+            sources=SOURCES,
         )
         self._pair: ProcessPair | None = None
 
@@ -121,7 +131,7 @@ class Bundled(Target):
     def plainer(self, family: str, model: ModelName) -> Iterator[tuple[str, Target]]:
         if self.ops != "torch":
             yield "Triton", self._like(ops="torch")
-        if model == "real" and not config_class(family).windowed:  # whose model has no graphs
+        if not FAMILIES[family].is_compressed:  # whose models have no graphs
             yield "graphs and their padding", self._like(uses_graphs=False)
 
     def _like(self, **changes: object) -> "Bundled":

@@ -15,7 +15,7 @@ from hybridcheck.core.errors import Undrivable
 from hybridcheck.core.findings import SILENT, Finding
 from hybridcheck.execution.audits import SharedEntries
 from hybridcheck.execution.blame import Stopped
-from hybridcheck.execution.runner import Session, V4Session
+from hybridcheck.execution.runner import FullSession, Session
 from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Frames, Plan, Trace
 from hybridcheck.targets.probe import VARIABLE, Probe
@@ -25,7 +25,7 @@ from hybridcheck_reference.config import ModelName
 SILENCE_SECONDS = 120
 # A target that has hung once is given this, or ten times its slowest answer. Shrinking a hang would take hours.
 LEAST_SILENCE_SECONDS = 5
-CALLS = [name for name in dir(V4Session) if not name.startswith("_")]
+CALLS = [name for name in dir(FullSession) if not name.startswith("_")]
 
 
 class Child(Target):

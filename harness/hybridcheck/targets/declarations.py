@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hybridcheck_reference.config import Config, DeepseekV4Config, LightLLMConfig, MambaConfig, SGLangConfig
+from hybridcheck_reference.config import Config, LightLLMConfig, MambaConfig, SGLangConfig, WindowConfig
 from hybridcheck_reference.events import Retains, Role
 
 
@@ -42,11 +42,15 @@ def _sglang(config: SGLangConfig, role: Role) -> Iterator[Retains]:
     if isinstance(config, MambaConfig):
         slots = config.checkpoint_slots  # and `mamba_path_state_cap` is 1 by default
         device = Retains(role, "device", page, at_output_end=True, capacity_points=slots, one_per_path=True)
-    elif isinstance(config, DeepseekV4Config) and role == "decode":  # the window always comes with the handoff
+    elif isinstance(config, WindowConfig) and role == "decode":  # the window always comes with the handoff
         device = replace(device, margin_tokens=max(config.sliding_window, page))
-    elif isinstance(config, DeepseekV4Config):
+    elif isinstance(config, WindowConfig):
         capacity = min(config.device_tokens, config.window_tokens or config.device_tokens)
         device = Retains(role, "device", page, at_prompt_end=True, at_output_end=True, capacity_tokens=capacity)
+        if interval := config.checkpoint_interval_tokens:
+            device = replace(
+                device, at_output_end=False, decode_every_tokens=interval, capacity_points=config.checkpoint_slots
+            )
     host = replace(device, tier="host", capacity_tokens=config.host_pages * page)
     if config.hicache_write_policy == "write_through_selective":  # which keeps only what was hit
         host = Retains(role, "host")

@@ -31,8 +31,8 @@ class Rules(ABC):
         """Admits the request. Returns where the device resumes it."""
 
     @abstractmethod
-    def load(self, request: str) -> int:
-        """Returns where it resumes with the host's help."""
+    def load(self, request: str, ok: bool = True) -> int:
+        """Returns where it resumes with the host's help. A copy that is not `ok` takes its room, and adds nothing."""
 
     @abstractmethod
     def reserve(self, request: str) -> int:
@@ -52,7 +52,7 @@ class Rules(ABC):
 
     @abstractmethod
     def advance(self, request: str, position: int) -> None:
-        """Tokens up to `position` are in place, and slots beyond it (rejected drafts) are free again."""
+        """Tokens up to `position` are in place, and slots beyond it (rejected drafts, or a rewind's) are free again."""
 
     @abstractmethod
     def after_prefill(self, request: str) -> Literal["big", "small"] | None:
@@ -67,6 +67,13 @@ class Rules(ABC):
     @abstractmethod
     def release(self, request: str, is_complete: bool) -> None:
         """`is_complete` is false after a pause, an abort or an error."""
+
+    def keep(self, request: str, session: str) -> None:
+        """The request was a whole turn of an open session, and has been released."""
+        return
+
+    def close(self, session: str) -> None:
+        return
 
     @abstractmethod
     def settle(self, transfer: Transfer, ok: bool) -> bool:

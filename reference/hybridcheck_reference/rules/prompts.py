@@ -7,6 +7,7 @@ import numpy as np
 
 from hybridcheck_reference.config import Config, LightLLMConfig
 from hybridcheck_reference.events import Request
+from hybridcheck_reference.weights.witness import model_inputs
 
 Prefix = int
 
@@ -27,7 +28,7 @@ class Prompts(dict[str, Prompt]):
 
     def add(self, request: Request, output: Sequence[int] = ()) -> None:
         page, length = self.config.page_tokens, len(request.prompt)
-        tokens = np.concatenate([request.prompt, np.array(output, np.int64)])
+        tokens = np.concatenate([model_inputs(request), np.array(output, np.int64)])
         cacheable = len(tokens) // page * page
         if isinstance(self.config, LightLLMConfig):  # neither output, nor the last token, whose logits are needed
             cacheable = min((length - 1) // page, self.config.token_hash_list_size) * page
@@ -36,4 +37,5 @@ class Prompts(dict[str, Prompt]):
             before = prefixes.get(end - page, request.namespace)
             identity = (before, self._shorten(tokens[end - page : end].tobytes()))
             prefixes[end] = self._names.setdefault(identity, len(self._names))
-        self[request.id] = Prompt(length, length + request.max_new_tokens, cacheable, prefixes)
+        num_outputs = len(output) if request.stop_token in output else request.max_new_tokens
+        self[request.id] = Prompt(length, length + num_outputs, cacheable, prefixes)

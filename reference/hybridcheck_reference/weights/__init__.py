@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 Words = NDArray[np.uint32]
 
 VOCAB_SIZE = 4096
+MEDIA_TOKEN = VOCAB_SIZE - 1
 
 
 def hashed_words(name: str, *shape: int, start: int = 0) -> Words:

@@ -3,22 +3,18 @@
 The whole trace is scanned rather than halved, because damage need not last: a window slides past it.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 from msgspec.structs import replace
 
+from hybridcheck.checks.contents import Missing, missing_cells
 from hybridcheck.checks.run import Run, who
-from hybridcheck.checks.state import FILLERS, WrongCells, cell_name, identify, wrong_cells
+from hybridcheck.checks.state import WrongCells, identify, wrong_cells
 from hybridcheck.execution.target import Target
 from hybridcheck.subjects.diagnosis import Origin
 from hybridcheck.subjects.results import Result
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck_reference import events
-from hybridcheck_reference.config import Config
 from hybridcheck_reference.events import Cells, Event, Held, Tier
-from hybridcheck_reference.families import Component
-from hybridcheck_reference.model import Array
 
 
 def find_origin(target: Target, failure: Result) -> Origin | None:
@@ -40,8 +36,11 @@ def scan(run: Run) -> Origin | None:
         if isinstance(event, Held):
             place = (event.worker, event.tier, event.page_kind, event.request, event.end)
             if (content := (place, event.words.tobytes())) not in seen:
-                if origin := next(_in_a_page(run, step, event, _moment(run, index), place in seen), None):
-                    return origin
+                for cell in missing_cells(run, event):
+                    moment = _moment(run, index)
+                    return _in_a_page(
+                        run, step, event, cell, _stray_write(moment) if place in seen else _arrival(event, moment)
+                    )
                 seen |= {place, content}
     return None
 
@@ -112,26 +111,10 @@ def _landing(run: Run, request: str, component: str, position: int) -> int:
     return next(own, pages[-1][0])
 
 
-def _in_a_page(run: Run, step: int, page: Held, moment: list[Event], was_right: bool) -> Iterator[Origin]:
-    """The witness's words are as good as unique, so a page is right if all that are due are somewhere in it."""
-    reference, words = run.reference(page.request), page.words.view(np.uint32)
-    for each in run.plan.config.family.components if page.end <= reference.num_tokens else ():
-        if each.page_kind != page.page_kind:
-            continue
-        component, due = each.name, reference.rows(each.name, page.end, _num_rows(run.plan.config, each, page))
-        for row, layer, _ in np.argwhere(~np.isin(due, words))[:1].tolist():
-            position = _position(reference.strides.get(component, 1), page.end, len(due) - row)
-            name = cell_name(reference, component, page.end, len(due) - row)
-            operation = _stray_write(moment) if was_right else _arrival(page, moment)
-            holds = _content(run, component, layer, due, words)
-            yield Origin(step, page.request, page.worker, page.tier, component, layer, position, name, operation, holds)
-
-
-def _num_rows(config: Config, component: Component, page: Held) -> int:
-    """A window page has all of its tokens' rows, although only the last are still live."""
-    return (
-        page.end - page.start if component.kind == "window" else len(config.live_rows(component, page.start, page.end))
-    )
+def _in_a_page(run: Run, step: int, page: Held, cell: Missing, operation: str) -> Origin:
+    position = _position(run.reference(page.request).strides.get(cell.component, 1), page.end, cell.back)
+    place = (page.request, page.worker, page.tier, cell.component, cell.layer, position)
+    return Origin(step, *place, cell.name, operation, cell.holds)
 
 
 def _position(stride: int, end: int, back: int) -> int:
@@ -172,15 +155,3 @@ def _stray_write(moment: list[Event]) -> str:
     return "a write over the right value" + (
         f", in one scheduler step with {', '.join(dict.fromkeys(actions))}" if actions else ""
     )
-
-
-def _content(run: Run, component: str, layer: int, due: Array, words: Array) -> str | None:
-    """What the page has of that component and layer that it should not, or else which filler it has most of."""
-    strangers = words[~np.isin(words, due) & (words != 0)]
-    for request in run.outcomes:
-        reference = run.reference(request)
-        cells = reference.components[component][:, layer]
-        for row in np.flatnonzero(np.isin(cells, strangers).all(1))[:1].tolist():
-            return f"request {request}'s {cell_name(reference, component, reference.num_tokens, len(cells) - row)}"
-    filler = max(FILLERS, key=lambda filler: int((words == filler).sum()))
-    return FILLERS[filler] if (words == filler).any() else None

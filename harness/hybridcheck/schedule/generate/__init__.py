@@ -5,23 +5,25 @@ The first option of every choice is the plainest.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hypothesis.strategies import SearchStrategy
 
 from hybridcheck.core.documents import convert
-from hybridcheck.schedule.case import FORMAT, Case, prompt_length
-from hybridcheck.schedule.features import FEATURES, Feature, draft_room_tokens
+from hybridcheck.schedule.case import FORMAT, Case
+from hybridcheck.schedule.features import FIRST_FEATURES, WITNESS_FEATURES, Feature, draft_room_tokens
 from hybridcheck.schedule.generate.builder import Builder
 from hybridcheck.schedule.generate.choices import Choices
 from hybridcheck.schedule.generate.configs import draw_config, roomy_pools, tight_pools
-from hybridcheck.schedule.generate.drafts import possible_disruptions, request_draft
+from hybridcheck.schedule.generate.drafts import request_draft
 from hybridcheck.schedule.generate.recipe import Recipe, recipes
-from hybridcheck_reference.config import config_class
+from hybridcheck.schedule.generate.swarm import draw_swarm
+from hybridcheck_reference.config import MAX_TOKENS, ModelName, config_class
 from hybridcheck_reference.events import Tier
 
-ROOMY_DRAFTS, NUM_ASKED_AGAIN = 10, 3
+FEW_DRAFTS, NUM_ASKED_AGAIN = 10, 3
+STYLE_BYTES = 10  # the last of a recipe's config
 
 
 class Generator(ABC):
@@ -33,6 +35,9 @@ class Generator(ABC):
     def openers(self) -> list[Recipe]:
         """For a target so slow that a search may end after a few schedules."""
         return []
+
+    def for_model(self, model: ModelName) -> "Generator":
+        return self
 
     def cases(self) -> SearchStrategy[Case]:
         return self.recipes.map(self.build)
@@ -47,41 +52,49 @@ class FamilyGenerator(Generator):
     # A cache whose policy is not known owes hits only while it has room, so half of its schedules leave room.
     leaves_room: bool = False
 
+    def for_model(self, model: ModelName) -> Generator:
+        return self if model == "witness" else replace(self, features=self.features - WITNESS_FEATURES)
+
     def build(self, recipe: Recipe) -> Case:
         kind, choices = config_class(self.family, self.policy), Choices(recipe.config)
         features = self.features if self.overrides.get("host_pages", 1) else self.features - {"host"}
         values = draw_config(choices, kind, features) | dict(self.overrides)
         config = convert(values, kind)
-        builder = Builder(config, max(80, 10 * config.page_tokens))
-        disruptions = possible_disruptions(config, self.features)
-        room = Choices(recipe.config[-2:])
-        is_roomy = self.leaves_room and room.pick(True, False)
-        if is_roomy and room.pick(True, True, False):  # a flush or damage would cancel what is owed
-            disruptions = [each for each in disruptions if each in ("abort", "pause")]
-        for draft in recipe.drafts[: ROOMY_DRAFTS if is_roomy else None]:
-            builder.add(request_draft(Choices(draft), config.mtp_step > 0, self.features, disruptions))
+        style = Choices(recipe.config[-STYLE_BYTES:])
+        is_roomy, keeps_debts = style.pick(True, False) and self.leaves_room, style.pick(True, True, False)
+        swarm = draw_swarm(style, config, self.features, is_roomy and keeps_debts)
+        builder = Builder(config, max(80, 10 * config.page_tokens) // (1 + swarm.is_wordy))
+        for draft in recipe.drafts[: FEW_DRAFTS if is_roomy or swarm.is_wordy else None]:
+            builder.add(request_draft(Choices(draft), swarm))
+        values |= tight_pools(choices, config, max(builder.lengths()))
 
         # Damage to what is cached shows only when someone asks for it again.
         earlier = list(builder.submits.values())
         flushes: list[tuple[Tier, ...]] = [(), ("device",), ("device",)] if config.host_pages else [()]
         flushes += [("device", "host")] * config.has_storage
+        if style.pick(False, True) or is_roomy:
+            capacity_tokens = values["device_tokens"] + config.host_pages * config.big_page_tokens
+            builder.resume_from_all(earlier, MAX_TOKENS if is_roomy else capacity_tokens)
         for repeat in map(Choices, recipe.repeats):
             builder.ask_again([earlier[-1 - repeat.pick(*range(8)) % len(earlier)]], repeat.pick(*flushes))
         # Each tier in turn must then give what it owes, and at last none may give anything.
         for num_flushed in range(len(config.tiers) + 1) if is_roomy else ():
             builder.ask_again(earlier[-NUM_ASKED_AGAIN:], config.tiers[:num_flushed])
 
-        submits = builder.submits
-        lengths = [prompt_length(submit, submits) + submit.max_new_tokens for submit in submits.values()]
-        values |= roomy_pools(config, lengths) if is_roomy else tight_pools(choices, config, max(lengths))
+        longest = max(lengths := builder.lengths())
+        values |= {key: max(values[key], longest) for key in ("device_tokens", "max_req_total_len") if key in values}
+        if is_roomy:
+            values = {key: value for key, value in values.items() if key != "window_tokens"} | roomy_pools(
+                config, lengths
+            )
         if "tight-drafts" not in self.features:
-            values["device_tokens"] = max(values["device_tokens"], max(lengths) + draft_room_tokens(config))
+            values["device_tokens"] = max(values["device_tokens"], longest + draft_room_tokens(config))
         values |= self.overrides
         return Case(format=FORMAT, family=self.family, config=values, steps=tuple(builder.steps), policy=self.policy)
 
 
 def cases(
-    family: str, features: frozenset[Feature] = FEATURES, overrides: dict[str, Any] | None = None
+    family: str, features: frozenset[Feature] = FIRST_FEATURES, overrides: dict[str, Any] | None = None
 ) -> SearchStrategy[Case]:
     """Schedules that use only `features`. `overrides` fixes config keys."""
     return FamilyGenerator(family, features, overrides or {}).cases()

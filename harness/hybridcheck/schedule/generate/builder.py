@@ -1,15 +1,20 @@
 """Turns request drafts into steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, get_args
 
-from hybridcheck.schedule.case import Action, Segment, Step, Submit, Verbatim, prompt_length, segment_length
-from hybridcheck.schedule.generate.configs import own_boundaries
-from hybridcheck.schedule.generate.drafts import REACHES, Length, RequestDraft
+from hybridcheck.schedule.case import Action, Span, Step, Submit, Verbatim, prompt_length
+from hybridcheck.schedule.generate import prompts
+from hybridcheck.schedule.generate.configs import output_boundary, own_boundaries
+from hybridcheck.schedule.generate.drafts import FOLLOW_UPS, REACHES, Disruption, Length, RequestDraft, Wait
+from hybridcheck.schedule.generate.prompts import Prompt
+from hybridcheck.schedule.validation import stored_components
 from hybridcheck_reference.config import Config
-from hybridcheck_reference.events import StoredComponent, Tier
+from hybridcheck_reference.events import Tier
 
-COMPONENTS: tuple[StoredComponent, ...] = get_args(StoredComponent)
+MAX_OUTPUT_TOKENS = 24  # each costs a scheduler step
+BACK = (0, 0, 0, 0, 0, 0, 0, 1)  # which request a disruption hits
+AT_REQUESTS = ("abort", "pause", "rewind", "flush", *FOLLOW_UPS)
 
 
 class Builder:
@@ -22,33 +27,27 @@ class Builder:
         self._restored: Submit | None = None  # which is then the newest in the cache
 
     def add(self, draft: RequestDraft) -> None:
-        self.submit(self._prompt(draft), draft.max_new_tokens, **draft.extras)
-        if draft.disruption is None:
-            self._wait(draft.wait)
-            return
-        what, number, wait = draft.disruption
-        if what in ("abort", "pause"):
-            self._wait(1 if draft.wait is None else draft.wait)  # a drain would leave nothing to disrupt
-            victim = self.recent(number).id
-            self.steps.append(Action(abort=victim) if what == "abort" else Action(pause=victim))
-        elif what == "restore" and self._saved:
-            index = (-1 - number) % len(self._saved)
-            self.steps.append(Action(restore_slot=f"slot {index}"))
-            self._restored = self._saved[index]
-        elif what in ("save", "restore"):
-            self.steps.append(Action(save_slot=f"slot {len(self._saved)}"))
-            self._saved.append(self.recent(0))
-        else:
-            self._wait(draft.wait)
-            tiers: list[Tier] = [tier for tier in get_args(Tier) if tier in what]
-            if what in ("damage", "lose"):
-                component = COMPONENTS[number % len(COMPONENTS)]
-                self.steps.append(Action(damage_storage=number) if what == "damage" else Action(lose_storage=component))
-                tiers = ["device", "host"]
-            self.steps += [Action(evict=tier) for tier in tiers]
-        self._wait(wait)
+        prompt, keys = self._prompt(draft)
+        if draft.media:
+            start = self._tokens(draft.media.start, prompts.length_of(prompt, self.submits))
+            prompt = prompts.with_media(prompt, draft.media, start * bool(draft.media.start.reach), self.submits)
+        count = self._output(draft.output, prompts.length_of(prompt, self.submits))
+        stop_at = None if draft.beyond_stop is None else count
+        if draft.num_emptied and self.config.host_pages and self.submits and draft.relation != "new":
+            self.ask_again([], self.config.tiers[:-1][: draft.num_emptied])
+        self.submit(prompt, count + (draft.beyond_stop or 0), stop_at=stop_at, **keys | draft.keys | draft.extras)
 
-    def submit(self, prompt: tuple[Segment, ...], max_new_tokens: int, **extras: Any) -> None:
+        first, submit = next((each.what for each in draft.disruptions), None), self.recent(0)
+        if draft.aim:
+            self._aim(submit, *draft.aim)
+        elif first not in ("save", "restore"):
+            self._wait(1 if draft.wait is None and first in AT_REQUESTS else draft.wait)  # or none would be left
+        victims = [*self.submits.values()]
+        for disruption in draft.disruptions:
+            self._disrupt(disruption, victims[-1 - BACK[disruption.number >> 13] % len(victims)])
+            self._wait(disruption.wait)
+
+    def submit(self, prompt: Prompt, max_new_tokens: int, **extras: Any) -> None:
         submit = Submit(id=f"r{len(self.submits)}", prompt=prompt, max_new_tokens=max_new_tokens, **extras)
         self.submits[submit.id] = submit
         self.steps.append(Action(submit=submit))
@@ -57,35 +56,101 @@ class Builder:
         self._wait(None)
         self.steps += [Action(evict=tier) for tier in flushed]
         for submit in earlier:
-            self.submit(submit.prompt, 4, namespace=submit.namespace)
+            self.submit(submit.prompt, 2, **_keys(submit))
+
+    def resume_from_all(self, earlier: list[Submit], capacity_tokens: int) -> None:
+        """From the newest back, until the cache could hold no more. They come at once, so that none evicts another."""
+        self._wait(None)
+        counted: set[object] = set()  # a segment that several prompts share takes room once
+        for submit in {(each.prompt, each.namespace, each.lora): each for each in reversed(earlier)}.values():
+            if capacity_tokens > 0:
+                self.submit((*submit.prompt, Verbatim(output=submit.id)), 1, **_keys(submit))
+            new = tuple(segment for segment in submit.prompt if segment not in counted)
+            capacity_tokens -= prompts.length_of(new, self.submits) + submit.num_output_tokens
+            counted.update(new)
+
+    def lengths(self) -> list[int]:
+        return [prompt_length(submit, self.submits) + submit.max_new_tokens for submit in self.submits.values()]
 
     def recent(self, back: int) -> Submit:
         return list(self.submits.values())[-1 - back % len(self.submits)]
 
-    def _wait(self, num_steps: int | None) -> None:
+    def _wait(self, num_steps: Wait) -> None:
         if num_steps:
             self.steps.append(Action(step=num_steps))
         elif num_steps is None and self.steps[-1] != "drain":
             self.steps.append("drain")
 
-    def _prompt(self, draft: RequestDraft) -> tuple[Segment, ...]:
+    def _aim(self, submit: Submit, moment: str, late: int) -> None:
+        length = prompt_length(submit, self.submits)
+        positions = {"first chunk": 1, "prefill end": length, "last step": length + submit.num_output_tokens - 2}
+        self.steps.append(Action(until=Span(id=submit.id, tokens=max(1, positions[moment]))))
+        self._wait(late)
+
+    def _disrupt(self, disruption: Disruption, victim: Submit) -> None:
+        what, number, page = disruption.what, disruption.number, self.config.page_tokens
+        stream, length = f"s{len(self.submits)}", prompt_length(victim, self.submits)
+        match what:
+            case "abort":
+                self.steps.append(Action(abort=victim.id))
+            case "pause":
+                self.steps.append(Action(pause=victim.id))
+            case "rewind":
+                decoded = max(1, victim.num_output_tokens - 2)
+                in_page = (length + decoded) % page or page
+                sizes = (1, 2, in_page, in_page + 1, in_page + page, decoded, decoded + 1, length)
+                self.steps.append(Action(rewind=Span(id=victim.id, tokens=sizes[number % len(sizes)])))
+            case "flush":
+                self.steps.append(Action(flush="device"))
+            case "close":
+                sessions = [each.session for each in self.submits.values() if each.session]
+                self.steps += [Action(close_session=name) for name in sessions[-1 - number % 2 :][:1]]
+            case "resend":
+                self.submit(victim.prompt, 2, **_keys(victim))
+            case "fork":
+                shared = prompts.head(victim.prompt, 1 + number % length, self.submits)
+                self.submit((*shared, (stream, 1 + number % 3 * page)), 2, **_keys(victim))
+            case "crowd":
+                self.submit(((stream, self.longest_prompt),), 1)
+            case "restore" if self._saved:
+                index = (-1 - BACK[number >> 13]) % len(self._saved)
+                self.steps.append(Action(restore_slot=f"slot {index}"))
+                self._restored = self._saved[index]
+            case "save" | "restore":
+                self.steps.append(Action(save_slot=f"slot {len(self._saved)}"))
+                self._saved.append(self.recent(0))
+            case "damage":
+                self.steps += [Action(damage_storage=number), Action(evict="device"), Action(evict="host")]
+            case "lose":
+                components = stored_components(self.config)
+                lose = Action(lose_storage=components[number % len(components)])
+                self.steps += [lose, Action(evict="device"), Action(evict="host")]
+            case _:
+                self.steps += [Action(evict=tier) for tier in get_args(Tier) if tier in what]
+
+    def _prompt(self, draft: RequestDraft) -> tuple[Prompt, dict[str, str]]:
+        """With the keys that it has from its parent."""
         stream, total = f"s{len(self.submits)}", self._tokens(draft.total, self.longest_prompt)
-        if draft.relation == "new" or not self.submits:
-            return ((stream, total),)
-        parent, self._restored = self._restored or self.recent(draft.parent), None
-        length = prompt_length(parent, self.submits)
-        if draft.relation == "repeat":
-            return parent.prompt
-        if draft.relation == "graft":  # the same tokens in the same places, after another beginning
-            fork, root = self._tokens(draft.fork, length), _first_stream(self.recent(draft.parent + 1))
-            return ((stream if root == _first_stream(parent) else root, fork), *self._rest(parent.prompt, fork, stream))
-        if draft.relation in ("prefix", "fork"):
-            head = self._cut(parent.prompt, self._tokens(draft.fork, length))
+        relation, keys = draft.relation, {"session": f"chat {len(self.submits)}"} if draft.is_turn else {}
+        parent, self._restored = self._restored or (self.recent(draft.parent) if self.submits else None), None
+        if parent and parent.session and (draft.is_turn or relation in ("next turn", "extend", "repeat")):
+            relation, keys = relation if relation == "repeat" else "next turn", {"session": parent.session}
+        if relation == "new" or not parent:
+            return ((stream, total),), keys
+        keys |= _keys(parent)
+        fork = self._tokens(draft.fork, prompt_length(parent, self.submits))
+        if relation == "repeat":
+            return parent.prompt, keys
+        if relation == "graft":  # the same tokens in the same places, after another beginning
+            root = prompts.first_stream(self.recent(draft.parent + 1).prompt)
+            root = stream if root == prompts.first_stream(parent.prompt) else root
+            return ((root, fork), *prompts.rest(parent.prompt, fork, stream, self.submits)), keys
+        if relation in ("prefix", "fork"):
+            head = prompts.head(parent.prompt, fork, self.submits)
         else:
-            head = parent.prompt + (Verbatim(output=parent.id),) * (draft.relation == "next turn")
-        if draft.relation == "prefix":
-            return head
-        return (*head, (stream, max(1, total - sum(segment_length(segment, self.submits) for segment in head))))
+            head = parent.prompt + (Verbatim(output=parent.id),) * (relation == "next turn")
+        more = (stream, max(1, total - prompts.length_of(head, self.submits)))
+        return head if relation == "prefix" else (*head, more), keys
 
     def _tokens(self, length: Length, limit: int) -> int:
         config, own = self.config, own_boundaries(self.config)
@@ -100,26 +165,15 @@ class Builder:
         # The first few boundaries are where special cases live, and even steps would pass over them.
         return max(1, (min(count, length.reach) if length.reach < 4 else count) * grid + length.offset)
 
-    def _cut(self, prompt: tuple[Segment, ...], num_tokens: int) -> tuple[Segment, ...]:
-        head: list[Segment] = []
-        for segment in prompt:
-            if num_tokens > 0:
-                head.append((segment[0], min(segment[1], num_tokens)) if isinstance(segment, tuple) else segment)
-            num_tokens -= segment_length(segment, self.submits)
-        return tuple(head)
-
-    def _rest(self, prompt: tuple[Segment, ...], start: int, filler: str) -> Iterator[Segment]:
-        """An output cannot be cut, so `filler` takes the place of one that `start` falls in."""
-        for segment in prompt:
-            length = segment_length(segment, self.submits)
-            if start <= 0:
-                yield segment
-            elif start < length:
-                yield (segment[0] if isinstance(segment, tuple) else filler, length - start)
-            start -= length
+    def _output(self, length: int | Length, start: int) -> int:
+        if isinstance(length, int):
+            return length
+        grid = self.config.page_tokens if length.grid == "page" else output_boundary(self.config)
+        first = grid - start % grid + length.offset
+        return next(
+            count for count in (first + length.reach * self.config.page_tokens, first, 6) if count <= MAX_OUTPUT_TOKENS
+        )
 
 
-def _first_stream(submit: Submit) -> str:
-    first = submit.prompt[0]
-    assert isinstance(first, tuple)
-    return first[0]
+def _keys(submit: Submit) -> dict[str, Any]:
+    return {"namespace": submit.namespace, "lora": submit.lora}

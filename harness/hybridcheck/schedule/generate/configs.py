@@ -10,22 +10,25 @@ from hybridcheck_reference.config import (
     DeepseekV4Config,
     HostLayout,
     LinearFullConfig,
+    LinearWindowConfig,
     MambaConfig,
     MlaConfig,
     SGLangConfig,
+    WindowConfig,
 )
 
 MAX_COUNT = 1 << 16
 CHECKPOINT_KEYS: dict[type[Config], str] = {
     LinearFullConfig: "linear_att_cache_size",
     MambaConfig: "max_mamba_cache_size",
+    LinearWindowConfig: "max_mamba_cache_size",
 }
 
 
 def draw_config(choices: Choices, kind: type[Config], features: frozenset[Feature]) -> dict[str, Any]:
     """Everything but capacity, which follows from the requests. Some have real sizes and upstream's thresholds."""
     host_pages = choices.pick(0, 32, 32, 8, 4, 2) if "host" in features else 0
-    if kind.windowed and "tiny-host-pages" not in features and choices.pick(False, True):
+    if kind.family.is_compressed and "tiny-host-pages" not in features and choices.pick(False, True):
         host_pages = 0  # or nearly every schedule would have the real geometry
     has_storage = bool(host_pages) and "storage" in features and choices.pick(False, True)
     if issubclass(kind, SGLangConfig):
@@ -45,6 +48,13 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
         config |= choices.pick(*[{}] * 9, {"tp": 2}, {"tp": 2, "decode_tp": 1}, {"decode_tp": 2})
     if "dp" in features:
         config |= choices.pick(*[{}] * 9, {"dp": 2})
+    if "overlap" in features and choices.pick(False, False, True):
+        config["overlap_schedule"] = True
+    if "padding" in features and not kind.family.is_compressed:
+        config |= choices.pick(*[{}] * 4, *({"cuda_graph_bs": sizes} for sizes in ([4, 8], [1, 3, 6])))
+    if "state-shapes" in features and kind.recurrent and choices.pick(False, False, False, True):
+        config["conv_words"] = choices.pick([4, 4], [2, 3, 3], [5], [1, 6, 2, 2])
+        config |= choices.pick({}, {"linear_conv_kernel_dim": 2}, {"linear_conv_kernel_dim": 7}, {"ssm_words": 3})
     return config
 
 
@@ -52,14 +62,22 @@ def own_boundaries(config: Config) -> tuple[int, ...]:
     """The grids to aim at beside pages and chunks."""
     if isinstance(config, DeepseekV4Config):
         return (*config.compress_ratios, config.sliding_window)
+    if isinstance(config, WindowConfig):
+        return (config.sliding_window, output_boundary(config))
     return (config.big_page_tokens,)
+
+
+def output_boundary(config: Config) -> int:
+    """The grid on which decoding leaves something that a later turn can resume from."""
+    return config.checkpoint_interval_tokens or config.big_page_tokens
 
 
 def tight_pools(choices: Choices, config: Config, longest: int) -> dict[str, Any]:
     keys = {"device_tokens": longest + longest * choices.pick(32, 8, 4, 2, 1, 0) // 4}
     keys |= choices.pick({}, {"max_req_total_len": longest})
-    if isinstance(config, DeepseekV4Config) and (spare_pages := choices.pick(None, None, 12, 5, 2, 0)) is not None:
-        keys["window_tokens"] = config.sliding_window + (2 + spare_pages) * config.page_size + config.mtp_step
+    if isinstance(config, WindowConfig) and (spare_pages := choices.pick(None, None, 12, 5, 2, 0)) is not None:
+        beyond = config.mtp_step + config.checkpoint_interval_tokens
+        keys["window_tokens"] = config.sliding_window + (2 + spare_pages) * config.page_size + beyond
     return keys
 
 
@@ -80,7 +98,8 @@ def production_sizes(kind: type[Config]) -> dict[str, Any]:
     keys = {"chunked_prefill_size": 8192, "device_tokens": 1 << 20}
     if kind is LinearFullConfig:
         return keys | {"linear_att_hash_page_size": 512, "linear_att_page_block_num": 16, "host_pages": 1024}
-    return keys | ({"window_tokens": 1 << 17} if kind.windowed else {"page_size": 512}) | {"host_pages": 8192}
+    keys |= {"window_tokens": 1 << 17} if kind.windowed else {}
+    return keys | ({} if kind.family.is_compressed else {"page_size": 512}) | {"host_pages": 8192}
 
 
 def _lightllm_keys(
@@ -113,7 +132,7 @@ def _sglang_keys(
     is_pinned = has_host and "tiny-host-pages" not in features
     config: dict[str, Any] = {}
     scale, page = 32, 256
-    if not kind.windowed:
+    if not kind.family.is_compressed:
         scale, page = choices.pick(*[(1, page) for page in (8, 4, 8, 5, 12, 3, 6, 2, 1)] * 3, (8, 64))
         config["page_size"] = page
         if has_host and kind is MlaConfig:
@@ -121,9 +140,14 @@ def _sglang_keys(
         if kind.recurrent:
             config["max_mamba_cache_size"] = choices.pick(16, 4, 2, 1, 1, 0)
             config |= choices.pick(*[{}] * 5, {"mamba_ssm_dtype": "bfloat16"})
+        if kind.windowed:
+            config["sliding_window"] = _window(choices, page)
+        if kind is LinearWindowConfig:
+            config["max_mamba_cache_size"] = choices.pick(16, 32, 8, 6, 4, 3, 2, 1, 0)
+            config["mamba_track_interval"] = choices.pick(page, page, 2 * page, 2 * page, 3 * page, 2, 3, 4, 6)
     elif not is_pinned and choices.pick(*[True] * 24, False):
         page, *ratios = choices.pick((8, 2, 8), (4, 2, 4), (8, 2, 4), (8, 4, 8), (6, 2, 3), (12, 3, 6), (16, 4, 16))
-        window = choices.pick(page // 2, page // 2, page, 2, page - 1, page + 1, 2 * page + 3)
+        window = _window(choices, page)
         scale, config = 1, {"page_size": page, "sliding_window": window, "compress_ratios": ratios}
     if "anchors" in features:
         config |= choices.pick({}, {}, {"anchored_walk": "always"}, {"anchored_walk": "never"})
@@ -136,3 +160,7 @@ def _sglang_keys(
         config["hicache_storage_prefetch_policy"] = choices.pick("wait_complete", "timeout", "best_effort")
         config["prefetch_threshold"] = choices.pick(page, page, 2 * page + 1)
     return scale, config
+
+
+def _window(choices: Choices, page: int) -> int:
+    return max(2, choices.pick(page // 2, page // 2, page, 2, page - 1, page + 1, 2 * page + 3))

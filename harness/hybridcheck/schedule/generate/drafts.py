@@ -1,16 +1,17 @@
 """A draft is a request that means something whatever comes before it: "fork the last but one near a big page's end"."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
-from hybridcheck.schedule.features import Feature
 from hybridcheck.schedule.generate.choices import Choices
-from hybridcheck_reference.config import Config
+from hybridcheck.schedule.generate.swarm import Swarm
 from hybridcheck_reference.events import Link
 
 REACHES = 16  # lengths are drawn in this many steps up to the longest prompt, then moved to a boundary
-LINKS: tuple[Link, ...] = get_args(Link)
+LINKS: tuple[Link, ...] = ("offload", "backup", "prefetch", "pd")
+# Namespaces, adapters and media share these names, since a key that forgets which is which must be found too.
+NAMES = ("x", "y")
+Wait = int | None  # scheduler steps before anything else happens; None drains
 
 
 @dataclass(frozen=True)
@@ -21,15 +22,36 @@ class Length:
 
 
 @dataclass(frozen=True)
+class Disruption:
+    what: str
+    number: int  # which request, counted back, or which bit or how many tokens
+    wait: Wait  # after it
+
+
+@dataclass(frozen=True)
+class MediaDraft:
+    edit: str  # "add", or "rename" or "split", which add an item too where there is none
+    name: str
+    start: Length
+    length: int
+
+
+@dataclass(frozen=True)
 class RequestDraft:
     relation: str
     parent: int  # how many requests back
     fork: Length
     total: Length
-    max_new_tokens: int
+    output: int | Length  # a Length ends it `reach` pages after the first boundary that follows its prompt
+    beyond_stop: int | None  # tokens that it asks for and will not get
+    keys: dict[str, str]  # those that it does not take from its parent
+    media: MediaDraft | None
+    is_turn: bool  # of a session
+    num_emptied: int  # of the nearer tiers, before it comes, so that it has something to load
     extras: dict[str, Any]
-    wait: int | None  # scheduler steps before anything else happens; None drains
-    disruption: tuple[str, int, int | None] | None  # then: what happens, to which request or bit, and another wait
+    wait: Wait
+    aim: tuple[str, int] | None  # a moment of its life and steps after that, in place of the wait
+    disruptions: tuple[Disruption, ...]
 
 
 _LENGTHS = [
@@ -38,40 +60,82 @@ _LENGTHS = [
     for grid in ("page", "big page", "chunk", "pd page", "none")
     for offset in (0, 1, -1)
 ]
+# The last output token is never computed, so it takes one more to fill a page.
+_OUTPUTS = [
+    Length(pages, grid, offset) for pages in (0, 1, 2) for grid in ("page", "big page") for offset in (1, 0, 2, 3)
+]
+_SHORT_OUTPUTS = [*(count for count in (1, 2, 2, 3, 4, 5) for _ in range(8)), *_OUTPUTS[:3]]
 _WAITS = (None, None, None, None, None, 0, 0, 0, 0, 1, 1, 2, 3, 4, 6, 9, 14)
-_EXTRAS: tuple[Feature, ...] = ("delay", "delay", "namespace", "lost-page", "failed-copy")
+_BUSY_WAITS = (0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 3, 4, None)
+_AIMS = [(moment, late) for moment in ("first chunk", "prefill end", "last step") for late in (0, 0, 0, 1)]
+# What shows that a disruption left something behind: its prompt again, a fork inside it, or a rival for its memory.
+FOLLOW_UPS = ("resend", "fork", "crowd")
 
 
-def possible_disruptions(config: Config, features: frozenset[Feature]) -> list[str]:
-    disruptions = ["abort", "abort", "device", "device", *(["pause"] * 2 * ("pause" in features))]
-    disruptions += ["host"] * bool(config.host_pages)
-    disruptions += ["device host", "device host", "storage", "damage"] * config.has_storage
-    disruptions += ["lose"] * 2 * (config.has_storage and config.windowed)
-    return disruptions
-
-
-def request_draft(
-    choices: Choices, has_drafts: bool, features: frozenset[Feature], disruptions: Sequence[str]
-) -> RequestDraft:
+def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
     relation = choices.pick("repeat", "repeat", "new", "new", "prefix", "fork", "fork", "extend", "next turn", "graft")
     parent, fork, total = choices.pick(0, 0, 1, 2, 4), choices.pick(*_LENGTHS), choices.pick(*_LENGTHS)
-    max_new_tokens, wait = choices.pick(1, 2, 3, 4, 4, 5, 6, 8, 12), choices.pick(*_WAITS)
-    disruption = None
-    if what := choices.pick(*[None] * len(disruptions), *disruptions):
-        is_bit = what in ("damage", "lose")
-        number = choices.pick(*range(256)) << 8 | choices.pick(*range(256)) if is_bit else choices.pick(0, 0, 0, 1, 2)
-        disruption = (what, number, choices.pick(*_WAITS))
-    extras: dict[str, Any] = {"accept": choices.steps()} if has_drafts else {}
-    kinds = _EXTRAS if "failed-copy" in features else (*_EXTRAS, "failed-disk")
-    match choices.pick(*[None] * 8, *(name for name in kinds if name in features)):
-        case "delay":
-            extras["delay"] = dict.fromkeys(LINKS, choices.steps())
-        case "namespace":
-            extras["namespace"] = choices.pick("other", "third")
-        case "lost-page":
-            extras["fail"] = {"pd": choices.pick(0, 1, 3)}
-        case "failed-copy":
-            extras["fail"] = {choices.pick(*(link for link in LINKS if link != "pd")): 0}
-        case "failed-disk":
-            extras["fail"] = {choices.pick("backup", "prefetch"): 0}
-    return RequestDraft(relation, parent, fork, total, max_new_tokens, extras, wait, disruption)
+    output = choices.pick(*((1, 3, 4, 5, 6, 6, 8, 12, *_OUTPUTS) if swarm.is_wordy else _SHORT_OUTPUTS))
+    waits = _BUSY_WAITS if swarm.is_busy else _WAITS
+    wait, aim = choices.pick(*waits), choices.pick(*[None] * (len(_AIMS) // 2), *_AIMS)
+    keys = {key: name for key in ("namespace", "lora") if (name := swarm.draws(choices, key, *NAMES, "")) is not None}
+    edit = swarm.draws(choices, "media", "rename", "rename", "split", "add")
+    item = choices.pick(*NAMES), choices.pick(*_LENGTHS), choices.pick(1, 2, 3, 4, 5, 8, 9, 17)
+    beyond_stop, is_turn = swarm.draws(choices, "stop", 1, 2, 4, 0), swarm.draws(choices, "sessions", True)
+    extras = _extras(choices, swarm)
+    disruptions = _disruptions(choices, swarm, waits)
+    # A copy that ends at once is never under way when something happens to its request.
+    if (slowness := choices.pick(0, 3, 6)) and disruptions and "delay" in swarm.extras:
+        extras["delay"] = dict.fromkeys(LINKS, (slowness,))
+    # Nor can a copy fail that never starts.
+    links = extras.get("fail", {})
+    num_emptied = max(
+        choices.pick(*[0] * 14, 1, 2) * ("device" in swarm.disruptions), "load" in links, 2 * ("prefetch" in links)
+    )
+    media = MediaDraft(edit, *item) if edit else None
+    aim = aim if swarm.is_aimed and disruptions else None
+    return RequestDraft(
+        relation,
+        parent,
+        fork,
+        total,
+        output,
+        beyond_stop,
+        keys,
+        media,
+        bool(is_turn),
+        num_emptied,
+        extras,
+        wait,
+        aim,
+        disruptions,
+    )
+
+
+def _extras(choices: Choices, swarm: Swarm) -> dict[str, Any]:
+    extras: dict[str, Any] = {"accept": choices.steps()} if swarm.has_drafts else {}
+    if swarm.draws(choices, "delay", True):
+        extras["delay"] = dict.fromkeys(LINKS, choices.steps())
+    if priority := swarm.draws(choices, "priority", 1, -1, 2):
+        extras["priority"] = priority
+    failures = [
+        swarm.draws(choices, "failed-load", {"load": 0}),
+        swarm.draws(choices, "lost-page", {"pd": 0}, {"pd": 1}, {"pd": 3}, None),
+        swarm.draws(choices, "failed-disk", {"prefetch": 0}, {"backup": 0}, None),
+        swarm.draws(choices, "failed-copy", {"offload": 0}, None),
+    ]
+    if fail := {link: ordinal for each in filter(None, failures) for link, ordinal in each.items()}:
+        extras["fail"] = fail
+    return extras
+
+
+def _disruptions(choices: Choices, swarm: Swarm, waits: tuple[Wait, ...]) -> tuple[Disruption, ...]:
+    count = choices.pick(0, 0, 0, 0, 0, 0, 1, 1, 2, 2, 2, 3, 3)
+    drawn: list[Disruption] = []
+    for left in reversed(range(count if swarm.is_aimed else min(count, 1))):
+        follow_ups = FOLLOW_UPS * (1 + len(swarm.disruptions) // 2) if drawn else ("fork",) * swarm.is_aimed
+        if not (kinds := (*swarm.disruptions, *follow_ups)):
+            break
+        what, number = choices.pick(*kinds), choices.pick(*range(256)) << 8 | choices.pick(*range(256))
+        drawn.append(Disruption(what, number, choices.pick(*((0, 0, 0, 1, 1, 2) if left else waits))))
+    return tuple(drawn)

@@ -3,10 +3,22 @@
 from collections.abc import Sequence
 
 from hybridcheck.core.errors import UsageError, suggest
-from hybridcheck.targets.faults import deepseek_v4, linear_full, mla
+from hybridcheck.targets.faults import (  # noqa: F401
+    checkpoints,
+    deepseek_v4,
+    holds,
+    keys,
+    linear_full,
+    mla,
+    overlap,
+    padding,
+    recovery,
+    shapes,
+    stops,
+)
 from hybridcheck.targets.faults.planting import FAULTS, Fault, Faulty
 
-__all__ = ["FAULTS", "Fault", "Faulty", "choose_faults", "deepseek_v4", "find_fault", "linear_full", "mla"]
+__all__ = ["FAULTS", "Fault", "Faulty", "choose_faults", "find_fault"]
 
 
 def choose_faults(names: Sequence[str], families: Sequence[str]) -> list[Fault]:

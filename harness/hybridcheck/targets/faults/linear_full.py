@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from hybridcheck.targets.faults.planting import Original, Plant, fault
+from hybridcheck.targets.faults.planting import STATE, Original, Plant, fault
+from hybridcheck_engine.kinds.checkpointed import CheckpointPool
 from hybridcheck_engine.kinds.full_kv import FullKV
 from hybridcheck_engine.kinds.linear_state import LinearState
-from hybridcheck_engine.kinds.recurrent import CheckpointPool, Recurrent
+from hybridcheck_engine.kinds.recurrent import Recurrent
 from hybridcheck_engine.models import Output
 from hybridcheck_engine.pd.workers import DecodeWorker, Page, PrefillWorker
 from hybridcheck_engine.ragged import Work
@@ -19,8 +20,6 @@ from hybridcheck_engine.tiers.cpu_cache import CpuCache
 from hybridcheck_engine.tree import Node
 from hybridcheck_engine.worker import Batch, Worker
 
-STATE = "conv ssm"
-
 
 def _before_each_pass(plant: Plant) -> dict[Sequence, tuple[int, Tensor]]:
     """Where each request's last forward pass began, and its SSM state there."""
@@ -28,7 +27,7 @@ def _before_each_pass(plant: Plant) -> dict[Sequence, tuple[int, Tensor]]:
 
     @plant(KVStack)
     def forward(original: Original, stack: Any, works: list[Work], *rest: Any) -> Any:
-        earlier.update({each: (each.position, stack.live.read(each)[1].clone()) for each, _, _ in works})
+        earlier.update({each: (each.position, stack.live.read(each)[-1].clone()) for each, _, _ in works})
         return original(stack, works, *rest)
 
     return earlier
@@ -105,7 +104,7 @@ def padding_row_is_live(plant: Plant) -> None:
         original(worker, batch)
         left_out = [other for other in worker._in_stage(Stage.RUNNING) if other not in batch and other.position]
         if plant.fires(left_out and len(batch) % 2 and max(batch.values()) > 1):
-            worker.stack.live.read(left_out[0])[1].zero_()
+            worker.stack.live.read(left_out[0])[-1].zero_()
 
 
 @fault("batch_row_crosstalk", "ml-explore/mlx-lm#1169", STATE)
@@ -133,7 +132,7 @@ def one_grid_for_the_batch(plant: Plant) -> None:
 
     @plant(Recurrent)
     def _snapshot(original: Original, kind: Recurrent, sequence: Sequence, pool: CheckpointPool) -> None:
-        ssm = kind.live.read(sequence)[1]
+        ssm = kind.live.read(sequence)[-1]
         with _holding(ssm, earlier[sequence][1] if plant.fires(offsets[sequence] % kind.config.page_tokens) else ssm):
             original(kind, sequence, pool)
 
@@ -145,7 +144,7 @@ def depth_from_an_odd_prefix(plant: Plant) -> None:
 
     @plant(Recurrent)
     def _snapshot(original: Original, kind: Recurrent, sequence: Sequence, pool: CheckpointPool) -> None:
-        (start, old), ssm, page = earlier[sequence], kind.live.read(sequence)[1], kind.config.page_tokens
+        (start, old), ssm, page = earlier[sequence], kind.live.read(sequence)[-1], kind.config.page_tokens
         with _holding(
             ssm, old if plant.fires(pool is kind.small and start % page and sequence.position - start > page) else ssm
         ):
@@ -220,12 +219,12 @@ def state_vouches_for_lost_kv(plant: Plant) -> None:
     """A deep host page counts as a hit although one before it has been evicted."""
 
     @plant(CpuCache)
-    def load(original: Original, tiers: CpuCache, sequence: Sequence) -> None:
+    def load(original: Original, tiers: CpuCache, sequence: Sequence) -> Any:
         found, spans = tiers._found[sequence], tiers._spans(sequence)
         beyond = [span for span in spans[len(found) + 1 :] if tiers.pool.is_ready(sequence.keys[span[1]])]
         if plant.fires(beyond and spans[len(found)][1] > sequence.position):
             found += tiers._pin(sequence, beyond)
-        original(tiers, sequence)
+        return original(tiers, sequence)
 
 
 @fault("eviction_policy_hit_loss", "sgl-project/sglang#31648")
@@ -244,12 +243,12 @@ def abandoned_load_keeps_its_state(plant: Plant) -> None:
     """A host hit that is given up for lack of room has already put its state in the request's row."""
 
     @plant(CpuCache)
-    def load(original: Original, tiers: Any, sequence: Sequence) -> None:
+    def load(original: Original, tiers: Any, sequence: Sequence) -> Any:
         for page in tiers._found[sequence][-1:]:
             kind, [state] = page.parts()[1]
             if plant.fires(page.end - sequence.position > tiers.cache.num_available_tokens):
                 kind.live.restore(sequence, state[None], 0)
-        original(tiers, sequence)
+        return original(tiers, sequence)
 
 
 @fault("last_token_boundary", "vllm-project/vllm#37310", STATE)

@@ -28,7 +28,7 @@ def storage_key_omits_the_namespace(plant: Plant) -> None:
     def _add_keys(original: Original, sequence: Sequence, limit: int) -> None:
         original(sequence, limit)
         plain.update(
-            {key: xxhash.xxh3_128_digest(sequence.tokens[:end].tobytes()) for end, key in sequence.keys.items()}
+            {key: xxhash.xxh3_128_digest(sequence.inputs[:end].tobytes()) for end, key in sequence.keys.items()}
         )
 
     @plant(Storage)

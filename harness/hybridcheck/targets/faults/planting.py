@@ -14,6 +14,7 @@ from hybridcheck.execution.trace import Plan, Trace
 from hybridcheck.targets.bundled import Bundled
 
 Original = Callable[..., Any]
+STATE = "conv ssm"
 
 
 class Plant:
@@ -23,7 +24,7 @@ class Plant:
         self._patches, self._trace = patches, trace
         self.fired_steps: set[int] = set()
 
-    def __call__(self, owner: type) -> Callable[[Original], None]:
+    def __call__(self, owner: object) -> Callable[[Original], None]:
         def override(replacement: Original) -> None:
             original = getattr(owner, replacement.__name__)
 
@@ -75,12 +76,12 @@ def _declared(name: str) -> Fault:
     return FAULTS[name]
 
 
-def fault(kind: str, source: str, corrupts: str = "") -> Callable[[Callable[[Plant], None]], None]:
-    """The function's name is the fault's, and its module's name is the family."""
+def fault(kind: str, source: str, corrupts: str = "", family: str = "") -> Callable[[Callable[[Plant], None]], None]:
+    """The function's name is the fault's, and its module's name is the family unless that is given."""
 
     def declare(install: Callable[[Plant], None]) -> None:
-        name, family = install.__name__.replace("_", "-"), install.__module__.rpartition(".")[2]
-        FAULTS[name] = Fault(name, kind, family, source, tuple(corrupts.split()), install)
+        name, module = install.__name__.replace("_", "-"), install.__module__.rpartition(".")[2]
+        FAULTS[name] = Fault(name, kind, family or module, source, tuple(corrupts.split()), install)
 
     return declare
 

@@ -20,7 +20,7 @@ from hybridcheck.targets.lightllm.pd import Pair
 from hybridcheck.targets.lightllm.worker import Worker
 from hybridcheck.targets.toolkit.threads import world
 
-ALWAYS: frozenset[Feature] = frozenset({"pause", "delay", "tp", "dp"})
+ALWAYS: frozenset[Feature] = frozenset({"pause", "delay", "stop", "tp", "dp"})
 PARTS: dict[str, set[Feature]] = {
     "host": {"host"},
     "storage": {"storage", "failed-disk"},

@@ -1,4 +1,4 @@
-"""Reads LightLLM's own bookkeeping into an audit, and for `bisect` all that it holds."""
+"""Reads LightLLM's own bookkeeping into an audit, and shows all that it holds."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -74,13 +74,12 @@ def _add_rank(result: Audit, rank: Rank, requests: Requests, suffix: str) -> lis
     big, small = ({"the free list": _slots(*pool.free_list)} for pool in rank.checkpoints)
     rows = {"the free list": [row for row, is_taken in enumerate(marks) if not is_taken]}
 
-    holders: Counter[Any] = Counter()
+    holders, readers = Counter[Any](), {}
     for number, request in rank.requests.items():
         owner, node = f"request {requests[number].request.id}", request.shared_kv_node
         rows[owner] = _slots(request.req_idx)
-        slots[owner] = rank.shard.slots(
-            request.req_idx, node.node_prefix_total_len if node else 0, request.cur_kv_len
-        ).copy()
+        readers[owner] = rank.shard.slots(request.req_idx, 0, request.cur_kv_len).copy()
+        slots[owner] = readers[owner][node.node_prefix_total_len if node else 0 :]
         big[owner] = _slots(*request.linear_att_len_to_big_page_id.values())
         small[owner] = _listed(request.tail_linear_att_small_page_buffer_id)
         seen = set()
@@ -113,7 +112,7 @@ def _add_rank(result: Audit, rank: Rank, requests: Requests, suffix: str) -> lis
     big_pool, small_pool = rank.checkpoints
     result.pools.extend(
         [
-            Pool(f"KV slots{suffix}", allocator.size, slots),
+            Pool(f"KV slots{suffix}", allocator.size, slots, readers),
             Pool(f"request rows{suffix}", len(marks), rows),
             Pool(f"big checkpoints{suffix}", big_pool.size - big_pool.keep_num, _used(big)),
             Pool(f"small checkpoints{suffix}", small_pool.size - small_pool.keep_num, _used(small)),

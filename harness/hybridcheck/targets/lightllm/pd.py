@@ -69,6 +69,10 @@ class Pair:
         for worker in self._workers:
             worker.audit()
 
+    def show_cache(self) -> None:
+        for worker in self._workers:
+            worker.show_cache()
+
     def take_events(self) -> list[Event]:
         return self.prefill.take_events() + self.decode.take_events()
 

@@ -16,7 +16,7 @@ from hybridcheck.targets.toolkit.hooks import after, before
 from hybridcheck.targets.toolkit.session import EventQueue
 from hybridcheck.targets.toolkit.threads import world
 from hybridcheck_reference import events
-from hybridcheck_reference.events import Chunk, Event, Hits, Reason, Request, Role, Tier
+from hybridcheck_reference.events import COMPLETE, Chunk, Event, Hits, Reason, Request, Role, Tier
 from hybridcheck_reference.weights import VOCAB_SIZE
 
 PASSES_TO_RESUME = 100  # LightLLM looks at paused requests this seldom, and nothing else happens in between
@@ -129,10 +129,13 @@ class Worker(EventQueue):
         self._has_changed, self._has_stepped, self._audited_tree_tokens = False, False, tree_tokens
         self.tell(audit(self.node, self.tiers, self.role, self.requests))
         if self.plan.with_contents:
-            self.events += contents(self.node, self.tiers, self.role, self.requests)
+            self.show_cache()
             for tracked in self.requests.admitted():
                 if tracked.infer.cur_kv_len and not tracked.is_receiving:
                     self._show(tracked, "held", 0, tracked.num_decodes > 0)
+
+    def show_cache(self) -> None:
+        self.events += contents(self.node, self.tiers, self.role, self.requests)
 
     def before_forward(self, forwards: list[Forward]) -> None:
         self._show_cells()
@@ -172,6 +175,8 @@ class Worker(EventQueue):
         tracked.shm = self.node.shm_requests.get_req_obj_by_index(index)
         sampling = their.SamplingParams.from_buffer_copy(_greedy(their.SamplingParams, request.max_new_tokens))
         sampling.suggested_dp_index = config.dp - 1
+        if request.stop_token is not None:
+            sampling.stop_sequences.initialize([[request.stop_token]], None)
         if tracked.pd_params:
             sampling.pd_kv_trans_params.set(tracked.pd_params)
         tracked.shm.init(tracked.number, request.prompt.tolist(), sampling, None, config.chunked_prefill_size)
@@ -259,9 +264,8 @@ class Worker(EventQueue):
 
     def _finish(self, tracked: Tracked) -> None:
         tracked.is_finished, shm = True, tracked.shm
-        reason: Reason = (
-            "length" if shm and _reason(tracked) == "length" else "abort" if tracked.is_aborted else "error"
-        )
+        ending = next((each for each in COMPLETE if shm and _reason(tracked) == each), None)
+        reason: Reason = ending or ("abort" if tracked.is_aborted else "error")
         hits = (
             Hits(shm.prompt_cache_len, shm.cpu_prompt_cache_len, shm.disk_prompt_cache_len) if tracked.infer else Hits()
         )
@@ -270,7 +274,7 @@ class Worker(EventQueue):
     def _emit_tokens(self, tracked: Tracked) -> None:
         """As the detokenizer finds them. An abort or an error ends with one that no client is shown."""
         length, count = len(tracked.request.prompt), tracked.shm.candetoken_out_len
-        count -= _reason(tracked) not in (None, "length")
+        count -= _reason(tracked) not in (None, *COMPLETE)
         tokens = tracked.shm.shm_prompt_ids.arr[length + tracked.num_emitted : length + max(0, count)].tolist()
         if tokens and self.role != "prefill":
             self.tell(events.Emitted(self.role, tracked.request.id, tokens))

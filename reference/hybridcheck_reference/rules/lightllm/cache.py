@@ -39,7 +39,7 @@ class LightLLMRules(Rules):
         self.hits.setdefault(request, Hits(device=position))
         return position
 
-    def load(self, request: str) -> int:
+    def load(self, request: str, ok: bool = True) -> int:
         """Extends the device hit with host pages, if that is worth a copy and there is room."""
         position, found, ends = self.position(request), self._found.pop(request, []), [0, *self._pages(request)]
         host_end, end = ends[self._num_on_host.pop(request, 0)], ends[len(found)]
@@ -48,6 +48,8 @@ class LightLLMRules(Rules):
         if not (worth_it and self.config.cpu_cache_min_load_tokens <= end - position <= self.device.available_tokens()):
             return position
         self.allocate(request, end - position)
+        if not ok:
+            return position
         self.advance(request, end)
         self.hits[request] = Hits(position, max(0, host_end - position), end - max(host_end, position))
         return end

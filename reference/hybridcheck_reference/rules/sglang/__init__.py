@@ -1,1 +1,1 @@
-"""The policy of the `deepseek_v4` and `mla` families. In `mla` a window is 0 pages long."""
+"""The policy of the families that follow SGLang. In `mla` a window is 0 pages long."""

@@ -4,12 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from math import ceil
 
-from hybridcheck_reference.config import DeepseekV4Config, SGLangConfig
+from hybridcheck_reference.config import SGLangConfig, WindowConfig
 from hybridcheck_reference.events import Hits, Role
 from hybridcheck_reference.rules.base import Contents, Impossible, Rules
 from hybridcheck_reference.rules.host_pages import HostPages, Key, Transfer
 from hybridcheck_reference.rules.prompts import Prompts
 from hybridcheck_reference.rules.sglang.device import Resident, WindowDevice
+from hybridcheck_reference.rules.sglang.states import STATE
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Progress:
     branch_point: int
     is_first: bool  # whether this is the request's first admission
     counted: int = 0  # the nodes before this have counted the request as a hit
+    step_start: int = 0  # in tokens
 
 
 @dataclass
@@ -38,7 +40,7 @@ class SGLangRules(Rules):
         keeps_windows = config.windowed and role != "decode"  # a decode worker's windows stay with the request
         self.device = WindowDevice(config, keeps_windows, paths, self._write_back)
         self.host = HostPages(config.host_pages, paths)
-        self.kinds = ("kv", "swa") if keeps_windows else ("kv",)
+        self.kinds = ["kv", *["swa"] * keeps_windows, *[STATE] * (keeps_windows and config.recurrent)]
         self.prefixes = {request: list(prompt.prefixes.values()) for request, prompt in prompts.items()}
         self.progress: dict[str, Progress] = {}
         self.claims: dict[str, Claim] = {}
@@ -57,18 +59,19 @@ class SGLangRules(Rules):
         resident.shared = resident.allocated = hit
         resident.anchor = hit if self.config.anchored_walk in ("always", self.role) else 0
         self.device.move_window(resident, hit if is_handoff else max(0, hit - self.device.window_pages))
+        self._use_state(request, hit)
         self.progress[request] = Progress(hit * self.page, matched, request not in self.hits)
         self.hits.setdefault(request, Hits(device=hit * self.page))
         return hit * self.page
 
-    def load(self, request: str) -> int:
+    def load(self, request: str, ok: bool = True) -> int:
         resident, progress = self.device.residents[request], self.progress[request]
         claim = self.claims.get(request, Claim())
         must_wait = self.role == "decode" or self.config.hicache_storage_prefetch_policy == "wait_complete"
         if must_wait and claim.fetch in self.host.in_flight:
             raise Impossible(f"started request {request} before the prefetch that it must wait for had ended")
         if self.role == "decode":
-            if all(map(self.host.is_ready, claim.keys)):
+            if all(map(self.host.is_ready, claim.keys)) and (ok or not claim.keys):
                 self._restore(request, claim.end, claim)
             else:
                 self.paths["broken promise"] += 1
@@ -79,10 +82,14 @@ class SGLangRules(Rules):
                 keys = self._pin(request, end)
                 resident.shared = resident.allocated = self.device.walk(resident, end)
                 self.device.move_window(resident, first)
+                self._use_state(request, end)
                 self.device.allocate(resident, end)
-                self._restore(request, end, claim)
+                if ok and (STATE, resident.prefixes[end - 1]) in keys:
+                    self.device.checkpoint(resident, end)
                 self._unpin(keys)
-                self._insert(request, end)
+                if ok:
+                    self._restore(request, end, claim)
+                    self._insert(request, end)
         self._unpin(self.claims.pop(request, claim).keys)
         return progress.position
 
@@ -106,9 +113,16 @@ class SGLangRules(Rules):
     def chunk_end(self, request: str) -> int:
         """A chunk must fit in the window pool, beside the window and the page that is being filled."""
         room = (self.device.num_windows - self.device.window_pages - 1) * self.page
-        return min(self.num_tokens[request], self.position(request) + int(min(self.config.chunked_prefill_size, room)))
+        start, total = self.position(request), self.num_tokens[request]
+        end = min(total, start + int(min(self.config.chunked_prefill_size, room)))
+        if STATE not in self.kinds:
+            return end
+        # It ends where a checkpoint can be taken: at the branch point, the last page that can be hit, or any page.
+        stops = (self.progress[request].branch_point, self._limit(request), *[end // self.page] * (end < total))
+        return min([end, *(stop * self.page for stop in stops if stop * self.page > start)])
 
     def allocate(self, request: str, num_tokens: int) -> None:
+        self.progress[request].step_start = self.position(request)
         self.device.allocate(self.device.residents[request], ceil((self.position(request) + num_tokens) / self.page))
 
     def advance(self, request: str, position: int) -> None:
@@ -118,6 +132,8 @@ class SGLangRules(Rules):
     def after_prefill(self, request: str) -> None:
         """The first chunk to reach the branch point inserts up to there, and its own end only if the prompt's."""
         progress = self.progress[request]
+        if STATE in self.kinds and progress.position % self.page == 0:
+            self.device.checkpoint(self.device.residents[request], progress.position // self.page)
         is_branching = self.device.residents[request].shared < progress.branch_point <= progress.position // self.page
         if is_branching:
             self.paths["branch point"] += 1
@@ -129,19 +145,33 @@ class SGLangRules(Rules):
 
     def after_decode(self, request: str) -> None:
         """Upstream retires before a step, so the last step is followed by none."""
-        if self.position(request) + 1 < self.prompts[request].final_length:
-            self._retire_window(request, self.position(request))
+        progress, interval = self.progress[request], self.config.checkpoint_interval_tokens
+        if STATE in self.kinds and (last := progress.position // interval * interval) > progress.step_start:
+            self.paths["decode checkpoint"] += self.device.checkpoint(self.device.residents[request], last // self.page)
+        if progress.position + 1 < self.prompts[request].final_length:
+            # The next turn will resume from the checkpoint, and needs the window that goes with it.
+            self._retire_window(request, self.device.states.own.get(request, 0) * self.page or progress.position)
 
     def release(self, request: str, is_complete: bool) -> None:
         self._unpin(self.claims.pop(request, Claim()).keys)
         if is_complete:
             self._insert(request, self.position(request) // self.page)
         self.device.residents.pop(request, None)
+        self.device.states.own.pop(request, None)
+
+    def keep(self, request: str, session: str) -> None:
+        """All that is needed to resume from the deepest node that can be, in place of the last turn's."""
+        ends = range(self.position(request) // self.page, 0, -1)
+        end = next((end for end in ends if self.device.is_resumable(self.prefixes[request][end - 1])), 0)
+        self.device.pinned[session] = self._needs(request, end)
+
+    def close(self, session: str) -> None:
+        self.device.pinned.pop(session, None)
 
     def settle(self, transfer: Transfer, ok: bool) -> bool:
         request, link, _ = transfer
         keys, ok = self.host.land(transfer, ok)
-        self.device.copying.pop(transfer, None)
+        self.device.pinned.pop(transfer, None)
         if ok and link == "offload":
             self._back_up(request, keys)
         else:
@@ -157,14 +187,20 @@ class SGLangRules(Rules):
         contents: Contents = {
             ("device", "kv", prefix): self.device.is_resumable(prefix) for prefix in self.device.nodes
         }
+        contents |= {("device", STATE, prefix): True for prefix in self.device.states.in_tree}
         return contents | {("device", "swa", prefix): True for prefix in self.device.windows}
+
+    def _use_state(self, request: str, num_pages: int) -> None:
+        """A hit refreshes the one checkpoint that it reads."""
+        if num_pages and self.device.has(key := (STATE, self.prefixes[request][num_pages - 1])):
+            self.device.states.use(key[1])
 
     def _limit(self, request: str) -> int:
         """The last token is always computed."""
         return (self.num_tokens[request] - 1) // self.page
 
     def _tail_start(self, request: str) -> int:
-        window = max(self.config.sliding_window, self.page) if isinstance(self.config, DeepseekV4Config) else 0
+        window = max(self.config.sliding_window, self.page) if isinstance(self.config, WindowConfig) else 0
         return max(0, self.prompts[request].length - 1 - window) // self.page
 
     def _retire_window(self, request: str, position: int) -> None:
@@ -185,7 +221,7 @@ class SGLangRules(Rules):
         progress.counted = num_pages
         if keys:
             path: list[Key] = [("kv", prefix) for prefix in resident.prefixes[:num_pages]]
-            self.device.copying[self.host.start(request, "offload", keys)] = path + keys
+            self.device.pinned[self.host.start(request, "offload", keys)] = path + keys
 
     def _write_back(self, key: Key, origin: str) -> None:
         if self.config.hicache_write_policy == "write_back" and self._claim(key):
@@ -215,8 +251,8 @@ class SGLangRules(Rules):
             self.hits[request] = Hits(start, progress.position - start - storage, storage)
 
     def _needs(self, request: str, end: int) -> list[Key]:
-        """Every Full page before `end`, and the last window's pages."""
-        first = {"kv": 0, "swa": max(0, end - self.device.window_pages)}
+        """Every Full page before `end`, the last window's pages, and the checkpoint."""
+        first = {"kv": 0, "swa": max(0, end - self.device.window_pages), STATE: max(0, end - 1)}
         return [(kind, prefix) for kind in self.kinds for prefix in self.prefixes[request][first[kind] : end]]
 
     def _reach(self, request: str, limit: int, with_storage: bool = False) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The device tier: Full pages in a tree, some of them with a window page. Everything here counts whole pages."""
+"""The device tier: Full pages in a tree, some with a window page or a checkpoint. All counts here are of pages."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from itertools import count
 from math import ceil, inf
 
-from hybridcheck_reference.config import DeepseekV4Config, SGLangConfig
+from hybridcheck_reference.config import SGLangConfig, WindowConfig
 from hybridcheck_reference.rules.base import Impossible
 from hybridcheck_reference.rules.host_pages import Key, Transfer
 from hybridcheck_reference.rules.prompts import Prefix
+from hybridcheck_reference.rules.sglang.states import STATE, States
 
 
 @dataclass
@@ -46,21 +47,25 @@ class WindowDevice:
     ) -> None:
         self.num_full = ceil(config.device_tokens / config.page_size)
         self.num_windows, self.window_pages = inf, 0
-        if isinstance(config, DeepseekV4Config):
+        if isinstance(config, WindowConfig):
             self.window_pages = ceil(config.sliding_window / config.page_size)
             self.num_windows = ceil(config.window_tokens / config.page_size) if config.window_tokens else inf
         self.keeps_windows, self.paths, self.before_eviction = keeps_windows, paths, before_eviction
         self.nodes: dict[Prefix, Node] = {}
         self.windows: dict[Prefix, None] = {}  # least recently used first; any other node is a tombstone
         self.residents: dict[str, Resident] = {}
-        self.copying: dict[Transfer, list[Key]] = {}  # what offloads are still reading
+        self.states = States(config.checkpoint_slots, lambda prefix: self.nodes[prefix].parent)
+        self.needs_states = config.recurrent
+        self.pinned: dict[Transfer | str, list[Key]] = {}  # what offloads are still reading, and what sessions keep
         self._clock = count(1)
 
     def has(self, key: Key) -> bool:
-        return key[1] in (self.nodes if key[0] == "kv" else self.windows)
+        return key[1] in (self.nodes if key[0] == "kv" else self.windows if key[0] == "swa" else self.states.in_tree)
 
     def is_resumable(self, prefix: Prefix | None) -> bool:
-        """No tombstone within one window of the node's end."""
+        """No tombstone within one window of the node's end, and a checkpoint there."""
+        if self.needs_states and prefix not in self.states.in_tree:
+            return False
         for _ in range(self.window_pages):
             if prefix is None:
                 break
@@ -103,6 +108,16 @@ class WindowDevice:
             self._strip(victim)
             self.paths["window eviction"] += 1
 
+    def checkpoint(self, resident: Resident, num_pages: int) -> bool:
+        """In the slot of the resident's last one, if it still has that. There is none if every slot is held."""
+        if resident.name not in self.states.own and self.states.is_full:
+            if (victim := self.states.victim(self._held(STATE))) is None:
+                return False
+            self._drop_state(victim)
+            self.paths["checkpoint eviction"] += 1
+        self.states.own[resident.name] = num_pages
+        return True
+
     def has_room(self, num_full: int, num_windows: int) -> bool:
         return (
             len(self._held("kv")) + self._own_full() + num_full <= self.num_full
@@ -119,6 +134,9 @@ class WindowDevice:
             if self.keeps_windows and page >= resident.retired:
                 self.paths["tombstone revived"] += is_tombstone
                 self._borrow(resident, page)
+            if self.states.own.get(resident.name) == page + 1:
+                del self.states.own[resident.name]
+                self.states.use(prefix)
         resident.shared = num_pages
 
     def flush(self) -> None:
@@ -134,7 +152,13 @@ class WindowDevice:
         self.before_eviction(("kv", prefix), self.nodes[prefix].origin)
         if prefix in self.windows:
             self._strip(prefix)
+        if prefix in self.states.in_tree:
+            self._drop_state(prefix)
         del self.nodes[prefix]
+
+    def _drop_state(self, prefix: Prefix) -> None:
+        self.before_eviction((STATE, prefix), self.nodes[prefix].origin)
+        del self.states.in_tree[prefix]
 
     def _strip(self, prefix: Prefix) -> None:
         self.before_eviction(("swa", prefix), self.nodes[prefix].origin)
@@ -144,8 +168,8 @@ class WindowDevice:
         return set(self.nodes) - self._held("kv") - {node.parent for node in self.nodes.values()}
 
     def _held(self, kind: str) -> set[Prefix]:
-        held = {prefix for keys in self.copying.values() for page_kind, prefix in keys if page_kind == kind}
-        for resident in self.residents.values():
+        held = {prefix for keys in self.pinned.values() for page_kind, prefix in keys if page_kind == kind}
+        for resident in self.residents.values() if kind != STATE else ():  # they have copied their checkpoints
             held.update(
                 resident.prefixes[page] for page in (range(resident.shared) if kind == "kv" else resident.borrowed)
             )

@@ -1,0 +1,67 @@
+"""What is cached must be right whether or not anyone reads it again."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from hybridcheck.checks.checked import Checked
+from hybridcheck.checks.run import Run, who
+from hybridcheck.checks.state import FILLERS, cell_name
+from hybridcheck.core.findings import Finding
+from hybridcheck_reference.events import Held
+from hybridcheck_reference.model import Array
+
+
+class Missing(NamedTuple):
+    """A cell that a page lacks."""
+
+    component: str
+    layer: int
+    back: int  # its row, counted from the page's end
+    name: str
+    holds: str | None  # instead
+
+
+def check_contents(run: Run) -> Checked:
+    """Reports the first wrong page only."""
+    checked, seen = Checked(), set[object]()
+    for step, page in run.events:
+        if not isinstance(page, Held) or (key := (page.request, page.end, page.words.tobytes())) in seen:
+            continue
+        seen.add(key)
+        checked.examined["cached_pages"] += 1
+        for cell in missing_cells(run, page):
+            subject = who(page.request, page.worker)
+            message = f"the {page.tier} tier holds wrong {cell.name}, layer {cell.layer}, of {subject}"
+            details = (f"The page holds {cell.holds}.",) * bool(cell.holds)
+            checked.findings.append(Finding("state", f"state.cached.{cell.component}", message, step, details))
+            return checked
+    return checked
+
+
+def missing_cells(run: Run, page: Held) -> Iterator[Missing]:
+    """The witness's words are as good as unique, so a page is right if all that are due are somewhere in it."""
+    config, reference, words = run.plan.config, run.reference(page.request), page.words.view(np.uint32)
+    present = set(words.ravel().tolist())
+    for each in config.family.components if page.end <= reference.num_tokens else ():
+        if each.page_kind != page.page_kind:
+            continue
+        # A window page has all of its tokens' rows, although only the last are still live.
+        rows = range(page.start, page.end) if each.kind == "window" else config.live_rows(each, page.start, page.end)
+        if not present.issuperset((due := reference.rows(each.name, page.end, len(rows))).ravel().tolist()):
+            row, layer, _ = np.argwhere(~np.isin(due, words))[0].tolist()
+            name = cell_name(reference, each.name, page.end, len(due) - row)
+            yield Missing(each.name, layer, len(due) - row, name, _content(run, each.name, layer, due, words))
+
+
+def _content(run: Run, component: str, layer: int, due: Array, words: Array) -> str | None:
+    """What the page has of that component and layer that it should not, or else which filler it has most of."""
+    strangers = words[~np.isin(words, due) & (words != 0)]
+    for request in run.outcomes:
+        reference = run.reference(request)
+        cells = reference.components[component][:, layer]
+        for row in np.flatnonzero(np.isin(cells, strangers).all(1))[:1].tolist():
+            return f"request {request}'s {cell_name(reference, component, reference.num_tokens, len(cells) - row)}"
+    filler = max(FILLERS, key=lambda filler: int((words == filler).sum()))
+    return FILLERS[filler] if (words == filler).any() else None

@@ -1,0 +1,54 @@
+"""Which kinds of event a schedule has. Many hide each other's bugs, as a flush hides damage, so some go without."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from hybridcheck.schedule.features import Feature
+from hybridcheck.schedule.generate.choices import Choices
+from hybridcheck_reference.config import Config
+
+T = TypeVar("T")
+
+# What a request may ask for, and what may be done to it. Each is drawn only for a target with the feature of that name.
+EXTRAS: tuple[Feature, ...] = (
+    "delay", "namespace", "lora", "media", "stop", "priority", "sessions",
+    "lost-page", "failed-copy", "failed-disk", "failed-load",
+)  # fmt: skip
+DISRUPTIONS: tuple[Feature, ...] = ("pause", "pause", "rewind", "flush")
+CANCEL_NO_DEBTS = ("abort", "pause", "rewind", "close")
+
+
+@dataclass(frozen=True)
+class Swarm:
+    extras: frozenset[Feature]
+    disruptions: tuple[str, ...]  # each as often as it should be drawn
+    has_drafts: bool = False
+    is_focused: bool = False  # the few kinds that it has come often
+    is_busy: bool = False  # requests seldom wait for the earlier ones
+    is_wordy: bool = False  # outputs are long enough to cross boundaries
+    is_aimed: bool = True  # disruptions come in runs, timed by the scheduler's steps
+
+    def draws(self, choices: Choices, extra: Feature, *options: T) -> T | None:
+        """Takes one byte whatever the answer, so that switching a kind off changes nothing else."""
+        picked = choices.pick(*[None] * len(options) * (2 if self.is_focused else 9), *options)
+        return picked if extra in self.extras else None
+
+
+def draw_swarm(choices: Choices, config: Config, features: frozenset[Feature], keeps_debts: bool) -> Swarm:
+    extras = [each for each in EXTRAS if each in features]
+    disruptions = ["abort", "abort", "device", "device", *(each for each in DISRUPTIONS if each in features)]
+    disruptions += ["close"] * ("sessions" in features) + ["host"] * bool(config.host_pages)
+    disruptions += ["device host", "device host", "storage", "damage"] * config.has_storage
+    disruptions += ["lose"] * 2 * (config.has_storage and config.windowed)
+    is_focused, is_busy, is_wordy = (choices.pick(*[False] * odds, True) for odds in (1, 2, 2))
+    bits = int.from_bytes(bytes(choices.pick(*range(256)) for _ in range(3)))
+    off = {
+        kind
+        for index, kind in enumerate(dict.fromkeys([*extras, *disruptions]))
+        if is_focused and not bits >> index & 1
+    }
+    off |= {each for each in disruptions if keeps_debts and each not in CANCEL_NO_DEBTS}
+    left = tuple(each for each in disruptions if each not in off)
+    return Swarm(
+        frozenset(each for each in extras if each not in off), left, config.mtp_step > 0, is_focused, is_busy, is_wordy
+    )

@@ -1,0 +1,153 @@
+"""The keys that every family has, under every policy."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+
+from msgspec import Meta, Struct
+
+from hybridcheck_reference.events import Role, Tier
+from hybridcheck_reference.families import Component, Family
+
+MAX_TOKENS = 1 << 24
+MAX_HOST_TOKENS = 1 << 26
+
+Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
+Threshold = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
+Count = Annotated[int, Meta(ge=0, le=1 << 16)]
+
+Ranks = Annotated[int, Meta(ge=1, le=2)]  # the witness has two heads
+Width = Annotated[int, Meta(ge=1, le=64)]
+LINEAR_LAYERS = 4  # of the witness
+STATE_SHAPE_KEYS = ("linear_conv_kernel_dim", "conv_words", "ssm_words")
+
+ModelName = Literal["witness", "real"]
+
+
+class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What every family can set."""
+
+    family: ClassVar[Family]
+    policy: ClassVar[str]
+    recurrent: ClassVar[bool] = False
+    windowed: ClassVar[bool] = False
+    storage_switch: ClassVar[str]  # the setting that turns the storage tier on
+
+    device_tokens: Tokens = 16384
+    host_pages: Count = 0
+    chunked_prefill_size: Tokens = 8192
+    batch_max_tokens: Tokens | None = None
+    max_req_total_len: Tokens | None = None
+    running_max_req_size: Annotated[int, Meta(ge=1, le=4096)] = 256
+    mtp_step: Annotated[int, Meta(ge=0, le=8)] = 0
+    pd_kv_page_size: Tokens = 1024
+    # GPUs, as upstream counts them: `dp` replicas share out `tp`, and each has at least one.
+    tp: Ranks = 1
+    decode_tp: Ranks | None = None
+    dp: Ranks = 1
+    overlap_schedule: bool = False
+    # The sizes that a decode batch is padded to. Left out, they are the powers of two.
+    cuda_graph_bs: Annotated[tuple[Width, ...], Meta(max_length=64)] | None = None
+    # The witness's recurrent state, in each layer: a conv array for each of `conv_words`, and then the SSM's.
+    linear_conv_kernel_dim: Annotated[int, Meta(ge=2, le=16)] = 4
+    conv_words: Annotated[tuple[Width, ...], Meta(min_length=1, max_length=8)] = (4,)
+    ssm_words: Width | None = None
+
+    def __post_init__(self) -> None:
+        if self.has_other_state_shapes and not self.recurrent:
+            raise ValueError(f"this family has no recurrent state; drop {', '.join(STATE_SHAPE_KEYS)}")
+        if self.has_storage and not self.host_pages:
+            raise ValueError("the disk tier is reached through the host tier; set host_pages above 0")
+        if self.prefill_batch_tokens < self.chunked_prefill_size:
+            raise ValueError("a chunk does not fit in a batch; raise batch_max_tokens to chunked_prefill_size or more")
+        if self.host_pages * self.big_page_tokens > MAX_HOST_TOKENS:
+            raise ValueError(
+                f"{self.host_pages} host pages of {self.big_page_tokens} tokens pass the limit of {MAX_HOST_TOKENS} "
+                "tokens; lower host_pages or the page size (linear_att_page_block_num is huge by default)"
+            )
+
+    @classmethod
+    def like(cls, other: "Config") -> Self:
+        """The same sizes in this policy's keys, so that a cache can run a case that was written for another policy."""
+        shared = {key: getattr(other, key) for key in Config.__struct_fields__}
+        return cls(**shared, **cls._keys_for(other))
+
+    @classmethod
+    def _keys_for(cls, other: "Config") -> dict[str, Any]:
+        raise NotImplementedError
+
+    def tp_of(self, role: Role) -> int:
+        return self.decode_tp or self.tp if role == "decode" else self.tp
+
+    def live_rows(self, component: Component, start: int, end: int) -> range:
+        """The rows that tokens [start, end) leave and that a later token could read."""
+        if component.kind == "recurrent":
+            return range(self.linear_conv_kernel_dim - 1 if component.name == "conv" else 1)
+        return range(start, end)
+
+    @property
+    def state_shapes(self) -> list[tuple[int, ...]]:
+        """The arrays of the witness's recurrent state, in 32-bit words: [layer, column, word], then [layer, word]."""
+        conv = [(LINEAR_LAYERS, self.linear_conv_kernel_dim - 1, words) for words in self.conv_words]
+        ssm = (LINEAR_LAYERS, self.ssm_words or (8 if self.ssm_dtype == "float32" else 4))
+        return [*conv, ssm] * self.recurrent
+
+    @property
+    def has_other_state_shapes(self) -> bool:
+        return (self.linear_conv_kernel_dim, self.conv_words, self.ssm_words) != (4, (4,), None)
+
+    @property
+    def page_tokens(self) -> int:
+        """Prefixes are named, and hits counted, in pages of this size."""
+        raise NotImplementedError
+
+    @property
+    def big_page_tokens(self) -> int:
+        """The size of a big tree node and of a host page."""
+        return self.page_tokens
+
+    @property
+    def pd_page_tokens(self) -> int:
+        return self.pd_kv_page_size
+
+    @property
+    def chunk_tokens(self) -> int:
+        return self.chunked_prefill_size
+
+    @property
+    def has_storage(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def ssm_dtype(self) -> str:
+        return "float32"
+
+    @property
+    def tiers(self) -> tuple[Tier, ...]:
+        """Those in use, nearest first."""
+        return get_args(Tier)[: 1 + bool(self.host_pages) + self.has_storage]
+
+    @property
+    def geometry(self) -> str:
+        """For a report."""
+        return f"page {self.page_tokens}, {self._own_span}chunk {self.chunk_tokens}"
+
+    @property
+    def _own_span(self) -> str:
+        return ""
+
+    @property
+    def checkpoint_slots(self) -> int:
+        """How many copies of the recurrent state the cache has room for."""
+        return 0
+
+    @property
+    def checkpoint_interval_tokens(self) -> int:
+        """Decoding takes a checkpoint at each multiple of this. 0 if it takes none."""
+        return 0
+
+    @property
+    def prefill_batch_tokens(self) -> int:
+        return self.batch_max_tokens or 2 * self.chunked_prefill_size
+
+    @property
+    def max_request_tokens(self) -> int:
+        return self.max_req_total_len or self.device_tokens

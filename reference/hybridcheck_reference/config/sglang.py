@@ -1,0 +1,183 @@
+"""The keys of SGLang's policy."""
+
+from math import lcm
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta
+
+from hybridcheck_reference import families
+from hybridcheck_reference.config.base import MAX_TOKENS, Config, Count, Tokens
+from hybridcheck_reference.families import Component, Family
+
+HostLayout = Literal["page_first", "page_first_direct", "page_first_kv_split"]
+
+
+class SGLangConfig(Config, frozen=True, kw_only=True):
+    """The families that follow SGLang's policy."""
+
+    policy: ClassVar[str] = "sglang"
+    storage_switch: ClassVar[str] = "hicache_storage_backend: file"
+
+    page_size: Tokens = 64
+    hicache_write_policy: Literal["write_through", "write_through_selective", "write_back"] = "write_through"
+    hicache_storage_backend: Literal["file"] | None = None
+    hicache_storage_prefetch_policy: Literal["best_effort", "wait_complete", "timeout"] = "timeout"
+    prefetch_threshold: Tokens = 256
+    anchored_walk: Literal["decode", "always", "never"] = "decode"
+
+    @classmethod
+    def _keys_for(cls, other: Config) -> dict[str, Any]:
+        return {"page_size": other.page_tokens, "hicache_storage_backend": "file" if other.has_storage else None}
+
+    @property
+    def page_tokens(self) -> int:
+        return self.page_size
+
+    @property
+    def pd_page_tokens(self) -> int:
+        return -(-self.pd_kv_page_size // self.page_size) * self.page_size
+
+    @property
+    def has_storage(self) -> bool:
+        return self.hicache_storage_backend is not None
+
+
+class RadixConfig(SGLangConfig, frozen=True, kw_only=True):
+    """Plain attention."""
+
+    family: ClassVar[Family] = families.FULL
+
+    page_size: Tokens = 1
+
+
+class MambaConfig(SGLangConfig, frozen=True, kw_only=True):
+    """Linear-attention layers between full-attention ones, as SGLang caches them."""
+
+    family: ClassVar[Family] = families.LINEAR_FULL
+    recurrent: ClassVar[bool] = True
+
+    page_size: Tokens = 1
+    max_mamba_cache_size: Count = 512
+    mamba_ssm_dtype: Literal["float32", "bfloat16"] = "float32"
+
+    @classmethod
+    def _keys_for(cls, other: Config) -> dict[str, Any]:
+        own = {"max_mamba_cache_size": other.checkpoint_slots, "mamba_ssm_dtype": other.ssm_dtype}
+        return super()._keys_for(other) | own
+
+    @property
+    def checkpoint_slots(self) -> int:
+        return self.max_mamba_cache_size
+
+    @property
+    def ssm_dtype(self) -> str:
+        return self.mamba_ssm_dtype
+
+
+class MlaConfig(SGLangConfig, frozen=True, kw_only=True):
+    """Multi-head latent attention: one latent and one rotary key for each token and layer."""
+
+    family: ClassVar[Family] = families.MLA
+
+    hicache_mem_layout: HostLayout = "page_first"
+
+
+class WindowConfig(SGLangConfig, frozen=True, kw_only=True):
+    """Sliding-window layers between full-attention ones."""
+
+    family: ClassVar[Family] = families.WINDOW_FULL
+    windowed: ClassVar[bool] = True
+
+    sliding_window: Annotated[int, Meta(ge=2, le=MAX_TOKENS)] = 128
+    window_tokens: Tokens | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # A request keeps the window behind its last checkpoint too.
+        if (missing := 1 + self.mtp_step + self.checkpoint_interval_tokens - self._spare_window_tokens) > 0:
+            needed = (self.num_window_pages - -missing // self.page_size) * self.page_size
+            raise ValueError(f"one request's window does not fit in its pool; set window_tokens to {needed} or more")
+
+    def live_rows(self, component: Component, start: int, end: int) -> range:
+        if component.kind == "window":
+            return range(max(start, end - self.sliding_window + 1), end)
+        return super().live_rows(component, start, end)
+
+    @property
+    def chunk_tokens(self) -> int:
+        return min(self.chunked_prefill_size, self._spare_window_tokens if self.window_tokens else MAX_TOKENS)
+
+    @property
+    def num_window_pages(self) -> int:
+        """Left unset, the pool is too large ever to run out before the Full slots do."""
+        return -(-(self.window_tokens or self._ample_window_tokens) // self.page_size)
+
+    @property
+    def _own_span(self) -> str:
+        return f"window {self.sliding_window}, "
+
+    @property
+    def _ample_window_tokens(self) -> int:
+        beyond = self.sliding_window + 2 * self.page_size + self.mtp_step + self.checkpoint_interval_tokens
+        return self.device_tokens + beyond
+
+    @property
+    def _spare_window_tokens(self) -> int:
+        """What is left for a step beside the window and the page that is being filled."""
+        return (self.num_window_pages + -self.sliding_window // self.page_size - 1) * self.page_size
+
+
+class LinearWindowConfig(WindowConfig, frozen=True, kw_only=True):
+    """Linear-attention layers too."""
+
+    family: ClassVar[Family] = families.LINEAR_WINDOW_FULL
+    recurrent: ClassVar[bool] = True
+
+    max_mamba_cache_size: Count = 512
+    mamba_ssm_dtype: Literal["float32", "bfloat16"] = "float32"
+    mamba_track_interval: Tokens = 256
+
+    @property
+    def checkpoint_slots(self) -> int:
+        return self.max_mamba_cache_size
+
+    @property
+    def checkpoint_interval_tokens(self) -> int:
+        return lcm(self.mamba_track_interval, self.page_size)
+
+    @property
+    def ssm_dtype(self) -> str:
+        return self.mamba_ssm_dtype
+
+    @property
+    def _own_span(self) -> str:
+        checkpoints = f"{self.checkpoint_slots} checkpoint slots, interval {self.checkpoint_interval_tokens}"
+        return f"window {self.sliding_window}, {checkpoints}, "
+
+
+class DeepseekV4Config(WindowConfig, frozen=True, kw_only=True):
+    """A sliding window beside compressed entries."""
+
+    family: ClassVar[Family] = families.DEEPSEEK_V4
+
+    page_size: Tokens = 256
+    compress_ratios: tuple[Tokens, Tokens] = (4, 128)  # of the overlapping C4 layers, and of the C128 layers
+
+    def __post_init__(self) -> None:
+        fine, coarse = self.compress_ratios
+        if fine >= coarse:
+            raise ValueError(f"compress_ratios are {fine} and {coarse}; give the smaller one first, as in [4, 128]")
+        if self.page_size % fine or self.page_size % coarse:
+            raise ValueError(
+                f"a page of {self.page_size} tokens would split a compressed entry; make page_size a multiple of both "
+                f"compress_ratios ({fine} and {coarse})"
+            )
+        super().__post_init__()
+
+    def live_rows(self, component: Component, start: int, end: int) -> range:
+        ratio = self.compress_ratios[component.level]
+        if component.kind == "compressed":
+            return range(start // ratio, end // ratio)
+        if component.kind == "ring":
+            return range(max(start, end - end % ratio - component.num_groups * ratio), end)
+        return super().live_rows(component, start, end)
