@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from hybridcheck_engine import drafts, inspection
-from hybridcheck_engine.coordinator import fits
+from hybridcheck_engine.coordinator import Amounts, fits
 from hybridcheck_engine.memory import snapshot
 from hybridcheck_engine.models import Output
 from hybridcheck_engine.ragged import Work
@@ -22,6 +22,7 @@ from hybridcheck_reference.events import Chunk, Event, Hits, Request, Role, Tier
 # One pause often frees enough for the others, so pausing everyone who does not fit would be wasteful.
 MAX_PAUSES_PER_STEP = 2
 PHASES: tuple[Literal["prefill", "decode"], ...] = ("prefill", "decode")
+ROUTINE = frozenset({events.Planned, events.Ran, events.Cells, events.Emitted, events.Held})
 
 Batch = dict[Sequence, int]  # the slots that each sequence's step takes
 
@@ -33,7 +34,7 @@ class Worker:
         self.config = config = options.config
         self.sequences: dict[str, Sequence] = {}  # by priority, and then in order of arrival
         self._events: list[Event] = []
-        self._num_taken, self._num_audited = 0, -1  # counts of events
+        self._is_audit_due, self._num_audited_tokens, self._num_noted = True, 0, 0
         self._with_contents = options.with_contents
         self.stack = build_stack(options, self.role)
         self.tiers: Tiers
@@ -119,24 +120,29 @@ class Worker:
         return not self.sequences and not self.tiers.transfers.in_flight
 
     def audit(self) -> None:
-        """Says nothing if there has been no event since the last one, as is usual for one end of a handoff."""
-        if self._num_audited == self._num_taken + len(self._events) and not self._with_contents:
+        """Says nothing if requests have only computed since the last one. What they spoilt stays so until the next."""
+        self._note_changes()
+        num_cached = self.cache.tree.num_tokens
+        if not (self._is_audit_due or self._with_contents or num_cached != self._num_audited_tokens):
             return
         self._events.append(inspection.audit(self.stack, self.tiers, self.sessions, self.sequences.values()))
         if self._with_contents:
             self.show_cache()
             for sequence in self._in_stage(Stage.RUNNING):
                 self._show(sequence, "held")
-        self._num_audited = self._num_taken + len(self._events)
+        self._is_audit_due, self._num_audited_tokens, self._num_noted = False, num_cached, len(self._events)
 
     def show_cache(self) -> None:
         self._events += inspection.cached_pages(self.stack, self.tiers)
 
     def take_events(self) -> list[Event]:
-        taken = self._events.copy()
+        self._note_changes()
+        taken, self._num_noted = self._events.copy(), 0
         self._events.clear()
-        self._num_taken += len(taken)
         return taken
+
+    def _note_changes(self) -> None:
+        self._is_audit_due = self._is_audit_due or not ROUTINE.issuperset(map(type, self._events[self._num_noted :]))
 
     def _release(self) -> None:
         """Memory goes only when no transfer or step names it, and a finished request's pages are offloaded first."""
@@ -162,12 +168,18 @@ class Worker:
     def _resume(self) -> None:
         for sequence in self._in_stage(Stage.PAUSED):
             # Without counting what the others still need, two requests could pause each other for ever.
-            promised = sum(map(self.cache.peak_demand, self._in_stage(Stage.RUNNING)))
+            promised = sum(map(self._promised, self._in_stage(Stage.RUNNING)))
             if not fits(self.cache.peak_demand(sequence) + promised, self.cache.room()):
                 self.sessions.give_way()
                 return
             self._match(sequence)
             self._start(sequence)
+
+    def _promised(self, sequence: Sequence) -> Amounts:
+        if not self._is_decoding(sequence):
+            return self.cache.peak_demand(sequence)
+        step = self.cache.demand(sequence, sequence.num_tokens + drafts.num_drafts(sequence, self.config.mtp_step))
+        return np.maximum(step, self.cache.peak_demand(sequence))
 
     def _admit(self) -> None:
         if not (waiting := self._in_stage(Stage.WAITING)):

@@ -17,11 +17,13 @@ def check_hit_bounds(run: Run) -> Checked:
     ever, beyond = dict[str, int](), dict[str, int]()
     followers, kept = {}, dict[tuple[Role, str], str]()
     for role in run.plan.roles:
-        declared = {event.tier: event for _, event in run.events if isinstance(event, Retains) and event.worker == role}
+        declared = {
+            event.tier: event for _, event in run.decisions if isinstance(event, Retains) and event.worker == role
+        }
         limits = Limits(history, role, *((ever, beyond) if run.plan.config.has_storage else ({}, {})), kept)
         followers[role] = (limits, Debts(history, role, declared, checked))
-    for step, event in run.events:
-        for follower in followers[event.worker] if not isinstance(event, events.Cells | events.Audit) else ():
+    for step, event in run.decisions:
+        for follower in followers[event.worker]:
             checked.findings += follower.follow(step, event)
     return checked
 

@@ -57,7 +57,7 @@ def check_promises(run: Run) -> Checked:
     writes_on_eviction = getattr(run.plan.config, "hicache_write_policy", None) == "write_back"
     checked = Checked()
     lacking = ""  # what no page in storage has, for as long as nothing can have been stored since
-    for step, event in run.events:
+    for step, event in run.decisions:
         match event:
             case Lost(component=component) if PAGE_KINDS[component] == "kv" and not writes_on_eviction:
                 lacking = f"its {component} file"

@@ -82,7 +82,7 @@ class Lockstep:
     def follow(self, event: Event) -> None:
         rules = self.rules
         match event:
-            case events.Cells():
+            case events.Cells() | events.Held():
                 pass
             case events.Audit():
                 self._compare_contents(event)

@@ -8,7 +8,7 @@ from hybridcheck.execution.target import Capabilities
 from hybridcheck.schedule.case import Mode
 from hybridcheck.schedule.paths import PATHS
 from hybridcheck_reference.config import config_class
-from hybridcheck_reference.events import Audit, Cells, Finished, Moved, Paused, Planned, Ran, Rewound
+from hybridcheck_reference.events import Finished, Moved, Paused, Planned, Ran, Rewound
 
 
 def possible_paths(capabilities: Capabilities, family: str, modes: tuple[Mode, ...]) -> list[str]:
@@ -55,10 +55,8 @@ def count_paths(run: Run) -> Counter[str]:
 
     last_page: dict[str, int] = {}
     planned: dict[tuple[str, str], int] = {}  # in which step of the schedule
-    for step, event in run.events:
+    for step, event in run.decisions:
         match event:
-            case Cells() | Audit():
-                pass
             case Planned(chunks=chunks):
                 planned |= {(event.worker, chunk.request): step for chunk in chunks}
             case Rewound():

@@ -19,7 +19,7 @@ def check_endings(run: Run) -> Checked:
 def _wrong_endings(run: Run) -> Iterator[Finding]:
     aborted = {step.abort for step in run.case.steps if isinstance(step, Action)}
     failed = {
-        event.request for _, event in run.events if isinstance(event, Moved) and event.link == "pd" and not event.ok
+        event.request for _, event in run.decisions if isinstance(event, Moved) and event.link == "pd" and not event.ok
     }
     for name, request in run.plan.requests.items():
         count = len(run.outcomes[name].tokens)
@@ -48,7 +48,7 @@ def _wrong_endings(run: Run) -> Iterator[Finding]:
 def check_steps_in_flight(run: Run) -> Checked:
     """A step that has been planned owns its memory until it has run."""
     planned: dict[tuple[str, str], Chunk] = {}
-    for step, event in run.events if run.plan.config.overlap_schedule else ():
+    for step, event in run.decisions if run.plan.config.overlap_schedule else ():
         if isinstance(event, Planned):
             planned |= {(event.worker, chunk.request): chunk for chunk in event.chunks}
         elif isinstance(event, Ran):
@@ -66,7 +66,7 @@ def check_handoffs(run: Run, is_exact: bool) -> Checked:
     checked = Checked()
     landed: dict[str, list[Span]] = {}
     released, received = set[str](), set[str]()
-    for step, event in run.events if run.plan.mode == "pd" else ():
+    for step, event in run.decisions if run.plan.mode == "pd" else ():
         if isinstance(event, Finished) and event.worker == "decode":
             released.add(event.request)
         elif isinstance(event, Moved) and event.link == "pd" and event.ok:

@@ -5,7 +5,19 @@ from dataclasses import dataclass, field
 from hybridcheck.checks.oracle import Oracle
 from hybridcheck.execution.trace import Plan, Trace
 from hybridcheck.schedule.case import Case
-from hybridcheck_reference.events import Arrived, Emitted, Finished, Hits, Loaded, Matched, Moved, Role
+from hybridcheck_reference.events import (
+    Arrived,
+    Audit,
+    Cells,
+    Emitted,
+    Finished,
+    Held,
+    Hits,
+    Loaded,
+    Matched,
+    Moved,
+    Role,
+)
 from hybridcheck_reference.model import Pass
 from hybridcheck_reference.rules.prompts import Prompts
 
@@ -44,9 +56,10 @@ class Run:
     def __init__(self, case: Case, plan: Plan, oracle: Oracle, trace: Trace) -> None:
         self.case, self.plan, self.oracle, self.trace = case, plan, oracle, trace
         self.events = list(trace)
+        self.decisions = [each for each in self.events if type(each[1]) not in (Cells, Held, Audit)]  # the few
         self._passes: dict[str, Pass] = {}
         self.outcomes = {request: Outcome() for request in plan.requests}
-        for step, event in self.events:
+        for step, event in self.decisions:
             if isinstance(event, Emitted):
                 self.outcomes[event.request].tokens += event.tokens
                 self.outcomes[event.request].token_steps += [step] * len(event.tokens)

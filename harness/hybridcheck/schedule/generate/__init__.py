@@ -22,7 +22,7 @@ from hybridcheck.schedule.generate.swarm import draw_swarm
 from hybridcheck_reference.config import MAX_TOKENS, ModelName, config_class
 from hybridcheck_reference.events import Tier
 
-FEW_DRAFTS, NUM_ASKED_AGAIN = 10, 3
+FEW_DRAFTS, MANY_REQUESTS, NUM_ASKED_AGAIN = 10, 20, 3
 STYLE_BYTES = 10  # the last of a recipe's config
 
 
@@ -65,7 +65,8 @@ class FamilyGenerator(Generator):
         swarm = draw_swarm(style, config, self.features, is_roomy and keeps_debts)
         builder = Builder(config, max(80, 10 * config.page_tokens) // (1 + swarm.is_wordy))
         for draft in recipe.drafts[: FEW_DRAFTS if is_roomy or swarm.is_wordy else None]:
-            builder.add(request_draft(Choices(draft), swarm))
+            if len(builder.submits) < MANY_REQUESTS:
+                builder.add(request_draft(Choices(draft), swarm))
         values |= tight_pools(choices, config, max(builder.lengths()))
 
         # Damage to what is cached shows only when someone asks for it again.

@@ -112,7 +112,7 @@ def _lightllm_keys(
     if kind.recurrent:
         config["linear_att_hash_page_size"] = page
         config["linear_att_page_block_num"] = choices.pick(4, 2, 3, 4, 8, 8, 1, 64)
-        config["linear_att_cache_size"] = choices.pick(16, 4, 2, 1, 1, 0)
+        config["linear_att_cache_size"] = choices.pick(16, 4, 3, 2, 2, 1, 1, 0)
         config |= choices.pick(*[{}] * 5, {"linear_att_ssm_data_type": "bfloat16"})
         if has_host:
             config |= choices.pick(*[{}] * 7, {"disable_linear_att_small_page_cpu_cache": True})

@@ -68,6 +68,8 @@ _SHORT_OUTPUTS = [*(count for count in (1, 2, 2, 3, 4, 5) for _ in range(8)), *_
 _WAITS = (None, None, None, None, None, 0, 0, 0, 0, 1, 1, 2, 3, 4, 6, 9, 14)
 _BUSY_WAITS = (0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 3, 4, None)
 _AIMS = [(moment, late) for moment in ("first chunk", "prefill end", "last step") for late in (0, 0, 0, 1)]
+# How many tiers must lack a prompt if that link or disruption is to touch its hit.
+TIERS_BEFORE = {"load": 1, "host": 1, "prefetch": 2, "storage": 2, "damage": 2, "lose": 2}
 # What shows that a disruption left something behind: its prompt again, a fork inside it, or a rival for its memory.
 FOLLOW_UPS = ("resend", "fork", "crowd")
 
@@ -84,14 +86,13 @@ def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
     beyond_stop, is_turn = swarm.draws(choices, "stop", 1, 2, 4, 0), swarm.draws(choices, "sessions", True)
     extras = _extras(choices, swarm)
     disruptions = _disruptions(choices, swarm, waits)
-    # A copy that ends at once is never under way when something happens to its request.
+    # Nothing can happen to a copy that ends at once, or to one that never starts.
     if (slowness := choices.pick(0, 3, 6)) and disruptions and "delay" in swarm.extras:
         extras["delay"] = dict.fromkeys(LINKS, (slowness,))
-    # Nor can a copy fail that never starts.
-    links = extras.get("fail", {})
-    num_emptied = max(
-        choices.pick(*[0] * 14, 1, 2) * ("device" in swarm.disruptions), "load" in links, 2 * ("prefetch" in links)
-    )
+    unasked = choices.pick(*[0] * 14, 1, 2) * ("device" in swarm.disruptions)
+    num_emptied = max(unasked, *(TIERS_BEFORE.get(link, 0) for link in extras.get("fail", ())), 0)
+    if choices.pick(False, True) and disruptions and (depth := TIERS_BEFORE.get(disruptions[0].what)):
+        num_emptied, wait, aim = depth, 0, None  # so that it comes between the lookup and the read
     media = MediaDraft(edit, *item) if edit else None
     aim = aim if swarm.is_aimed and disruptions else None
     return RequestDraft(

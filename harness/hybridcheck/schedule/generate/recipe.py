@@ -9,7 +9,7 @@ from random import Random
 
 from hypothesis import strategies as st
 
-CONFIG_BYTES, DRAFT_BYTES, REPEAT_BYTES = 48, 52, 2
+CONFIG_BYTES, DRAFT_BYTES, REPEAT_BYTES = 48, 56, 2
 MAX_DRAFTS = 30
 
 

@@ -71,7 +71,7 @@ def checkpoint_keeps_rejected_drafts(plant: Plant) -> None:
 
 @fault("aliased_state_or_stale_mapping", "Luce-Org/lucebox#371", STATE, "linear_full")
 def abort_advances_the_cursor(plant: Plant) -> None:
-    """An abort before a small checkpoint skips a slot, so the next one is also written to the slot after its own."""
+    """An abort before a small checkpoint skips a slot, so later ones are also written to the slot after their own."""
     skewed: set[CheckpointPool] = set()
 
     @plant(Recurrent)
@@ -87,4 +87,3 @@ def abort_advances_the_cursor(plant: Plant) -> None:
         following = (pool.private[sequence, sequence.position] + 1) % pool.allocator.capacity
         if plant.fires(pool in skewed and following in pool.in_tree.values()):
             kind.live.save(sequence, pool.records, following)
-        skewed.discard(pool)
