@@ -57,6 +57,10 @@ def make_v4_case(*steps, **config):
     return _case("deepseek_v4", TINY_V4 | config, steps)
 
 
+def make_window_case(*steps, family="window_full", **config):
+    return _case(family, {"page_size": 4, "sliding_window": 4, "device_tokens": 256} | config, steps)
+
+
 def make_mla_case(*steps, **config):
     return _case("mla", {"page_size": 4, "device_tokens": 64} | HICACHE | config, steps)
 

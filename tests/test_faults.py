@@ -4,17 +4,33 @@ import json
 
 import pytest
 
+from hybridcheck import load_case
 from hybridcheck.commands.baselines import _mean_kl
+from hybridcheck.targets.bundled import Bundled
 from hybridcheck.targets.faults import FAULTS, Faulty
 from hybridcheck_engine.kinds.recurrent import Recurrent
 from hybridcheck_engine.worker import Worker
-from support import make_case, play, signatures, submit, wrap
+from support import INPUTS, make_case, play, signatures, submit, wrap
 
 
-def test_there_are_faults_of_all_twenty_kinds_in_all_three_families_each_from_its_own_report():
+def test_there_are_faults_of_all_twenty_kinds_in_every_family_each_from_its_own_report():
     assert len({fault.kind for fault in FAULTS.values()}) == 20
-    assert {fault.family for fault in FAULTS.values()} == {"linear_full", "deepseek_v4", "mla"}
-    assert len({fault.url for fault in FAULTS.values()}) == len(FAULTS) >= 40
+    assert {fault.family for fault in FAULTS.values()} == set(Bundled().capabilities.families)
+    assert len({(fault.url, fault.family) for fault in FAULTS.values()}) == len(FAULTS) >= 40
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "signature"),
+    [
+        ("abort-advances-the-cursor", "aborted_snapshot_burns_a_slot", "state.resumed.conv"),
+        ("padding-rows-keep-prefill-flags", "padding_row_looks_like_a_prefill", "state.written.conv"),
+        ("pause-frees-what-an-offload-reads", "preemption_frees_a_store_source", "state.resumed.kv"),
+    ],
+)
+def test_a_fault_that_needs_three_events_shows_in_its_reports_schedule(name, file, signature):
+    case = load_case(INPUTS / f"{file}.yaml")
+    assert signatures(case) == []
+    assert signature in signatures(case, target=Faulty(FAULTS[name]))
 
 
 def test_a_fault_is_as_narrow_as_its_report_and_gone_after_its_run():

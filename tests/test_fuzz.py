@@ -36,8 +36,9 @@ def leak_big_checkpoints(original, kind, sequence):
 
 
 def misreport(original, tiers, sequence):
-    original(tiers, sequence)
+    ok = original(tiers, sequence)
     sequence.hits = type(sequence.hits)(sequence.hits.device)
+    return ok
 
 
 def test_a_default_search_reaches_every_required_path_and_finds_nothing(cli, depth):
@@ -120,7 +121,7 @@ def test_shrinking_halves_lengths_and_keeps_equal_prompts_equal():
     assert small.request_lengths() == [14, 14]
 
 
-@pytest.mark.parametrize("family", ["linear_full", "deepseek_v4", "mla", "full"])
+@pytest.mark.parametrize("family", ["linear_full", "deepseek_v4", "mla", "full", "window_full", "linear_window_full"])
 @pytest.mark.parametrize("policy", [None, "sglang"])
 def test_every_mutant_is_a_valid_case(family, policy):
     random, generator = Random(0), FamilyGenerator(family, FEATURES, policy=policy, leaves_room=True)

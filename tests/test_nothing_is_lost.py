@@ -1,10 +1,12 @@
 """Interruptions and failed writes keep what there was, and leave nothing behind."""
 
+import gc
 import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import pytest
 from hybridcheck.commands import bisect
 from hybridcheck.core.documents import write_atomically
 from hybridcheck.core.errors import UsageError
+from hybridcheck.core.signals import interrupt, on_stop
 from support import ROOT
 
 
@@ -76,3 +79,19 @@ def test_two_cases_cannot_overwrite_each_others_golden(cli, tmp_path):
     (tmp_path / "cases/first.yml").write_text((tmp_path / "cases/first.yaml").read_text())
     status, output = cli("golden", "record", "cases")
     assert (status, "would share" in output) == (2, True)
+
+
+def test_a_signal_during_a_collection_is_not_lost():
+    def signal_once(phase, info):
+        if phase == "start" and not sent:
+            sent.append(os.kill(os.getpid(), signal.SIGTERM))
+            [*range(3)].sort(key=lambda each: each)  # Python handles it at the next call
+
+    sent = []
+    gc.callbacks.append(signal_once)
+    try:
+        with pytest.raises(KeyboardInterrupt), on_stop(interrupt):
+            gc.collect()
+            threading.Event().wait(30)
+    finally:
+        gc.callbacks.remove(signal_once)

@@ -69,7 +69,7 @@ class ServingAdapter(HybridAdapter):
 
     # Inspection
 
-    def contents(self) -> Iterator[events.Held]:
+    def show_pages(self) -> Iterator[events.Held]:
         cache, size = self.cache, self.cache.block_size
         for key, block in cache.blocks.by_hash.items():
             request, end = self.origins[key]

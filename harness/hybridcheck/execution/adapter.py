@@ -86,7 +86,7 @@ class Adapter(ABC):
 
     # Each of the rest is optional. Schedules use what it stands for only if it is overridden.
 
-    def contents(self) -> Iterable[Held]:
+    def show_pages(self) -> Iterable[Held]:
         """What is cached, so that damage is seen although nobody reads it again."""
         return ()
 

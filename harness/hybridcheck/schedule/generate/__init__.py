@@ -51,6 +51,7 @@ class FamilyGenerator(Generator):
     policy: str | None = None
     # A cache whose policy is not known owes hits only while it has room, so half of its schedules leave room.
     leaves_room: bool = False
+    is_aimed: bool = True  # whether it has `until` steps
 
     def for_model(self, model: ModelName) -> Generator:
         return self if model == "witness" else replace(self, features=self.features - WITNESS_FEATURES)
@@ -62,7 +63,7 @@ class FamilyGenerator(Generator):
         config = convert(values, kind)
         style = Choices(recipe.config[-STYLE_BYTES:])
         is_roomy, keeps_debts = style.pick(True, False) and self.leaves_room, style.pick(True, True, False)
-        swarm = draw_swarm(style, config, self.features, is_roomy and keeps_debts)
+        swarm = replace(draw_swarm(style, config, self.features, is_roomy and keeps_debts), is_aimed=self.is_aimed)
         builder = Builder(config, max(80, 10 * config.page_tokens) // (1 + swarm.is_wordy))
         for draft in recipe.drafts[: FEW_DRAFTS if is_roomy or swarm.is_wordy else None]:
             if len(builder.submits) < MANY_REQUESTS:
@@ -98,4 +99,4 @@ def cases(
     family: str, features: frozenset[Feature] = FIRST_FEATURES, overrides: dict[str, Any] | None = None
 ) -> SearchStrategy[Case]:
     """Schedules that use only `features`. `overrides` fixes config keys."""
-    return FamilyGenerator(family, features, overrides or {}).cases()
+    return FamilyGenerator(family, features, overrides or {}, is_aimed=not features <= FIRST_FEATURES).cases()

@@ -146,7 +146,7 @@ class Scheduler(EventQueue):
 
     def show_cache(self) -> None:
         kinds = {component.page_kind for component in self.config.family.components}
-        self.events += as_contents(self.cache.contents(), self.role, self._names, kinds)
+        self.events += as_contents(self.cache.show_pages(), self.role, self._names, kinds)
 
     def _emit(self, event: Event) -> None:
         """An eviction is told before anything that it could have changed."""

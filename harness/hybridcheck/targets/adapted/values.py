@@ -69,10 +69,10 @@ def as_declarations(value: Any, role: Role) -> list[Retains]:
 def as_contents(value: Any, role: Role, requests: Container[str], page_kinds: Container[str]) -> Iterator[Held]:
     for item in _items(value):
         if not (isinstance(item, Held) and item.request in requests and item.page_kind in page_kinds):
-            _refuse("contents", item, "a Held with a request's id, and a kind of page that the family has")
-        start, end = (as_count(position, "contents") for position in (item.start, item.end))
+            _refuse("show_pages", item, "a Held with a request's id, and a kind of page that the family has")
+        start, end = (as_count(position, "show_pages") for position in (item.start, item.end))
         if not (isinstance(item.words, np.ndarray) and item.words.nbytes % 4 == 0 and 0 <= start <= end):
-            _refuse("contents", item, "a span of tokens, and an array of whole 32-bit words")
+            _refuse("show_pages", item, "a span of tokens, and an array of whole 32-bit words")
         yield replace(item, worker=role, start=start, end=end, words=np.frombuffer(item.words.tobytes(), np.int32))
 
 
