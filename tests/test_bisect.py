@@ -50,7 +50,8 @@ def test_it_names_the_offload_that_wrote_the_cell_and_not_the_load_that_read_it(
     assert (status, report["bisections"][0]["steps"]) == (1, 4)
     assert [origin[key] for key in ("step", "request", "tier", "component")] == [2, "a", "host", "conv"]
     assert (origin["operation"], origin["holds"][:16]) == ("the offload of request a", "request a's conv")
-    assert "Passes without: reuse, the host tier" in output
+    assert "Passes without: the host tier" in output
+    assert "(state.cached.conv) without: reuse" in output
     assert cli("verify", report["findings"][0]["case_file"], "--target", "fault:host-state-is-from-n")[0] == 1
 
 

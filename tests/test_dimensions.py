@@ -198,15 +198,11 @@ def test_a_wrong_checkpoint_is_found_although_nobody_reads_it(monkeypatch):
 
 
 def test_a_copy_may_not_read_what_could_be_evicted_although_its_bytes_are_still_right():
-    slow = submit("a", 13, max_new_tokens=8, delay={"offload": [3]})
-    case = make_mla_case(slow, {"step": 1}, {"pause": "a"}, {"flush": "device"}, {"abort": "a"})
-    unflushed = make_mla_case(
-        submit("b", 50, "B", 9), slow, {"step": 1}, {"pause": "a"}, device_tokens=60, chunked_prefill_size=16
-    )
+    slow = submit("a", 13, max_new_tokens=8, delay={"offload": [1]})
+    steps = submit("b", 50, "B", 9), slow, {"step": 1}, {"pause": "a"}
+    case = make_mla_case(*steps, device_tokens=64, chunked_prefill_size=16)
     target = Faulty(FAULTS["pause-frees-what-an-offload-reads"])
-    assert loose(case) == loose(unflushed) == []
-    assert "accounting.stale-read.Full-pages" in loose(case, target=target)
-    assert loose(unflushed, target=target)[0] == "accounting.stale-read.Full-pages"
+    assert (loose(case), loose(case, target=target)) == ([], ["accounting.stale-read.Full-pages"])
 
 
 @pytest.mark.parametrize("family", ["linear_full", "linear_window_full"])

@@ -51,7 +51,7 @@ def test_the_counts_are_those_of_the_run(run):
 )
 def test_every_zero_has_a_reason_in_every_commands_report(run, command):
     report = run(*command)[2]
-    assert [*report["examined"]] == ["tokens", "cells", "hits_owed", "slots", "pd_pages"]
+    assert [*report["examined"]] == ["tokens", "cells", "hits_owed", "slots", "cached_pages", "pd_pages"]
     assert all(report["not_checked"][what] for what, count in report["examined"].items() if not count)
 
 

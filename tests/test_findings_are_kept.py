@@ -139,6 +139,6 @@ def test_slots_may_be_in_sets(cli):
 
 
 def test_an_error_in_our_own_scheduler_is_no_finding(cli, monkeypatch):
-    monkeypatch.setattr(Scheduler, "_running", lambda scheduler: None)
+    monkeypatch.setattr(Scheduler, "_residents", lambda scheduler: None)
     status, output = cli("verify", ONE, "--target", "block_adapter:BlockAdapter")
     assert (status, "TypeError" in output, "hybridcheck itself failed" in output) == (2, True, True)

@@ -18,7 +18,7 @@ def run_alone(folder, *arguments):
 def test_jobs_share_the_cases_and_give_one_report(tmp_path):
     status, output = run_alone(tmp_path, "hybridcheck", "verify", ROOT / "cases/mla", "--jobs", 2, "--json", "out.json")
     runs = json.loads((tmp_path / "out.json").read_text())["runs"]
-    assert (status, len(runs), len({run["case"] for run in runs})) == (0, 12, 3), output
+    assert (status, len(runs), len({run["case"] for run in runs})) == (0, 14, 4), output
 
 
 def test_jobs_search_different_schedules_and_report_a_finding_once(tmp_path):

@@ -36,7 +36,7 @@ class Swarm:
 
 def draw_swarm(choices: Choices, config: Config, features: frozenset[Feature], keeps_debts: bool) -> Swarm:
     extras = [each for each in EXTRAS if each in features]
-    disruptions = ["abort", "abort", "device", "device", *(each for each in DISRUPTIONS if each in features)]
+    disruptions = ["abort", "abort", "abort", "device", "device", *(each for each in DISRUPTIONS if each in features)]
     disruptions += ["close"] * ("sessions" in features) + ["host"] * bool(config.host_pages)
     disruptions += ["device host", "device host", "storage", "damage"] * config.has_storage
     disruptions += ["lose"] * 2 * (config.has_storage and config.windowed)
