@@ -18,7 +18,7 @@ from hybridcheck_reference.config import LinearFullConfig
 from hybridcheck_reference.weights.qwen import qwen_shape
 from test_reference_models import tokens, transformers_qwen
 
-FAMILIES = ("linear_full", "deepseek_v4", "mla", "full")
+FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full", "linear_window_full")
 
 
 def hybridcheck(*arguments):

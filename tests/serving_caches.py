@@ -2,9 +2,10 @@
 
 import numpy as np
 from block_adapter import BlockAdapter
+from msgspec.structs import replace
 from serving_adapter import ServingAdapter
 
-from hybridcheck import Reuse
+from hybridcheck import Pool, Reuse
 
 
 class Windowed(ServingAdapter):
@@ -141,3 +142,47 @@ class Unannounced(BlockAdapter):
 class SharesItself(ServingAdapter):
     def decode_cache(self):
         return self
+
+
+class DropsSessionsItself(ServingAdapter):
+    def allocate(self, request, end):
+        while not (fits := super().allocate(request, end)) and self.cache.sessions:
+            self.cache.let_go(next(iter(self.cache.sessions)))
+        return fits
+
+    def has_session(self, session):
+        return session in self.cache.sessions
+
+
+class DropsSessionsSilently(DropsSessionsItself):
+    def has_session(self, session):
+        return True
+
+
+class ShortTurnLosesThePin(ServingAdapter):
+    def pin_session(self, request, session):
+        before = self.cache.sessions.get(session)
+        super().pin_session(request, session)
+        if self.cache.sessions[session] == before:
+            self.cache.let_go(session)
+
+
+class ShowsKvAsItsWindow(Windowed):
+    def show_pages(self):
+        for page in super().show_pages():
+            yield from (page, replace(page, page_kind="swa")) if page.page_kind == "kv" else ()
+
+
+class ShowsPagesBeyond(ServingAdapter):
+    def show_pages(self):
+        return [replace(page, start=10_000, end=10_004) for page in super().show_pages()]
+
+
+class NamesNoFreeList(ServingAdapter):
+    def audit(self):
+        for item in super().audit():
+            yield replace(item, owners=dict(enumerate(item.owners.values()))) if isinstance(item, Pool) else item
+
+
+class ListsDraftsOnly(BlockAdapter):
+    features = frozenset({"mtp"})

@@ -2,7 +2,8 @@
 
 import pytest
 
-from support import read_report
+from hybridcheck.targets import open_target
+from support import check, make_case, make_full_case, make_window_case, read_report, submit
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -35,7 +36,6 @@ def test_a_right_cache_passes_with_all_that_its_methods_allow(cli, depth, name, 
         ("AbortPublishesReservedPages", "state"),
         ("KeyOmitsTheAdapter", ("state", "hit.undue")),
         ("BelievesFailedLoads", ("state", "hit.undue")),
-        ("SharesItself", "crash.decode_cache-type"),
     ],
 )
 def test_the_search_finds_a_bug_in_each_optional_method(cli, name, kind):
@@ -44,6 +44,53 @@ def test_the_search_finds_a_bug_in_each_optional_method(cli, name, kind):
     assert read_report()["signatures"][0].startswith(kind)
 
 
-def test_a_feature_without_its_method_is_refused_by_name(cli):
-    status, output = search(cli, "Unannounced", 1)
-    assert (status, "no `announce_keys`" in output) == (2, True)
+@pytest.mark.parametrize(
+    ("name", "cause"), [("Unannounced", "no `announce_keys`"), ("SharesItself", "another adapter")]
+)
+def test_a_malformed_adapter_is_refused_with_the_cause(cli, name, cause):
+    status, output = search(cli, name, 1)
+    assert (status, cause in output) == (2, True)
+
+
+def run(name, case):
+    return check(case, target=open_target(f"serving_caches:{name}"))
+
+
+def found(name, case):
+    return [finding.signature for finding in run(name, case).findings]
+
+
+def turn(name, last, length):
+    return {
+        "submit": {"id": name, "prompt": [["A", 17], *last, [name, length]], "max_new_tokens": 1, "session": "chat"}
+    }
+
+
+def test_a_cache_may_drop_a_session_for_lack_of_room_if_it_says_so():
+    steps = turn("a", [], 1), "drain", submit("big", 60, "B"), "drain", turn("b", [["a", 1], {"output": "a"}], 1)
+    case = make_case(*steps, device_tokens=64)
+    assert (found("DropsSessionsItself", case), found("DropsSessionsSilently", case)) == ([], ["hit.lost.device"])
+
+
+def test_a_turn_that_adds_no_point_keeps_the_last_ones():
+    second = [["a", 1], {"output": "a"}]
+    steps = turn("a", [], 1), "drain", turn("b", second, 1), "drain", {"evict": "device"}
+    case = make_case(*steps, turn("c", [*second, ["b", 1], {"output": "b"}], 1))
+    assert (found("ServingAdapter", case), found("ShortTurnLosesThePin", case)) == ([], ["hit.lost.device"])
+
+
+def test_a_page_is_checked_although_one_of_another_kind_has_the_same_bytes():
+    assert found("ShowsKvAsItsWindow", make_window_case(submit("a", 9), family="linear_window_full")) == [
+        "state.cached.window"
+    ]
+
+
+def test_what_could_not_be_compared_is_not_counted_and_is_named():
+    beyond, unnamed = (run(name, make_case(submit("a", 9))) for name in ("ShowsPagesBeyond", "NamesNoFreeList"))
+    assert (beyond.examined["cached_pages"], beyond.withheld) == (0, {"cached_pages"})
+    assert "`free` or `unused`" in unnamed.not_checked["readers"]
+
+
+def test_a_released_adapter_that_lists_drafts_still_runs_without_any():
+    result = run("ListsDraftsOnly", make_full_case(submit("a", 9), mtp_step=2))
+    assert (result.findings, result.examined["tokens"]) == ([], 4)

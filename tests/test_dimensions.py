@@ -80,6 +80,8 @@ def test_what_only_the_witness_has_runs_with_the_witness_alone(cli):
         validate(msgspec.structs.replace(case, models=("real",)))
     status, output = cli("fuzz", "--family", "window_full", "--model", "real")
     assert (status, "only the witness has --family window_full" in output) == (2, True)
+    status, output = cli("fuzz", "--family", "linear_full", "--model", "real", "--set", "ssm_words=3")
+    assert (status, "only the witness has that" in output) == (2, True)
     assert not WITNESS_FEATURES.intersection(set().union(*map(features_of, generated("linear_full", 40, model="real"))))
 
 
@@ -123,6 +125,16 @@ def test_memory_that_a_step_in_flight_names_must_not_be_freed():
     case = make_case(submit("a", 9, max_new_tokens=9, stop_at=3), overlap_schedule=True)
     target = Faulty(FAULTS["stop-frees-a-step-in-flight"])
     assert (loose(case, "pd"), loose(case, "pd", target)) == ([], ["accounting.freed-in-flight"])
+
+
+def test_overlap_with_nothing_planned_is_not_a_pass(monkeypatch):
+    wrap(
+        monkeypatch,
+        Worker,
+        "take_events",
+        lambda take, worker: [e for e in take(worker) if type(e) is not events.Planned],
+    )
+    assert check(make_case(submit("a", 9), overlap_schedule=True), uses_policy=False).withheld == {"steps_in_flight"}
 
 
 def test_tokens_after_a_stop_are_a_finding(monkeypatch):
@@ -191,7 +203,8 @@ def test_a_wrong_checkpoint_is_found_although_nobody_reads_it(monkeypatch):
         snapshot(kind, sequence, pool)
         pool.records[pool.private[sequence, sequence.position], -1] ^= 1
 
-    assert check(case := make_case(submit("a", 9))).examined["cached_pages"] == 3
+    case = make_case(submit("a", 9))
+    assert check(case).examined["cached_pages"] == 3
     wrap(monkeypatch, Checkpointed, "_snapshot", spoil)
     [finding] = check(case).findings
     assert (finding.signature, "wrong ssm state at 8, layer 3" in finding.message) == ("state.cached.ssm", True)

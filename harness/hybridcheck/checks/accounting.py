@@ -8,7 +8,7 @@ import numpy as np
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run
 from hybridcheck.core.findings import Finding
-from hybridcheck.execution.audits import is_partition, owned_slots, stale_read
+from hybridcheck.execution.audits import is_partition, owned_slots, stale_read, unheld_slots
 from hybridcheck_reference.events import Audit, Pool, Ran
 
 # The owners that are requests: all of them, or one by its id.
@@ -35,6 +35,10 @@ def check_accounting(run: Run) -> Checked:
             ids = run.plan.requests.keys() - {owner for pool in audits[0].pools for owner in pool.owners}
             checked.findings += left_with_requests(audits[-1], run.plan.requests, ids, len(run.plan.steps) + 1)
             owners = (owner for audit in audits for pool in audit.pools for owner in pool.owners)
+            pools = [pool for audit in audits for pool in audit.pools]
+            for name in {pool.name for pool in pools if pool.readers}:
+                if not any(unheld_slots(pool) for pool in pools if pool.name == name):
+                    checked.not_checked["readers"] = f"no owner of the {name} is called `free` or `unused`"
             has_run = any(isinstance(event, Ran) and event.worker == role for _, event in run.events)
             if has_run and not any(_is_request(owner, run.plan.requests, run.plan.requests) for owner in owners):
                 checked.not_checked["memory_of_ended_requests"] = "no owner is called `requests` or `request ID`"

@@ -7,7 +7,7 @@ import numpy as np
 
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run, who
-from hybridcheck.checks.state import FILLERS, cell_name
+from hybridcheck.checks.state import FILLERS, LATE_CELLS, cell_name
 from hybridcheck.core.findings import Finding
 from hybridcheck_reference.events import Held
 from hybridcheck_reference.model import Array
@@ -27,9 +27,17 @@ def check_contents(run: Run) -> Checked:
     """Reports the first wrong page only."""
     checked, seen = Checked(), set[object]()
     for step, page in run.events:
-        if not isinstance(page, Held) or (key := (page.request, page.end, page.words.tobytes())) in seen:
+        if not isinstance(page, Held):
+            continue
+        if (key := (page.request, page.page_kind, page.start, page.end, page.words.tobytes())) in seen:
             continue
         seen.add(key)
+        if page.end > run.reference(page.request).num_tokens:
+            request = run.plan.requests[page.request]
+            if page.end > len(request.prompt) + request.max_new_tokens + run.plan.config.mtp_step:
+                checked.withhold("cached_pages", f"one is said to end at {page.end}, beyond the request that it names")
+            checked.not_checked["late_cells"] = LATE_CELLS
+            continue
         checked.examined["cached_pages"] += 1
         for cell in missing_cells(run, page):
             subject = who(page.request, page.worker)

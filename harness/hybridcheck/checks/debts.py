@@ -35,6 +35,8 @@ class Ledger:
         said = (f"{key}={value}" for key, value in asdict(self.retains).items() if value != getattr(plain, key))
         points = "no `capacity_points` is declared" if most is None else f"{self.num_points} of {most} points"
         room = f"By that there is room: at most {self.num_tokens} of {self.capacity_tokens} tokens, and {points}."
+        if not self.has_room:
+            room = "A cache that drops a session for lack of room must say so, with `has_session` or a Closed event."
         return f"It is held to Retains({', '.join(said)}).", room
 
     def points(self, length: int, computed: int, is_whole: bool = True) -> list[int]:
@@ -150,9 +152,14 @@ class Debts:
 
     def _keep(self, name: str) -> None:
         """What was there as the turn ended is owed from then on, however short of room the cache becomes."""
-        if (session := self.history.requests[name].session) not in self._closed:
-            is_sure = self._has_room("device") and self.role != "decode"
-            self._kept[session] = name, max(self._ledgers["device"].left.get(name, ()) if is_sure else (), default=0)
+        if (session := self.history.requests[name].session) in self._closed:
+            return
+        points, (other, pinned) = [0], self._kept.get(session, (name, 0))
+        if (ledger := self._ledgers.get("device")) and self.role != "decode":
+            points += [*ledger.left.get(name, ()), self._shown.get(name, 0)] * ledger.has_room
+            is_continued = self.history.shares(name, other, pinned) and pinned <= self._furthest[name]
+            points += [pinned] * (is_continued and not ledger.retains.one_per_path)
+        self._kept[session] = name, max(points)
 
     def _flush(self, tier: Tier, step: int) -> None:
         self._last_flush = step

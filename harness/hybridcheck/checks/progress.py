@@ -47,18 +47,20 @@ def _wrong_endings(run: Run) -> Iterator[Finding]:
 
 def check_steps_in_flight(run: Run) -> Checked:
     """A step that has been planned owns its memory until it has run."""
-    planned: dict[tuple[str, str], Chunk] = {}
+    checked, planned = Checked(), dict[tuple[str, str], Chunk]()
     for step, event in run.decisions if run.plan.config.overlap_schedule else ():
         if isinstance(event, Planned):
             planned |= {(event.worker, chunk.request): chunk for chunk in event.chunks}
         elif isinstance(event, Ran):
             for each in event.chunks:
-                planned.pop((event.worker, each.request), None)
+                if not planned.pop((event.worker, each.request), None):
+                    checked.withhold("steps_in_flight", "the target overlaps, and does not say what it has Planned")
         elif isinstance(event, Paused | Finished | Rewound) and (chunk := planned.get((event.worker, event.request))):
             subject = who(event.request, event.worker)
             message = f"{subject} gave up its memory while its step [{chunk.start}, {chunk.end}) was in flight"
-            return Checked([Finding("accounting", "accounting.freed-in-flight", message, step)])
-    return Checked()
+            checked.findings.append(Finding("accounting", "accounting.freed-in-flight", message, step))
+            break
+    return checked
 
 
 def check_handoffs(run: Run, is_exact: bool) -> Checked:

@@ -21,6 +21,7 @@ FILLERS = {
 }
 
 DAMAGE_SERVED = "state.damaged-file"
+LATE_CELLS = "some were written after the last token that reached the client"
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def check_state(run: Run) -> Checked:
         if not isinstance(event, Cells):
             continue
         if event.end > run.reference(event.request).num_tokens:
-            checked.not_checked["late_cells"] = "some were written after the last token that reached the client"
+            checked.not_checked["late_cells"] = LATE_CELLS
             continue
         checked.examined["cells"] += sum(words.shape[0] * words.shape[1] for words in event.components.values())
         if wrong := wrong_cells(run, step, event):

@@ -310,7 +310,7 @@ def trace(
     *,
     file: Annotated[Path, Argument(help="One request on each line, in Mooncake's format. It may be a .gz.")],
     limit: Annotated[int | None, Option(min=1, help="Replay only this many requests.")] = None,
-    family: Annotated[str, Option(help="linear_full, deepseek_v4, mla or full.")] = "linear_full",
+    family: Annotated[str, Option(help="Any but `server`.")] = "linear_full",
     max_new_tokens: Annotated[int, Option(min=1, max=10_000, help="The most output tokens of a request.")] = 4,
     target: Annotated[str, Option(help="Any but a live server.")] = "bundled",
     jobs: Annotated[int, Option(min=1, max=256, help="With 2, the modes are replayed side by side.")] = 1,

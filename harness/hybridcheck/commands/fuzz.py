@@ -187,9 +187,12 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
             except Invalid as invalid:
                 problem = problem or str(invalid)
                 continue
-            if not (needs := self.subject.lacks(case)):
+            if self.model not in models_of(case):
+                problem = "only the witness has that; drop --model"
+            elif not (needs := self.subject.lacks(case)):
                 suited.append(case)
-            lacking = min(lacking or needs, needs, key=len)
+            else:
+                lacking = min(lacking or needs, needs, key=len)
         if suited:
             return suited
         raise self._unsuited(f"they would need {', '.join(lacking)}, which this target lacks" if lacking else problem)

@@ -87,7 +87,7 @@ class Adapter(ABC):
     # Each of the rest is optional. Schedules use what it stands for only if it is overridden.
 
     def show_pages(self) -> Iterable[Held]:
-        """What is cached, so that damage is seen although nobody reads it again."""
+        """What is cached, so that damage is seen although nobody reads it again. Each has all rows of its span."""
         return ()
 
     def announce_keys(self, request: str, lora: str, media: tuple[Media, ...]) -> None:
@@ -113,6 +113,10 @@ class Adapter(ABC):
     def close_session(self, session: str) -> None:
         """One that has been pinned. The scheduler also closes one when a request needs the room."""
         raise NotImplementedError
+
+    def has_session(self, session: str) -> bool:
+        """For a cache that drops a pin by itself when it is short of room."""
+        return True
 
     def decode_cache(self) -> "Adapter":
         """For PD: another cache, for the decode worker. It is reset and closed like this one."""
@@ -165,7 +169,7 @@ class CacheAdapter(Adapter):
         raise NotImplementedError
 
     def write_window(self, request: str, start: int, rows: Bytes) -> None:
-        """As `write`, for the sliding-window layers. Only the last `config.sliding_window` rows will be read."""
+        """As `write`, for the sliding-window layers. Only the last `sliding_window + mtp_step` are read."""
         raise NotImplementedError
 
     def read_window(self, request: str, start: int, end: int) -> Bytes:

@@ -35,11 +35,15 @@ def is_partition(pool: Pool) -> bool:
     return bool(np.count_nonzero(is_owned) == pool.capacity)
 
 
+def unheld_slots(pool: Pool) -> dict[str, Any]:
+    return {owner: slots for owner, slots in pool.owners.items() if str(owner).lower().startswith(NOBODY)}
+
+
 def stale_read(pool: Pool) -> tuple[str, int, str] | None:
     """A reader, a slot that it will read, and the owner that shows that nobody holds it. For a partition."""
-    if not pool.readers:
+    if not pool.readers or isinstance(pool, CountedPool):
         return None
-    unheld = {owner: slots for owner, slots in pool.owners.items() if str(owner).startswith(NOBODY)}
+    unheld = unheld_slots(pool)
     is_unheld = np.zeros(pool.capacity + 2, bool)  # the two ends stand for what lies outside, such as padding
     is_unheld[1:][_joined(unheld)] = True
     if not np.count_nonzero(is_stale := is_unheld.take((read := _joined(pool.readers)) + 1, mode="clip")):
@@ -71,7 +75,12 @@ class Condenser:
             self._has_failed = True
             return audit
         pools: list[Pool] = [
-            CountedPool(pool.name, pool.capacity, {owner: range(len(slots)) for owner, slots in pool.owners.items()})
+            CountedPool(
+                pool.name,
+                pool.capacity,
+                {owner: range(len(slots)) for owner, slots in pool.owners.items()},
+                dict.fromkeys([*pool.readers][:1], ()),
+            )
             for pool in audit.pools
         ]
         return replace(audit, pools=pools, tallies=audit.tallies[:1])

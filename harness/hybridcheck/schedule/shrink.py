@@ -28,9 +28,16 @@ def _shorter(case: Case) -> Iterator[Case]:
     for stream in dict.fromkeys(name for name, length in parts if length > 1):
         yield with_submits(case, (_halved(submit, stream) for submit in submits))
     if any(submit.has_media for submit in submits):
-        for edit in (_as_text, _half_as_long):
-            if (edited := with_submits(case, (_with_media(submit, edit) for submit in submits))) != case:
-                yield edited
+        yield without_media(case)
+        if (edited := with_submits(case, (_with_media(submit, _half_as_long) for submit in submits))) != case:
+            yield edited
+
+
+def without_media(case: Case) -> Case:
+    """Each item becomes the stream of its name."""
+    return with_submits(
+        case, (_with_media(submit, lambda name, length: (name, length)) for submit in case.submits().values())
+    )
 
 
 def _with_media(submit: Submit, edit: Callable[[str, int], Segment]) -> Submit:
@@ -39,10 +46,6 @@ def _with_media(submit: Submit, edit: Callable[[str, int], Segment]) -> Submit:
         for part in submit.prompt
     )
     return replace(submit, prompt=tuple(prompt))
-
-
-def _as_text(name: str, length: int) -> Segment:
-    return name, length
 
 
 def _half_as_long(name: str, length: int) -> Segment:

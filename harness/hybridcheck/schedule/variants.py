@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hybridcheck.schedule.case import Case, Step, prompt_length, with_submits
+from hybridcheck.schedule.shrink import without_media
 from hybridcheck_reference.config.base import STATE_SHAPE_KEYS
 
 STORAGE_KEYS = ("enable_disk_cache", "hicache_storage_backend")
@@ -36,6 +37,11 @@ def variants(case: Case) -> Iterator[tuple[str, Case | None]]:
             "its state's shape",
             replace(case, config={k: v for k, v in case.config.items() if k not in STATE_SHAPE_KEYS}),
         )
+    if any(submit.has_media for submit in submits.values()):
+        yield "media", without_media(case)
+    if any(submit.stop_at for submit in submits.values()):
+        unstopped = (replace(each, max_new_tokens=each.num_output_tokens, stop_at=None) for each in submits.values())
+        yield "early stops", with_submits(case, unstopped)
     for feature, (key, unset) in REQUEST_KEYS.items():
         if any(getattr(submit, key) for submit in submits.values()):
             kept = tuple(step for step in case.steps if key != "session" or not getattr(step, "close_session", None))

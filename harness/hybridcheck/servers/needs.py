@@ -28,6 +28,6 @@ def unmet_needs(case: Case, server: Server) -> Iterator[str]:
             case Action(save_slot=str()) if not server.can_save_slots:
                 yield "slot files" if server.may_flush else "slot files and --allow-flush"
             case Action(rewind=Span()) | Action(until=Span()) | Action(flush=str()):
-                yield "a way into its scheduler or storage"
+                yield "a way into its scheduler"
             case Action(pause=str()) | Action(damage_storage=int()) | Action(lose_storage=str()):
                 yield "a way into its scheduler or storage"

@@ -62,6 +62,8 @@ def witness_weights(layout: Layout) -> dict[str, Words]:
     weights = {f"{name}_scale": hashed_words(f"{name}_scale", *shape) | np.uint32(1) for name, shape in shapes.items()}
     stored = [name for name in ("kv", "conv", "ssm", "window") if name in shapes]
     weights |= {f"{name}_bias": hashed_words(f"{name}_bias", *shapes[name]) for name in stored}
+    if layout.sliding_window:  # so that a golden goes stale with it
+        weights["window_tokens"] = np.array([layout.sliding_window], np.uint32)
     # A KV row's first word is the prefix sum itself, so a cached run can pick the sum up from the last row.
     weights["kv_scale"][0, 0], weights["kv_bias"][0, 0] = 1, 0
     return weights

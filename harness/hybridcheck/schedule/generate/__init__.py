@@ -77,6 +77,7 @@ class FamilyGenerator(Generator):
         if style.pick(False, True) or is_roomy:
             capacity_tokens = values["device_tokens"] + config.host_pages * config.big_page_tokens
             builder.resume_from_all(earlier, MAX_TOKENS if is_roomy else capacity_tokens)
+        builder.continue_sessions()
         for repeat in map(Choices, recipe.repeats):
             builder.ask_again([earlier[-1 - repeat.pick(*range(8)) % len(earlier)]], repeat.pick(*flushes))
         # Each tier in turn must then give what it owes, and at last none may give anything.

@@ -9,12 +9,12 @@ from hybridcheck.schedule.generate.configs import output_boundary, own_boundarie
 from hybridcheck.schedule.generate.drafts import FOLLOW_UPS, REACHES, Disruption, Length, RequestDraft, Wait
 from hybridcheck.schedule.generate.prompts import Prompt
 from hybridcheck.schedule.validation import stored_components
-from hybridcheck_reference.config import Config
+from hybridcheck_reference.config import MAX_TOKENS, Config
 from hybridcheck_reference.events import Tier
 
 MAX_OUTPUT_TOKENS = 24  # each costs a scheduler step
 BACK = (0, 0, 0, 0, 0, 0, 0, 1)  # which request a disruption hits
-AT_REQUESTS = ("abort", "pause", "rewind", "flush", *FOLLOW_UPS)
+AT_REQUESTS = ("abort", "pause", "rewind", "flush", "close", *FOLLOW_UPS)
 
 
 class Builder:
@@ -69,11 +69,23 @@ class Builder:
             capacity_tokens -= prompts.length_of(new, self.submits) + submit.num_output_tokens
             counted.update(new)
 
+    def continue_sessions(self) -> None:
+        """Once nothing else keeps their state."""
+        if turns := self._last_turns():
+            self.ask_again([], ("device",))
+            self.resume_from_all(turns, MAX_TOKENS)
+
     def lengths(self) -> list[int]:
         return [prompt_length(submit, self.submits) + submit.max_new_tokens for submit in self.submits.values()]
 
     def recent(self, back: int) -> Submit:
         return list(self.submits.values())[-1 - back % len(self.submits)]
+
+    def _last_turns(self) -> list[Submit]:
+        """Of each session, but for those that a client leaves."""
+        aborted = {step.abort for step in self.steps if step != "drain"}
+        turns = {each.session: each for each in self.submits.values() if each.session and each.id not in aborted}
+        return [*turns.values()]
 
     def _wait(self, num_steps: Wait) -> None:
         if num_steps:
@@ -103,8 +115,7 @@ class Builder:
             case "flush":
                 self.steps.append(Action(flush="device"))
             case "close":
-                sessions = [each.session for each in self.submits.values() if each.session]
-                self.steps += [Action(close_session=name) for name in sessions[-1 - number % 2 :][:1]]
+                self.steps += [Action(close_session=victim.session or turn.session) for turn in self._last_turns()[-1:]]
             case "resend":
                 self.submit(victim.prompt, 2, **_keys(victim))
             case "fork":
@@ -133,6 +144,10 @@ class Builder:
         stream, total = f"s{len(self.submits)}", self._tokens(draft.total, self.longest_prompt)
         relation, keys = draft.relation, {"session": f"chat {len(self.submits)}"} if draft.is_turn else {}
         parent, self._restored = self._restored or (self.recent(draft.parent) if self.submits else None), None
+        if draft.is_turn and draft.parent < 2 and (turns := self._last_turns()):
+            parent = turns[-1 - draft.parent % len(turns)]
+            if draft.fork.offset >= 0:  # as most clients do, it waits for the answer
+                self.steps.append(Action(until=Span(id=parent.id, tokens=max(self.lengths()))))
         if parent and parent.session and (draft.is_turn or relation in ("next turn", "extend", "repeat")):
             relation, keys = relation if relation == "repeat" else "next turn", {"session": parent.session}
         if relation == "new" or not parent:

@@ -48,7 +48,7 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
         config |= choices.pick(*[{}] * 9, {"tp": 2}, {"tp": 2, "decode_tp": 1}, {"decode_tp": 2})
     if "dp" in features:
         config |= choices.pick(*[{}] * 9, {"dp": 2})
-    if "overlap" in features and choices.pick(False, False, True):
+    if "overlap" in features and choices.pick(False, True):
         config["overlap_schedule"] = True
     if "padding" in features and not kind.family.is_compressed:
         config |= choices.pick(*[{}] * 4, *({"cuda_graph_bs": sizes} for sizes in ([4, 8], [1, 3, 6])))

@@ -77,7 +77,7 @@ FOLLOW_UPS = ("resend", "fork", "crowd")
 def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
     relation = choices.pick("repeat", "repeat", "new", "new", "prefix", "fork", "fork", "extend", "next turn", "graft")
     parent, fork, total = choices.pick(0, 0, 1, 2, 4), choices.pick(*_LENGTHS), choices.pick(*_LENGTHS)
-    output = choices.pick(*((1, 3, 4, 5, 6, 6, 8, 12, *_OUTPUTS) if swarm.is_wordy else _SHORT_OUTPUTS))
+    short, long = choices.pick(*_SHORT_OUTPUTS), choices.pick(1, 3, 4, 5, 6, 6, 8, 12, *_OUTPUTS)
     waits = _BUSY_WAITS if swarm.is_busy else _WAITS
     wait, aim = choices.pick(*waits), choices.pick(*[None] * (len(_AIMS) // 2), *_AIMS)
     keys = {key: name for key in ("namespace", "lora") if (name := swarm.draws(choices, key, *NAMES, "")) is not None}
@@ -86,12 +86,15 @@ def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
     beyond_stop, is_turn = swarm.draws(choices, "stop", 1, 2, 4, 0), swarm.draws(choices, "sessions", True)
     extras = _extras(choices, swarm)
     disruptions = _disruptions(choices, swarm, waits)
+    first = next((each.what for each in disruptions), "")
+    output = long if swarm.is_wordy or first in ("rewind", "close") else short
+    is_turn = is_turn or (first == "close" and "sessions" in swarm.extras)
     # Nothing can happen to a copy that ends at once, or to one that never starts.
     if (slowness := choices.pick(0, 3, 6)) and disruptions and "delay" in swarm.extras:
         extras["delay"] = dict.fromkeys(LINKS, (slowness,))
     unasked = choices.pick(*[0] * 14, 1, 2) * ("device" in swarm.disruptions)
     num_emptied = max(unasked, *(TIERS_BEFORE.get(link, 0) for link in extras.get("fail", ())), 0)
-    if choices.pick(False, True) and disruptions and (depth := TIERS_BEFORE.get(disruptions[0].what)):
+    if choices.pick(False, True) and (depth := TIERS_BEFORE.get(first)):
         num_emptied, wait, aim = depth, 0, None  # so that it comes between the lookup and the read
     media = MediaDraft(edit, *item) if edit else None
     aim = aim if swarm.is_aimed and disruptions else None

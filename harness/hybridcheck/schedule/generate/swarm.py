@@ -40,7 +40,9 @@ def draw_swarm(choices: Choices, config: Config, features: frozenset[Feature], k
     disruptions += ["close"] * ("sessions" in features) + ["host"] * bool(config.host_pages)
     disruptions += ["device host", "device host", "storage", "damage"] * config.has_storage
     disruptions += ["lose"] * 2 * (config.has_storage and config.windowed)
-    is_focused, is_busy, is_wordy = (choices.pick(*[False] * odds, True) for odds in (1, 2, 2))
+    is_focused, is_busy, is_wordy = (
+        choices.pick(*[False] * odds, True) for odds in (1, 2, 1 if config.mtp_step else 3)
+    )
     bits = int.from_bytes(bytes(choices.pick(*range(256)) for _ in range(3)))
     off = {
         kind

@@ -9,10 +9,9 @@ from hybridcheck.execution.blame import PassedOn
 from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.execution.trace import Plan
-from hybridcheck.targets.adapted.methods import features_of, has, refuse_if_malformed
+from hybridcheck.targets.adapted.methods import features_of, has, refuse_if_malformed, refuse_if_no_match
 from hybridcheck.targets.adapted.pair import Pair
 from hybridcheck.targets.adapted.scheduler import Scheduler
-from hybridcheck.targets.adapted.values import as_adapter
 
 
 class Adapted(Target):
@@ -39,7 +38,8 @@ class Adapted(Target):
         own = self.caches[plan.config.family.name]
         with closing(cast(Adapter, PassedOn(own))) as cache:
             if plan.mode == "normal":
-                yield Scheduler(cache, plan)
+                yield Scheduler(cache, plan, has(own, "reject_drafts"))
                 return
-            with closing(cast(Adapter, PassedOn(as_adapter(cache.decode_cache(), own)))) as other:
-                yield Pair(cache, other, plan)
+            refuse_if_no_match(second := cache.decode_cache(), own)
+            with closing(cast(Adapter, PassedOn(second))) as other:
+                yield Pair(cache, other, plan, has(own, "reject_drafts"))

@@ -13,6 +13,11 @@ FEATURES_BY_METHOD: dict[str, set[Feature]] = {
     "pin_session": {"sessions"},
     "decode_cache": {"delay", "lost-page"},
 }
+CALLED_ON_BOTH = (
+    "reject_drafts", "write_draft_states", "rewind_to", "pin_session", "close_session", "fail_host_load",
+    "announce_keys", "read_state", "write_state", "read_window", "write_window",
+)  # fmt: skip
+NEEDS = {"rewind": "rewind_to", "failed-load": "fail_host_load", "sessions": "pin_session"}
 
 
 def has(cache: Adapter, method: str) -> bool:
@@ -38,8 +43,20 @@ def refuse_if_malformed(cache: Adapter, name: str) -> None:
         ("`reject_drafts`", kind.recurrent and has(cache, "reject_drafts"), ("write_draft_states",)),
         ("`pin_session`", has(cache, "pin_session"), ("close_session",)),
         ("`decode_cache`", has(cache, "decode_cache"), ("send_rows",)),
+        *((f"the feature {feature}", feature in cache.features, (method,)) for feature, method in NEEDS.items()),
         ("keys that are not tokens", {"lora", "media"}.intersection(cache.features), ("announce_keys",)),
     ):
         for method in methods if applies else ():
             if not has(cache, method):
                 raise UsageError(f"{name} has {reason}, and no `{method}`; add it")
+
+
+def refuse_if_no_match(second: object, first: Adapter) -> None:
+    """Both workers are given the same schedules."""
+    name = f"{type(first).__name__}'s `decode_cache`"
+    if not isinstance(second, Adapter) or second is first or second.family != first.family:
+        raise UsageError(f"{name} gave {second!r:.200}; return another adapter of the same family")
+    shared = [method for method in CALLED_ON_BOTH if has(first, method)]
+    for method in ("receive_rows", *shared):
+        if not has(second, method):
+            raise UsageError(f"{name} gave an adapter with no `{method}`; add it")

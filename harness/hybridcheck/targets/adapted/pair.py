@@ -60,8 +60,8 @@ class Receiver(Scheduler):
 
 
 class Pair:
-    def __init__(self, cache: Adapter, decode_cache: Adapter, plan: Plan) -> None:
-        self.prefill, self.decode = Sender(cache, plan), Receiver(decode_cache, plan)
+    def __init__(self, cache: Adapter, decode_cache: Adapter, plan: Plan, has_drafts: bool) -> None:
+        self.prefill, self.decode = Sender(cache, plan, False), Receiver(decode_cache, plan, has_drafts)
         self.decode.events += as_declarations(cache.decode_retains(self.decode.cache_config), "decode")
         self.prefill.on_prompt_end, self.decode.on_reserved = self._send, self._start
         self._transfers = Transfers()

@@ -58,8 +58,9 @@ class Scheduler(EventQueue):
 
     role: Role = "main"
 
-    def __init__(self, cache: Adapter, plan: Plan) -> None:
+    def __init__(self, cache: Adapter, plan: Plan, has_drafts: bool) -> None:
         super().__init__()
+        self._most_drafts = plan.config.mtp_step * has_drafts
         self.cache, self.config, self._names = cache, plan.config, plan.requests.keys()
         self.requests: dict[str, TrackedRequest] = {}
         self._damage, self._in_flight = Damage(), list[Work]()
@@ -122,12 +123,11 @@ class Scheduler(EventQueue):
     def step(self) -> None:
         for tracked in [tracked for tracked in self.requests.values() if tracked.reason and not tracked.is_busy]:
             self._finish(tracked)
-        for tracked in list(self.requests.values())[: self.config.running_max_req_size]:
-            is_full = (
-                sum(each.position is not None for each in self.requests.values()) >= self.config.running_max_req_size
-            )
-            if tracked.position is None and not (is_full or (tracked.is_held_back and self._residents())):
+        most, num_residents = self.config.running_max_req_size, len(self._residents())
+        for tracked in list(self.requests.values())[:most]:
+            if tracked.position is None and num_residents < most and not (tracked.is_held_back and num_residents):
                 self._admit(tracked)
+                num_residents += tracked.position is not None
         stopped = self._land()
         for tracked in self._residents():
             self._obey(tracked)
@@ -149,10 +149,14 @@ class Scheduler(EventQueue):
         self.events += as_contents(self.cache.show_pages(), self.role, self._names, kinds)
 
     def _emit(self, event: Event) -> None:
-        """An eviction is told before anything that it could have changed."""
+        """An eviction, or the end of a session, is told before anything that it could have changed."""
         if self.cache.num_evictions != self._num_evictions:
             self._num_evictions = self.cache.num_evictions
             self.events.append(events.Evicted(self.role))
+        for name in [name for name in self._pinned if not self.cache.has_session(name)]:
+            self._pinned.remove(name)
+            self._closed.add(name)
+            self.events.append(events.Closed(self.role, name))
         self.events.append(event)
 
     def _residents(self) -> list[TrackedRequest]:
@@ -215,7 +219,7 @@ class Scheduler(EventQueue):
                     "cut-out-of-range", f"request {request.id}'s chunk [{start}, {limit}) was cut at {end}"
                 )
             is_decode = end > tracked.num_admitted_tokens and not tracked.reason
-            count = min(self.config.mtp_step, request.max_new_tokens - tracked.num_output_tokens - 1) * is_decode
+            count = min(self._most_drafts, request.max_new_tokens - tracked.num_output_tokens - 1) * is_decode
             if self._make_room(tracked, end + count):
                 yield Work(
                     tracked,

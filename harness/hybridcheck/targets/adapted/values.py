@@ -8,20 +8,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from hybridcheck.core.errors import TargetFault
-from hybridcheck.execution.adapter import Adapter, Reuse
-from hybridcheck.targets.adapted.methods import has
+from hybridcheck.execution.adapter import Reuse
 from hybridcheck_reference.events import Audit, Held, Pool, Retains, Role, Tally, Tier
-
-
-def as_adapter(value: Any, first: Adapter) -> Adapter:
-    if (
-        not isinstance(value, Adapter)
-        or value is first
-        or value.family != first.family
-        or not has(value, "receive_rows")
-    ):
-        _refuse("decode_cache", value, "another adapter of the same family, with `receive_rows`")
-    return value
 
 
 def as_count(value: Any, method: str) -> int:
@@ -68,8 +56,13 @@ def as_declarations(value: Any, role: Role) -> list[Retains]:
 
 def as_contents(value: Any, role: Role, requests: Container[str], page_kinds: Container[str]) -> Iterator[Held]:
     for item in _items(value):
-        if not (isinstance(item, Held) and item.request in requests and item.page_kind in page_kinds):
-            _refuse("show_pages", item, "a Held with a request's id, and a kind of page that the family has")
+        if not (
+            isinstance(item, Held)
+            and item.request in requests
+            and item.page_kind in page_kinds
+            and item.tier in get_args(Tier)
+        ):
+            _refuse("show_pages", item, "a Held with a request's id, a tier, and a kind of page that the family has")
         start, end = (as_count(position, "show_pages") for position in (item.start, item.end))
         if not (isinstance(item.words, np.ndarray) and item.words.nbytes % 4 == 0 and 0 <= start <= end):
             _refuse("show_pages", item, "a span of tokens, and an array of whole 32-bit words")
