@@ -73,7 +73,7 @@ class PageTree:
 
     def pop_leaf(self, is_useful: Callable[[Node], bool]) -> Node:
         """Removes an unheld leaf: a useless one if there is any, and the least recently used among equals."""
-        unheld = (leaf for leaf in self._leaves if not leaf.num_holders)
+        unheld = [leaf for leaf in self._leaves if not leaf.num_holders]
         node = min(unheld, key=lambda leaf: (is_useful(leaf), leaf.last_used))
         del self.nodes[node.key]
         self.num_tokens -= len(node.slots)
@@ -101,8 +101,9 @@ class PageTree:
     def tallies(self, held_paths: Iterable[list[Node]]) -> list[Tally]:
         holders = Counter(node for path in held_paths for node in path)
         nodes = self.nodes.values()
+        miscounted = [node for node in nodes if node.num_holders != holders.get(node, 0)]  # the rest only cost time
         return [
-            *(Tally(f"references to {node.name}", node.num_holders, holders[node]) for node in nodes),
+            *(Tally(f"references to {node.name}", node.num_holders, holders[node]) for node in miscounted),
             Tally("tokens in the tree", self.num_tokens, sum(len(node.slots) for node in nodes)),
             Tally("referenced tokens", self.num_held_tokens, sum(len(node.slots) for node in holders)),
         ]

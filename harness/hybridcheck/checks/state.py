@@ -1,6 +1,6 @@
 """Every cell that a request resumes from or writes must hold what the reference says."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,14 +58,14 @@ def check_state(run: Run) -> Checked:
 def check_coverage(run: Run) -> Checked:
     """The target chooses what its Cells show, so each forward pass must come with all that it wrote or resumed from."""
     checked, config = Checked(), run.plan.config
-    shown: dict[tuple[str, str, str, int], Counter[str]] = defaultdict(Counter)
+    shown: dict[tuple[str, str, str, int], dict[str, int]] = defaultdict(dict)
     due: list[tuple[tuple[str, str, str, int], int]] = []  # each with the position that it must reach back to
     reached: dict[tuple[str, str], int] = {}
     for _, event in run.events:
         if isinstance(event, Cells):
             rows = shown[event.worker, event.request, event.origin, event.end]
             for name, words in event.components.items():
-                rows[name] = max(rows[name], len(words))
+                rows[name] = max(rows.get(name, 0), len(words))
         elif isinstance(event, Paused):
             reached.pop((event.worker, event.request), None)
         for chunk in event.chunks if isinstance(event, Ran) else ():
@@ -80,7 +80,7 @@ def check_coverage(run: Run) -> Checked:
         checked.withhold("cells", "the target sends no Cells")
     for key, start in due if shown and not run.trace.failure else ():
         for component in config.family.components:
-            if shown[key][component.name] < len(config.live_rows(component, start, key[3])):
+            if shown[key].get(component.name, 0) < len(config.live_rows(component, start, key[3])):
                 checked.withhold("cells", f"the target leaves {key[2]} {component.name} rows out of its Cells")
     return checked
 

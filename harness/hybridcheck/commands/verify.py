@@ -1,6 +1,7 @@
 """`verify`: written cases against the reference and their goldens."""
 
 from collections import Counter
+from itertools import cycle
 from pathlib import Path
 
 from hybridcheck.core.findings import Finding
@@ -18,9 +19,9 @@ def verify(
     """With no paths, the bundled cases, less those that the target cannot run. With a deadline, the smallest first."""
     folders = paths or [subject.own_cases()]
     files = load_cases(folders, selection.overrides)
-    files = sorted(files, key=lambda file: sum(file.case.request_lengths())) if deadline_seconds else files
+    files = sorted(files, key=_size) if deadline_seconds else files
     with report.until_stopped():
-        for file in files[selection.job :: selection.num_jobs]:
+        for file in files[selection.job :: selection.num_jobs] if deadline_seconds else _share(files, selection):
             if deadline_seconds and report.seconds > deadline_seconds and not subject.lacks(file.case):
                 report.skipped.append((file.name, "needs a longer --budget"))
             else:
@@ -29,6 +30,18 @@ def verify(
         fix = ("Restore the case, or run `hybridcheck golden record` on its folder.",)
         finding = Finding("token", "token.golden.orphan", f"{path} has no case", details=fix)
         report.loose_findings.append(LooseFinding("golden", path, finding))
+
+
+def _size(file: CaseFile) -> int:
+    return sum(file.case.request_lengths())
+
+
+def _share(files: list[CaseFile], selection: Selection) -> list[CaseFile]:
+    """The jobs take turns by family and size, which is what a case's time follows from. Each keeps the files' order."""
+    ranked = sorted(range(len(files)), key=lambda index: (files[index].case.family, -_size(files[index])))
+    turns = [*range(selection.num_jobs), *reversed(range(selection.num_jobs))]
+    own = (index for turn, index in zip(cycle(turns), ranked) if turn == selection.job)
+    return [files[index] for index in sorted(own)]
 
 
 def verify_case(subject: Subject, file: CaseFile, selection: Selection, report: Report, is_named: bool = False) -> None:

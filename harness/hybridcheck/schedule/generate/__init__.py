@@ -15,7 +15,7 @@ from hybridcheck.schedule.case import FORMAT, Case
 from hybridcheck.schedule.features import FIRST_FEATURES, WITNESS_FEATURES, Feature, draft_room_tokens
 from hybridcheck.schedule.generate.builder import Builder
 from hybridcheck.schedule.generate.choices import Choices
-from hybridcheck.schedule.generate.configs import draw_config, roomy_pools, tight_pools
+from hybridcheck.schedule.generate.configs import draw_config, longest_prompt, roomy_pools, tight_pools
 from hybridcheck.schedule.generate.drafts import request_draft
 from hybridcheck.schedule.generate.recipe import Recipe, recipes
 from hybridcheck.schedule.generate.swarm import draw_swarm
@@ -64,7 +64,7 @@ class FamilyGenerator(Generator):
         style = Choices(recipe.config[-STYLE_BYTES:])
         is_roomy, keeps_debts = style.pick(True, False) and self.leaves_room, style.pick(True, True, False)
         swarm = replace(draw_swarm(style, config, self.features, is_roomy and keeps_debts), is_aimed=self.is_aimed)
-        builder = Builder(config, max(80, 10 * config.page_tokens) // (1 + swarm.is_wordy))
+        builder = Builder(config, longest_prompt(config) // (1 + swarm.is_wordy))
         for draft in recipe.drafts[: FEW_DRAFTS if is_roomy or swarm.is_wordy else None]:
             if len(builder.submits) < MANY_REQUESTS:
                 builder.add(request_draft(Choices(draft), swarm))
@@ -76,7 +76,7 @@ class FamilyGenerator(Generator):
         flushes += [("device", "host")] * config.has_storage
         if style.pick(False, True) or is_roomy:
             capacity_tokens = values["device_tokens"] + config.host_pages * config.big_page_tokens
-            builder.resume_from_all(earlier, MAX_TOKENS if is_roomy else capacity_tokens)
+            builder.resume_from_all(builder.not_flushed(), MAX_TOKENS if is_roomy else capacity_tokens)
         builder.continue_sessions()
         for repeat in map(Choices, recipe.repeats):
             builder.ask_again([earlier[-1 - repeat.pick(*range(8)) % len(earlier)]], repeat.pick(*flushes))

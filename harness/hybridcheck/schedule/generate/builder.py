@@ -69,6 +69,18 @@ class Builder:
             capacity_tokens -= prompts.length_of(new, self.submits) + submit.num_output_tokens
             counted.update(new)
 
+    def not_flushed(self) -> list[Submit]:
+        """All but those that had ended when the only tier was emptied."""
+        submits, num_ended = list[Submit](), 0
+        for step in self.steps:
+            if step == "drain":
+                num_ended = len(submits)
+            elif step.submit:
+                submits.append(step.submit)
+            elif (step.evict or step.flush) and not self.config.host_pages:
+                submits, num_ended = submits[num_ended:], 0
+        return submits
+
     def continue_sessions(self) -> None:
         """Once nothing else keeps their state."""
         if turns := self._last_turns():

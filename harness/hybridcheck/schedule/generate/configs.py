@@ -58,6 +58,11 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
     return config
 
 
+def longest_prompt(config: Config) -> int:
+    """Long enough for several chunks, and no longer, since a run costs by the page."""
+    return max(10 * config.page_tokens, min(80, 32 + 8 * config.page_tokens))
+
+
 def own_boundaries(config: Config) -> tuple[int, ...]:
     """The grids to aim at beside pages and chunks."""
     if isinstance(config, DeepseekV4Config):

@@ -87,7 +87,7 @@ def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
     extras = _extras(choices, swarm)
     disruptions = _disruptions(choices, swarm, waits)
     first = next((each.what for each in disruptions), "")
-    output = long if swarm.is_wordy or first in ("rewind", "close") else short
+    output: Any = long if swarm.is_wordy or first in ("rewind", "close") else short
     is_turn = is_turn or (first == "close" and "sessions" in swarm.extras)
     # Nothing can happen to a copy that ends at once, or to one that never starts.
     if (slowness := choices.pick(0, 3, 6)) and disruptions and "delay" in swarm.extras:
