@@ -173,6 +173,13 @@ def test_the_later_priority_is_paused_and_resumes_only_when_the_others_drafts_fi
     assert signatures(case, mode="pd") == []
 
 
+def test_planning_a_request_that_was_paused_is_a_finding_and_no_error_of_ours():
+    steps = submit("a", 9, max_new_tokens=20), until("a", 12), submit("b", 30, "B", priority=-1)
+    case = make_full_case(*steps, device_tokens=36, overlap_schedule=True)
+    assert signatures(case) == []
+    assert "accounting.overcommitted" in signatures(case, target=Faulty(FAULTS["victim-stays-in-the-batch"]))
+
+
 def test_a_session_is_owed_its_last_turn_whatever_the_policy():
     case = bundled_case("session")
     assert (loose(case), loose(case, target=Faulty(FAULTS["aborted-turn-ends-the-pin"]))) == ([], ["hit.lost.device"])

@@ -77,7 +77,7 @@ class Lockstep:
         self._owed: set[str] = set()
         self._from_storage: dict[str, int] = {}  # where the target shows it, and does not only report it
         self._planned: dict[str, events.Chunk] = {}
-        self._loaded, self._closed = set[str](), {""}
+        self._residents, self._loaded, self._closed = set[str](), set[str](), {""}
 
     def follow(self, event: Event) -> None:
         rules = self.rules
@@ -101,6 +101,7 @@ class Lockstep:
             case events.Arrived(request=request):
                 rules.arrive(request)
             case events.Matched(request=request):
+                self._residents.add(request)
                 self._compare_hit("device", event, rules.match(request))
             case events.Loaded(request=request):
                 matched = rules.position(request)
@@ -120,8 +121,10 @@ class Lockstep:
             case events.Retired(request=request):
                 rules.retire(request)
             case events.Paused(request=request):
+                self._residents.discard(request)
                 rules.release(request, is_complete=False)
-            case events.Finished():
+            case events.Finished(request=request):
+                self._residents.discard(request)
                 self._finish_request(event)
             case events.Moved() if event.link not in ("pd", "load"):
                 self._settle(event)
@@ -147,6 +150,8 @@ class Lockstep:
     def _allocate(self, batch: events.Planned | events.Ran) -> None:
         rules = self.rules
         for chunk in batch.chunks:
+            if chunk.request not in self._residents:
+                raise Impossible(f"ran {who(chunk.request, self.role)}, which holds no memory")
             start, planned = rules.position(chunk.request), self._planned.pop(chunk.request, None)
             end = chunk.end if batch.phase == "decode" else planned.end if planned else rules.chunk_end(chunk.request)
             if (chunk.start, chunk.end) != (start, end):
