@@ -303,8 +303,9 @@ def _greedy(params_class: type, num_tokens: int) -> Any:
 
 
 def _reason(tracked: Tracked) -> str | None:
+    """Early commits have no word for a failed transfer, and call it a stop."""
     reason: str | None = tracked.shm.finish_status.get_finish_reason()
-    return reason
+    return "error" if reason == "stop" and tracked.has_lost_page else reason
 
 
 def _checkpoints(tracked: Tracked) -> tuple[int, bool]:
