@@ -13,6 +13,8 @@ Role = Literal["main", "prefill", "decode"]
 Tier = Literal["device", "host", "storage"]
 Reason = Literal["length", "stop", "abort", "error"]
 COMPLETE: tuple[Reason, ...] = ("length", "stop")
+# A decode worker could not restore what it had promised: storage never had it all, or it had and that failed.
+OVER_PROMISE, UNKEPT_PROMISE = "over-promise", "unkept-promise"
 # offload: device to host. backup: host to storage. prefetch: storage to host. pd: prefill worker to decode worker.
 # load: host to device, at admission.
 Link = Literal["offload", "backup", "prefetch", "pd", "load"]
@@ -81,6 +83,8 @@ class Retains(Event, frozen=True):
     min_tokens: int = 0  # a hit that would add fewer to the nearer tiers' may be passed over
     one_per_path: bool = False  # a point goes once any request has resumed from it or got past it
     decode_every_tokens: int | None = None  # a point at the last multiple of this that decoding reached
+    pins_sessions: bool = True  # if not, a session's state is evicted last, and is owed like any other
+    shares_loads: bool = True  # if not, a request may recompute what lies below pages that another is loading
 
 
 class Arrived(RequestEvent, frozen=True):
@@ -149,15 +153,16 @@ class Cells(RequestEvent, frozen=True):
     origin: Literal["resumed", "written", "held"]  # held: all of it, at other times, if the plan asks for contents
     end: int
     components: dict[str, NDArray[np.int32]]
+    route: str = ""  # how it came by what it resumes from, such as "host-load". It tells one defect from another
 
     def __reduce__(self) -> tuple[Any, ...]:
         """These are most of what crosses the pipe from a target, and NumPy is slow to pickle small arrays."""
         parts = [(name, each.shape, each.dtype.str, each.tobytes()) for name, each in self.components.items()]
-        return _cells, (self.worker, self.request, self.origin, self.end, parts)
+        return _cells, (self.worker, self.request, self.origin, self.end, parts, self.route)
 
 
-def _cells(worker: Role, request: str, origin: Any, end: int, parts: list[tuple[Any, ...]]) -> Cells:
-    return Cells(worker, request, origin, end, {name: np.ndarray(*array) for name, *array in parts})
+def _cells(worker: Role, request: str, origin: Any, end: int, parts: list[tuple[Any, ...]], route: str) -> Cells:
+    return Cells(worker, request, origin, end, {name: np.ndarray(*array) for name, *array in parts}, route)
 
 
 class Held(RequestEvent, frozen=True):
@@ -195,6 +200,8 @@ class Finished(RequestEvent, frozen=True):
 
     reason: Reason
     hits: Hits
+    cause: str = ""  # of an error, in a word or two. OVER_PROMISE and UNKEPT_PROMISE have checks of their own
+    message: str = ""  # what the client was told
 
 
 class Moved(RequestEvent, frozen=True):

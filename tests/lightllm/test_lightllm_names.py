@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 from checkouts import BACKENDS, CURRENT, KNOWN, OPERATOR, REFACTOR, RENAMES, TREE, refactor, rename
-from outlines import FOLDER, outlines
 
+from outlines import outlines
 from support import ROOT, commit_all, read_report
 
 
@@ -99,4 +99,5 @@ def test_open_branches_run_in_both_modes(unpack, cli, branch):
 
 
 def test_the_outlines_are_those_of_the_commit_that_the_names_come_from(unpack):
-    assert outlines(unpack()) == (FOLDER / "outlines.toml").read_text()
+    folder = ROOT / "harness/hybridcheck/targets/lightllm"
+    assert outlines(folder, unpack() / "lightllm", "87881ae7") == (folder / "outlines.toml").read_text()

@@ -24,9 +24,9 @@ def check_run(run: Run, capabilities: Capabilities) -> Checked:
             Checked() if state.findings else check_contents(run),  # which would say the same again
             check_copies(run),
             check_coverage(run),
-            check_tokens(run),
+            check_tokens(run, state.spoiled),
             check_accounting(run),
-            check_expectations(run),
+            check_expectations(run, state.spoiled),
             check_reported_hits(run),
             _check_hits(run, capabilities),
             check_promises(run),

@@ -26,6 +26,7 @@ class Checked:
     withheld: set[str] = field(default_factory=set)  # those of them that the target should have shown
     doubts: list[str] = field(default_factory=list)  # what could be neither confirmed nor faulted
     paths: Counter[str] = field(default_factory=Counter)
+    spoiled: set[str] = field(default_factory=set)  # requests whose wrong tokens a state finding accounts for
 
     def withhold(self, what: str, reason: str) -> None:
         self.not_checked.setdefault(what, reason)

@@ -73,7 +73,7 @@ class Debts:
         self._ended: dict[str, int] = {}  # in which step
         self._shown: dict[str, int] = {}
         self._flushed_under: set[str] = set()
-        self._last_flush = 0
+        self._last_flush = self._last_load = 0
         self._copies_all = True  # false once an outer tier may lack a part of what a nearer one has
         self._owed: set[str] = set()
         self._kept: dict[str, tuple[str, int]] = {}  # by open session: its last turn, and the point that is owed
@@ -95,6 +95,8 @@ class Debts:
                 for tier in self.history.tiers[1:] if len(self._admissions.get(name, ())) == 1 else ():
                     if self._has_room("device") and self._has_room(tier):
                         yield from self._collect(tier, name, position, *self._due_beyond(tier, name), step)
+                if position > self._admissions.get(name, [0])[-1]:
+                    self._last_load = step
             case events.Ran(phase=phase, chunks=chunks):
                 self._furthest |= {each.request: max(each.end, self._furthest.get(each.request, 0)) for each in chunks}
                 if phase == "prefill" and "device" in self._ledgers:
@@ -143,7 +145,8 @@ class Debts:
             if name in self._flushed_under if tier == "device" else not (self._copies_all and self._has_room("device")):
                 continue
             is_closed = tier == "device" and self.history.config.family.resumes_anywhere
-            points = ledger.points(length, self._furthest.get(name, 0), len(admissions) == 1)
+            computed = min(self._furthest.get(name, 0), max(length, self.history.num_computed(name)))
+            points = ledger.points(length, computed, len(admissions) == 1)
             points = points[-1:] if ledger.retains.one_per_path else points
             ledger.left[name] = [point for point in points if is_closed or point > self._resumed[name]]
         is_kept = "device" in self._ledgers and not self._ledgers["device"].retains.one_per_path
@@ -155,7 +158,7 @@ class Debts:
         if (session := self.history.requests[name].session) in self._closed:
             return
         points, (other, pinned) = [0], self._kept.get(session, (name, 0))
-        if (ledger := self._ledgers.get("device")) and self.role != "decode":
+        if (ledger := self._ledgers.get("device")) and self.role != "decode" and ledger.retains.pins_sessions:
             points += [*ledger.left.get(name, ()), self._shown.get(name, 0)] * ledger.has_room
             is_continued = self.history.shares(name, other, pinned) and pinned <= self._furthest[name]
             points += [pinned] * (is_continued and not ledger.retains.one_per_path)
@@ -204,6 +207,7 @@ class Debts:
         (arrived, drained), length = history.arrivals[name], history.length(name)
         request = history.requests[name]
         is_slow = request.delay or "load" in request.fail  # a cache may give up waiting for its copies
+        is_slow = is_slow or (self._last_load > drained and not ledger.retains.shares_loads)
         for other, points in ledger.left.items() if self._last_flush < arrived and not is_slow else ():
             is_same = history.length(other) == length and history.shares(name, other, length)
             if points and is_same and self._ended[other] <= drained and not self._is_passed(ledger, other):

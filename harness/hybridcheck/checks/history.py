@@ -34,6 +34,10 @@ class History:
     def length(self, name: str) -> int:
         return len(self.requests[name].prompt)
 
+    def num_computed(self, name: str) -> int:
+        """All but the last of its tokens. What a step computed beyond them need not be kept."""
+        return len(self._tokens[name]) // TOKEN_BYTES - 1
+
     def shares(self, a: str, b: str, num_tokens: int) -> bool:
         head = memoryview(self._tokens[a])[: num_tokens * TOKEN_BYTES]
         is_kin = self.requests[a].namespace == self.requests[b].namespace

@@ -1,21 +1,25 @@
 """Hits must be those that the case expects, and those that the target reports."""
 
+from collections.abc import Collection
 from typing import get_args
 
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run, WorkerStay, who
 from hybridcheck.core.findings import Finding
-from hybridcheck_reference.events import PAGE_KINDS, Arrived, Finished, Flushed, Hits, Lost, Ran, Tier
+from hybridcheck_reference.events import PAGE_KINDS, Arrived, Finished, Flushed, Hits, Lost, Ran, Retains, Role, Tier
 
 TIERS: tuple[Tier, ...] = get_args(Tier)
 
 
-def check_expectations(run: Run) -> Checked:
+def check_expectations(run: Run, spoiled: Collection[str] = ()) -> Checked:
     checked = Checked()
     for request, submit in run.case.submits().items():
         outcome = run.outcomes[request]
-        for role in run.plan.roles:
+        for role in run.plan.roles if request not in spoiled else ():
             if not (expect := submit.expect_decode if role == "decode" else submit.expect):
+                continue
+            if reason := _excuse(run, role):
+                checked.not_checked["expect_and_requires"] = reason
                 continue
             if not (stay := outcome.stays.get(role)):
                 checked.not_checked["expect"] = f"the {role} worker said nothing of a request that has one"
@@ -31,6 +35,17 @@ def check_expectations(run: Run) -> Checked:
                     step = stay.admitted_step or stay.finished_step
                     checked.findings.append(Finding("hit", f"hit.expect.{tier}", message, step))
     return checked
+
+
+def _excuse(run: Run, role: Role) -> str:
+    """A case counts on the tiers of its config, and on sessions being pinned. A worker may say that it has neither."""
+    for _, event in run.decisions:
+        if isinstance(event, Retains) and event.worker == role:
+            if event.capacity_tokens == 0 and role == "decode" and event.tier in run.plan.config.tiers:
+                return f"the decode worker has no cache in its {event.tier} tier for this model"
+            if not event.pins_sessions and any(request.session for request in run.plan.requests.values()):
+                return "the target does not pin sessions"
+    return ""
 
 
 def _needed_no_prefill(run: Run, request: str) -> bool:

@@ -7,7 +7,22 @@ from hybridcheck.checks.policies import POLICIES, Span
 from hybridcheck.checks.run import Run, WorkerStay, who
 from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.case import Action
-from hybridcheck_reference.events import Chunk, Finished, Moved, Paused, Planned, Ran, Received, Rewound
+from hybridcheck_reference.events import (
+    OVER_PROMISE,
+    UNKEPT_PROMISE,
+    Chunk,
+    Finished,
+    Flushed,
+    Loaded,
+    Lost,
+    Moved,
+    Paused,
+    Planned,
+    Ran,
+    Received,
+    Reserved,
+    Rewound,
+)
 
 
 def check_endings(run: Run) -> Checked:
@@ -30,19 +45,38 @@ def _wrong_endings(run: Run) -> Iterator[Finding]:
             )
             continue
         reason, step = stay.finished.reason, stay.finished_step
-        if (reason == "abort" and name not in aborted) or (reason == "error" and name not in failed):
-            yield Finding("crash", f"crash.ended.{reason}", f"request {name} ended with `{reason}` for no cause", step)
+        cause, told = stay.finished.cause, (stay.finished.message,) * bool(stay.finished.message)
+        late = ".on-abort" * (reason == "abort")
+        if cause in (OVER_PROMISE, UNKEPT_PROMISE):
+            if not _was_robbed(run, name):
+                message = f"request {name} failed, because the decode worker promised a prefix that it did not restore"
+                yield Finding("hit", f"hit.{cause}", message, step, told)
+        elif (reason == "abort" and name not in aborted) or (reason == "error" and name not in failed):
+            signature = f"crash.ended.{reason}.{cause}".rstrip(".")
+            yield Finding("crash", signature, f"request {name} ended with `{reason}` for no cause", step, told)
         elif request.stop_token is not None and request.stop_token in (tokens := run.outcomes[name].tokens)[:-1]:
             message = (
                 f"request {name} got {count - 1 - tokens.index(request.stop_token)} more tokens after its stop token"
             )
-            yield Finding("token", "token.past-stop", message, step)
+            yield Finding("token", f"token.past-stop{late}", message, step)
         elif reason == "stop" and tokens[-1:] != [request.stop_token]:
             yield Finding("token", "token.no-stop", f"request {name} stopped, and did not get its stop token", step)
         elif count > request.max_new_tokens or (reason == "length" and count < request.max_new_tokens):
             yield Finding(
-                "token", "token.count", f"request {name} got {count} tokens of {request.max_new_tokens}", step
+                "token", f"token.count{late}", f"request {name} got {count} tokens of {request.max_new_tokens}", step
             )
+
+
+def _was_robbed(run: Run, name: str) -> bool:
+    """Whether the schedule took away what had been promised, between the promise and the request's end."""
+    is_promised = False
+    for _, event in run.decisions:
+        match event:
+            case Reserved(request=request) | Finished(worker="decode", request=request) if request == name:
+                is_promised = isinstance(event, Reserved)
+            case Flushed() | Lost() | Moved(link="prefetch" | "load", ok=False) if is_promised:
+                return True
+    return False
 
 
 def check_steps_in_flight(run: Run) -> Checked:
@@ -67,15 +101,22 @@ def check_handoffs(run: Run, is_exact: bool) -> Checked:
     """`is_exact` holds the pages to the policy's sizes and kinds too."""
     checked = Checked()
     landed: dict[str, list[Span]] = {}
-    released, received = set[str](), set[str]()
+    released, received, promised = set[str](), set[str](), dict[str, int]()
     for step, event in run.decisions if run.plan.mode == "pd" else ():
         if isinstance(event, Finished) and event.worker == "decode":
             released.add(event.request)
+        elif isinstance(event, Reserved):
+            promised[event.request] = event.promised or 0
+        elif isinstance(event, Loaded) and event.worker == "decode":  # what it falls short by is sent after all
+            promised[event.request] = event.position
         elif isinstance(event, Moved) and event.link == "pd" and event.ok:
             checked.examined["pd_pages"] += 1
             if event.request in released:
                 message = f"a page of request {event.request} landed after the decode worker had freed its slots"
                 checked.findings.append(Finding("accounting", "accounting.late-page", message, step))
+            if event.page_kind == "kv" and event.start < promised.get(event.request, 0) and event.end:
+                message = f"request {event.request} was sent [{event.start}, {event.end}), which decode had promised"
+                checked.findings.append(Finding("accounting", "accounting.sent-again", message, step))
             landed.setdefault(event.request, []).append((event.page_kind, event.start, event.end))
         elif isinstance(event, Received):
             received.add(event.request)

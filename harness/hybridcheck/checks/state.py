@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import dropwhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,19 +41,39 @@ class WrongCells:
 
 
 def check_state(run: Run) -> Checked:
-    """Reports the first wrong cell only, since the others may follow from it."""
+    """Reports the first wrong cell only, since the others may follow from it.
+
+    One with a route has a signature that is worth accepting, so the requests that cannot share it are still checked.
+    """
     checked = Checked()
     for step, event in run.events:
-        if not isinstance(event, Cells):
+        if not isinstance(event, Cells) or event.request in checked.spoiled:
             continue
         if event.end > run.reference(event.request).num_tokens:
             checked.not_checked["late_cells"] = LATE_CELLS
             continue
         checked.examined["cells"] += sum(words.shape[0] * words.shape[1] for words in event.components.values())
-        if wrong := wrong_cells(run, step, event):
+        if (wrong := wrong_cells(run, step, event)) and not _is_undone(run, event):
             checked.findings.append(_finding(run, wrong))
-            break
+            if not event.route:
+                break
+            requests = run.plan.requests
+            checked.spoiled |= {
+                name for name in requests if requests[name].prompt[0] == requests[event.request].prompt[0]
+            }
     return checked
+
+
+def _is_undone(run: Run, written: Cells) -> bool:
+    """Whether its step was dropped, and the request then resumed wrongly. Its tokens are then not this step's."""
+    later = [*dropwhile(lambda each: each[1] is not written, run.events)][1:]
+    return written.origin == "written" and any(
+        (event.worker, event.request) == (written.worker, written.request)
+        and event.end < written.end
+        and wrong_cells(run, step, event)
+        for step, event in later
+        if isinstance(event, Cells) and event.origin == "resumed"
+    )
 
 
 def check_coverage(run: Run) -> Checked:
@@ -151,7 +172,20 @@ def _finding(run: Run, found: WrongCells) -> Finding:
     if is_damaged and event.origin == "resumed" and _is_one_flip(words[wrong.any(2)], due[wrong.any(2)]):
         details.append("A bit had been flipped in the storage tier's files, and they were restored as a hit.")
         return Finding("state", DAMAGE_SERVED, message, step, tuple(details))
-    return Finding("state", f"state.{event.origin}.{component}", message, step, tuple(details))
+    signature = f"state.{event.origin}.{component}"
+    if event.route:
+        signature += f".{event.route}{_displacement(found, words[row, layer], row, layer)}"
+        details.append(f"It came by this route: {event.route}.")
+    return Finding("state", signature, message, step, tuple(details))
+
+
+def _displacement(found: WrongCells, words: NDArray[np.int32], row: int, layer: int) -> str:
+    """Whether a cell is the request's own, from another position."""
+    cells = found.reference.components[found.component]
+    stride = found.reference.strides.get(found.component, 1)
+    due = len(cells) - found.reference.num_tokens // stride + found.event.end // stride - len(found.due) + row
+    same = np.flatnonzero((cells[:, layer] == words.view(np.uint32)).all(1)) if cells.dtype == np.uint32 else ()
+    return next((".ahead" if place > due else ".behind" for place in same), "")
 
 
 def _is_one_flip(words: NDArray[np.int32], due: Array) -> bool:

@@ -1,6 +1,6 @@
 """Every token must be the one that the reference picks after the same prefix."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run
@@ -10,9 +10,11 @@ from hybridcheck_reference.events import Cells
 CONTEXT_TOKENS = 6
 
 
-def check_tokens(run: Run) -> Checked:
+def check_tokens(run: Run, spoiled: Collection[str] = ()) -> Checked:
     model, checked = run.oracle.model, Checked()
     for request, outcome in run.outcomes.items():
+        if request in spoiled:
+            continue
         first = len(run.plan.requests[request].prompt)
         logits = model.logits(run.reference(request).final[first - 1 : -1])
         due = model.pick(logits)

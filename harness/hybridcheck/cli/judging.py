@@ -15,7 +15,7 @@ from hybridcheck.cli.options import CORPUS, FAILURES, ReportOptions, RunOptions,
 from hybridcheck.cli.running import Invocation, finish_runs, progress, replay_of, run_jobs
 from hybridcheck.commands.fuzz import Search, fuzz
 from hybridcheck.commands.mutants import choose_sites, plant
-from hybridcheck.commands.sides import Sides, against_base, alone, target_in
+from hybridcheck.commands.sides import Sides, against_base, alone, as_installed, target_in
 from hybridcheck.commands.verify import verify
 from hybridcheck.core.documents import check_writable, write_atomically
 from hybridcheck.core.jobs import in_processes
@@ -48,7 +48,7 @@ class CheckOptions:
 def check(own: CheckOptions, wanted: SearchOptions, options: RunOptions, files: ReportOptions, jobs: int) -> NoReturn:
     """The seed is fixed unless one is given, so that a required check gives one change one verdict."""
     top = Path(os.path.relpath(top_of(own.path)))
-    spec = target_in(top, parse_target(own.target) if own.target else None)
+    spec = target_in(top, parse_target(own.target) if own.target else None, options.python)
     if own.lcov:
         check_writable(own.lcov)
     failures = top / FAILURES if wanted.failures == FAILURES else wanted.failures
@@ -79,7 +79,7 @@ def score_slips(
     target: str, count: int, wanted: SearchOptions, options: RunOptions, files: ReportOptions, jobs: int
 ) -> NoReturn:
     """A survey first finds which runs go through which lines. The code's own defects are set aside."""
-    spec = target_in(Path(), parse_target(target))
+    spec = as_installed(target_in(Path(), parse_target(target)), options.python)
     sides = alone(spec, spec.checkout or Path())
     sides.reach.keeps_visits = True
     schedules = wanted.schedules or (None if wanted.budget else SURVEY_SCHEDULES)

@@ -4,9 +4,10 @@ import filecmp
 import os
 import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from hybridcheck.subjects.reach import Reach
 from hybridcheck.subjects.review import Purpose
 from hybridcheck.targets.probe import Probe
 from hybridcheck.targets.project import load_project
-from hybridcheck.targets.spec import TargetSpec, recognise
+from hybridcheck.targets.spec import KINDS, TargetSpec, parse_target, recognise
 
 MAX_OFF_LIMITS = 300  # files, which go in a child's environment
 
@@ -37,12 +38,31 @@ class Sides:
     purpose: Purpose | None = None
 
 
-def target_in(top: Path, named: TargetSpec | None) -> TargetSpec:
+def target_in(top: Path, named: TargetSpec | None, python: str | None = None) -> TargetSpec:
     if not (spec := named or recognise(top)):
         raise UsageError(f"{top} is no checkout of LightLLM or SGLang; name your adapter with --target module:factory")
     if spec.kind.place != "child":
         raise UsageError(f"the target {spec} runs none of your sources; name a checkout, or an adapter")
+    if not named and (needs := spec.kind.needs) and spec.kind is KINDS[spec.head] and not _home_of(needs[0], python):
+        return parse_target(needs[1])
     return spec
+
+
+def as_installed(spec: TargetSpec, python: str | None) -> TargetSpec:
+    """A folder of installed packages is as good as an unpacked wheel."""
+    if not spec.kind.takes_checkout or spec.checkout:
+        return spec
+    return replace(
+        spec, argument=_home_of(spec.kind.marker.removeprefix(f"{spec.kind.package_folder}/").split("/")[0], python)
+    )
+
+
+def _home_of(package: str, python: str | None) -> str:
+    """The folder that an interpreter would import it from, if any."""
+    code = f"import importlib.util as u, pathlib as p; print(p.Path(u.find_spec({package!r}).origin).parents[1])"
+    with suppress(OSError):  # an interpreter that cannot be run is reported when the target starts
+        return subprocess.run([python or sys.executable, "-c", code], capture_output=True, text=True).stdout.strip()
+    return ""
 
 
 def alone(spec: TargetSpec, top: Path) -> Sides:
@@ -56,9 +76,9 @@ def alone(spec: TargetSpec, top: Path) -> Sides:
 def of_checkouts(specs: list[TargetSpec]) -> Sides | None:
     """For `compare`, if both targets are checkouts of one engine."""
     old, new = (spec.checkout for spec in specs)
-    if not (old and new and specs[0].kind is specs[1].kind and all(recognise(top) for top in (old, new))):
+    if not (old and new and specs[0].kind == specs[1].kind and all(recognise(top) for top in (old, new))):
         return None
-    package = specs[1].kind.marker.partition("/")[0]
+    package = specs[1].kind.marker.rpartition("/")[0]
     before, after = ({str(path.relative_to(top)) for path in (top / package).rglob("*.py")} for top in (old, new))
     same = filecmp.cmpfiles(old, new, before & after, shallow=False)[0]
     tree = alone(specs[1], new)

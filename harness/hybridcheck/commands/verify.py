@@ -78,6 +78,8 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
             taken += result.paths
             result.branches = result.branches if result.findings else None
     missed = [path for path in case.requires if not taken[path]]
+    if any("expect_and_requires" in each.not_checked for each in report.results[first:]):
+        missed = []  # the target has said that it lacks what the case counts on
     # A failure explains what did not run. So does a crash that a base has too, where changed lines are the measure.
     has_stopped = any(each.findings or (report.reach and each.is_cut_short) for each in report.results[first:])
     if missed and subject.is_held_to(case) and not has_stopped:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -34,6 +35,7 @@ class Capabilities(Struct, frozen=True):
     page_layout: str = ""  # `compare` holds two targets to the same bytes in their pages only if this is the same
     replaced: tuple[tuple[str, str], ...] = ()  # its functions that stand-ins take the place of, each after its file
     renamed: dict[str, str] = {}  # the names that it found only because it was told of a rename
+    fixed: dict[str, dict[str, Any]] = {}  # by family: the config keys that it can run at only one value
 
     def policy_in(self, family: str) -> str | None:
         has_default = self.follows_policy or family in self.follows_until_eviction
@@ -48,7 +50,10 @@ class Capabilities(Struct, frozen=True):
         """What the case needs and the target cannot do."""
         if case.family not in self.families:
             return [f"family {case.family}"]
-        return sorted(features_of(under_policy(case, self.policies.get(case.family))) - self.features_in(case.family))
+        own = under_policy(case, self.policies.get(case.family))
+        fixed = self.fixed.get(case.family, {}).items()
+        others = [f"another {key} than {value}" for key, value in fixed if getattr(own.settings(), key) != value]
+        return [*sorted(features_of(own) - self.features_in(case.family)), *others]
 
 
 class Target(ABC):

@@ -8,7 +8,8 @@ from hybridcheck_reference.config import Config, ModelName
 # thresholds: the config keys that are constants upstream. lost-page: `fail` on the pd link. failed-copy: on the others,
 # and failed-disk: on those of storage alone. tight-drafts: a request that leaves less room than two steps of drafts.
 # anchors: `anchored_walk`. tiny-host-pages: a host tier for DeepSeek-V4 at other than its real geometry.
-# padding: `cuda_graph_bs`. state-shapes: the keys that shape the recurrent state. The rest have their keys' names.
+# padding: `cuda_graph_bs`. state-shapes: the keys that shape the recurrent state. sglang-options: the two lists below.
+# The rest have their keys' names.
 Feature = Literal[
     "host",
     "storage",
@@ -36,12 +37,20 @@ Feature = Literal[
     "failed-load",
     "priority",
     "sessions",
+    "sglang-options",
 ]
-FEATURES: frozenset[Feature] = frozenset(get_args(Feature)) - {"tp", "dp"}  # those of one GPU
+FEATURES: frozenset[Feature] = frozenset(get_args(Feature)) - {"tp", "dp", "sglang-options"}  # the bundled engine's
 # What `cases` draws unless it is told more. It never grows, or a caller's target would meet steps that it cannot take.
 FIRST_FEATURES = FEATURES.intersection(get_args(Feature)[: get_args(Feature).index("tp")])
 WITNESS_FEATURES: frozenset[Feature] = frozenset({"state-shapes", "lora", "media"})  # the real models have none
 THRESHOLDS = ("cpu_cache_min_load_tokens", "cpu_cache_min_prompt_tokens", "token_hash_list_size")
+SGLANG_OPTIONS = (
+    "enable_mixed_chunk",
+    "disaggregation_decode_enable_radix_cache",
+    "lift_decode_radix_refusal",
+    "node_order",
+)
+MAMBA_OPTIONS = ("mamba_radix_cache_strategy", "hybrid_cache_checkpoints_level", "mamba_chunk_size")
 
 
 def draft_room_tokens(config: Config) -> int:
@@ -85,6 +94,9 @@ def features_of(case: Case) -> set[Feature]:
         "failed-load": any("load" in submit.fail for submit in submits),
         "priority": any(submit.priority for submit in submits),
         "sessions": any(submit.session for submit in submits),
+        "sglang-options": is_changed(
+            *SGLANG_OPTIONS, *MAMBA_OPTIONS, *["mamba_track_interval"] * (not config.windowed)
+        ),
     }
     return {feature for feature, is_used in used.items() if is_used}
 

@@ -126,7 +126,7 @@ def check_golden(file: CaseFile, result: Result) -> Iterator[Finding]:
         message = f"{path} is stale: it was recorded for other requests or other weights"
         yield Finding("token", "token.golden.stale", message, details=fix)
         return
-    for answer in result.answers:
+    for answer in (each for each in result.answers if each.id not in result.spoiled):
         due = recording.tokens[answer.id]
         for index, token in enumerate(answer.tokens):
             if due[index : index + 1] != [token]:

@@ -1,6 +1,6 @@
 """A target's name, parsed. No other module looks inside one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -20,7 +20,16 @@ class Kind:
     marker: str = ""  # a folder by which a checkout of it is known
     scope: tuple[str, ...] = ()  # its cache, scheduler and PD code, whether or not it can run here
     findings: str = ""  # the folder of cases that show its known defects
-    in_checkout: str = ""  # the argument with which a checkout's sources are run, if that is not its path
+    needs: tuple[str, str] | None = None  # a package, and the target that `check` runs where that is not installed
+    server: str = ""  # our module that starts its own HTTP server
+
+    def in_folder(self, top: Path) -> "Kind":
+        """An unpacked wheel has the package at its top."""
+        prefix = f"{self.package_folder}/"
+        if not self.package_folder or not (top / self.marker.removeprefix(prefix)).is_dir():
+            return self
+        scope = tuple(entry.removeprefix(prefix) for entry in self.scope)
+        return replace(self, package_folder=".", marker=self.marker.removeprefix(prefix), scope=scope)
 
     @property
     def traced(self) -> tuple[str, ...]:
@@ -67,7 +76,18 @@ KINDS = {
         marker="python/sglang/srt",
         scope=SGLANG_SCOPE,
         findings="sglang",
-        in_checkout="python",
+    ),
+    "sglang:scheduler": Kind(
+        "child",
+        "hybridcheck.targets.sglang_scheduler:open_scheduler",
+        stands_alone=True,
+        takes_checkout=True,
+        package_folder="python",
+        marker="python/sglang/srt",
+        scope=SGLANG_SCOPE,
+        findings="sglang_scheduler",
+        needs=("greenlet", "sglang:python"),
+        server="hybridcheck.targets.sglang_scheduler.server",
     ),
     "http": Kind("remote"),
     "https": Kind("remote"),
@@ -86,7 +106,8 @@ class TargetSpec:
 
     @property
     def kind(self) -> Kind:
-        return KINDS.get(self.head, FACTORY)
+        kind = KINDS.get(self.head, FACTORY)
+        return kind.in_folder(Path(self.argument).expanduser()) if kind.takes_checkout and self.argument else kind
 
     @property
     def is_server(self) -> bool:
@@ -103,14 +124,16 @@ class TargetSpec:
 
     @property
     def checkout(self) -> Path | None:
-        return Path(self.argument).expanduser() if self.kind.takes_checkout else None
+        return Path(self.argument).expanduser() if self.kind.takes_checkout and self.argument else None
 
 
 BUNDLED = TargetSpec("bundled")
 
 
 def parse_target(name: str) -> TargetSpec:
-    head, _, argument = name.partition(":")
+    heads = (head for head in KINDS if f"{name}:".startswith(f"{head}:"))
+    head = max(heads, key=len, default=name.partition(":")[0])
+    argument = name[len(head) + 1 :]
     spec = TargetSpec(head, argument)
     if spec.kind is FACTORY and name.rpartition(":")[2].isdigit():
         raise UsageError(f"the target `{name}` is not known; for a live server, begin it with http://")
@@ -127,5 +150,7 @@ def launched(command: str) -> TargetSpec:
 
 def recognise(top: Path) -> TargetSpec | None:
     """The engine that a folder is a checkout of."""
-    heads = (head for head, kind in KINDS.items() if kind.marker and (top / kind.marker).is_dir())
-    return next((TargetSpec(head, KINDS[head].in_checkout or str(top)) for head in heads), None)
+    heads = (
+        head for head, kind in KINDS.items() if kind.takes_checkout and (top / kind.in_folder(top).marker).is_dir()
+    )
+    return next((TargetSpec(head, str(top)) for head in heads), None)

@@ -24,6 +24,11 @@ class SGLangConfig(Config, frozen=True, kw_only=True):
     hicache_storage_prefetch_policy: Literal["best_effort", "wait_complete", "timeout"] = "timeout"
     prefetch_threshold: Tokens = 256
     anchored_walk: Literal["decode", "always", "never"] = "decode"
+    # Only SGLang's own scheduler has these, and the keys of its Mamba cache below.
+    enable_mixed_chunk: bool = False
+    disaggregation_decode_enable_radix_cache: bool = True
+    lift_decode_radix_refusal: bool = False  # runs what SGLang refuses at start-up, for whoever is building it
+    node_order: Annotated[str, Meta(pattern="^(P+D[PD]*|D+P[PD]*)$", max_length=64)] = "PD"  # they step in these turns
 
     @classmethod
     def _keys_for(cls, other: Config) -> dict[str, Any]:
@@ -59,6 +64,10 @@ class MambaConfig(SGLangConfig, frozen=True, kw_only=True):
     page_size: Tokens = 1
     max_mamba_cache_size: Count = 512
     mamba_ssm_dtype: Literal["float32", "bfloat16"] = "float32"
+    mamba_radix_cache_strategy: Literal["auto", "no_buffer", "extra_buffer", "extra_buffer_lazy"] = "auto"
+    hybrid_cache_checkpoints_level: Literal[2, 3] = 2
+    mamba_track_interval: Tokens = 256
+    mamba_chunk_size: Annotated[int, Meta(ge=4, le=MAX_TOKENS)] = 64  # the model's: the grid of its prefill's states
 
     @classmethod
     def _keys_for(cls, other: Config) -> dict[str, Any]:
@@ -72,6 +81,11 @@ class MambaConfig(SGLangConfig, frozen=True, kw_only=True):
     @property
     def ssm_dtype(self) -> str:
         return self.mamba_ssm_dtype
+
+    @property
+    def snapshot_interval_tokens(self) -> int:
+        """Where SGLang's scheduler tracks a state while it decodes."""
+        return lcm(self.mamba_track_interval, self.mamba_chunk_size, self.page_size)
 
 
 class MlaConfig(SGLangConfig, frozen=True, kw_only=True):

@@ -18,6 +18,7 @@ from hybridcheck_reference.config import (
 )
 
 MAX_COUNT = 1 << 16
+TINY = 64  # a grid below this is one that was drawn
 CHECKPOINT_KEYS: dict[type[Config], str] = {
     LinearFullConfig: "linear_att_cache_size",
     MambaConfig: "max_mamba_cache_size",
@@ -28,7 +29,8 @@ CHECKPOINT_KEYS: dict[type[Config], str] = {
 def draw_config(choices: Choices, kind: type[Config], features: frozenset[Feature]) -> dict[str, Any]:
     """Everything but capacity, which follows from the requests. Some have real sizes and upstream's thresholds."""
     host_pages = choices.pick(0, 32, 32, 8, 4, 2) if "host" in features else 0
-    if kind.family.is_compressed and "tiny-host-pages" not in features and choices.pick(False, True):
+    is_own = "sglang-options" in features and issubclass(kind, SGLangConfig)
+    if kind.family.is_compressed and "tiny-host-pages" not in features and not is_own and choices.pick(False, True):
         host_pages = 0  # or nearly every schedule would have the real geometry
     has_storage = bool(host_pages) and "storage" in features and choices.pick(False, True)
     if issubclass(kind, SGLangConfig):
@@ -55,7 +57,7 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
     if "state-shapes" in features and kind.recurrent and choices.pick(False, False, False, True):
         config["conv_words"] = choices.pick([4, 4], [2, 3, 3], [5], [1, 6, 2, 2])
         config |= choices.pick({}, {"linear_conv_kernel_dim": 2}, {"linear_conv_kernel_dim": 7}, {"ssm_words": 3})
-    return config
+    return config | (_scheduler_keys(choices, kind, config) if is_own else {})
 
 
 def longest_prompt(config: Config) -> int:
@@ -69,11 +71,15 @@ def own_boundaries(config: Config) -> tuple[int, ...]:
         return (*config.compress_ratios, config.sliding_window)
     if isinstance(config, WindowConfig):
         return (config.sliding_window, output_boundary(config))
+    if isinstance(config, MambaConfig):
+        return (config.page_size, *(each for each in (config.mamba_chunk_size, output_boundary(config)) if each < TINY))
     return (config.big_page_tokens,)
 
 
 def output_boundary(config: Config) -> int:
     """The grid on which decoding leaves something that a later turn can resume from."""
+    if isinstance(config, MambaConfig) and config.snapshot_interval_tokens < TINY:
+        return config.snapshot_interval_tokens
     return config.checkpoint_interval_tokens or config.big_page_tokens
 
 
@@ -150,7 +156,7 @@ def _sglang_keys(
         if kind is LinearWindowConfig:
             config["max_mamba_cache_size"] = choices.pick(16, 32, 8, 6, 4, 3, 2, 1, 0)
             config["mamba_track_interval"] = choices.pick(page, page, 2 * page, 2 * page, 3 * page, 2, 3, 4, 6)
-    elif not is_pinned and choices.pick(*[True] * 24, False):
+    elif not is_pinned and "sglang-options" not in features and choices.pick(*[True] * 24, False):
         page, *ratios = choices.pick((8, 2, 8), (4, 2, 4), (8, 2, 4), (8, 4, 8), (6, 2, 3), (12, 3, 6), (16, 4, 16))
         window = _window(choices, page)
         scale, config = 1, {"page_size": page, "sliding_window": window, "compress_ratios": ratios}
@@ -165,6 +171,34 @@ def _sglang_keys(
         config["hicache_storage_prefetch_policy"] = choices.pick("wait_complete", "timeout", "best_effort")
         config["prefetch_threshold"] = choices.pick(page, page, 2 * page + 1)
     return scale, config
+
+
+def _scheduler_keys(choices: Choices, kind: type[Config], drawn: dict[str, Any]) -> dict[str, Any]:
+    """Those of SGLang's own scheduler, with the others kept to what it accepts."""
+    keys: dict[str, Any] = {"node_order": choices.pick("PD", "PD", "DP", "PPPD", "DDDP")}
+    keys |= choices.pick(*[{}] * 4, {"disaggregation_decode_enable_radix_cache": False})
+    if choices.pick(False, False, True) and "mtp_step" not in drawn:
+        keys["enable_mixed_chunk"] = True
+    if kind.family.is_compressed:
+        return keys
+    keys["page_size"] = page = 1 << drawn["page_size"].bit_length() - 1
+    if kind.recurrent:
+        strategy = choices.pick("extra_buffer", "extra_buffer", "extra_buffer_lazy", "no_buffer")
+        if strategy == "no_buffer":
+            keys |= {"page_size": (page := 1), "overlap_schedule": False}
+        elif strategy == "extra_buffer_lazy":
+            keys["overlap_schedule"] = True
+        grid = 64 if page == 64 else choices.pick(4, 4, 8)
+        # SGLang has two slots for snapshots, and counts on two steps of drafts crossing at most one boundary.
+        least = max(grid, page, 8 if "mtp_step" in drawn else 0)
+        keys |= {
+            "mamba_radix_cache_strategy": strategy,
+            "mamba_chunk_size": grid,
+            "mamba_track_interval": least * choices.pick(1, 1, 2, 4),
+            "hybrid_cache_checkpoints_level": choices.pick(2, 3),
+            "max_mamba_cache_size": choices.pick(64, 32, 16, 12, 10, 8, 5),
+        }
+    return keys
 
 
 def _window(choices: Choices, page: int) -> int:

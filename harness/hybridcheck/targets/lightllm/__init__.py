@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hybridcheck.core.errors import AdapterFault, TargetFault, Undrivable, UsageError
+from hybridcheck.core.errors import AdapterFault, Undrivable, UsageError
 from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import Capabilities, Target
@@ -19,6 +19,7 @@ from hybridcheck.targets.lightllm.checkout import Checkout
 from hybridcheck.targets.lightllm.pd import Pair
 from hybridcheck.targets.lightllm.worker import Worker
 from hybridcheck.targets.toolkit.threads import world
+from hybridcheck.targets.toolkit.wants import cause_of, wants_a_gpu_or_a_package
 
 ALWAYS: frozenset[Feature] = frozenset({"pause", "delay", "stop", "tp", "dp"})
 PARTS: dict[str, set[Feature]] = {
@@ -27,7 +28,6 @@ PARTS: dict[str, set[Feature]] = {
     "mtp": {"mtp"},
     "pd": {"lost-page"},
 }
-GPU_CODE = ("/torch/cuda/", "/torch/distributed/", "/triton/runtime/driver")
 
 
 class LightLLM(Target):
@@ -62,7 +62,7 @@ class LightLLM(Target):
         except (Stopped, AdapterFault) as stop:
             if not (cause := stop.__cause__) or not (isinstance(stop, AdapterFault) or self._needs_more_of_us(cause)):
                 raise
-            message = f"the checkout at {checkout.path} cannot be driven ({checkout.cause(cause)})"
+            message = f"the checkout at {checkout.path} cannot be driven ({cause_of(cause, 'lightllm')})"
             message += "; see docs/lightllm.md for what is needed"
             raise (
                 Undrivable(message, part=parts[0]) if parts and not checkout.failure else UsageError(message)
@@ -85,9 +85,7 @@ class LightLLM(Target):
             isinstance(error, SyntaxError) or str(self.checkout.path) in files[-1]
         ):
             return not isinstance(error, ImportError)  # a library has failed as it was imported
-        wants_a_package = isinstance(error, ImportError) and not (error.name or "").startswith("lightllm")
-        wants_a_gpu = any(place in file for file in files for place in GPU_CODE)
-        return not isinstance(error, TargetFault) and (wants_a_gpu or wants_a_package)
+        return wants_a_gpu_or_a_package(error, "lightllm")
 
 
 def _parts(plan: Plan) -> list[str]:

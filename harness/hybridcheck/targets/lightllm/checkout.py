@@ -5,7 +5,6 @@ import json
 import os
 import sys
 import tempfile
-import traceback
 from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
@@ -22,7 +21,7 @@ from hybridcheck.targets.lightllm.pools import MODEL_CONFIG
 from hybridcheck.targets.probe import given
 from hybridcheck.targets.project import load_project
 from hybridcheck.targets.toolkit.concurrency import SharedMemory
-from hybridcheck.targets.toolkit.hooks import after, before
+from hybridcheck.targets.toolkit.hooks import after, before, modules_of, replace_everywhere
 from hybridcheck.targets.toolkit.names import CORE, Names, spelling
 from hybridcheck.targets.toolkit.placeholders import Anything, any_class, install_placeholders
 from hybridcheck.targets.toolkit.threads import Process, world
@@ -69,11 +68,6 @@ class Checkout:
     def options(self, values: dict[str, Any]) -> dict[str, Any]:
         return {self.names.spelled(OPTIONS, name): value for name, value in values.items()}
 
-    def cause(self, error: BaseException) -> str:
-        frames = traceback.extract_tb(error.__traceback__)
-        frame = next((f for f in reversed(frames) if "lightllm" in f.filename), frames[-1])
-        return f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {' '.join(str(error).split())}"
-
     def _open(self, path: Path) -> None:
         renames = load_project(path).names or {}
         self.names = names = Names(Path(__file__).parent, self.path / "lightllm", renames, given().names)
@@ -92,13 +86,15 @@ class Checkout:
         self.defaults |= self.options({"model_dir": self.model_dir, "data_type": "float32"})
         os.environ["LIGHTLLM_START_ARGS"] = json.dumps(self.defaults)
         names.load(self.their, ["device_utils.py"])
-        _replace(self.their, {"get_current_device_name": lambda *_, **__: "CPU"})  # kernels ask as they are defined
+        replace_everywhere(
+            "lightllm", self.their, {"get_current_device_name": lambda *_, **__: "CPU"}
+        )  # kernels ask as they are defined
         self._import_models()
         self.launcher = Launcher(names.sources.files_with(f"args.{names.spelled(OPTIONS, 'batch_max_tokens')} ="))
         names.load(self.their, ["RouterManager", *names.found])
         self._replace_functions()
         self._hook_classes()
-        stand_ins.narrow_grids(modules := _modules())
+        stand_ins.narrow_grids(modules := modules_of("lightllm"))
         held = {id(value): value for module in modules for value in vars(module).values()}.values()
         singletons = (value for value in held if type(value).__module__.startswith("lightllm.server.router."))
         Process.singletons = [each for each in singletons if not isinstance(each, Enum | type)]
@@ -132,7 +128,7 @@ class Checkout:
             "start_model_process": _callback("start_rank"),
             "start_up_kv_status_process": _callback("watch_reports"),
         }
-        _replace(their, replacements)
+        replace_everywhere("lightllm", their, replacements)
         setattr(self.names.module("req.py"), self.names.spelled("req.py", "ADDED_OUTPUT_LEN"), 0)  # see `node`
 
     def _hook_classes(self) -> None:
@@ -158,18 +154,6 @@ class Checkout:
             setattr(their.CpuCacheCreator, spelling(their.CpuCacheCreator, "create_or_attach"), _host_pages)
         if self.names.has("pd"):
             before(their.NixlKVTransporter, "write_blocks_paged", _callback("writing"))
-
-
-def _modules() -> list[Any]:
-    return [module for name, module in sys.modules.items() if name.startswith("lightllm.")]
-
-
-def _replace(their: SimpleNamespace, replacements: dict[str, object]) -> None:
-    """In every module that has imported one."""
-    by_id = {id(getattr(their, name)): value for name, value in replacements.items() if hasattr(their, name)}
-    for module in _modules():
-        vars(module).update({name: by_id[id(value)] for name, value in vars(module).items() if id(value) in by_id})
-    vars(their).update({name: value for name, value in replacements.items() if hasattr(their, name)})
 
 
 def _greedy(logits: torch.Tensor, *arguments: object, **keywords: object) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,17 +3,18 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 from msgspec.structs import replace
 from sglang.srt.managers.req import Req
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.kv.plan import TREE_WINDOW, TreeSlot
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 
 from hybridcheck import Bytes, Config, DeepseekV4Config, Pool, Retains, Reuse, Tally, V4Adapter
 from hybridcheck.targets.sglang.hicache import PREFETCH_POLICY, HiCache
-from hybridcheck.targets.sglang.kv import ON_CPU
 from hybridcheck.targets.sglang.tree import SGLangTree, Slots
-from hybridcheck.targets.sglang.v4_pools import PlainPool, RealPool
+from hybridcheck.targets.sglang.v4_pools import LAYER_RATIOS, ON_CPU, PlainPool, RealPool
 from hybridcheck_reference.events import StoredComponent
 
 
@@ -29,8 +30,10 @@ class SGLangV4(SGLangTree, V4Adapter):
         window_tokens = config.num_window_pages * page + -(-min(size, config.chunk_tokens) // page) * page
         self.tiers = HiCache(config) if config.host_pages else None
         self.configure(page, **(self.tiers.options if self.tiers else {}))
-        self.memory = (RealPool if (page, fine, coarse) == (256, 4, 128) else PlainPool)(
-            config, row_shapes, window_tokens
+        self.memory = (
+            RealPool(config, row_shapes, _real_pool(config, window_tokens))
+            if (page, fine, coarse) == (256, 4, 128)
+            else PlainPool(config, row_shapes, window_tokens)
         )
         pool = self.memory.pool
         allocator = SWATokenToKVPoolAllocator(size, window_tokens, page, pool.dtype, "cpu", pool, need_sort=False)
@@ -109,3 +112,27 @@ class SGLangV4(SGLangTree, V4Adapter):
         free = [allocator.get_all_free_pages().numpy().copy() for allocator in allocators]
         self.memory.poison(*(np.setdiff1d(now, before) for now, before in zip(free, self._poisoned, strict=True)))
         self._poisoned = free
+
+
+def _real_pool(config: DeepseekV4Config, window_tokens: int) -> DeepSeekV4TokenToKVPool:
+    size, num_rows = config.device_tokens, config.running_max_req_size
+    return DeepSeekV4TokenToKVPool(
+        max_num_reqs=num_rows,
+        swa_size=window_tokens,
+        c4_size=size // 4,
+        c128_size=size // 128,
+        c4_state_pool_size=window_tokens // 256 * 8,
+        c128_state_pool_size=(num_rows + 1) * 128,
+        page_size=256,
+        swa_page_size=256,
+        dtype=torch.float8_e4m3fn,
+        c4_state_dtype=torch.float32,
+        c128_state_dtype=torch.float32,
+        qk_nope_head_dim=448,
+        qk_rope_head_dim=64,
+        indexer_head_dim=128,
+        layer_num=len(LAYER_RATIOS),
+        compression_ratios=LAYER_RATIOS,
+        sliding_window=config.sliding_window,
+        **ON_CPU,
+    )

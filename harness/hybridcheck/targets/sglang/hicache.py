@@ -17,17 +17,10 @@ from sglang.srt.runtime_context import get_parallel
 
 from hybridcheck import DeepseekV4Config, Reuse
 from hybridcheck.core.errors import TargetFault
+from hybridcheck.targets.sglang.files import stored_files
 from hybridcheck.targets.sglang.tree import EVERYTHING
 from hybridcheck_reference.events import StoredComponent
 
-POOL_NAMES = {
-    "c4": "deepseek_v4_c4",
-    "key": "deepseek_v4_c4_indexer",
-    "c128": "deepseek_v4_c128",
-    "window": "swa",
-    "c4_ring": "deepseek_v4_c4_state",
-    "key_ring": "deepseek_v4_c4_indexer_state",
-}
 # The other two race the clock, and agree with this one when storage is quick.
 PREFETCH_POLICY = "wait_complete"
 PATIENCE_SECONDS = 60
@@ -84,8 +77,7 @@ class HiCache:
         type(self.cache).evict_host(self.cache, EVERYTHING, ComponentType.FULL)  # which is not a lack of room
 
     def files(self, component: StoredComponent | None) -> list[Path]:
-        files = sorted(Path(self._folder.name).rglob("*.bin"))
-        return [path for path in files if not component or _pool_of(path) == POOL_NAMES[component]]
+        return stored_files(Path(self._folder.name), component)
 
     def close(self) -> None:
         if self.cache:
@@ -117,9 +109,3 @@ class HiCache:
             if time.monotonic() > deadline:
                 raise TargetFault("stuck-transfer", f"{what} has not ended after {PATIENCE_SECONDS} s")
             time.sleep(POLL_SECONDS)
-
-
-def _pool_of(path: Path) -> str:
-    """A name is a hash, then the pool's name unless it is the base key, then a suffix for the configuration."""
-    rest = path.name.partition(".")[2]
-    return max((name for name in POOL_NAMES.values() if rest.startswith(name)), key=len, default="")

@@ -1,7 +1,5 @@
 """The witness's rows in SGLang's plain KV pool, and its recurrent state in the Mamba pool."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from msgspec.structs import replace
@@ -12,13 +10,7 @@ from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, HybridReqToToke
 
 from hybridcheck import Bytes, CacheAdapter, Config, Pool, Retains, Reuse, Tally
 from hybridcheck.targets.sglang.tree import MAMBA_CHUNK_TOKENS, SGLangTree
-
-ON_CPU: dict[str, Any] = {"device": "cpu", "enable_memory_saver": False}
-
-
-def as_bytes(tensor: torch.Tensor) -> Bytes:
-    """A view, [first dimension, byte]."""
-    return np.asarray(tensor.view(torch.uint8).view(len(tensor), -1).numpy())
+from hybridcheck.targets.sglang.v4_pools import ON_CPU, as_bytes
 
 
 class SGLangFull(SGLangTree, CacheAdapter):

@@ -5,17 +5,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
-from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from numpy.typing import NDArray
 
 from hybridcheck import Bytes, DeepseekV4Config
-from hybridcheck.targets.sglang.kv import ON_CPU, as_bytes
-from hybridcheck.targets.sglang.tree import Slots
 from hybridcheck_reference.config import FREED, TORN
 
 LAYER_RATIOS = [0, 4, 128, 4]  # the witness's layers
 IN_WINDOW_PAGES = ("window", "c4_ring", "key_ring")
+ON_CPU: dict[str, Any] = {"device": "cpu", "enable_memory_saver": False}
 Shapes = dict[str, tuple[int, int]]
+Slots = NDArray[np.int64]
+
+
+def as_bytes(tensor: torch.Tensor) -> Bytes:
+    """A view, [first dimension, byte]."""
+    return np.asarray(tensor.view(torch.uint8).view(len(tensor), -1).numpy())
 
 
 class V4Pool(ABC):
@@ -59,29 +63,9 @@ class V4Pool(ABC):
 class RealPool(V4Pool):
     """`DeepSeekV4TokenToKVPool`, which exists only at the real geometry and row widths."""
 
-    def __init__(self, config: DeepseekV4Config, shapes: Shapes, window_tokens: int) -> None:
+    def __init__(self, config: DeepseekV4Config, shapes: Shapes, pool: Any) -> None:
         super().__init__(config, shapes)
-        size, num_rows = config.device_tokens, config.running_max_req_size
-        self.pool = pool = DeepSeekV4TokenToKVPool(
-            max_num_reqs=num_rows,
-            swa_size=window_tokens,
-            c4_size=size // 4,
-            c128_size=size // 128,
-            c4_state_pool_size=window_tokens // 256 * 8,
-            c128_state_pool_size=(num_rows + 1) * 128,
-            page_size=256,
-            swa_page_size=256,
-            dtype=torch.float8_e4m3fn,
-            c4_state_dtype=torch.float32,
-            c128_state_dtype=torch.float32,
-            qk_nope_head_dim=448,
-            qk_rope_head_dim=64,
-            indexer_head_dim=128,
-            layer_num=len(LAYER_RATIOS),
-            compression_ratios=LAYER_RATIOS,
-            sliding_window=config.sliding_window,
-            **ON_CPU,
-        )
+        self.pool = pool
         c4, c128 = ([i for i, ratio in enumerate(LAYER_RATIOS) if ratio == wanted] for wanted in (4, 128))
         self._rings = {
             "c4_ring": [pool.get_attention_compress_states(layer) for layer in c4],
@@ -114,6 +98,8 @@ class PlainPool(V4Pool):
     """`SWAKVPool`, for any other geometry: each layer of each component is a layer there, with a row per token."""
 
     def __init__(self, config: DeepseekV4Config, shapes: Shapes, window_tokens: int) -> None:
+        from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+
         super().__init__(config, shapes)
         names = [name for name, (num_layers, _) in shapes.items() for _ in range(num_layers)]
         windowed = [layer for layer, name in enumerate(names) if name in IN_WINDOW_PAGES]

@@ -16,9 +16,10 @@ import time
 import types
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+from contextlib import nullcontext
 from copy import copy
 from multiprocessing import reduction, shared_memory
-from typing import Any
+from typing import Any, cast
 
 import torch.multiprocessing
 
@@ -33,13 +34,20 @@ HEAP_BYTES = 1 << 20
 class Thread(Anything):
     def __init__(self, target: Any = None, args: Iterable[Any] = (), kwargs: Any = None, **options: object) -> None:
         self._work: Callable[[], object] = lambda: target(*args, **(kwargs or {}))
-        self.pid = os.getpid()
+        self.pid, self.name, self._task = os.getpid(), options.get("name"), cast(Task | None, None)
 
     def run(self) -> None:
         self._work()
 
     def start(self) -> None:
-        world.spawn(self.run)
+        self._task = world.spawn(self.run)
+
+    def is_alive(self) -> bool:
+        return not (self._task is not None and self._task.dead)
+
+    def join(self, timeout: float | None = None) -> None:
+        if self._task is not None:
+            world.join(self._task)
 
 
 class Subprocess(Thread):
@@ -54,8 +62,19 @@ class Executor(Anything):
         world.spawn(lambda: work(*arguments, **keywords))
 
 
+class InlineExecutor(Anything):
+    """For work that whoever submits it goes on to wait for."""
+
+    def submit(self, work: Callable[..., object], *arguments: object, **keywords: object) -> Any:
+        future = concurrent.futures.Future[object]()
+        future.set_result(work(*arguments, **keywords))
+        return future
+
+
 class Queue:
     """It has no bound, and what crosses it is not copied: torch's own queue shares a tensor's memory too."""
+
+    __class_getitem__: Any = classmethod(types.GenericAlias)
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
         self.queue: deque[Any] = deque()
@@ -68,9 +87,10 @@ class Queue:
     put_nowait = put
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        if not (block or self.queue):
+        if block:
+            world.wait(self.qsize, self._waiters, timeout)
+        if not self.queue:
             raise queue.Empty
-        world.wait(self.qsize, self._waiters)
         return self.queue.popleft()
 
     def get_nowait(self) -> Any:
@@ -98,8 +118,26 @@ class Event:
         self._is_set = False
 
     def wait(self, timeout: float | None = None) -> bool:
-        world.wait(self.is_set, self._waiters)
-        return True
+        world.wait(self.is_set, self._waiters, timeout)
+        return self._is_set
+
+
+class Condition(nullcontext[None]):
+    """Only one thread runs at a time, so it needs no lock."""
+
+    def __init__(self, lock: object = None) -> None:
+        super().__init__()
+        self._event = Event()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return self._event.wait(timeout)
+
+    def notify_all(self, count: int = 1) -> None:
+        self._event.set()
+        self._event = Event()
+
+    notify = notify_all
+    acquire = release = Anything
 
 
 class SegmentExists(TargetFault, FileExistsError):
@@ -137,23 +175,28 @@ def finish(coroutine: Coroutine[Any, Any, object]) -> None:
         world.settle()
 
 
-def install(package: str) -> None:
-    """Must come before the engine, `package`, is imported."""
+def install_threads() -> None:
+    """Must come before the engine is imported."""
     patch(threading, Thread=Thread, Event=Event)
     patch(queue, Queue=Queue, SimpleQueue=Queue)
+    patch(time, sleep=world.sleep, time=lambda: world.now_seconds, monotonic=lambda: world.now_seconds)
+    patch(signal, signal=Anything)
+    patch(os, kill=_kill, killpg=_kill)
+    patch(socket.socket, bind=_refuse, connect=_refuse)
+    patch(logging.Logger, exception=_raise_again)
+    logging.disable()
+
+
+def install(package: str) -> None:
+    """With the processes and the asyncio of the engine, `package`, too."""
+    install_threads()
     for module in (multiprocessing, torch.multiprocessing):
         patch(module, Process=Subprocess, Queue=Queue, SimpleQueue=Queue, Event=Event)
     patch(concurrent.futures, ThreadPoolExecutor=Executor)
     patch(shared_memory, SharedMemory=SharedMemory)
     patch(reduction, ForkingPickler=_HandlePickler)
-    patch(time, sleep=world.sleep, time=lambda: world.now_seconds, monotonic=lambda: world.now_seconds)
     patch(asyncio, sleep=_sleep, create_task=lambda work, **_: work, gather=_gather, set_event_loop_policy=Anything)
-    patch(signal, signal=Anything)
-    patch(os, kill=_kill, killpg=_kill)
-    patch(socket.socket, bind=_refuse, connect=_refuse)
     patch(functools, lru_cache=functools.partial(_lru_cache, functools.lru_cache, package))
-    patch(logging.Logger, exception=_raise_again)
-    logging.disable()
 
 
 class _HandlePickler(reduction.ForkingPickler):

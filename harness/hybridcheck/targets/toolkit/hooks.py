@@ -1,6 +1,8 @@
 """Watching an engine's own calls, without changing what they do."""
 
+import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from hybridcheck.targets.toolkit.names import spelling
@@ -26,3 +28,21 @@ def before(owner: Any, name: str, hook: Callable[..., None]) -> None:
         return method(*arguments, **keywords)
 
     setattr(owner, name, hooked)
+
+
+def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """Calls `hook(method, *arguments, **keywords)` in its place."""
+    method = getattr(owner, name := spelling(owner, name))
+    setattr(owner, name, lambda *arguments, **keywords: hook(method, *arguments, **keywords))
+
+
+def modules_of(package: str) -> list[Any]:
+    return [module for name, module in sys.modules.items() if name.startswith(f"{package}.")]
+
+
+def replace_everywhere(package: str, their: SimpleNamespace, replacements: dict[str, object]) -> None:
+    """In every module that has imported one."""
+    by_id = {id(getattr(their, name)): value for name, value in replacements.items() if hasattr(their, name)}
+    for module in modules_of(package):
+        vars(module).update({name: by_id[id(value)] for name, value in vars(module).items() if id(value) in by_id})
+    vars(their).update({name: value for name, value in replacements.items() if hasattr(their, name)})

@@ -66,13 +66,20 @@ class Names:
     """`folder` has names.toml, which lists what is needed, and outlines.toml, which has all that stood beside it."""
 
     def __init__(
-        self, folder: Path, package: Path, renames: Mapping[str, str], inferred: Mapping[str, str] = {}
+        self,
+        folder: Path,
+        package: Path,
+        renames: Mapping[str, str],
+        inferred: Mapping[str, str] = {},
+        root: Path | None = None,
+        top: Path | None = None,
     ) -> None:
-        """`renames` are the checkout's own word, and `inferred` come from a diff."""
+        """`renames` are the checkout's own word, and `inferred` come from a diff. `top` has its hybridcheck.yaml."""
         self._inferred, self.renamed = inferred, dict[str, str]()  # those of them that were needed
         table = tomllib.loads((folder / "names.toml").read_text())
         self._outlines = tomllib.loads((folder / "outlines.toml").read_text())
-        self.sources, self._later, self._renames = Sources(package), table["later"], renames
+        self.sources, self._later, self._renames = Sources(package, root), table["later"], renames
+        self._top = top or self.sources.root
         self.parts = {CORE} | {part for part, marks in table["parts"].items() if any(map(self.sources.mentions, marks))}
         self.missing: list[Missing] = []
         self.found: dict[str, list[Found]] = {}
@@ -118,7 +125,7 @@ class Names:
             place = f"  # in {each.owner}" * bool(each.owner)
             lines[key] = f"  {key}: {each.guess}{place}" if each.guess else f"  # {key}: (no likely name){place}"
         count = f"{len(lines)} name{'s' * (len(lines) != 1)} that hybridcheck uses"
-        fix = f"if these are the new ones, add the lines to {self.sources.root / FILE_NAME}"
+        fix = f"if these are the new ones, add the lines to {self._top / FILE_NAME}"
         details = (f"format: {FORMAT}", "names:", *lines.values())
         return UsageError(f"the checkout lacks {count}; {fix}", details=details)
 

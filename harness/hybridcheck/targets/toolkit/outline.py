@@ -25,8 +25,9 @@ class Scope:
 
 
 class Sources:
-    def __init__(self, package: Path) -> None:
-        self.root = package.parent
+    def __init__(self, package: Path, root: Path | None = None) -> None:
+        """`root` is what it is imported from, if that is not its parent."""
+        self.root = root or package.parent
         self._texts = {path: path.read_text("utf-8", "replace") for path in sorted(package.rglob("*.py"))}
         self._homes: dict[str, list[Path]] = defaultdict(list)
         self._bases: dict[str, set[str]] = defaultdict(set)

@@ -15,6 +15,7 @@ from greenlet import GreenletExit, getcurrent, greenlet
 from hybridcheck.core.errors import TargetFault
 
 MAX_ROUNDS = 10_000
+JOIN_ROUNDS = 100
 LONG_SLEEP_SECONDS = 5  # only health checks sleep this long, and they are never woken
 
 
@@ -55,6 +56,7 @@ class Process:
 
 class Task(greenlet):
     process: Process
+    time_out: Callable[[], None] | None = None  # ends its present wait, if that has a timeout
 
 
 class World:
@@ -67,11 +69,12 @@ class World:
         self._started: list[Task] = []
         self._ready: deque[Task] = deque()
 
-    def spawn(self, work: Callable[[], object], process: Process | None = None) -> None:
+    def spawn(self, work: Callable[[], object], process: Process | None = None) -> Task:
         task = Task(work, self._caller)
         task.process = process or self.task.process
         self._started.append(task)
         self._ready.append(task)
+        return task
 
     def settle(self) -> None:
         """Runs the threads until all of them wait. An exception in one is raised here."""
@@ -86,16 +89,41 @@ class World:
                 self._turn(task := self._ready.popleft(), task.switch)
         raise TargetFault("busy-loop", "its threads keep each other busy, and never come to rest")
 
-    def wait(self, is_due: Callable[[], object], waiters: list[Task]) -> None:
-        """Whoever makes it due must `wake` the waiters."""
+    def wait(self, is_due: Callable[[], object], waiters: list[Task], timeout: float | None = None) -> None:
+        """Whoever makes it due must `wake` the waiters. A timeout passes only when somebody joins the thread."""
         if self.task is self.main and not is_due():
             self.settle()
             if not is_due():
                 raise TargetFault("deadlock", "it waits for something that none of its threads will do")
-        while not is_due():
-            waiters.append(self.task)
+        task, is_late = self.task, False
+
+        def time_out() -> None:
+            nonlocal is_late
+            is_late = True
+            self.wake(waiters)
+
+        while not (is_due() or is_late):
+            waiters.append(task)
+            task.time_out = None if timeout is None else time_out
             self._pause()
-            self.task.process.stir()
+            task.time_out = None
+            task.process.stir()
+
+    def give_way(self) -> None:
+        """Lets each thread that is ready have a turn."""
+        if self.task is self.main:
+            self.settle()
+        else:
+            self._ready.append(self.task)
+            self._pause()
+
+    def join(self, task: Task) -> None:
+        for _ in range(JOIN_ROUNDS):
+            if task.dead:
+                return
+            if task.time_out:
+                task.time_out()
+            self.give_way()
 
     def wake(self, waiters: list[Task]) -> None:
         self._ready += waiters

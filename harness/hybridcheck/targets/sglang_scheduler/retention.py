@@ -1,0 +1,52 @@
+"""What SGLang's scheduler is sure to leave in each tier."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from hybridcheck.targets.declarations import declarations
+from hybridcheck.targets.sglang_scheduler.options import STATE_SLOTS_PER_REQUEST
+from hybridcheck_reference.events import Retains, Role
+
+LEAST_LOAD_TOKENS = 10  # its `load_back_threshold`
+
+
+def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Retains]:
+    if role == "decode" and not options.get("disaggregation_decode_enable_radix_cache"):
+        return [Retains(role, "device", capacity_tokens=0)]
+    declared = []
+    for each in declarations(config, role):
+        if config.recurrent and each.at_output_end:
+            each = _states(each, config, role)
+        elif config.windowed and role == "decode":
+            # It stops short where less than a window is live before its limit, and with pages of one needs them all.
+            each = replace(each, margin_tokens=2 * each.margin_tokens + config.page_size)
+            each = each if config.page_size > 1 else Retains(role, each.tier)
+        if each.tier != "device":
+            each = replace(
+                each,
+                min_tokens=max(each.min_tokens, LEAST_LOAD_TOKENS),
+                shares_loads=config.hicache_write_policy != "write_back",
+            )
+            each = (
+                each
+                if options.get("enable_hierarchical_cache") or not config.host_pages
+                else Retains(role, each.tier, capacity_tokens=0)
+            )
+        declared.append(replace(each, pins_sessions=False))
+    return declared
+
+
+def _states(retains: Retains, config: Any, role: Role) -> Retains:
+    """Without `extra_buffer` the live state is published, and with it the last snapshot."""
+    retains = replace(retains, capacity_points=config.max_mamba_cache_size // STATE_SLOTS_PER_REQUEST)
+    strategy, interval = config.mamba_radix_cache_strategy, config.snapshot_interval_tokens
+    if config.mtp_step:  # the last step's state may lie beyond the last token
+        return replace(retains, at_output_end=False)
+    if strategy == "no_buffer" or (strategy == "auto" and config.page_size == 1 and not config.overlap_schedule):
+        return retains
+    if config.enable_mixed_chunk:  # in whose batches a decoding request takes no snapshot
+        return replace(retains, at_output_end=False)
+    if interval == config.page_size and role != "decode":
+        return retains
+    return replace(retains, at_output_end=False, decode_every_tokens=interval)

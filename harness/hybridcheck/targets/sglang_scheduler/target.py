@@ -1,0 +1,139 @@
+"""`--target sglang:scheduler[:PATH]`."""
+
+import atexit
+import concurrent.futures
+import gc
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from hybridcheck.core.errors import AdapterFault, Undrivable
+from hybridcheck.execution.blame import Blame, Stopped
+from hybridcheck.execution.runner import Session
+from hybridcheck.execution.target import Capabilities, Target
+from hybridcheck.execution.trace import Plan
+from hybridcheck.schedule.features import Feature
+from hybridcheck.targets.sglang_scheduler import drafts, network, stand_ins
+from hybridcheck.targets.sglang_scheduler.deployment import Deployment
+from hybridcheck.targets.sglang_scheduler.pd import Pair
+from hybridcheck.targets.sglang_scheduler.source import Source, their
+from hybridcheck.targets.toolkit import concurrency
+from hybridcheck.targets.toolkit.cpu_torch import patch
+from hybridcheck.targets.toolkit.hooks import after, around, replace_everywhere
+from hybridcheck.targets.toolkit.placeholders import Anything
+from hybridcheck.targets.toolkit.threads import world
+from hybridcheck.targets.toolkit.wants import cause_of, wants_a_gpu_or_a_package
+from hybridcheck_reference.families import DEEPSEEK_V4
+
+FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full")
+FEATURES: frozenset[Feature] = frozenset((
+    "host", "storage", "pause", "namespace", "delay", "lost-page", "failed-disk", "failed-load", "overlap", "lora",
+    "stop", "flush", "priority", "sessions", "sglang-options",
+))  # fmt: skip
+# V4's pools exist only at these sizes, and it takes drafts only from a draft model.
+REAL_GEOMETRY = {DEEPSEEK_V4.name: {"page_size": 256, "compress_ratios": (4, 128), "sliding_window": 128}}
+REPLACED = {"_pull_raw_reqs", "_run_server", "_cuda_host_register", "_cuda_host_unregister"}
+OLD_ORDER = "_get_decode_retraction_order"  # before 1.0
+UNTESTED = "SGLang's attention kernels and CUDA graphs, V4's compressor plans, TP, and EAGLE or MTP draft models"
+IN_FLIGHT = "SGLang leaves that to the order of its streams, and here a forward pass ends as it is launched"
+
+
+class SGLang(Target):
+    def __init__(self, folder: str) -> None:
+        self.source = source = Source(folder)
+        with source.importing():
+            _import(source)
+        has_drafts = not source.version.startswith("0.")  # before, NGRAM needs other kernels, and fails in PD
+        self.capabilities = Capabilities(
+            f"the scheduler of {source.title}, on CPU",
+            FAMILIES,
+            ("witness",),
+            ("normal", "pd"),
+            FEATURES,
+            follows_policy=False,
+            untested=UNTESTED,
+            family_features={
+                family: frozenset({"mtp"}) for family in FAMILIES if has_drafts and family not in REAL_GEOMETRY
+            },
+            policies=dict.fromkeys(FAMILIES, "sglang"),
+            sources=(source.package,),
+            not_shown={"steps_in_flight": IN_FLIGHT},
+            replaced=(*source.names.places(REPLACED), *source.definitions(drafts.KERNELS)),
+            renamed=source.names.renamed,
+            fixed=REAL_GEOMETRY,
+        )
+
+    @contextmanager
+    def open(self, plan: Plan) -> Iterator[Session]:
+        try:
+            with closing((Deployment if plan.mode == "normal" else Pair)(self.source, plan)) as deployment:
+                with Blame(0, self.capabilities.sources):
+                    deployment.start()
+                yield deployment
+        except (Stopped, AdapterFault) as stop:
+            cause = stop.__cause__
+            if not cause or not (isinstance(stop, AdapterFault) or wants_a_gpu_or_a_package(cause, "sglang")):
+                raise
+            message = f"{self.source.title} cannot be driven ({cause_of(cause, 'sglang')}); see docs/sglang.md"
+            raise Undrivable(message, part=f"{plan.config.family.name}, {plan.mode}") from None
+        finally:
+            world.end()
+
+
+def _callback(name: str) -> Any:
+    """For a hook on a class or a module, which the nodes share."""
+    return lambda *arguments: world.task.process.callbacks[name](*arguments)
+
+
+def _sleep(seconds: float) -> None:
+    """Only watchdogs sleep for long. A scheduler that sleeps is waiting for a copy, so time goes on."""
+    if seconds >= 1:
+        concurrency.Event().wait(seconds)
+    elif seconds:
+        _callback("tick")()
+    else:
+        world.give_way()
+
+
+def _import(source: Source) -> None:
+    stand_ins.before_import()
+    world.main.process.environ = dict(os.environ)
+    concurrency.install_threads()
+    patch(threading, Condition=concurrency.Condition)
+    patch(concurrent.futures, ThreadPoolExecutor=concurrency.InlineExecutor)
+    patch(time, sleep=_sleep)
+    network.install()
+    source.load()
+    stand_ins.after_import(source, _callback("carry"))
+    drafts.install()
+
+    def order(real: Any, reqs: list[Any], *more: object) -> Any:
+        return _callback("victims")(real(reqs, *more), reqs)
+
+    def validate(**options: object) -> None:
+        if not source.lifts_refusal:
+            real_validate(**options)
+
+    real_order, real_validate = (
+        vars(their).get("decode_retraction_order"),
+        getattr(their, "validate_decode_radix_cache", Anything),
+    )
+    replacements: dict[str, Any] = {
+        "create_load_snapshot_writer": lambda *_, **__: None,
+        "decode_retraction_order": lambda *arguments: order(real_order, *arguments),
+        "validate_decode_radix_cache": validate,
+    }
+    replace_everywhere("sglang", their, replacements)
+    if hasattr(their.ScheduleBatch, OLD_ORDER):
+        real_order = getattr(their.ScheduleBatch, OLD_ORDER)
+        setattr(their.ScheduleBatch, OLD_ORDER, staticmethod(replacements["decode_retraction_order"]))
+    patch(their.CommonKVBootstrapServer, _run_server=Anything)
+    around(their.SchedulerRequestReceiver, "_pull_raw_reqs", lambda *_, **__: _callback("pull")())
+    after(their.Req, "reset_for_retract", _callback("retracted"))
+    after(their.FastQueue, "get", _callback("dequeued"))
+    # A node collects several times as it starts, and would be kept alive by its exit hooks.
+    patch(gc, collect=lambda *_: 0)
+    patch(atexit, register=lambda function, *_, **__: function)

@@ -1,0 +1,113 @@
+"""When HiCache's copies land, and which of them fail. A copy has no one owner, so it is the newest request's."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from hybridcheck.targets.toolkit.hooks import around
+from hybridcheck.targets.toolkit.streams import Stream, current_stream
+from hybridcheck.targets.toolkit.threads import Task, world
+from hybridcheck_reference.events import Event, Link, Moved, Request, Role
+
+QUIET_STEPS, LONG_SECONDS = 12, 10
+
+
+class Clock:
+    """Counts a schedule's steps, and holds each copy back for as many as its request says."""
+
+    def __init__(self) -> None:
+        self.step = self.num_waiting = self._num_quiet = 0
+        self._sleepers: list[Task] = []
+        self._landings: list[tuple[int, Stream, int]] = []
+        self._ordinals = Counter[tuple[str, Link]]()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.num_waiting and all(stream.query() for _, stream, _ in self._landings)
+
+    def tick(self, is_quiet: bool = False) -> None:
+        """No timeout passes while anything happens, since a case says how long each copy takes."""
+        self.step += 1
+        self._num_quiet = self._num_quiet + 1 if is_quiet and self.is_idle else 0
+        world.now_seconds += LONG_SECONDS if self._num_quiet > QUIET_STEPS else 1e-6
+        for _, stream, count in (each for each in self._landings if each[0] <= self.step):
+            stream.land(count)
+        self._landings = [each for each in self._landings if each[0] > self.step]
+        world.wake(self._sleepers)
+        world.give_way()
+
+    def draw(self, request: Request, link: Link) -> tuple[int, bool]:
+        """The steps that its next copy takes, and whether that fails."""
+        ordinal, delays = self._ordinals[request.id, link], request.delay.get(link) or (0,)
+        self._ordinals[request.id, link] += 1
+        return delays[ordinal % len(delays)], request.fail.get(link) == ordinal
+
+    def sleep(self, num_steps: int) -> None:
+        due = self.step + num_steps
+        self.num_waiting += 1
+        world.wait(lambda: self.step >= due, self._sleepers)
+        self.num_waiting -= 1
+
+    def queue(self, copy: Callable[[], None], num_steps: int) -> None:
+        (stream := current_stream()).queue(copy)
+        self._landings.append((self.step + 1 + num_steps, stream, stream.num_queued))
+
+
+class Tiers:
+    def __init__(self, clock: Clock, role: Role, tell: Callable[[Event], None]) -> None:
+        self._clock, self._role, self._tell = clock, role, tell
+        self._controller: Any = None
+        self._refused: set[str] = set()
+        self.newest: Request | None = None
+
+    def watch(self, tree: Any, loader: Callable[[Any], Request | None]) -> None:
+        """`loader` finds the request that is one of a call's arguments."""
+        self._controller = controller = tree.cache_controller
+        around(tree, "init_load_back", lambda real, params: self._load(real, params, loader(params.req)))
+        if controller.enable_storage:
+            around(controller, "_page_transfer", lambda real, *more: self._store("prefetch", real, *more))
+            around(controller, "_page_backup", lambda real, *more: self._store("backup", real, *more))
+
+    def carry(self, copy: Callable[[], None], is_load: bool) -> None:
+        """Without HiCache it is a retraction's, which SGLang makes on its own stream."""
+        if self._controller:
+            self._clock.queue(copy, 0 if is_load or not self.newest else self._clock.draw(self.newest, "offload")[0])
+        else:
+            copy()
+
+    def before_forward(self) -> None:
+        """The GPU is behind the scheduler, so other threads get in first. Each layer then waits for its load."""
+        if self._controller:
+            world.give_way()
+            counter = self._controller.layer_done_counter
+            counter.wait_until(counter.num_layers - 1)
+
+    def _load(self, real: Any, params: Any, request: Request | None) -> Any:
+        """A failed load is one that the device has no room for."""
+        if not request or "load" not in request.fail or request.id in self._refused:
+            return real(params)
+
+        def refuse(*arguments: object, **keywords: object) -> None:
+            self._refused.add(request.id)
+            self._tell(Moved(self._role, request.id, "load", False))
+
+        self._controller.load = refuse
+        try:
+            return real(params)
+        finally:
+            del self._controller.load
+
+    def _store(self, link: Link, real: Any, *arguments: object) -> Any:
+        request = self.newest
+        assert request
+        num_steps, fails = self._clock.draw(request, link)
+        self._clock.sleep(num_steps)
+        backend, method = self._controller.storage_backend, "_get_page" if link == "prefetch" else "_set_page"
+        method = method if hasattr(backend, method) else method[1:4]
+        if fails:
+            setattr(backend, method, lambda *_, **__: None if link == "prefetch" else False)
+            self._tell(Moved(self._role, request.id, link, False))
+        try:
+            return real(*arguments)
+        finally:
+            vars(backend).pop(method, None)

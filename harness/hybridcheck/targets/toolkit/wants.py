@@ -1,0 +1,20 @@
+"""Telling a failure of an engine's own from one that only shows what this machine lacks."""
+
+import traceback
+
+from hybridcheck.core.errors import TargetFault
+
+GPU_CODE = ("/torch/cuda/", "/torch/distributed/", "/triton/runtime/driver")
+
+
+def wants_a_gpu_or_a_package(error: BaseException, package: str) -> bool:
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    wants_a_package = isinstance(error, ImportError) and not (error.name or "").startswith(package)
+    wants_a_gpu = any(place in file for file in files for place in GPU_CODE)
+    return not isinstance(error, TargetFault) and (wants_a_gpu or wants_a_package)
+
+
+def cause_of(error: BaseException, package: str) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((each for each in reversed(frames) if package in each.filename), frames[-1])
+    return f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {' '.join(str(error).split())}"
