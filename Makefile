@@ -10,6 +10,8 @@ READY := .venv/ready
 KERNEL_TESTS := tests/test_kernels.py tests/test_model_kernels.py tests/test_batches.py
 
 SGLANG := .venv-sglang
+# Unpacked wheels of SGLang's earlier releases, which run in the same environment.
+OLD_SGLANGS := $(addprefix $(SGLANG)/releases/,0.5.20 0.5.21 0.5.22 0.5.23)
 UCM := .venv-ucm
 # UCM's wheels are for Python 3.12 only. The variable chooses it where pyenv is in use.
 PYTHON312 ?= PYENV_VERSION=3.12 python3.12
@@ -17,7 +19,7 @@ PYTHON312 ?= PYENV_VERSION=3.12 python3.12
 LLAMA := .venv-llama/bin/llama-server
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(CURDIR)/$(LLAMA))
 
-.PHONY: verify test test-cuda-model test-lightllm test-sglang test-ucm test-llama soak faults verify-gpu bench lint lint-workflows format
+.PHONY: verify test test-cuda-model test-lightllm test-sglang test-sglang-releases test-ucm test-llama soak faults verify-gpu bench lint lint-workflows format
 
 verify: $(READY)
 	$(BIN)/hybridcheck verify --jobs $(JOBS) $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
@@ -45,7 +47,10 @@ test-lightllm: $(READY)
 	LIGHTLLM_REPO='$(abspath $(LIGHTLLM_REPO))' $(BIN)/pytest -n auto -m lightllm
 
 test-sglang: $(READY) $(SGLANG)/ready
-	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m "sglang and not soak"
+	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m "sglang and not (soak or sglang_releases)"
+
+test-sglang-releases: $(READY) $(OLD_SGLANGS)
+	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python SGLANG_RELEASES=$(CURDIR)/$(SGLANG)/releases $(BIN)/pytest -n auto -m sglang_releases
 
 test-ucm: $(READY) $(UCM)/ready
 	UCM_PYTHON=$(CURDIR)/$(UCM)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m ucm
@@ -85,6 +90,9 @@ $(SGLANG)/ready: tests/sglang/requirements.txt tests/sglang/no-deps.txt
 	$(SGLANG)/bin/pip install --quiet --requirement tests/sglang/requirements.txt
 	$(SGLANG)/bin/pip install --quiet --no-deps --requirement tests/sglang/no-deps.txt
 	touch $@
+
+$(SGLANG)/releases/%: | $(SGLANG)/ready
+	$(SGLANG)/bin/pip install --quiet --no-deps --target $@ sglang==$*
 
 $(UCM)/ready: tests/ucm/requirements.txt
 	$(PYTHON312) -m venv $(UCM)

@@ -91,6 +91,7 @@ def test_the_schema_takes_every_case_of_ours_and_no_case_of_the_wrong_shape():
         "cases",
         "findings/lightllm",
         "findings/sglang",
+        "findings/sglang_scheduler",
         "findings/llama_server",
         "tests/released/format_1/cases",
     )

@@ -334,6 +334,24 @@ def trace(
 
 
 @app.command()
+def serve(
+    target: Annotated[str, Argument(help="sglang:scheduler[:PATH].")],
+    port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 30000,
+    family: Annotated[str, Option(help="The kind of model.")] = "linear_full",
+    mode: Annotated[Literal["normal", "pd"], Option(help="pd starts two servers behind the router.")] = "normal",
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="A config key. Repeatable.")
+    ] = None,
+    python: Python = None,
+) -> None:
+    """Start an engine's own HTTP server on a CPU, with the witness as its model."""
+    from hybridcheck.commands.serve import serve
+    from hybridcheck.targets.spec import parse_target
+
+    serve(parse_target(target), python, port, family, mode, parse_settings(settings))
+
+
+@app.command()
 def init(
     folder: Annotated[Path, Argument(help="The top of your repository.")] = Path(),
     target: Annotated[str | None, Option(help="Default: the engine in that folder, or else bundled.")] = None,

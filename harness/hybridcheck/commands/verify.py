@@ -7,6 +7,7 @@ from pathlib import Path
 from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.features import models_of
 from hybridcheck.schedule.files import CaseFile, load_cases
+from hybridcheck.schedule.paths import PATHS
 from hybridcheck.schedule.validation import refuse_if_too_long
 from hybridcheck.subjects.base import Selection, Subject
 from hybridcheck.subjects.golden import orphans
@@ -78,6 +79,13 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
             taken += result.paths
             result.branches = result.branches if result.findings else None
     missed = [path for path in case.requires if not taken[path]]
+    if (
+        case.policy
+        and not subject.capabilities.follows_policy
+        and (unseen := [path for path in missed if "policy" in PATHS[path]])
+    ):
+        missed = [path for path in missed if path not in unseen]
+        report.gaps["required_paths"] = "only a cache whose policy is known exactly can be seen to take some"
     if any("expect_and_requires" in each.not_checked for each in report.results[first:]):
         missed = []  # the target has said that it lacks what the case counts on
     # A failure explains what did not run. So does a crash that a base has too, where changed lines are the measure.

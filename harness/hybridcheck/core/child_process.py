@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from multiprocessing import Pipe
@@ -28,6 +28,17 @@ def folder_of(package: str) -> Path:
     return Path(spec.origin).resolve().parent
 
 
+def environment_for(scratch: Path, imports: Sequence[str] = ()) -> dict[str, str]:
+    """Only our own packages go on a child's path. Our site-packages would hide the user's torch."""
+    for package in (each for each in PACKAGES if not (scratch / each).exists()):
+        (scratch / package).symlink_to(folder_of(package))
+    path = os.pathsep.join(filter(None, [str(scratch), *imports, os.environ.get("PYTHONPATH")]))
+    # Bytecode would litter the user's checkout, and the child's scratch files should go when we do.
+    own = {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "TMPDIR": str(scratch)}
+    own["UCM_LOG_PATH"] = str(scratch)  # UCM opens its log as the interpreter starts
+    return {key: value for key, value in os.environ.items() if key != KEY_VARIABLE} | own
+
+
 class ChildProcess:
     """Runs `python -m module PIPE name`. It can be started again after it has died."""
 
@@ -39,9 +50,6 @@ class ChildProcess:
         self._guard = Guard()
         self._folder = str(self._guard.folder)
         self._process: Process | None = None
-        # Only our own packages go on the child's path. Our site-packages would hide the user's torch.
-        for package in PACKAGES:
-            Path(self._folder, package).symlink_to(folder_of(package))
         self._log = Path(self._folder, "output.log")
 
     @property
@@ -58,14 +66,9 @@ class ChildProcess:
     def start(self) -> Any:
         """Returns the child's first message."""
         self._pipe, theirs = Pipe()
-        path = os.pathsep.join(filter(None, [self._folder, *self.imports, os.environ.get("PYTHONPATH")]))
         python = str(Path(self.python).absolute()) if os.sep in self.python else self.python
         command = [python, "-u", "-m", self.module, str(theirs.fileno()), self.name]
-        # Bytecode would litter the user's checkout, and the child's scratch files should go when we do.
-        environment = {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "TMPDIR": self._folder}
-        environment |= self.variables
-        environment["UCM_LOG_PATH"] = self._folder  # UCM opens its log as the interpreter starts
-        environment = {key: value for key, value in os.environ.items() if key != KEY_VARIABLE} | environment
+        environment = environment_for(self._guard.folder, self.imports) | self.variables
         try:
             with theirs, self._log.open("wb") as log:
                 self._process = self._guard.start(

@@ -4,6 +4,9 @@ from dataclasses import replace
 from itertools import takewhile
 from operator import eq
 
+import numpy as np
+
+from hybridcheck.checks.tokens import side_by_side
 from hybridcheck.core.findings import Finding, first_of_each
 from hybridcheck.schedule.case import Case, Expect
 from hybridcheck.servers.noise import Noise, measure
@@ -12,6 +15,7 @@ from hybridcheck.servers.replies import Ask, Prompt, Reply, ServerError
 from hybridcheck.servers.verdicts import OUTCOMES, agreement, disagreement, error_finding
 from hybridcheck.subjects.results import Answer, Result
 from hybridcheck_reference.events import Hits
+from hybridcheck_reference.model import Model
 
 COMPARED = ("identical", "within noise", "near-tie", "diverged", "path not exercised")  # with a cold run
 TIER_PATHS = {"device hit": "device", "host restore": "host", "disk restore": "storage"}
@@ -50,6 +54,8 @@ class Judge:
             return await self._failed(name, exchange, reply.error)
         if not reply.tokens or self.server.is_broken:
             return None
+        if self.server.witness and not self.server.alphabet.words:
+            return self._against_reference(name, exchange, self.server.witness)
         if not self.noise.is_stable:
             return "cold runs unstable"
         if (cold := await self._reference(exchange)).error:
@@ -74,6 +80,21 @@ class Judge:
             and self._shared(exchange, is_sure=True) > 2 * (self.server.facts.page_tokens or 1)
         )
         return "path not exercised" if is_missed else outcome
+
+    def _against_reference(self, name: str, exchange: Exchange, witness: Model) -> str:
+        reply = exchange.reply
+        due = witness.generate(np.array(exchange.ask.prompt, np.int64), len(reply.tokens), reply.tokens)
+        self.result.paths["hit against a cold run"] += reply.cached > 0  # the reference has no cache at all
+        if due == reply.tokens:
+            return "identical"
+        index = sum(takewhile(bool, map(eq, due, reply.tokens)))
+        message = f"request {name} diverges from the reference at output token {index}"
+        details = (
+            *side_by_side("reference", due, reply.tokens, index),
+            f"The server reports a hit of {reply.cached} tokens.",
+        )
+        self.result.findings.append(Finding("token", "token.reference", message, exchange.step, details))
+        return "diverged"
 
     async def _second_look(self, name: str, exchange: Exchange, cold: Reply) -> str:
         """Before the cache is blamed, the cold run must repeat, and this very prompt must not be a noisy one."""

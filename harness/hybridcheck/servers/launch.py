@@ -104,7 +104,8 @@ class Launch:
             while not (death := self.death()):
                 with suppress(ServerError):
                     await http.text(path)
-                    return
+                    if not await _has_no_workers(http):
+                        return
                 if (seconds := time.monotonic() - started) > self.deployment.start_seconds:
                     raise UsageError(f"{name} has not answered {path} in {seconds:.0f} s; see {self.logs[name]}")
                 if seconds > 2:
@@ -131,3 +132,12 @@ class Launch:
                     raise UsageError(f"{host} cannot be used here ({error.strerror}); choose another `host`") from None
             if port not in self._ports.values():
                 return port
+
+
+async def _has_no_workers(http: Http) -> bool:
+    """SGLang's router is healthy some time before it has registered them."""
+    try:
+        await http.text("/v1/models")
+    except ServerError as error:
+        return error.status == 503
+    return False

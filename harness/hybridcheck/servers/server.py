@@ -18,8 +18,10 @@ from hybridcheck.servers.http import Http
 from hybridcheck.servers.launch import Launch
 from hybridcheck.servers.options import ServerOptions
 from hybridcheck.servers.replies import Ask, Prompt, Reply, ServerError
+from hybridcheck.servers.witness import served_witness
 from hybridcheck.targets.spec import TargetSpec
 from hybridcheck_reference.events import Tier
+from hybridcheck_reference.weights import VOCAB_SIZE
 
 T = TypeVar("T")
 QUICK_START_SECONDS = 3  # a server that starts faster than this is started anew for every run
@@ -75,7 +77,8 @@ class Server:
     @property
     def description(self) -> str:
         where = "started here" if self.launch else f"at {self.api.http.url}"
-        return f"{' '.join(filter(None, (self.api.title, self.facts.version)))} with {self.facts.model}, {where}"
+        model = "the witness" if self.witness else self.facts.model
+        return f"{' '.join(filter(None, (self.api.title, self.facts.version)))} with {model}, {where}"
 
     @property
     def is_isolated(self) -> bool:
@@ -190,6 +193,12 @@ class Server:
                 f"The server does not say its context length, so {ASSUMED_CONTEXT_TOKENS} is taken; {fix}."
             )
         facts.context_tokens = min(filter(None, (stated, facts.context_tokens)), default=ASSUMED_CONTEXT_TOKENS)
+        try:
+            self.witness = served_witness(facts.model)
+        except MALFORMED:
+            raise UsageError("the server's witness is another release's; start it with this one's `serve`") from None
+        if self.witness:
+            facts.vocab_size = VOCAB_SIZE
         facts.model, facts.version = redact(facts.model), redact(facts.version)
         facts.options = {key: redact(str(value)) for key, value in facts.options.items() if not SECRET.search(key)}
         if facts.takes_only_text or self.options.uses_text:

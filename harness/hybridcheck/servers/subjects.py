@@ -191,7 +191,9 @@ class SingleServer(ServerSubject):
         if report.num_tokens and not report.examined["tokens"]:
             report.gaps["tokens"] = "there was no cold run or golden to compare them with"
         report.possible_paths.update(path for path in TIER_PATHS if report.paths[path])
-        if self._noise:
+        if self.server.witness and not self.server.alphabet.words:
+            report.notes.append("Its model is the witness, so each token was held exactly to the reference.")
+        elif self._noise:
             note = f"Noise of cold runs: {self._noise}. Logprobs may move by {self._noise.tolerance:.2g}."
             report.notes.append(f"{note} {self.server.facts.hidden_noise}".strip())
             if not self._noise.is_stable:

@@ -10,6 +10,16 @@ Place = Literal["here", "child", "remote"]
 
 
 @dataclass(frozen=True)
+class Server:
+    """An engine's own HTTP server, for `serve`."""
+
+    module: str  # of ours, that starts it
+    policy: str
+    families: tuple[str, ...]
+    defaults: dict[str, int]  # of the config
+
+
+@dataclass(frozen=True)
 class Kind:
     place: Place  # where it runs
     factory: str = ""  # of ours, as module:function, which is given the argument
@@ -21,7 +31,7 @@ class Kind:
     scope: tuple[str, ...] = ()  # its cache, scheduler and PD code, whether or not it can run here
     findings: str = ""  # the folder of cases that show its known defects
     needs: tuple[str, str] | None = None  # a package, and the target that `check` runs where that is not installed
-    server: str = ""  # our module that starts its own HTTP server
+    server: Server | None = None
 
     def in_folder(self, top: Path) -> "Kind":
         """An unpacked wheel has the package at its top."""
@@ -53,6 +63,7 @@ LIGHTLLM_SCOPE = (
     *_under("lightllm/common/basemodel/triton_kernel", "*copy* *kv_cache* kv_move.py mtp_utils.py gen_mtp*"),
     "lightllm/utils/kv_cache_utils.py",
 )
+SGLANG_FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full")
 SGLANG_SCOPE = _under("python/sglang/srt", "mem_cache disaggregation managers/cache_controller.py managers/schedule*")
 
 
@@ -87,7 +98,9 @@ KINDS = {
         scope=SGLANG_SCOPE,
         findings="sglang_scheduler",
         needs=("greenlet", "sglang:python"),
-        server="hybridcheck.targets.sglang_scheduler.server",
+        server=Server(
+            "hybridcheck.targets.sglang_scheduler.server", "sglang", SGLANG_FAMILIES, {"device_tokens": 8192}
+        ),
     ),
     "http": Kind("remote"),
     "https": Kind("remote"),

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 
 from hybridcheck.targets.sglang.v4_pools import Slots
 from hybridcheck.targets.sglang_scheduler.memory import Memory
@@ -22,7 +23,9 @@ class Auditor:
     def audit(self, requests: Iterable[Tracked], gaps: dict[int, range], may_poison: bool) -> Audit:
         """`gaps` are the positions that a decode node has promised, and has not yet put in a request's row."""
         tree, allocator, memory = self._node.tree, self._node.allocator, self._memory
-        owners, readers, states, rows = {TREE: _array(tree.all_values_flatten())}, {}, {}, {}
+        has_tree = hasattr(tree, "all_values_flatten")  # before 0.5.22, a node with no radix cache has another class
+        owners = {TREE: _array(tree.all_values_flatten() if has_tree else torch.empty(0))}
+        readers, states, rows = {}, {}, {}
         for tracked in (each for each in requests if each.req):
             name, kv = f"request {tracked.request.id}", tracked.req.kv
             if tracked.row is not None:

@@ -2,52 +2,55 @@
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 from hybridcheck.core.errors import Undrivable
-from hybridcheck.targets.sglang_scheduler.source import their
+from hybridcheck.targets.sglang_scheduler.options import known_options
+from hybridcheck.targets.sglang_scheduler.source import Source, their
 from hybridcheck.targets.toolkit.concurrency import Event
 from hybridcheck.targets.toolkit.hooks import around
 from hybridcheck.targets.toolkit.threads import Process, world
 
-LEVEL_OPTION = "hybrid_cache_checkpoints_level"  # from 1.0 on
+OLD_RANKS = (0, 0, 0, 0, 0, 0, None)
 
 
 class NodeProcess(Process):
     """SGLang's settings are global, so each thread's turn begins by putting its own in place."""
 
-    context: Any = None
-    _in_use: AbstractContextManager[object] | None = None
+    latest: "NodeProcess | None" = None
+
+    def __init__(self, source: Source, environ: dict[str, str]) -> None:
+        super().__init__(environ)
+        self._source, self._context = source, their.RuntimeContext(their.ParallelContext())
 
     def take_over(self) -> None:
         super().take_over()
-        if self.context:
-            if NodeProcess._in_use:
-                NodeProcess._in_use.__exit__(None, None, None)
-            NodeProcess._in_use = their.use_context(self.context)
-            NodeProcess._in_use.__enter__()
+        if NodeProcess.latest is not self:
+            NodeProcess.latest = self
+            self._source.set("runtime_context.py", _CONTEXT=self._context, _PARALLEL=self._context.parallel)
 
 
 class Node:
-    def __init__(self, options: dict[str, Any], environ: dict[str, str], callbacks: dict[str, Any]) -> None:
-        self.process = process = NodeProcess(dict(os.environ) | environ)
+    def __init__(
+        self, source: Source, options: dict[str, Any], environ: dict[str, str], callbacks: dict[str, Any]
+    ) -> None:
+        self.process = process = NodeProcess(source, dict(os.environ) | environ)
         process.callbacks, self.inbox, self._turn = callbacks, list[object](), Event()
         self.is_between_iterations = False
-        if not hasattr(their.ServerArgs, LEVEL_OPTION):
-            options = {name: value for name, value in options.items() if name != LEVEL_OPTION}
         with process:
             try:
-                self.args = args = their.ServerArgs(**options)
-                ranks = their.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)
-                process.context = their.create_context(args, role="scheduler", ranks=ranks)
-                process.take_over()
+                self.args = args = their.ServerArgs(**known_options(options))
+                has_ranks = source.names.has("ranks")  # before 0.5.21, the scheduler is given them
+                ranks = {"ranks": their.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)} if has_ranks else {}
+                their.publish(args, role="scheduler", **ranks)
                 args.check_server_args()
             except (AssertionError, ValueError) as error:
                 raise Undrivable(f"SGLang refuses these options ({error})", part="options") from None
             if options.get("disaggregation_mode") == "prefill":
                 callbacks["network"].bootstrap_server = their.start_disagg_service()
-            self.scheduler = scheduler = their.Scheduler(args, their.PortArgs.init_new(args))
+            self.scheduler = scheduler = their.Scheduler(
+                args, their.PortArgs.init_new(args), *(() if has_ranks else OLD_RANKS)
+            )
         self.runner = scheduler.tp_worker.model_runner
         self.tree, self.allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
         callbacks["pull"] = self._pull

@@ -10,12 +10,15 @@ from typing import Any
 import msgspec
 
 from hybridcheck.targets.sglang.v4_pools import LAYER_RATIOS
+from hybridcheck.targets.sglang_scheduler.source import their
 from hybridcheck_reference.config import MAX_TOKENS
 from hybridcheck_reference.events import Role
 from hybridcheck_reference.weights import VOCAB_SIZE
 from hybridcheck_reference.weights.witness import witness_layout
 
 MODEL_KEY = "hybridcheck"  # in config.json: the family and the config
+RADIX_OPTION = "disaggregation_decode_enable_radix_cache"
+LEVEL_OPTION = "hybrid_cache_checkpoints_level"  # from 1.0 on
 UNUSED_TOKENS = 8  # SGLang keeps a few of a context's positions back
 STATE_SLOTS_PER_REQUEST = 5  # the most that any strategy asks for
 ON_CPU = {
@@ -88,6 +91,15 @@ def tier_options(config: Any, device_tokens: int) -> dict[str, Any]:
     return options if config.host_pages else {}
 
 
+def is_recent() -> bool:
+    """Whether it is 1.0 or later. A checkout has no version."""
+    return hasattr(their.ServerArgs, LEVEL_OPTION)
+
+
+def known_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name != LEVEL_OPTION or is_recent()}
+
+
 def _state_options(config: Any, role: Role) -> dict[str, Any]:
     strategy = config.mamba_radix_cache_strategy
     return {
@@ -95,7 +107,7 @@ def _state_options(config: Any, role: Role) -> dict[str, Any]:
         "mamba_ssm_dtype": config.mamba_ssm_dtype,
         "mamba_radix_cache_strategy": strategy if role == "main" else strategy.removesuffix("_lazy"),
         "mamba_track_interval": lcm(config.mamba_track_interval, config.page_size),
-        "hybrid_cache_checkpoints_level": config.hybrid_cache_checkpoints_level,
+        LEVEL_OPTION: config.hybrid_cache_checkpoints_level,
     }
 
 

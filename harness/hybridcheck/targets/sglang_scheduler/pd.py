@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from hybridcheck.core.errors import TargetFault, Undrivable
 from hybridcheck.targets.sglang_scheduler.deployment import Deployment
+from hybridcheck.targets.sglang_scheduler.options import RADIX_OPTION
 from hybridcheck.targets.sglang_scheduler.requests import BOOTSTRAP_PORT, Tracked
 from hybridcheck.targets.sglang_scheduler.source import their
 from hybridcheck.targets.sglang_scheduler.worker import Worker
@@ -16,7 +17,6 @@ from hybridcheck.targets.toolkit.threads import Task, world
 from hybridcheck_reference import events
 from hybridcheck_reference.events import OVER_PROMISE, UNKEPT_PROMISE, Finished, Hits, Moved
 
-RADIX_OPTION = "disaggregation_decode_enable_radix_cache"
 # By family, host tier and drafts: how many of the decode node's caches SGLang has refused. Each try costs a start-up.
 _num_refused: dict[tuple[str, bool, bool], int] = {}
 
@@ -162,7 +162,11 @@ class Decode(Worker):
     def _on_restore(self, is_queued: bool, waiting: Any) -> None:
         """Other requests can match what it loads before it has its handoff, or though it fails."""
         has_failed = waiting.hicache_restore_status.name == "FAILED"
-        if is_queued or (has_failed and self.node.tree.cache_controller.load_queue):
+        if (
+            is_queued
+            or waiting.hicache_restore_status.name == "READY"
+            or (has_failed and self.node.tree.cache_controller.load_queue)
+        ):
             self._tell_loaded(waiting)
         if has_failed:
             promised = waiting.prefix_match.l3_storage_hit_length

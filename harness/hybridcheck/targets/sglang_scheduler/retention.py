@@ -5,23 +5,23 @@ from typing import Any
 from msgspec.structs import replace
 
 from hybridcheck.targets.declarations import declarations
-from hybridcheck.targets.sglang_scheduler.options import STATE_SLOTS_PER_REQUEST
+from hybridcheck.targets.sglang_scheduler.options import RADIX_OPTION, STATE_SLOTS_PER_REQUEST, is_recent
 from hybridcheck_reference.events import Retains, Role
 
 LEAST_LOAD_TOKENS = 10  # its `load_back_threshold`
 
 
 def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Retains]:
-    if role == "decode" and not options.get("disaggregation_decode_enable_radix_cache"):
+    if role == "decode" and not options.get(RADIX_OPTION):
         return [Retains(role, "device", capacity_tokens=0)]
     declared = []
     for each in declarations(config, role):
         if config.recurrent and each.at_output_end:
             each = _states(each, config, role)
         elif config.windowed and role == "decode":
-            # It stops short where less than a window is live before its limit, and with pages of one needs them all.
+            # It stops short where less than a window is live before its limit, and may need it all.
             each = replace(each, margin_tokens=2 * each.margin_tokens + config.page_size)
-            each = each if config.page_size > 1 else Retains(role, each.tier)
+            each = each if config.page_size > 1 and is_recent() else Retains(role, each.tier)
         if each.tier != "device":
             each = replace(
                 each,
@@ -47,6 +47,7 @@ def _states(retains: Retains, config: Any, role: Role) -> Retains:
         return retains
     if config.enable_mixed_chunk:  # in whose batches a decoding request takes no snapshot
         return replace(retains, at_output_end=False)
-    if interval == config.page_size and role != "decode":
+    # Before 1.0, a branch point's snapshot takes the place of the prompt's last.
+    if interval == config.page_size and role != "decode" and is_recent():
         return retains
     return replace(retains, at_output_end=False, decode_every_tokens=interval)

@@ -27,6 +27,7 @@ COMPILED = ("sglang.srt.multimodal.exact_gpu_image_preprocess", "sglang.kernels.
 def before_import() -> None:
     os.environ.update(
         CUDA_VISIBLE_DEVICES="",
+        TRITON_INTERPRET="1",
         GLOO_SOCKET_IFNAME="lo",
         SGLANG_HOST_IP="127.0.0.1",
         SGLANG_RUST_BUILD_MODE="never",
@@ -40,22 +41,30 @@ def before_import() -> None:
     install_placeholders(*missing, *COMPILED, "mooncake", "sgl_kernel", make=MagicMock)
     if "xgrammar" in missing:
         patch(import_module("xgrammar"), StructuralTag=dict)  # pydantic needs a type there
+    use_own_store()
     torch.set_num_threads(1)
     ignore_placement()
     streams.install()
 
 
+def use_own_store() -> None:
+    """For each server. torch's default is a TCP store, which listens on every interface."""
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/store"
+
+
 def after_import(source: Source, carry: Callable[[Callable[[], None], bool], None]) -> None:
     """`carry` is given each copy between the device and the host, and whether it is a load."""
-    groups: dict[str, Any] = {}
+    groups: list[dict[str, Any]] = []
+    once = "init_parallel_runtime" if source.names.has("ranks") else "initialize_model_parallel"
+    init_groups = getattr(their, once)
 
-    def init_groups_once(real: Any = their.init_parallel_runtime, **options: object) -> None:
+    def init_groups_once(**options: object) -> None:
+        """Later nodes borrow the first one's."""
+        stamp = getattr(their.get_parallel(), "_stamp", {})
         if not groups:
-            # The default is a TCP store, which listens on every interface.
-            os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/store"
-            real(**options)
-            groups.update(their.get_parallel()._stamp)
-        their.get_parallel()._stamp.update(groups)
+            init_groups(**options)
+            groups.append(dict(stamp))
+        stamp.update(groups[0])
         their.maybe_init_shared_mooncake_transfer_engine(gpu_id=0)
 
     def backend(runner: Any) -> Any:
@@ -64,7 +73,7 @@ def after_import(source: Source, carry: Callable[[Callable[[], None], bool], Non
 
     their.ATTENTION_BACKENDS.update(torch_native=backend, dsv4=backend)
     replacements: dict[str, object] = {
-        "init_parallel_runtime": init_groups_once,
+        once: init_groups_once,
         "_platform_supports_mamba_cache_extra_buffer": lambda *_: True,
     }
     idle = ("init_threads_binding", "_cuda_host_register", "_cuda_host_unregister", "_disable_overlap_schedule_for_cpu")

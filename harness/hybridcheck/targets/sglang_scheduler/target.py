@@ -18,8 +18,10 @@ from hybridcheck.execution.trace import Plan
 from hybridcheck.schedule.features import Feature
 from hybridcheck.targets.sglang_scheduler import drafts, network, stand_ins
 from hybridcheck.targets.sglang_scheduler.deployment import Deployment
+from hybridcheck.targets.sglang_scheduler.options import is_recent
 from hybridcheck.targets.sglang_scheduler.pd import Pair
 from hybridcheck.targets.sglang_scheduler.source import Source, their
+from hybridcheck.targets.spec import SGLANG_FAMILIES as FAMILIES
 from hybridcheck.targets.toolkit import concurrency
 from hybridcheck.targets.toolkit.cpu_torch import patch
 from hybridcheck.targets.toolkit.hooks import after, around, replace_everywhere
@@ -28,7 +30,6 @@ from hybridcheck.targets.toolkit.threads import world
 from hybridcheck.targets.toolkit.wants import cause_of, wants_a_gpu_or_a_package
 from hybridcheck_reference.families import DEEPSEEK_V4
 
-FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full")
 FEATURES: frozenset[Feature] = frozenset((
     "host", "storage", "pause", "namespace", "delay", "lost-page", "failed-disk", "failed-load", "overlap", "lora",
     "stop", "flush", "priority", "sessions", "sglang-options",
@@ -46,10 +47,10 @@ class SGLang(Target):
         self.source = source = Source(folder)
         with source.importing():
             _import(source)
-        has_drafts = not source.version.startswith("0.")  # before, NGRAM needs other kernels, and fails in PD
+        has_drafts = is_recent()  # before, NGRAM needs other kernels, and fails in PD
         self.capabilities = Capabilities(
             f"the scheduler of {source.title}, on CPU",
-            FAMILIES,
+            FAMILIES[not source.names.has("snapshots") :],  # before 0.5.22, the Mamba cache insists on a GPU
             ("witness",),
             ("normal", "pd"),
             FEATURES,

@@ -10,7 +10,7 @@ from hybridcheck.targets.sglang_scheduler.drafts import num_right
 from hybridcheck.targets.sglang_scheduler.memory import RequestRows
 from hybridcheck.targets.sglang_scheduler.models.witness import Forward
 from hybridcheck.targets.sglang_scheduler.node import Node
-from hybridcheck.targets.sglang_scheduler.options import server_options, tier_options
+from hybridcheck.targets.sglang_scheduler.options import RADIX_OPTION, server_options, tier_options
 from hybridcheck.targets.sglang_scheduler.requests import Tracked, replies
 from hybridcheck.targets.sglang_scheduler.retention import retention
 from hybridcheck.targets.sglang_scheduler.source import their
@@ -45,7 +45,9 @@ class Worker:
         longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
         options = server_options(self.config, role, longest, len(requests)) | (more or {})
         options |= tier_options(self.config, options["max_total_tokens"]) if has_tiers else {}
-        options["enable_session_radix_cache"] = any(request.session for request in requests)
+        options["enable_session_radix_cache"] = options.get(RADIX_OPTION, True) and any(
+            each.session for each in requests
+        )
         if any(request.priority for request in requests):
             options |= {"enable_priority_scheduling": True, "schedule_low_priority_values_first": True}
             options["priority_scheduling_preemption_threshold"] = 0
@@ -62,7 +64,7 @@ class Worker:
             "tick": deployment.clock.tick,
         }
         callbacks |= {"iterated": self._finish_ended, "retracted": self._on_retracted, "victims": self._order}
-        self.node = node = Node(options, environ, callbacks)
+        self.node = node = Node(deployment.source, options, environ, callbacks)
         self.has_host = bool(options.get("enable_hierarchical_cache"))
         node.runner.model.watcher, self.memory = self, node.runner.model.memory
         self._auditor = Auditor(node, self.memory, role)

@@ -78,7 +78,7 @@ class Names:
         self._inferred, self.renamed = inferred, dict[str, str]()  # those of them that were needed
         table = tomllib.loads((folder / "names.toml").read_text())
         self._outlines = tomllib.loads((folder / "outlines.toml").read_text())
-        self.sources, self._later, self._renames = Sources(package, root), table["later"], renames
+        self.sources, self._later, self._renames = Sources(package, root), table.get("later", {}), renames
         self._top = top or self.sources.root
         self.parts = {CORE} | {part for part, marks in table["parts"].items() if any(map(self.sources.mentions, marks))}
         self.missing: list[Missing] = []

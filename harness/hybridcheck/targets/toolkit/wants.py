@@ -16,5 +16,5 @@ def wants_a_gpu_or_a_package(error: BaseException, package: str) -> bool:
 
 def cause_of(error: BaseException, package: str) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((each for each in reversed(frames) if package in each.filename), frames[-1])
+    frame = next((each for each in reversed(frames) if f"/{package}/" in each.filename), frames[-1])
     return f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {' '.join(str(error).split())}"

@@ -1,0 +1,260 @@
+"""SGLang's real scheduler, on a CPU."""
+
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from hybridcheck.schedule.case import Case
+from hybridcheck.schedule.files import load_cases
+from hybridcheck.subjects.known import load_known
+from hybridcheck.targets import open_target
+from hybridcheck_reference.events import Hits, Moved, Paused
+from support import COLD_TIERS, ROOT, check, commit_all, events_of, play, read_report, signatures, submit
+
+PYTHON, RELEASES = os.environ.get("SGLANG_PYTHON", ""), Path(os.environ.get("SGLANG_RELEASES", ""))
+pytestmark = [pytest.mark.sglang, pytest.mark.skipif(not PYTHON, reason="run `make test-sglang`")]
+shared = pytest.mark.xdist_group("scheduler")
+
+KNOWN = ROOT / "examples/sglang_scheduler_known.yaml"
+FINDINGS = {
+    "aborted_drafts": "token.count.on-abort",
+    "first_boundary": "state.resumed.conv.hit.ahead",
+    "full_host": "crash.RuntimeError.allocation.py:alloc_token_slots.e1d0",
+    "last_request": "crash.ended.error.out-of-memory",
+    "late_restore": "state.resumed.conv.handoff-and-restore.behind",
+    "load_never_started": "crash.load-never-started",
+    "mixed_chunk": "state.resumed.conv.hit.mixed-chunks.ahead",
+    "over_promise": "hit.over-promise",
+    "retraction": "state.resumed.conv.retraction.ahead",
+    "short_load": "hit.unkept-promise",
+    "short_window": "hit.expect.device",
+    "state_slots": "crash.StateSlotsExhausted.state_storage.py:acquire.fba1",
+    "unloaded_page": "state.resumed.kv.after-handoff",
+    "unsent_window": "state.resumed.window.after-handoff",
+    "window_admission": "crash.ended.error.swa-eviction-insufficient",
+}
+TIERS = {
+    "page_size": 8,
+    "device_tokens": 256,
+    "host_pages": 64,
+    "hicache_storage_backend": "file",
+    "prefetch_threshold": 8,
+}
+MAMBA = {"page_size": 8, "mamba_chunk_size": 4, "mamba_track_interval": 8}
+
+
+def make(family, *steps, **config):
+    return msgspec.convert({"format": 1, "family": family, "policy": "sglang", "config": config, "steps": steps}, Case)
+
+
+def finding(name):
+    [file] = load_cases([ROOT / f"findings/sglang_scheduler/{name}.yaml"])
+    return file.case
+
+
+@pytest.fixture(scope="module")
+def sglang():
+    with closing(open_target("sglang:scheduler", PYTHON)) as target:
+        yield target
+
+
+@shared
+@pytest.mark.parametrize("name", FINDINGS)
+def test_each_finding_shows_with_a_signature_that_can_be_accepted(sglang, name):
+    case = finding(name)
+    assert signatures(case, mode=case.modes[0], target=sglang) == [FINDINGS[name]]
+    assert name == "short_window" or FINDINGS[name] in {each.signature for each in load_known(KNOWN)}
+
+
+@shared
+@pytest.mark.parametrize(
+    ("name", "control"),
+    [
+        ("mixed_chunk", {"enable_mixed_chunk": False}),
+        ("retraction", {"overlap_schedule": False}),
+        ("first_boundary", {"overlap_schedule": False}),
+        ("unsent_window", {"disaggregation_decode_enable_radix_cache": False}),
+        ("late_restore", {"disaggregation_decode_enable_radix_cache": False}),
+    ],
+)
+def test_a_finding_goes_with_its_trigger(sglang, name, control):
+    case = finding(name)
+    assert (
+        signatures(msgspec.structs.replace(case, config=case.config | control), mode=case.modes[0], target=sglang) == []
+    )
+
+
+@shared
+def test_a_defect_in_one_conversation_hides_none_in_another(sglang):
+    first, second = finding("unsent_window"), make("window_full", submit("c", 180, "C"), "drain", submit("d", 135, "C"))
+    both = msgspec.structs.replace(first, steps=(*first.steps, "drain", *second.steps))
+    assert check(both, mode="pd", target=sglang).spoiled == {"a", "b", "c", "d"}
+
+
+@shared
+@pytest.mark.parametrize("family", ["full", "mla"])
+def test_decode_restores_what_it_promises_from_each_tier_and_is_sent_the_rest(sglang, family):
+    steps = [submit("a", 41), "drain", submit("b", 45), "drain", {"evict": "device"}, submit("c", 45), "drain"]
+    case = make(family, *steps, *COLD_TIERS, submit("d", 45), **TIERS)
+    run = play(case, mode="pd", target=sglang)
+    assert [run.reused(name, "decode") for name in "bcd"] == [Hits(40), Hits(0, 40), Hits(0, 0, 40)]
+    assert [(each.start, each.end) for each in events_of(run, Moved) if each.request != "a"] == [(40, 45)] * 3
+    assert signatures(case, mode="pd", target=sglang) == []
+
+
+@shared
+def test_a_pd_case_with_storage_replays_exactly(sglang):
+    slow = {"delay": {"pd": [2, 0], "prefetch": [3], "backup": [1], "offload": [2]}}
+    steps = [
+        submit("a", 41, **slow),
+        submit("b", 60, "B"),
+        "drain",
+        *COLD_TIERS,
+        submit("c", 45, **slow),
+        submit("d", 70, "B"),
+    ]
+    case = make("full", *steps, **TIERS, overlap_schedule=True, chunked_prefill_size=16, node_order="DDP")
+    runs = [play(case, mode="pd", target=sglang) for _ in range(20)]
+    assert runs[0].reused("c", "decode").storage == 40
+    assert (
+        len({repr([(step, event, getattr(event, "components", 0)) for step, event in run.events]) for run in runs}) == 1
+    )
+
+
+@shared
+@pytest.mark.parametrize("mode", ["normal", "pd"])
+@pytest.mark.parametrize("others", [[], [submit("b", 9, "B", 12)]], ids=["alone", "in a batch"])
+def test_a_pause_retracts_that_request(sglang, mode, others):
+    case = make(
+        "full", submit("a", 20, "A", 12), *others, {"until": {"id": "a", "tokens": 24}}, {"pause": "a"}, page_size=4
+    )
+    assert [each.request for each in events_of(play(case, mode=mode, target=sglang), Paused)] == ["a"]
+    assert signatures(case, mode=mode, target=sglang) == []
+
+
+@shared
+@pytest.mark.parametrize(
+    ("strategy", "page", "hit"), [("no_buffer", 1, 43), ("extra_buffer", 8, 40), ("extra_buffer_lazy", 8, 40)]
+)
+def test_each_strategy_resumes_the_next_turn(sglang, strategy, page, hit):
+    turn = {"id": "b", "prompt": [["A", 30], {"output": "a"}, ["B", 5]], "max_new_tokens": 2, "expect": {"device": hit}}
+    config = MAMBA | {"page_size": page, "mamba_radix_cache_strategy": strategy, "overlap_schedule": page > 1}
+    assert (
+        signatures(make("linear_full", submit("a", 30, "A", 14), "drain", {"submit": turn}, **config), target=sglang)
+        == []
+    )
+
+
+@shared
+def test_v4s_decode_radix_cache_runs_only_when_the_refusal_is_lifted(sglang):
+    steps = [submit("a", 895), "drain", submit("b", 800)]
+    refused, lifted = (
+        play(make("deepseek_v4", *steps, lift_decode_radix_refusal=is_lifted), mode="pd", target=sglang)
+        for is_lifted in (False, True)
+    )
+    assert (refused.reused("b", "decode").device, lifted.reused("b", "decode").device) == (0, 512)
+    case = make("deepseek_v4", *steps, lift_decode_radix_refusal=True)
+    assert signatures(case, mode="pd", target=sglang) == ["state.resumed.window.after-handoff"]
+
+
+@shared
+def test_options_that_sglang_refuses_are_inconclusive(sglang):
+    result = check(
+        make("linear_full", submit("a", 9), page_size=8, mamba_radix_cache_strategy="no_buffer"), target=sglang
+    )
+    assert not result.findings and result.withheld == {"options"} and "SGLang refuses" in result.not_checked["options"]
+
+
+def test_the_bundled_cases_and_a_search_raise_no_false_alarm(cli, depth):
+    options = ["--target", "sglang:scheduler", "--python", PYTHON, "--known", KNOWN, "--json", "r.json"]
+    assert cli("verify", *options)[0] == 0
+    status, output = cli("fuzz", *options, "--seed", 2, "--schedules", depth(6, 200))
+    assert status in depth((0, 3), (0,)) and not read_report()["findings"], output
+    assert all(read_report()["examined"][what] for what in ("cells", "slots", "hits_owed", "pd_pages"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--set page_size=16 --set host_pages=1024 --set hicache_storage_backend=file --set device_tokens=4096",
+        "--family full --mode pd --set page_size=16",
+    ],
+    ids=["three tiers", "pd behind the router"],
+)
+def test_its_own_http_server_gives_the_references_tokens(cli, options):
+    command = f"{sys.executable} -m hybridcheck serve sglang:scheduler --python {PYTHON} --port {{port}} {options}"
+    status, output = cli("verify", "--launch", command, "--json", "r.json")
+    assert status == 0 and "held exactly to the reference" in output, output
+    assert read_report()["paths"]["cache hit"] > 10 and read_report()["examined"]["tokens"] > 400
+
+
+def test_check_judges_a_change_to_the_scheduler_and_follows_a_rename(cli, tmp_path):
+    code = "import importlib.util as u; print(u.find_spec('sglang').submodule_search_locations[0])"
+    package = subprocess.run([PYTHON, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
+    shutil.copytree(package, tmp_path / "python/sglang", ignore=shutil.ignore_patterns("*.so", "multimodal_gen"))
+    (tmp_path / ".gitignore").write_text("__pycache__\n")
+    commit_all(tmp_path, "Base", "main")
+    for path in (tmp_path / "python/sglang/srt").rglob("*.py"):
+        if "_add_request_to_queue" in (text := path.read_text()):
+            path.write_text(text.replace("_add_request_to_queue", "_enqueue"))
+    common = tmp_path / "python/sglang/srt/mem_cache/common.py"
+    common.write_text(
+        common.read_text().replace("    tree_cache.unlock(req.lock)\n    req.lock = None\n", "    req.lock = None\n")
+    )
+    case = ROOT / "cases/full/prefix_cache.yaml"
+    status, output = cli("check", "--base", "main", "--python", PYTHON, "--case", case, "--mode", "normal")
+    assert status == 1 and "the scheduler of SGLang" in output and "mem_cache/common.py" in output, output
+
+
+BUGS = {
+    "39342": (
+        "0.5.22", "0.5.23", "normal", "state.resumed.conv.hit.mixed-chunks",
+        make("linear_full", submit("x", 80, "X", 8), {"step": 4}, submit("a", 12), "drain", submit("b", 12),
+             **MAMBA, chunked_prefill_size=24, enable_mixed_chunk=True),
+    ),
+    "44070": (
+        "0.5.22", "0.5.23", "pd", "state.resumed.kv.handoff",
+        make("full", submit("a", 17), "drain", {"evict": "device"}, submit("b", 17), submit("c", 17),
+             page_size=16, device_tokens=256, host_pages=64, disaggregation_decode_enable_radix_cache=False),
+    ),
+    "refused load": (
+        "0.5.23", None, "normal", "state.resumed.conv.hit",
+        make("linear_full", submit("a", 9), "drain", submit("b", 25), "drain", {"evict": "device"}, submit("c", 9),
+             "drain", submit("d", 25, fail={"load": 0}), **MAMBA, device_tokens=256, host_pages=64),
+    ),
+    "35049": (
+        "0.5.20", "0.5.21", "pd", "accounting.late-page",
+        make("full", submit("a", 17, delay={"pd": [9]}), {"until": {"id": "a", "tokens": 17}}, {"abort": "a"},
+             page_size=8),
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.sglang_releases
+@pytest.mark.parametrize("name", BUGS)
+def test_a_public_bug_shows_on_its_release_and_not_on_the_next(name):
+    broken, fixed, mode, signature, case = BUGS[name]
+
+    def on(release):
+        with closing(
+            open_target(f"sglang:scheduler:{RELEASES / release}" if release else "sglang:scheduler", PYTHON)
+        ) as target:
+            result = check(case, mode=mode, target=target)
+        assert result.answers and not result.withheld
+        return [each.signature.removesuffix(".behind") for each in result.findings]
+
+    assert (on(broken), on(fixed)) == ([signature], [])
+
+
+@pytest.mark.sglang_releases
+@pytest.mark.parametrize(("release", "due"), [("0.5.22", ["state.resumed.kv.handoff"]), ("0.5.23", [])])
+def test_the_bundled_cases_show_only_44070_on_an_earlier_release(cli, release, due):
+    options = ["--target", f"sglang:scheduler:{RELEASES / release}", "--python", PYTHON, "--known", KNOWN]
+    status, output = cli("verify", *options, "--json", "r.json")
+    assert (status, read_report()["signatures"]) == (len(due), due), output
