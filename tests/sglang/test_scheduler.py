@@ -153,7 +153,7 @@ def test_each_strategy_resumes_the_next_turn(sglang, strategy, page, hit):
 
 @shared
 def test_v4s_decode_radix_cache_runs_only_when_the_refusal_is_lifted(sglang):
-    steps = [submit("a", 895), "drain", submit("b", 800)]
+    steps = [submit("a", 1023), "drain", submit("b", 800)]
     refused, lifted = (
         play(make("deepseek_v4", *steps, lift_decode_radix_refusal=is_lifted), mode="pd", target=sglang)
         for is_lifted in (False, True)

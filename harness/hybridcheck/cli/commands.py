@@ -335,10 +335,10 @@ def trace(
 
 @app.command()
 def serve(
-    target: Annotated[str, Argument(help="sglang:scheduler[:PATH].")],
+    target: Annotated[str, Argument(help="sglang:scheduler[:PATH] or lightllm:PATH.")],
     port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 30000,
     family: Annotated[str, Option(help="The kind of model.")] = "linear_full",
-    mode: Annotated[Literal["normal", "pd"], Option(help="pd starts two servers behind the router.")] = "normal",
+    mode: Annotated[Literal["normal", "pd"], Option(help="pd starts two SGLangs behind their router.")] = "normal",
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="A config key. Repeatable.")
     ] = None,

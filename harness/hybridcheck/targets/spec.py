@@ -63,6 +63,7 @@ LIGHTLLM_SCOPE = (
     *_under("lightllm/common/basemodel/triton_kernel", "*copy* *kv_cache* kv_move.py mtp_utils.py gen_mtp*"),
     "lightllm/utils/kv_cache_utils.py",
 )
+LIGHTLLM_SIZES = {"device_tokens": 8192, "linear_att_hash_page_size": 64, "linear_att_page_block_num": 4}
 SGLANG_FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full")
 SGLANG_SCOPE = _under("python/sglang/srt", "mem_cache disaggregation managers/cache_controller.py managers/schedule*")
 
@@ -78,6 +79,7 @@ KINDS = {
         marker="lightllm/server",
         scope=LIGHTLLM_SCOPE,
         findings="lightllm",
+        server=Server("hybridcheck.targets.lightllm.server", "lightllm", ("linear_full",), LIGHTLLM_SIZES),
     ),
     "sglang": Kind(
         "child",

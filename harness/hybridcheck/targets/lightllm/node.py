@@ -93,12 +93,19 @@ def _poison_checkpoints(pool: Any, slots: list[int]) -> None:
 
 
 class Node:
-    def __init__(self, checkout: Checkout, plan: Plan, role: Role, callbacks: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        checkout: Checkout,
+        plan: Plan,
+        role: Role,
+        callbacks: dict[str, Any],
+        more_options: dict[str, Any] | None = None,
+    ) -> None:
         assert isinstance(plan.config, LinearFullConfig)
         self.checkout, self.their, self.config = checkout, checkout.their, plan.config
         self.everyone = tuple(range(max(self.config.dp, self.config.tp_of(role))))
         self.meetings: dict[tuple[int, ...], Meeting] = {}
-        given = checkout.options(options_for(self.config, role, plan, checkout.model_dir))
+        given = checkout.options(options_for(self.config, role, plan, checkout.model_dir) | (more_options or {}))
         options = checkout.launcher.complete(checkout.defaults, given)
         environ = {**os.environ, "LIGHTLLM_START_ARGS": json.dumps(options)}
         environ["LIGHTLLM_DISK_CACHE_PROMPT_LIMIT_LENGTH"] = str(self.config.disk_cache_prompt_limit_length)

@@ -21,6 +21,7 @@ class Tracked:
     is_admitted: bool = False  # ever
     is_aborted: bool = False
     num_drafted: int = 0
+    loaded_tokens: int = 0  # from the host, for its next admission
     ending: dict[str, Any] | None = None  # what its client was told
     cause: str = ""
     hits: Hits = field(default_factory=Hits)
@@ -67,8 +68,8 @@ class Tracked:
         )
 
 
-def replies(output: Any) -> Iterator[tuple[str, list[int], dict[str, Any] | None, Hits | None]]:
-    """Each request's id, new tokens, ending and hits."""
+def replies(output: Any) -> Iterator[tuple[str, list[int], dict[str, Any] | None, int | None]]:
+    """Each request's id, new tokens, ending and hit in all tiers."""
     if isinstance(output, their.AbortReq):
         yield output.rid, [], output.finished_reason or {"type": "abort"}, None
     for index, rid in enumerate(output.rids) if isinstance(output, their.BatchTokenIDOutput) else ():
@@ -77,13 +78,9 @@ def replies(output: Any) -> Iterator[tuple[str, list[int], dict[str, Any] | None
         else:  # before 1.0
             tokens = output.output_ids[index]
         ending = output.finished_reasons[index]
-        yield rid, [*map(int, tokens)], ending, _hits(output, index) if ending else None
+        yield rid, [*map(int, tokens)], ending, _hit(output, index) if ending else None
 
 
-def _hits(output: Any, index: int) -> Hits:
-    if hasattr(output, "request_stats"):
-        total, tiers = output.request_stats[index].cached_tokens, output.request_stats[index].cached_tokens_details
-    else:
-        total, tiers = output.cached_tokens[index], output.cached_tokens_details and output.cached_tokens_details[index]
-    host, storage = ((tiers or {}).get(tier, 0) for tier in ("host", "storage"))
-    return Hits(total - host - storage, host, storage)
+def _hit(output: Any, index: int) -> int:
+    stats = getattr(output, "request_stats", None)
+    return int(stats[index].cached_tokens if stats else output.cached_tokens[index])

@@ -81,6 +81,7 @@ def after_import(source: Source, carry: Callable[[Callable[[], None], bool], Non
 
     # Taking a state to the CPU is a copy only from a GPU.
     around(their.MambaPool, "get_cpu_copy", lambda real, *more: tree_map_only(Tensor, Tensor.clone, real(*more)))
+    source.set("pool_host/base.py", HICACHE_HOST_MEMORY_RESERVE_BYTES=0)  # or a machine would need 10 GB to spare
     copies = Copies(carry)
     kernels = {name: getattr(copies, name) for name in vars(Copies) if name.startswith("transfer_")}
     for path in {path for name in kernels for path in source.names.sources.files_with(f"{name}(")}:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from gc import collect as collect_garbage
 from typing import Any
 
 from hybridcheck.core.errors import AdapterFault, Undrivable
@@ -82,6 +83,7 @@ class SGLang(Target):
             raise Undrivable(message, part=f"{plan.config.family.name}, {plan.mode}") from None
         finally:
             world.end()
+            collect_garbage()  # a node's pools are large, and its objects all refer to each other
 
 
 def _callback(name: str) -> Any:
@@ -136,5 +138,6 @@ def _import(source: Source) -> None:
     after(their.Req, "reset_for_retract", _callback("retracted"))
     after(their.FastQueue, "get", _callback("dequeued"))
     # A node collects several times as it starts, and would be kept alive by its exit hooks.
-    patch(gc, collect=lambda *_: 0)
+    gc.freeze()
+    patch(gc, collect=lambda *_: 0, freeze=Anything)
     patch(atexit, register=lambda function, *_, **__: function)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from hybridcheck.targets.toolkit.hooks import around
+from hybridcheck.targets.sglang_scheduler.requests import Tracked
+from hybridcheck.targets.toolkit.hooks import after, around
 from hybridcheck.targets.toolkit.streams import Stream, current_stream
 from hybridcheck.targets.toolkit.threads import Task, world
 from hybridcheck_reference.events import Event, Link, Moved, Request, Role
@@ -60,10 +61,10 @@ class Tiers:
         self._refused: set[str] = set()
         self.newest: Request | None = None
 
-    def watch(self, tree: Any, loader: Callable[[Any], Request | None]) -> None:
-        """`loader` finds the request that is one of a call's arguments."""
+    def watch(self, tree: Any, by_rid: Callable[[str], Tracked]) -> None:
         self._controller = controller = tree.cache_controller
-        around(tree, "init_load_back", lambda real, params: self._load(real, params, loader(params.req)))
+        around(tree, "init_load_back", lambda real, params: self._load(real, params, by_rid(params.req.rid).request))
+        after(tree, "init_load_back", lambda loaded, params: _count(loaded, by_rid(params.req.rid)))
         if controller.enable_storage:
             around(controller, "_page_transfer", lambda real, *more: self._store("prefetch", real, *more))
             around(controller, "_page_backup", lambda real, *more: self._store("backup", real, *more))
@@ -82,9 +83,9 @@ class Tiers:
             counter = self._controller.layer_done_counter
             counter.wait_until(counter.num_layers - 1)
 
-    def _load(self, real: Any, params: Any, request: Request | None) -> Any:
+    def _load(self, real: Any, params: Any, request: Request) -> Any:
         """A failed load is one that the device has no room for."""
-        if not request or "load" not in request.fail or request.id in self._refused:
+        if "load" not in request.fail or request.id in self._refused:
             return real(params)
 
         def refuse(*arguments: object, **keywords: object) -> None:
@@ -111,3 +112,8 @@ class Tiers:
             return real(*arguments)
         finally:
             vars(backend).pop(method, None)
+
+
+def _count(loaded: Any, tracked: Tracked) -> None:
+    if loaded:  # a count, or before 1.0 the slots
+        tracked.loaded_tokens += loaded[0] if isinstance(loaded[0], int) else len(loaded[0])

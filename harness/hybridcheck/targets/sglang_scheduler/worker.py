@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from hybridcheck.core.errors import TargetFault
 from hybridcheck.targets.sglang_scheduler.audit import Auditor
 from hybridcheck.targets.sglang_scheduler.drafts import num_right
@@ -69,7 +71,7 @@ class Worker:
         node.runner.model.watcher, self.memory = self, node.runner.model.memory
         self._auditor = Auditor(node, self.memory, role)
         if self.has_host:
-            self.tiers.watch(node.tree, lambda req: self.of(req.rid).request)
+            self.tiers.watch(node.tree, self.of)
         before(node.scheduler, "_add_request_to_queue", self._on_queued)
         around(node.scheduler, "run_batch", self._run_batch)
         node.start(self._on_output)
@@ -170,14 +172,12 @@ class Worker:
             self._running.append((tracked, forward))
 
     def _admit(self, tracked: Tracked, start: int) -> None:
-        """The total is what the forward pass shows. How it is split between the tiers is SGLang's word."""
-        name, req = tracked.request.id, tracked.req
-        if tracked.is_admitted:  # it counts only the first admission
-            device, host_end = (0 if self.has_host else start), None
-        else:
-            host_end = start - req.cached_tokens_storage
-            device = host_end - req.cached_tokens_host
-            tracked.hits = Hits(device, host_end - device, start - host_end)  # an abort's reply may have none
+        """Only how much of a load came from storage is SGLang's word."""
+        name, loaded, tracked.loaded_tokens = tracked.request.id, min(start, tracked.loaded_tokens), 0
+        device, stored = start - loaded, min(loaded, tracked.req.cached_tokens_storage)
+        host_end = start - stored
+        if not tracked.is_admitted:
+            tracked.hits = Hits(device, loaded - stored, stored)
         self.tell(events.Matched(self.role, name, device))
         self.tell(events.Loaded(self.role, name, start, host_end))
         tracked.is_admitted, tracked.route = True, "hit"
@@ -213,14 +213,15 @@ class Worker:
         self.tell(events.Paused(self.role, tracked.request.id))
 
     def _on_output(self, output: Any) -> None:
-        for rid, tokens, ending, hits in replies(output):
+        for rid, tokens, ending, hit in replies(output):
             if not (tracked := self.requests.get(int(rid.rstrip(".")))) or tracked.ending:
                 continue  # the tokenizer manager has forgotten it
             if tokens and self.role != "prefill":
                 self.tell(events.Emitted(self.role, tracked.request.id, tokens))
             tracked.ending = ending
-            if hits and self.role != "decode":
-                tracked.hits = hits
+            # It counts what it fetched as storage's, even if that was on the device, so only the total is held to it.
+            if hit is not None and self.role != "decode":
+                tracked.hits = replace(tracked.hits, device=hit - tracked.hits.host - tracked.hits.storage)
 
     def _finish_ended(self) -> None:
         for tracked in [each for each in self.requests.values() if each.ending and each.row is None]:
