@@ -9,7 +9,7 @@ steps:
   - drain
   - submit: {id: second, prompt: [[A, 250], {output: first}, [B, 30]], max_new_tokens: 8, expect_decode: {device: 256}}
   - submit: {id: fork, prompt: [[A, 191], [C, 60]], max_new_tokens: 8, accept: [0], expect: {device: 128}}
-  - step: 3
+  - until: {id: fork, tokens: 253}
   - pause: fork
   - drain
   - submit: {id: other, prompt: [[D, 190]], max_new_tokens: 4}

@@ -94,7 +94,7 @@ def test_a_finding_goes_with_its_trigger(sglang, name, control):
 def test_a_defect_in_one_conversation_hides_none_in_another(sglang):
     first, second = finding("unsent_window"), make("window_full", submit("c", 180, "C"), "drain", submit("d", 135, "C"))
     both = msgspec.structs.replace(first, steps=(*first.steps, "drain", *second.steps))
-    assert check(both, mode="pd", target=sglang).spoiled == {"a", "b", "c", "d"}
+    assert check(both, mode="pd", target=sglang).spoiled == {"b", "d"}
 
 
 @shared
@@ -164,10 +164,37 @@ def test_v4s_decode_radix_cache_runs_only_when_the_refusal_is_lifted(sglang):
 
 
 @shared
-def test_options_that_sglang_refuses_are_inconclusive(sglang):
-    result = check(
-        make("linear_full", submit("a", 9), page_size=8, mamba_radix_cache_strategy="no_buffer"), target=sglang
-    )
+def test_a_defect_excuses_no_request_that_had_ended_or_cannot_share_its_state(sglang):
+    others = [submit("early", 9, expect={"device": 64}), "drain"], [submit("apart", 9, namespace="n")]
+    case = finding("unsent_window")
+    steps = make("window_full", *others[0]).steps + case.steps + make("window_full", *others[1]).steps
+    result = check(msgspec.structs.replace(case, steps=steps), mode="pd", target=sglang)
+    assert result.spoiled == {"b"} and "hit.expect.device" in {each.signature for each in result.findings}
+
+
+@shared
+@pytest.mark.parametrize(("tier", "due"), [("device", ["hit.unkept-promise"]), ("storage", [])])
+def test_a_failed_restore_is_excused_only_by_the_loss_of_what_was_promised(sglang, tier, due):
+    late = submit("b", 45, delay={"prefetch": [6]}) if tier == "storage" else submit("b", 20)
+    cold = COLD_TIERS if tier == "storage" else COLD_TIERS[:1]
+    steps = [submit("a", 41 if tier == "storage" else 9, "A", 1), "drain", *cold, late, {"step": 2}, {"evict": tier}]
+    result = check(make("full", *steps, **TIERS), mode="pd", target=sglang)
+    assert [each.signature for each in result.findings] == due and not result.answers[1].tokens
+    assert ("failed_restores" in result.not_checked) == (not due)
+
+
+@shared
+def test_a_session_excuses_only_its_own_expectations(sglang):
+    case = make("full", submit("a", 9, expect={"device": 4}), submit("b", 9, "B", session="s", expect={"device": 4}))
+    assert [each.message for each in check(case, target=sglang).findings] == [
+        "request a reused 0 tokens from device, and the case expects 4"
+    ]
+
+
+@shared
+@pytest.mark.parametrize("strategy", ["no_buffer", "extra_buffer_lazy"])
+def test_options_that_sglang_refuses_are_inconclusive(sglang, strategy):
+    result = check(make("linear_full", submit("a", 9), page_size=8, mamba_radix_cache_strategy=strategy), target=sglang)
     assert not result.findings and result.withheld == {"options"} and "SGLang refuses" in result.not_checked["options"]
 
 
@@ -183,7 +210,7 @@ def test_the_bundled_cases_and_a_search_raise_no_false_alarm(cli, depth):
     "options",
     [
         "--set page_size=16 --set host_pages=1024 --set hicache_storage_backend=file --set device_tokens=4096",
-        "--family full --mode pd --set page_size=16",
+        "--family full --mode pd --set page_size=16 --set disaggregation_decode_enable_radix_cache=true",
     ],
     ids=["three tiers", "pd behind the router"],
 )
@@ -247,7 +274,7 @@ def test_a_public_bug_shows_on_its_release_and_not_on_the_next(name):
         ) as target:
             result = check(case, mode=mode, target=target)
         assert result.answers and not result.withheld
-        return [each.signature.removesuffix(".behind") for each in result.findings]
+        return [each.signature for each in result.findings]
 
     assert (on(broken), on(fixed)) == ([signature], [])
 

@@ -4,11 +4,14 @@ from collections.abc import Collection
 from typing import get_args
 
 from hybridcheck.checks.checked import Checked
+from hybridcheck.checks.history import History
 from hybridcheck.checks.run import Run, WorkerStay, who
 from hybridcheck.core.findings import Finding
+from hybridcheck.schedule.case import Expect
 from hybridcheck_reference.events import PAGE_KINDS, Arrived, Finished, Flushed, Hits, Lost, Ran, Retains, Role, Tier
 
 TIERS: tuple[Tier, ...] = get_args(Tier)
+NO_DECODE_CACHE, NO_PINS = "expect_decode", "expect_in_sessions"  # keys of `not_checked`
 
 
 def check_expectations(run: Run, spoiled: Collection[str] = ()) -> Checked:
@@ -18,8 +21,8 @@ def check_expectations(run: Run, spoiled: Collection[str] = ()) -> Checked:
         for role in run.plan.roles if request not in spoiled else ():
             if not (expect := submit.expect_decode if role == "decode" else submit.expect):
                 continue
-            if reason := _excuse(run, role):
-                checked.not_checked["expect_and_requires"] = reason
+            if excuse := _excuse(run, request, role, expect):
+                checked.not_checked.update([excuse])
                 continue
             if not (stay := outcome.stays.get(role)):
                 checked.not_checked["expect"] = f"the {role} worker said nothing of a request that has one"
@@ -37,15 +40,18 @@ def check_expectations(run: Run, spoiled: Collection[str] = ()) -> Checked:
     return checked
 
 
-def _excuse(run: Run, role: Role) -> str:
+def _excuse(run: Run, request: str, role: Role, expect: Expect) -> tuple[str, str] | None:
     """A case counts on the tiers of its config, and on sessions being pinned. A worker may say that it has neither."""
-    for _, event in run.decisions:
-        if isinstance(event, Retains) and event.worker == role:
-            if event.capacity_tokens == 0 and role == "decode" and event.tier in run.plan.config.tiers:
-                return f"the decode worker has no cache in its {event.tier} tier for this model"
-            if not event.pins_sessions and any(request.session for request in run.plan.requests.values()):
-                return "the target does not pin sessions"
-    return ""
+    declared = [event for _, event in run.decisions if isinstance(event, Retains) and event.worker == role]
+    for each in declared if role == "decode" else ():
+        counts_on_it = each.tier == "device" or expect.host or expect.storage
+        if each.capacity_tokens == 0 and each.tier in run.plan.config.tiers and counts_on_it:
+            return NO_DECODE_CACHE, f"the decode worker has no cache in its {each.tier} tier for this model"
+    if not all(each.pins_sessions for each in declared):
+        turns, history = (name for name, each in run.plan.requests.items() if each.session), History(run)
+        if any(history.shares(request, turn, 1) for turn in turns):
+            return NO_PINS, "the target does not pin sessions"
+    return None
 
 
 def _needed_no_prefill(run: Run, request: str) -> bool:

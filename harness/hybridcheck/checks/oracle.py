@@ -41,6 +41,11 @@ class Oracle:
             self._passes[key] = self.model.run(tokens)
         return self._passes[key]
 
+    def run_on(self, request: str) -> Pass:
+        """The cells of its right output, and of as much more as two steps that overshoot could compute."""
+        own = self.requests[request]
+        return self.run(request, self._generate(own, own.max_new_tokens + 2 * (self.config.mtp_step + 1)))
+
     def output(self, request: str, guess: Sequence[int] = ()) -> list[int]:
         """All of the request's greedy tokens. Its stop token may also come before its `stop_at`."""
         tokens = self._generate(self.requests[request], self._submits[request].num_output_tokens, guess)

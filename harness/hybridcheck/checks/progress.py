@@ -28,10 +28,12 @@ from hybridcheck_reference.events import (
 def check_endings(run: Run) -> Checked:
     if failure := run.trace.failure:
         return Checked([failure], not_checked={"rest_of_run": f"what would have followed a {failure.kind}"})
-    return Checked([*_wrong_endings(run)])
+    checked = Checked()
+    checked.findings += _wrong_endings(run, checked)
+    return checked
 
 
-def _wrong_endings(run: Run) -> Iterator[Finding]:
+def _wrong_endings(run: Run, checked: Checked) -> Iterator[Finding]:
     aborted = {step.abort for step in run.case.steps if isinstance(step, Action)}
     failed = {
         event.request for _, event in run.decisions if isinstance(event, Moved) and event.link == "pd" and not event.ok
@@ -46,9 +48,13 @@ def _wrong_endings(run: Run) -> Iterator[Finding]:
             continue
         reason, step = stay.finished.reason, stay.finished_step
         cause, told = stay.finished.cause, (stay.finished.message,) * bool(stay.finished.message)
-        late = ".on-abort" * (reason == "abort")
+        late = ".on-abort" * (
+            reason == "abort" and bool(told)
+        )  # a target that gives no message has the older signatures
         if cause in (OVER_PROMISE, UNKEPT_PROMISE):
-            if not _was_robbed(run, name):
+            if _was_robbed(run, name):
+                checked.not_checked["failed_restores"] = "a request failed after the case took away what was promised"
+            else:
                 message = f"request {name} failed, because the decode worker promised a prefix that it did not restore"
                 yield Finding("hit", f"hit.{cause}", message, step, told)
         elif (reason == "abort" and name not in aborted) or (reason == "error" and name not in failed):
@@ -74,7 +80,11 @@ def _was_robbed(run: Run, name: str) -> bool:
         match event:
             case Reserved(request=request) | Finished(worker="decode", request=request) if request == name:
                 is_promised = isinstance(event, Reserved)
-            case Flushed() | Lost() | Moved(link="prefetch" | "load", ok=False) if is_promised:
+            case Flushed(tier="host" | "storage") | Lost() | Moved(link="prefetch", ok=False) if (
+                is_promised and event.worker == "decode"
+            ):
+                return True
+            case Moved(worker="decode", request=request, link="load", ok=False) if request == name:
                 return True
     return False
 

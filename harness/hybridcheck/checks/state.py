@@ -1,17 +1,19 @@
 """Every cell that a request resumes from or writes must hold what the reference says."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import dropwhile, islice, takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hybridcheck.checks.checked import Checked
+from hybridcheck.checks.history import History
 from hybridcheck.checks.run import Run, who
 from hybridcheck.core.findings import Finding
 from hybridcheck_reference.config import FREED, TORN, UNWRITTEN
-from hybridcheck_reference.events import Cells, Damaged, Paused, Ran
+from hybridcheck_reference.events import Cells, Damaged, Event, Finished, Paused, Ran
 from hybridcheck_reference.model import Array, Pass
 
 FILLERS = {
@@ -57,23 +59,36 @@ def check_state(run: Run) -> Checked:
             checked.findings.append(_finding(run, wrong))
             if not event.route:
                 break
-            requests = run.plan.requests
-            checked.spoiled |= {
-                name for name in requests if requests[name].prompt[0] == requests[event.request].prompt[0]
-            }
+            checked.spoiled |= _exposed(run, event)
+            checked.not_checked["spoiled_requests"] = (
+                "their cells, tokens and `expect`, once a prefix of theirs is wrong"
+            )
     return checked
 
 
+def _after(run: Run, event: Event) -> Iterator[tuple[int, Event]]:
+    return islice(dropwhile(lambda each: each[1] is not event, run.events), 1, None)
+
+
+def _exposed(run: Run, wrong: Cells) -> set[str]:
+    """The requests that could yet be given the same state."""
+    earlier = takewhile(lambda each: each is not wrong, (event for _, event in run.events))
+    ended = {each.request for each in earlier if isinstance(each, Finished) and each.worker == run.plan.decode_role}
+    history = History(run)
+    return {wrong.request} | {
+        name for name in run.plan.requests.keys() - ended if history.shares(name, wrong.request, 1)
+    }
+
+
 def _is_undone(run: Run, written: Cells) -> bool:
-    """Whether its step was dropped, and the request then resumed wrongly. Its tokens are then not this step's."""
-    later = [*dropwhile(lambda each: each[1] is not written, run.events)][1:]
-    return written.origin == "written" and any(
-        (event.worker, event.request) == (written.worker, written.request)
-        and event.end < written.end
-        and wrong_cells(run, step, event)
-        for step, event in later
-        if isinstance(event, Cells) and event.origin == "resumed"
-    )
+    """Whether a pause dropped its step, and the request then resumed wrongly. Its tokens are then not this step's."""
+    is_paused = False
+    for step, event in _after(run, written) if written.origin == "written" else ():
+        if isinstance(event, Paused | Cells) and (event.worker, event.request) == (written.worker, written.request):
+            if isinstance(event, Cells):
+                return bool(is_paused and event.route and event.end < written.end and wrong_cells(run, step, event))
+            is_paused = True
+    return False
 
 
 def check_coverage(run: Run) -> Checked:
@@ -174,17 +189,18 @@ def _finding(run: Run, found: WrongCells) -> Finding:
         return Finding("state", DAMAGE_SERVED, message, step, tuple(details))
     signature = f"state.{event.origin}.{component}"
     if event.route:
-        signature += f".{event.route}{_displacement(found, words[row, layer], row, layer)}"
+        signature += f".{event.route}{_displacement(run, found, row, layer)}"
         details.append(f"It came by this route: {event.route}.")
     return Finding("state", signature, message, step, tuple(details))
 
 
-def _displacement(found: WrongCells, words: NDArray[np.int32], row: int, layer: int) -> str:
-    """Whether a cell is the request's own, from another position."""
-    cells = found.reference.components[found.component]
-    stride = found.reference.strides.get(found.component, 1)
-    due = len(cells) - found.reference.num_tokens // stride + found.event.end // stride - len(found.due) + row
-    same = np.flatnonzero((cells[:, layer] == words.view(np.uint32)).all(1)) if cells.dtype == np.uint32 else ()
+def _displacement(run: Run, found: WrongCells, row: int, layer: int) -> str:
+    """Whether a cell is the request's own from another position, which drafts may have taken beyond its last token."""
+    reference, name = run.oracle.run_on(found.event.request), found.component
+    cells, stride = reference.components[name], reference.strides.get(name, 1)
+    due = len(cells) - reference.num_tokens // stride + found.event.end // stride - len(found.due) + row
+    words = found.event.components[name][row, layer].view(np.uint32)
+    same = np.flatnonzero((cells[:, layer] == words).all(1)) if cells.dtype == np.uint32 and words.any() else ()
     return next((".ahead" if place > due else ".behind" for place in same), "")
 
 

@@ -13,6 +13,7 @@ import jinja2
 import msgspec
 
 from hybridcheck.commands.golden import propose
+from hybridcheck.commands.sides import target_in
 from hybridcheck.core.documents import check_writable, write_atomically
 from hybridcheck.core.errors import UsageError
 from hybridcheck.execution.target import Capabilities
@@ -25,7 +26,7 @@ def start_repository(
     folder: Path, target: str | None, python: str | None, source: str | None, show: Callable[[str], None]
 ) -> str:
     """Returns what to tell the user."""
-    target = target or str(recognise(folder) or BUNDLED)
+    target = target or str(target_in(folder, None, python) if recognise(folder) else BUNDLED)
     case, golden, workflow = paths = [
         folder / name for name in ("cases/first.yaml", "golden/first.json", ".github/workflows/hybridcheck.yml")
     ]
@@ -56,6 +57,9 @@ def start_repository(
         spec_in_ci = spec
         advice += [f"{spec.checkout} is outside the repository; make the workflow check it out."] * bool(spec.checkout)
     advice += ["The workflow does not use --python; install there what the target imports."] * bool(python)
+    advice += ["The case may meet a known defect of the engine; see docs/findings.md, and --known."] * bool(
+        spec.kind.findings
+    )
     has_sources = spec.kind.place == "child"
     values = {"target": str(spec_in_ci), "source": source, "extra": spec.kind.extra, "has_sources": has_sources}
     write_atomically(workflow, templates.get_template("workflow.yml.j2").render(values))

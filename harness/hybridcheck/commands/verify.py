@@ -4,14 +4,15 @@ from collections import Counter
 from itertools import cycle
 from pathlib import Path
 
+from hybridcheck.checks.hits import NO_DECODE_CACHE, NO_PINS
 from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.features import models_of
-from hybridcheck.schedule.files import CaseFile, load_cases
+from hybridcheck.schedule.files import CaseFile, bundled_cases, load_cases
 from hybridcheck.schedule.paths import PATHS
 from hybridcheck.schedule.validation import refuse_if_too_long
 from hybridcheck.subjects.base import Selection, Subject
 from hybridcheck.subjects.golden import orphans
-from hybridcheck.subjects.results import LooseFinding, Report
+from hybridcheck.subjects.results import LooseFinding, Report, Result
 
 
 def verify(
@@ -79,15 +80,9 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
             taken += result.paths
             result.branches = result.branches if result.findings else None
     missed = [path for path in case.requires if not taken[path]]
-    if (
-        case.policy
-        and not subject.capabilities.follows_policy
-        and (unseen := [path for path in missed if "policy" in PATHS[path]])
-    ):
-        missed = [path for path in missed if path not in unseen]
-        report.gaps["required_paths"] = "only a cache whose policy is known exactly can be seen to take some"
-    if any("expect_and_requires" in each.not_checked for each in report.results[first:]):
-        missed = []  # the target has said that it lacks what the case counts on
+    if unowed := [path for path in missed if _is_beyond(subject, file, path, report.results[first:])]:
+        missed = [path for path in missed if path not in unowed]
+        report.gaps["required_paths"] = "some need a decode cache, a pin or a known policy that the target lacks"
     # A failure explains what did not run. So does a crash that a base has too, where changed lines are the measure.
     has_stopped = any(each.findings or (report.reach and each.is_cut_short) for each in report.results[first:])
     if missed and subject.is_held_to(case) and not has_stopped:
@@ -95,3 +90,14 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
         for result in report.results[first:]:
             result.doubts.append(doubt)
     return None
+
+
+def _is_beyond(subject: Subject, file: CaseFile, path: str, results: list[Result]) -> bool:
+    """Whether the target has said that it lacks what the path needs. Only our own cases ask more than it can show."""
+    lacking = {key for result in results for key in result.not_checked}
+    is_unseen = bool(PATHS[path] & {"policy", "rules"}) and not subject.capabilities.follows_policy
+    return (
+        (NO_DECODE_CACHE in lacking and "pd" in PATHS[path] and "delay" not in PATHS[path])
+        or (NO_PINS in lacking and "sessions" in PATHS[path])
+        or (is_unseen and file.path.resolve().is_relative_to(bundled_cases().resolve()))
+    )

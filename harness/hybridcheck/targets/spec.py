@@ -64,6 +64,7 @@ LIGHTLLM_SCOPE = (
     "lightllm/utils/kv_cache_utils.py",
 )
 LIGHTLLM_SIZES = {"device_tokens": 8192, "linear_att_hash_page_size": 64, "linear_att_page_block_num": 4}
+SGLANG_DEFAULTS = {"device_tokens": 8192, "disaggregation_decode_enable_radix_cache": False}
 SGLANG_FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full")
 SGLANG_SCOPE = _under("python/sglang/srt", "mem_cache disaggregation managers/cache_controller.py managers/schedule*")
 
@@ -100,9 +101,7 @@ KINDS = {
         scope=SGLANG_SCOPE,
         findings="sglang_scheduler",
         needs=("greenlet", "sglang:python"),
-        server=Server(
-            "hybridcheck.targets.sglang_scheduler.server", "sglang", SGLANG_FAMILIES, {"device_tokens": 8192}
-        ),
+        server=Server("hybridcheck.targets.sglang_scheduler.server", "sglang", SGLANG_FAMILIES, SGLANG_DEFAULTS),
     ),
     "http": Kind("remote"),
     "https": Kind("remote"),

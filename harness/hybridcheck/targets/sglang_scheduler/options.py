@@ -9,10 +9,12 @@ from typing import Any
 
 import msgspec
 
+from hybridcheck.core.errors import Undrivable
 from hybridcheck.targets.sglang.v4_pools import LAYER_RATIOS
 from hybridcheck.targets.sglang_scheduler.source import their
 from hybridcheck_reference.config import MAX_TOKENS
 from hybridcheck_reference.events import Role
+from hybridcheck_reference.families import DEEPSEEK_V4
 from hybridcheck_reference.weights import VOCAB_SIZE
 from hybridcheck_reference.weights.witness import witness_layout
 
@@ -21,6 +23,8 @@ RADIX_OPTION = "disaggregation_decode_enable_radix_cache"
 LEVEL_OPTION = "hybrid_cache_checkpoints_level"  # from 1.0 on
 UNUSED_TOKENS = 8  # SGLang keeps a few of a context's positions back
 STATE_SLOTS_PER_REQUEST = 5  # the most that any strategy asks for
+# V4's pools exist only at these sizes, and it takes drafts only from a draft model.
+REAL_GEOMETRY = {DEEPSEEK_V4.name: {"page_size": 256, "compress_ratios": (4, 128), "sliding_window": 128}}
 ON_CPU = {
     "device": "cpu",
     "host": "127.0.0.1",
@@ -102,6 +106,8 @@ def known_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def _state_options(config: Any, role: Role) -> dict[str, Any]:
     strategy = config.mamba_radix_cache_strategy
+    if strategy.endswith("_lazy") and role == "main" and not config.overlap_schedule:  # it would fail an assertion
+        raise Undrivable("SGLang refuses these options (extra_buffer_lazy needs overlap_schedule)", part="options")
     return {
         "max_mamba_cache_size": max(config.max_mamba_cache_size, STATE_SLOTS_PER_REQUEST),
         "mamba_ssm_dtype": config.mamba_ssm_dtype,

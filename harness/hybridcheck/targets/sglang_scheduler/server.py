@@ -21,10 +21,16 @@ import msgspec
 from hybridcheck.core.errors import UsageError
 from hybridcheck.targets.serving import Order, carry_out
 from hybridcheck.targets.sglang_scheduler import stand_ins
-from hybridcheck.targets.sglang_scheduler.options import RADIX_OPTION, known_options, server_options, tier_options
+from hybridcheck.targets.sglang_scheduler.options import (
+    RADIX_OPTION,
+    REAL_GEOMETRY,
+    known_options,
+    server_options,
+    tier_options,
+)
 from hybridcheck.targets.sglang_scheduler.source import Source, their
 from hybridcheck.targets.toolkit.cpu_torch import patch
-from hybridcheck.targets.toolkit.hooks import after, replace_everywhere
+from hybridcheck.targets.toolkit.hooks import after
 from hybridcheck.targets.toolkit.placeholders import Anything
 from hybridcheck_reference.config import config_class
 from hybridcheck_reference.events import Role
@@ -71,6 +77,10 @@ def serve(order: Order) -> None:
     if order.mode == "pd" and not find_spec("sglang_router"):
         raise UsageError(f"PD over HTTP needs the package `sglang-router`; install it for {sys.executable}")
     source, config = Source(order.folder), msgspec.convert(order.config, config_class(order.family, "sglang"))
+    for key, value in REAL_GEOMETRY.get(order.family, {}).items():
+        if getattr(config, key) != value:
+            raise UsageError(f"SGLang has {order.family} only with a {key} of {value}; drop that key")
+    source.lifts_refusal = order.config["lift_decode_radix_refusal"]
     with source.importing():
         stand_ins.before_import()
         patch(import_module("mooncake.engine"), TransferEngine=TransferEngine)
@@ -78,10 +88,9 @@ def serve(order: Order) -> None:
         stand_ins.after_import(source, lambda copy, is_load: copy())
         launch = import_module("sglang.srt.entrypoints.http_server").launch_server
     os.environ["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = tempfile.mkdtemp()
-    # Its processes inherit the stand-ins. The snapshots are files in shared memory, which a kill would leave.
+    # Its processes inherit the stand-ins.
     multiprocessing.set_start_method("fork")
     patch(multiprocessing, set_start_method=Anything)
-    replace_everywhere("sglang", their, {"create_load_snapshot_writer": lambda *_, **__: None})
     # With work in a queue, a scheduler never sleeps, and two would take a small machine's cores.
     after(their.SchedulerRequestReceiver, "_pull_raw_reqs", lambda new, *_: time.sleep(0 if new else POLL_SECONDS))
 

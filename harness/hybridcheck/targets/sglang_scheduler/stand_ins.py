@@ -71,12 +71,21 @@ def after_import(source: Source, carry: Callable[[Callable[[], None], bool], Non
         runner.model.attach(runner)
         return their.TorchNativeAttnBackend(runner)  # whose forward is never called
 
+    refuse = vars(their).get("validate_decode_radix_cache", Anything)
     their.ATTENTION_BACKENDS.update(torch_native=backend, dsv4=backend)
     replacements: dict[str, object] = {
         once: init_groups_once,
         "_platform_supports_mamba_cache_extra_buffer": lambda *_: True,
+        "validate_decode_radix_cache": lambda **options: source.lifts_refusal or refuse(**options),
     }
-    idle = ("init_threads_binding", "_cuda_host_register", "_cuda_host_unregister", "_disable_overlap_schedule_for_cpu")
+    # A load snapshot is a file in shared memory, which a kill would leave.
+    idle = (
+        "create_load_snapshot_writer",
+        "init_threads_binding",
+        "_cuda_host_register",
+        "_cuda_host_unregister",
+        "_disable_overlap_schedule_for_cpu",
+    )
     replace_everywhere("sglang", their, replacements | dict.fromkeys(idle, lambda *_, **__: None))
 
     # Taking a state to the CPU is a copy only from a GPU.

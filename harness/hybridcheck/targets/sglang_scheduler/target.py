@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from gc import collect as collect_garbage
 from typing import Any
 
@@ -19,7 +20,7 @@ from hybridcheck.execution.trace import Plan
 from hybridcheck.schedule.features import Feature
 from hybridcheck.targets.sglang_scheduler import drafts, network, stand_ins
 from hybridcheck.targets.sglang_scheduler.deployment import Deployment
-from hybridcheck.targets.sglang_scheduler.options import is_recent
+from hybridcheck.targets.sglang_scheduler.options import REAL_GEOMETRY, is_recent
 from hybridcheck.targets.sglang_scheduler.pd import Pair
 from hybridcheck.targets.sglang_scheduler.source import Source, their
 from hybridcheck.targets.spec import SGLANG_FAMILIES as FAMILIES
@@ -29,14 +30,11 @@ from hybridcheck.targets.toolkit.hooks import after, around, replace_everywhere
 from hybridcheck.targets.toolkit.placeholders import Anything
 from hybridcheck.targets.toolkit.threads import world
 from hybridcheck.targets.toolkit.wants import cause_of, wants_a_gpu_or_a_package
-from hybridcheck_reference.families import DEEPSEEK_V4
 
 FEATURES: frozenset[Feature] = frozenset((
     "host", "storage", "pause", "namespace", "delay", "lost-page", "failed-disk", "failed-load", "overlap", "lora",
     "stop", "flush", "priority", "sessions", "sglang-options",
 ))  # fmt: skip
-# V4's pools exist only at these sizes, and it takes drafts only from a draft model.
-REAL_GEOMETRY = {DEEPSEEK_V4.name: {"page_size": 256, "compress_ratios": (4, 128), "sliding_window": 128}}
 REPLACED = {"_pull_raw_reqs", "_run_server", "_cuda_host_register", "_cuda_host_unregister"}
 OLD_ORDER = "_get_decode_retraction_order"  # before 1.0
 UNTESTED = "SGLang's attention kernels and CUDA graphs, V4's compressor plans, TP, and EAGLE or MTP draft models"
@@ -116,23 +114,10 @@ def _import(source: Source) -> None:
     def order(real: Any, reqs: list[Any], *more: object) -> Any:
         return _callback("victims")(real(reqs, *more), reqs)
 
-    def validate(**options: object) -> None:
-        if not source.lifts_refusal:
-            real_validate(**options)
-
-    real_order, real_validate = (
-        vars(their).get("decode_retraction_order"),
-        getattr(their, "validate_decode_radix_cache", Anything),
-    )
-    replacements: dict[str, Any] = {
-        "create_load_snapshot_writer": lambda *_, **__: None,
-        "decode_retraction_order": lambda *arguments: order(real_order, *arguments),
-        "validate_decode_radix_cache": validate,
-    }
-    replace_everywhere("sglang", their, replacements)
-    if hasattr(their.ScheduleBatch, OLD_ORDER):
-        real_order = getattr(their.ScheduleBatch, OLD_ORDER)
-        setattr(their.ScheduleBatch, OLD_ORDER, staticmethod(replacements["decode_retraction_order"]))
+    if real := vars(their).get("decode_retraction_order"):
+        replace_everywhere("sglang", their, {"decode_retraction_order": partial(order, real)})
+    elif real := getattr(their.ScheduleBatch, OLD_ORDER, None):
+        setattr(their.ScheduleBatch, OLD_ORDER, staticmethod(partial(order, real)))
     patch(their.CommonKVBootstrapServer, _run_server=Anything)
     around(their.SchedulerRequestReceiver, "_pull_raw_reqs", lambda *_, **__: _callback("pull")())
     after(their.Req, "reset_for_retract", _callback("retracted"))
