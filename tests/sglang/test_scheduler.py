@@ -184,6 +184,14 @@ def test_a_failed_restore_is_excused_only_by_the_loss_of_what_was_promised(sglan
 
 
 @shared
+@pytest.mark.parametrize("length", [24, 30], ids=["only its first token is sent", "pages are sent"])
+def test_a_lost_write_fails_its_request_and_not_the_next(sglang, length):
+    steps = [submit("a", 24), "drain", submit("b", length, fail={"pd": 0}), "drain", submit("c", 30)]
+    result = check(make("full", *steps, page_size=8), mode="pd", target=sglang)
+    assert not result.findings and [len(each.tokens) for each in result.answers] == [4, 0, 4]
+
+
+@shared
 def test_a_session_excuses_only_its_own_expectations(sglang):
     case = make("full", submit("a", 9, expect={"device": 4}), submit("b", 9, "B", session="s", expect={"device": 4}))
     assert [each.message for each in check(case, target=sglang).findings] == [

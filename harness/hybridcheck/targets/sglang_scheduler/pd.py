@@ -25,7 +25,7 @@ class Pair(Deployment):
     def start(self) -> None:
         self.prefill = Prefill(self)
         self.workers = [self.prefill, decode := self._decode()]
-        self.decode, self._chunks, self._has_lost = decode, dict[Task, Any](), False
+        self.decode, self._chunks, self._lost = decode, dict[Task, Any](), set[int]()
         self.network.may_write, self.network.on_generate = self._may_write, self._prefill_again
         self._manager = manager = self.prefill.node.scheduler.disagg_prefill_bootstrap_queue.kv_manager
         self.prefill.node.process.callbacks["dequeued"] = self._on_chunk
@@ -57,10 +57,10 @@ class Pair(Deployment):
             self.workers[letter == "D"].step()
         if self.network.may_write != self._may_write:
             self.network.may_write()
-        if self._has_lost:  # SGLang shuns the peer until a probe, which is due after half a minute
+        if self._lost:  # SGLang shuns the peer until a probe, which is due after half a minute
             with self.prefill.node.process:
                 self._manager._run_one_probe_pass()
-            self._has_lost = False
+            self._lost.clear()
 
     def abort_other(self, tracked: Tracked, worker: Worker) -> None:
         """As the router does when one of its two requests fails."""
@@ -81,7 +81,9 @@ class Pair(Deployment):
         self._chunks[world.task][1] = False
         num_steps, fails = self.clock.draw(self._request(room), "pd") if is_first else (0, False)
         self.clock.sleep(num_steps)
-        self._has_lost |= fails
+        if fails:
+            self._lost.add(room)
+            self.prefill.tell(Moved("prefill", self._request(room).id, "pd", False))
         return not fails
 
     def _on_pages(self, status: int, peer: str, sources: Any, buffers: Any, targets: Any, *more: object) -> None:
@@ -102,7 +104,8 @@ class Pair(Deployment):
             self.prefill.tell(Moved("prefill", request.id, "pd", True, "kv", start, min(start + page, length)))
 
     def _on_failure(self, room: int, *more: object) -> None:
-        if self._has_lost:
+        """Whatever else is sent before the probe fails too."""
+        if self._lost and room not in self._lost:
             self.prefill.tell(Moved("prefill", self._request(room).id, "pd", False))
 
     def _prefill_again(self, body: dict[str, Any]) -> None:

@@ -19,8 +19,8 @@ def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Retains]
         if config.recurrent and each.at_output_end:
             each = _states(each, config, role)
         elif config.windowed and role == "decode":
-            # It stops short where less than a window is live before its limit, and may need it all.
-            each = replace(each, margin_tokens=2 * each.margin_tokens + config.page_size)
+            # It stops short where less than a window is live before its limit, even of a hit that it gave before.
+            each = replace(each, margin_tokens=2 * each.margin_tokens + config.page_size, one_per_path=True)
             each = each if config.page_size > 1 and is_recent() else Retains(role, each.tier)
         if each.tier != "device":
             each = replace(
