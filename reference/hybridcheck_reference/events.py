@@ -116,6 +116,8 @@ class Reserved(RequestEvent, frozen=True):
 class Received(RequestEvent, frozen=True):
     """The decode worker has the whole prompt's state."""
 
+    position: int | None = None  # or only as far as this, where it is to compute the prompt's end itself
+
 
 class Discarded(RequestEvent, frozen=True):
     """The decode worker gave back the slots that it had set aside, some time before it releases the request."""

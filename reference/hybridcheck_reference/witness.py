@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from hybridcheck_reference.config import Config, DeepseekV4Config
+from hybridcheck_reference.config import Compressed, Config
 from hybridcheck_reference.model import Array, Model, Pass
 from hybridcheck_reference.weights import VOCAB_SIZE, Words
 from hybridcheck_reference.weights.witness import v4_witness_weights, witness_layout, witness_weights
@@ -88,7 +88,7 @@ class Witness(IntegerModel):
 
 
 class V4Witness(IntegerModel):
-    def __init__(self, config: DeepseekV4Config) -> None:
+    def __init__(self, config: Compressed) -> None:
         fine, coarse = config.compress_ratios
         self.window, self.ratios = config.sliding_window, {"c4": fine, "key": fine, "c128": coarse}
         self.weights = v4_witness_weights()

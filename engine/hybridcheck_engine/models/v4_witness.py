@@ -6,12 +6,12 @@ from hybridcheck_engine.memory import Hardware
 from hybridcheck_engine.models import Output, Rows, RowStep
 from hybridcheck_engine.models.witness import prefix_sums, sample
 from hybridcheck_kernels.witness import Words, mix, namespace, ordinals
-from hybridcheck_reference.config import DeepseekV4Config
+from hybridcheck_reference.config import Compressed
 from hybridcheck_reference.weights.witness import v4_witness_weights
 
 
 class PagedV4Witness:
-    def __init__(self, config: DeepseekV4Config, hardware: Hardware) -> None:
+    def __init__(self, config: Compressed, hardware: Hardware) -> None:
         fine, coarse = config.compress_ratios
         self._window, self._ratios = config.sliding_window, {"c4": fine, "key": fine, "c128": coarse}
         self._hardware = hardware

@@ -103,8 +103,8 @@ class Debts:
                     self._ledgers["device"].num_points += len(chunks)  # a cache may take a checkpoint after any
                 if any(chunk.request not in self._admissions for chunk in chunks):
                     self.checked.withhold("hits_owed", "the target does not say where a request has Matched")
-            case events.Received(request=name):
-                self._furthest[name] = self.history.length(name)
+            case events.Received(request=name, position=received):
+                self._furthest[name] = received or self.history.length(name)
             case events.Paused(request=name):
                 self._counted.discard(name)
             case events.Rewound(request=name, position=position):

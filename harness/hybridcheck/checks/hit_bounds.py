@@ -54,8 +54,8 @@ class Limits:
             case events.Ran(chunks=chunks):
                 for chunk in chunks:
                     self._reach(chunk.request, chunk.end)
-            case events.Received(request=name):
-                self._reach(name, self.history.length(name))
+            case events.Received(request=name, position=received):
+                self._reach(name, received or self.history.length(name))
             case events.Matched(request=name, position=position):
                 self._matched[name] = position
                 self._residents.add(name)

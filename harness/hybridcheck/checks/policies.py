@@ -88,4 +88,16 @@ class SGLangPolicy(Policy):
         return ".selective" * (config.hicache_write_policy == "write_through_selective")
 
 
-POLICIES: dict[str, Policy] = {"lightllm": LightLLMPolicy(), "sglang": SGLangPolicy()}
+class VllmPolicy(Policy):
+    """Only its keys are known here. vLLM itself is held to what it declares that it retains."""
+
+    traits, caches_output, holds_until_offloaded = frozenset(), True, False
+
+    def has_rules(self, config: Config) -> bool:
+        return False
+
+    def rules(self, config: Config, role: Role, prompts: Prompts, paths: Counter[str]) -> Rules:
+        raise NotImplementedError
+
+
+POLICIES: dict[str, Policy] = {"lightllm": LightLLMPolicy(), "sglang": SGLangPolicy(), "vllm": VllmPolicy()}

@@ -130,7 +130,7 @@ def check_handoffs(run: Run, is_exact: bool) -> Checked:
             landed.setdefault(event.request, []).append((event.page_kind, event.start, event.end))
         elif isinstance(event, Received):
             received.add(event.request)
-            checked.findings += _wrong_pages(run, event.request, sorted(landed.get(event.request, [])), is_exact, step)
+            checked.findings += _wrong_pages(run, event, sorted(landed.get(event.request, [])), is_exact, step)
         elif isinstance(event, Ran) and event.worker == "decode":
             for chunk in event.chunks:
                 stay = run.outcomes[chunk.request].stays.get("decode", WorkerStay())
@@ -140,8 +140,9 @@ def check_handoffs(run: Run, is_exact: bool) -> Checked:
     return checked
 
 
-def _wrong_pages(run: Run, request: str, pages: list[Span], is_exact: bool, step: int) -> Iterator[Finding]:
-    config, length = run.plan.config, len(run.plan.requests[request].prompt)
+def _wrong_pages(run: Run, received: Received, pages: list[Span], is_exact: bool, step: int) -> Iterator[Finding]:
+    config, request = run.plan.config, received.request
+    length = received.position or len(run.plan.requests[request].prompt)
     first = covered = run.outcomes[request].stays.get("decode", WorkerStay()).loaded
     for _, start, end in sorted(pages, key=lambda page: page[1]):
         covered = max(covered, end) if start <= covered else covered

@@ -35,6 +35,7 @@ def environment_for(scratch: Path, imports: Sequence[str] = ()) -> dict[str, str
     path = os.pathsep.join(filter(None, [str(scratch), *imports, os.environ.get("PYTHONPATH")]))
     # Bytecode would litter the user's checkout, and the child's scratch files should go when we do.
     own = {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "TMPDIR": str(scratch)}
+    own["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", "0")  # engines free requests in the order of a set
     own["UCM_LOG_PATH"] = str(scratch)  # UCM opens its log as the interpreter starts
     return {key: value for key, value in os.environ.items() if key != KEY_VARIABLE} | own
 

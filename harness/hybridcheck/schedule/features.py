@@ -9,6 +9,7 @@ from hybridcheck_reference.config import Config, ModelName
 # and failed-disk: on those of storage alone. tight-drafts: a request that leaves less room than two steps of drafts.
 # anchors: `anchored_walk`. tiny-host-pages: a host tier for DeepSeek-V4 at other than its real geometry.
 # padding: `cuda_graph_bs`. state-shapes: the keys that shape the recurrent state. sglang-options: the two lists below.
+# partial-hits, retention, inner-checkpoints and vllm-options: keys that vLLM has only from some release on.
 # The rest have their keys' names.
 Feature = Literal[
     "host",
@@ -38,8 +39,14 @@ Feature = Literal[
     "priority",
     "sessions",
     "sglang-options",
+    "partial-hits",
+    "retention",
+    "inner-checkpoints",
+    "vllm-options",
 ]
-FEATURES: frozenset[Feature] = frozenset(get_args(Feature)) - {"tp", "dp", "sglang-options"}  # the bundled engine's
+VLLM_FEATURES: frozenset[Feature] = frozenset({"partial-hits", "retention", "inner-checkpoints", "vllm-options"})
+# The bundled engine's.
+FEATURES: frozenset[Feature] = frozenset(get_args(Feature)) - {"tp", "dp", "sglang-options"} - VLLM_FEATURES
 # What `cases` draws unless it is told more. It never grows, or a caller's target would meet steps that it cannot take.
 FIRST_FEATURES = FEATURES.intersection(get_args(Feature)[: get_args(Feature).index("tp")])
 WITNESS_FEATURES: frozenset[Feature] = frozenset({"state-shapes", "lora", "media"})  # the real models have none
@@ -82,7 +89,7 @@ def features_of(case: Case) -> set[Feature]:
         "anchors": is_changed("anchored_walk"),
         "tiny-host-pages": config.family.is_compressed
         and config.host_pages
-        and is_changed("page_size", "compress_ratios"),
+        and is_changed("page_size", "block_size", "compress_ratios"),
         "overlap": config.overlap_schedule,
         "padding": config.cuda_graph_bs is not None,
         "state-shapes": config.has_other_state_shapes,
@@ -97,6 +104,10 @@ def features_of(case: Case) -> set[Feature]:
         "sglang-options": is_changed(
             *SGLANG_OPTIONS, *MAMBA_OPTIONS, *["mamba_track_interval"] * (not config.windowed)
         ),
+        "partial-hits": is_changed("prefix_match_unit"),
+        "retention": is_changed("prefix_cache_retention_interval"),
+        "inner-checkpoints": is_changed("prefill_checkpoint_alignment"),
+        "vllm-options": is_changed("enable_mamba_shared_prefix_checkpoint", "mamba_checkpoint_backoff"),
     }
     return {feature for feature, is_used in used.items() if is_used}
 

@@ -107,7 +107,8 @@ def _validate_submit(submit: Submit, earlier: dict[str, Submit], config: Config,
     if not length:
         raise Invalid((*place, "prompt"), "the prompt is empty; give it at least one token")
     total = length + submit.max_new_tokens
-    for key, limit in (("device_tokens", config.device_tokens), ("max_req_total_len", config.max_request_tokens)):
+    limits = {"device_tokens": config.device_tokens, "max_req_total_len": config.max_request_tokens}
+    for key, limit in config.spelled(limits).items():
         if total > limit:
             raise Invalid(place, f"prompt and output take {total} tokens and {key} is {limit}; raise {key}")
     if submit.num_output_tokens > submit.max_new_tokens:
@@ -118,4 +119,5 @@ def _validate_submit(submit: Submit, earlier: dict[str, Submit], config: Config,
         key = "delay" if "load" in submit.delay else "fail"
         raise Invalid((*place, key), "a request has one load, which takes no time; write `fail: {load: 0}`, or drop it")
     if submit.accept and not config.mtp_step:
-        raise Invalid((*place, "accept"), "there are no drafts to accept; set mtp_step above 0")
+        [key] = config.spelled({"mtp_step": 0})
+        raise Invalid((*place, "accept"), f"there are no drafts to accept; set {key} above 0")

@@ -60,7 +60,7 @@ def without_reuse(case: Case) -> Case | None:
 
 
 def _configured(case: Case, **keys: object) -> Case:
-    return replace(case, config=case.config | keys)
+    return replace(case, config=case.config | case.settings().spelled(keys))
 
 
 def _without_storage(case: Case) -> Case:

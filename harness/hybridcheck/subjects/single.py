@@ -38,7 +38,8 @@ class TracedSubject(Subject):
         """In the keys of the target's policy, unless `--set` speaks the family's default."""
         capabilities = self.capabilities
         policy = capabilities.policies.get(family)
-        policy = policy if overrides.keys() <= {*config_class(family, policy).__struct_fields__} else None
+        kind = config_class(family, policy)
+        policy = policy if kind.spelled(overrides).keys() <= {*kind.__struct_encode_fields__} else None
         features = capabilities.features_in(family)
         return FamilyGenerator(family, features, overrides, policy, leaves_room=not capabilities.follows_policy)
 

@@ -32,6 +32,7 @@ class Kind:
     findings: str = ""  # the folder of cases that show its known defects
     needs: tuple[str, str] | None = None  # a package, and the target that `check` runs where that is not installed
     server: Server | None = None
+    deeper: tuple[str, tuple[str, ...]] | None = None  # a slower target, and the files that only it runs
 
     def in_folder(self, top: Path) -> "Kind":
         """An unpacked wheel has the package at its top."""
@@ -67,7 +68,27 @@ LIGHTLLM_SIZES = {"device_tokens": 8192, "linear_att_hash_page_size": 64, "linea
 SGLANG_DEFAULTS = {"device_tokens": 8192, "disaggregation_decode_enable_radix_cache": False}
 SGLANG_FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full")
 SGLANG_SCOPE = _under("python/sglang/srt", "mem_cache disaggregation managers/cache_controller.py managers/schedule*")
-
+VLLM_FAMILIES = ("linear_full", "window_full", "linear_window_full", "deepseek_v4", "full")
+VLLM_GPU_SCOPE = (
+    *_under("vllm/v1/worker/gpu", "model_runner.py block_table.py input_batch.py states.py model_states/mamba*"),
+    "vllm/v1/worker/mamba_utils.py",
+)
+VLLM_SCOPE = (
+    *_under("vllm/v1", "core kv_cache_interface.py request.py kv_offload attention/backends/gdn_attn.py"),
+    *_under("vllm/v1/worker/cpu", "standalone_model_runner.py block_table.py model_states/mamba*"),
+    *_under("vllm/distributed/kv_transfer/kv_connector/v1", "offloading offloading_connector.py nixl/*scheduler.py"),
+)
+VLLM = Kind(
+    "child",
+    "hybridcheck.targets.vllm:at_cpu_runner",
+    stands_alone=True,
+    takes_checkout=True,
+    marker="vllm/v1",
+    scope=(*VLLM_SCOPE, *VLLM_GPU_SCOPE),
+    findings="vllm",
+    deeper=("vllm:gpu-runner", VLLM_GPU_SCOPE),
+    server=Server("hybridcheck.targets.vllm.server", "vllm", VLLM_FAMILIES, {"device_tokens": 8192}),
+)
 
 KINDS = {
     "bundled": Kind("here", stands_alone=True),
@@ -103,6 +124,9 @@ KINDS = {
         needs=("greenlet", "sglang:python"),
         server=Server("hybridcheck.targets.sglang_scheduler.server", "sglang", SGLANG_FAMILIES, SGLANG_DEFAULTS),
     ),
+    "vllm": VLLM,
+    "vllm:scheduler": replace(VLLM, factory="hybridcheck.targets.vllm:at_scheduler", server=None, deeper=None),
+    "vllm:gpu-runner": replace(VLLM, factory="hybridcheck.targets.vllm:at_gpu_runner", server=None, deeper=None),
     "http": Kind("remote"),
     "https": Kind("remote"),
     "launch": Kind("remote"),
@@ -153,7 +177,8 @@ def parse_target(name: str) -> TargetSpec:
         raise UsageError(f"the target `{name}` is not known; for a live server, begin it with http://")
     if not head or not (argument or spec.kind.stands_alone) or (head == "bundled" and argument):
         raise UsageError(
-            f"the target `{name}` is not known; use lightllm:PATH, sglang, module:factory, a URL or bundled"
+            f"the target `{name}` is not known; use lightllm:PATH, sglang:scheduler, vllm, module:factory, a URL or "
+            "bundled"
         )
     return spec
 

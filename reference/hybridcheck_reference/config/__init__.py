@@ -1,7 +1,7 @@
 """A case's `config`, one class for each family and policy. Names and defaults are upstream's where upstream has one."""
 
 from hybridcheck_reference import families
-from hybridcheck_reference.config.base import MAX_HOST_TOKENS, MAX_TOKENS, Config, ModelName
+from hybridcheck_reference.config.base import MAX_HOST_TOKENS, MAX_TOKENS, Compressed, Config, ModelName, Windowed
 from hybridcheck_reference.config.layouts import FREED, TORN, UNWRITTEN, Layout, RowShape
 from hybridcheck_reference.config.lightllm import FullConfig, LightLLMConfig, LinearFullConfig, ServerConfig
 from hybridcheck_reference.config.sglang import (
@@ -14,12 +14,19 @@ from hybridcheck_reference.config.sglang import (
     SGLangConfig,
     WindowConfig,
 )
+from hybridcheck_reference.config.vllm import (
+    VllmConfig,
+    VllmMambaConfig,
+    VllmMambaWindowConfig,
+    VllmV4Config,
+    VllmWindowConfig,
+)
 
 __all__ = [
-    "CONFIGS", "FREED", "MAX_HOST_TOKENS", "MAX_TOKENS", "TORN", "UNWRITTEN", "Config", "DeepseekV4Config",
-    "FullConfig", "HostLayout", "Layout", "LightLLMConfig", "LinearFullConfig", "LinearWindowConfig", "MambaConfig",
-    "MlaConfig", "ModelName", "RadixConfig", "RowShape", "SGLangConfig", "ServerConfig", "WindowConfig",
-    "config_class", "policies_of",
+    "CONFIGS", "FREED", "MAX_HOST_TOKENS", "MAX_TOKENS", "TORN", "UNWRITTEN", "Compressed", "Config",
+    "DeepseekV4Config", "FullConfig", "HostLayout", "Layout", "LightLLMConfig", "LinearFullConfig",
+    "LinearWindowConfig", "MambaConfig", "MlaConfig", "ModelName", "RadixConfig", "RowShape", "SGLangConfig",
+    "ServerConfig", "VllmConfig", "WindowConfig", "Windowed", "config_class", "policies_of",
 ]  # fmt: skip
 
 CONFIGS: dict[tuple[str, str], type[Config]] = {
@@ -34,6 +41,11 @@ CONFIGS: dict[tuple[str, str], type[Config]] = {
         ServerConfig,
         MambaConfig,
         RadixConfig,
+        VllmConfig,
+        VllmMambaConfig,
+        VllmWindowConfig,
+        VllmMambaWindowConfig,
+        VllmV4Config,
     )
 }
 

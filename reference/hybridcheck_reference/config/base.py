@@ -1,5 +1,6 @@
 """The keys that every family has, under every policy."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from msgspec import Meta, Struct
@@ -20,6 +21,30 @@ LINEAR_LAYERS = 4  # of the witness
 STATE_SHAPE_KEYS = ("linear_conv_kernel_dim", "conv_words", "ssm_words")
 
 ModelName = Literal["witness", "real"]
+
+
+class Windowed:
+    """A config of any policy whose model has a sliding window."""
+
+    __slots__ = ()
+    sliding_window: int
+
+
+class Compressed(Windowed):
+    """And DeepSeek-V4's compressed entries."""
+
+    __slots__ = ()
+    compress_ratios: tuple[int, int]  # of the overlapping C4 layers, and of the C128 layers
+
+    def check_ratios(self, key: str, page_tokens: int) -> None:
+        fine, coarse = self.compress_ratios
+        if fine >= coarse:
+            raise ValueError(f"compress_ratios are {fine} and {coarse}; give the smaller one first, as in [4, 128]")
+        if page_tokens % fine or page_tokens % coarse:
+            raise ValueError(
+                f"a page of {page_tokens} tokens would split a compressed entry; make {key} a multiple of both "
+                f"compress_ratios ({fine} and {coarse})"
+            )
 
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -68,7 +93,13 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def like(cls, other: "Config") -> Self:
         """The same sizes in this policy's keys, so that a cache can run a case that was written for another policy."""
         shared = {key: getattr(other, key) for key in Config.__struct_fields__}
-        return cls(**shared, **cls._keys_for(other))
+        return cls(**shared | cls._keys_for(other))
+
+    @classmethod
+    def spelled(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """With this policy's names for the keys that all share."""
+        names = dict(zip(cls.__struct_fields__, cls.__struct_encode_fields__, strict=True))
+        return {names.get(key, key): value for key, value in values.items()}
 
     @classmethod
     def _keys_for(cls, other: "Config") -> dict[str, Any]:
@@ -81,6 +112,13 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """The rows that tokens [start, end) leave and that a later token could read."""
         if component.kind == "recurrent":
             return range(self.linear_conv_kernel_dim - 1 if component.name == "conv" else 1)
+        if component.kind == "window" and isinstance(self, Windowed):
+            return range(max(start, end - self.sliding_window + 1), end)
+        if isinstance(self, Compressed):
+            ratio = self.compress_ratios[component.level]
+            if component.kind == "compressed":
+                return range(start // ratio, end // ratio)
+            return range(max(start, end - end % ratio - component.num_groups * ratio), end)
         return range(start, end)
 
     @property

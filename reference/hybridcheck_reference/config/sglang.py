@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta
 
 from hybridcheck_reference import families
-from hybridcheck_reference.config.base import MAX_TOKENS, Config, Count, Tokens
-from hybridcheck_reference.families import Component, Family
+from hybridcheck_reference.config.base import MAX_TOKENS, Compressed, Config, Count, Tokens, Windowed
+from hybridcheck_reference.families import Family
 
 HostLayout = Literal["page_first", "page_first_direct", "page_first_kv_split"]
 
@@ -96,7 +96,7 @@ class MlaConfig(SGLangConfig, frozen=True, kw_only=True):
     hicache_mem_layout: HostLayout = "page_first"
 
 
-class WindowConfig(SGLangConfig, frozen=True, kw_only=True):
+class WindowConfig(Windowed, SGLangConfig, frozen=True, kw_only=True):
     """Sliding-window layers between full-attention ones."""
 
     family: ClassVar[Family] = families.WINDOW_FULL
@@ -112,10 +112,10 @@ class WindowConfig(SGLangConfig, frozen=True, kw_only=True):
             needed = (self.num_window_pages - -missing // self.page_size) * self.page_size
             raise ValueError(f"one request's window does not fit in its pool; set window_tokens to {needed} or more")
 
-    def live_rows(self, component: Component, start: int, end: int) -> range:
-        if component.kind == "window":
-            return range(max(start, end - self.sliding_window + 1), end)
-        return super().live_rows(component, start, end)
+    @classmethod
+    def _keys_for(cls, other: Config) -> dict[str, Any]:
+        model = ("sliding_window", "compress_ratios")
+        return super()._keys_for(other) | {key: getattr(other, key) for key in model if hasattr(other, key)}
 
     @property
     def chunk_tokens(self) -> int:
@@ -169,29 +169,14 @@ class LinearWindowConfig(WindowConfig, frozen=True, kw_only=True):
         return f"window {self.sliding_window}, {checkpoints}, "
 
 
-class DeepseekV4Config(WindowConfig, frozen=True, kw_only=True):
+class DeepseekV4Config(Compressed, WindowConfig, frozen=True, kw_only=True):
     """A sliding window beside compressed entries."""
 
     family: ClassVar[Family] = families.DEEPSEEK_V4
 
     page_size: Tokens = 256
-    compress_ratios: tuple[Tokens, Tokens] = (4, 128)  # of the overlapping C4 layers, and of the C128 layers
+    compress_ratios: tuple[Tokens, Tokens] = (4, 128)
 
     def __post_init__(self) -> None:
-        fine, coarse = self.compress_ratios
-        if fine >= coarse:
-            raise ValueError(f"compress_ratios are {fine} and {coarse}; give the smaller one first, as in [4, 128]")
-        if self.page_size % fine or self.page_size % coarse:
-            raise ValueError(
-                f"a page of {self.page_size} tokens would split a compressed entry; make page_size a multiple of both "
-                f"compress_ratios ({fine} and {coarse})"
-            )
+        self.check_ratios("page_size", self.page_size)
         super().__post_init__()
-
-    def live_rows(self, component: Component, start: int, end: int) -> range:
-        ratio = self.compress_ratios[component.level]
-        if component.kind == "compressed":
-            return range(start // ratio, end // ratio)
-        if component.kind == "ring":
-            return range(max(start, end - end % ratio - component.num_groups * ratio), end)
-        return super().live_rows(component, start, end)

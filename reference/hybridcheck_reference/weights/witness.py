@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from hybridcheck_reference.config import Config, Layout, MlaConfig, RowShape, WindowConfig
+from hybridcheck_reference.config import Config, Layout, MlaConfig, RowShape, Windowed
 from hybridcheck_reference.events import Request
 from hybridcheck_reference.weights import VOCAB_SIZE, Words, hashed_words
 
@@ -22,7 +22,7 @@ def witness_layout(config: Config) -> Layout:
         conv_words=sum(config.conv_words),
         ssm_words=ssm_words,
         conv_arrays=config.conv_words,
-        sliding_window=config.sliding_window if isinstance(config, WindowConfig) else 0,
+        sliding_window=config.sliding_window if isinstance(config, Windowed) else 0,
     )
 
 

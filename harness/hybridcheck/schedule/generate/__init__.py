@@ -59,8 +59,8 @@ class FamilyGenerator(Generator):
     def build(self, recipe: Recipe) -> Case:
         kind, choices = config_class(self.family, self.policy), Choices(recipe.config)
         features = self.features if self.overrides.get("host_pages", 1) else self.features - {"host"}
-        values = draw_config(choices, kind, features) | dict(self.overrides)
-        config = convert(values, kind)
+        values = draw_config(choices, kind, features)
+        config = convert(kind.spelled(values) | kind.spelled(self.overrides), kind)
         style = Choices(recipe.config[-STYLE_BYTES:])
         is_roomy, keeps_debts = style.pick(True, False) and self.leaves_room, style.pick(True, True, False)
         swarm = replace(draw_swarm(style, config, self.features, is_roomy and keeps_debts), is_aimed=self.is_aimed)
@@ -68,7 +68,7 @@ class FamilyGenerator(Generator):
         for draft in recipe.drafts[: FEW_DRAFTS if is_roomy or swarm.is_wordy else None]:
             if len(builder.submits) < MANY_REQUESTS:
                 builder.add(request_draft(Choices(draft), swarm))
-        values |= tight_pools(choices, config, max(builder.lengths()))
+        values |= dict(self.overrides) | tight_pools(choices, config, max(builder.lengths()))
 
         # Damage to what is cached shows only when someone asks for it again.
         earlier = list(builder.submits.values())
@@ -92,7 +92,7 @@ class FamilyGenerator(Generator):
             )
         if "tight-drafts" not in self.features:
             values["device_tokens"] = max(values["device_tokens"], longest + draft_room_tokens(config))
-        values |= self.overrides
+        values = kind.spelled(values) | kind.spelled(self.overrides)
         return Case(format=FORMAT, family=self.family, config=values, steps=tuple(builder.steps), policy=self.policy)
 
 

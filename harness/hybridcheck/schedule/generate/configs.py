@@ -4,17 +4,20 @@ from typing import Any, get_args
 
 from hybridcheck.schedule.features import Feature
 from hybridcheck.schedule.generate.choices import Choices
+from hybridcheck.schedule.generate.vllm_configs import vllm_keys
 from hybridcheck_reference.config import (
     MAX_HOST_TOKENS,
+    Compressed,
     Config,
-    DeepseekV4Config,
     HostLayout,
     LinearFullConfig,
     LinearWindowConfig,
     MambaConfig,
     MlaConfig,
     SGLangConfig,
+    VllmConfig,
     WindowConfig,
+    Windowed,
 )
 
 MAX_COUNT = 1 << 16
@@ -29,6 +32,8 @@ CHECKPOINT_KEYS: dict[type[Config], str] = {
 def draw_config(choices: Choices, kind: type[Config], features: frozenset[Feature]) -> dict[str, Any]:
     """Everything but capacity, which follows from the requests. Some have real sizes and upstream's thresholds."""
     host_pages = choices.pick(0, 32, 32, 8, 4, 2) if "host" in features else 0
+    if issubclass(kind, VllmConfig):
+        return vllm_keys(choices, kind, features, host_pages)
     is_own = "sglang-options" in features and issubclass(kind, SGLangConfig)
     if kind.family.is_compressed and "tiny-host-pages" not in features and not is_own and choices.pick(False, True):
         host_pages = 0  # or nearly every schedule would have the real geometry
@@ -67,10 +72,12 @@ def longest_prompt(config: Config) -> int:
 
 def own_boundaries(config: Config) -> tuple[int, ...]:
     """The grids to aim at beside pages and chunks."""
-    if isinstance(config, DeepseekV4Config):
+    if isinstance(config, Compressed):
         return (*config.compress_ratios, config.sliding_window)
-    if isinstance(config, WindowConfig):
+    if isinstance(config, Windowed):
         return (config.sliding_window, output_boundary(config))
+    if unit := getattr(config, "prefix_match_unit", None):
+        return (unit, config.big_page_tokens)
     if isinstance(config, MambaConfig):
         return (config.page_size, *(each for each in (config.mamba_chunk_size, output_boundary(config)) if each < TINY))
     return (config.big_page_tokens,)
@@ -107,6 +114,8 @@ def roomy_pools(config: Config, lengths: list[int]) -> dict[str, Any]:
 def production_sizes(kind: type[Config]) -> dict[str, Any]:
     """For a trace, whose blocks have 512 tokens."""
     keys = {"chunked_prefill_size": 8192, "device_tokens": 1 << 20}
+    if issubclass(kind, VllmConfig):
+        return kind.spelled(keys | {"block_size": 256 if kind.family.is_compressed else 512, "host_pages": 8192})
     if kind is LinearFullConfig:
         return keys | {"linear_att_hash_page_size": 512, "linear_att_page_block_num": 16, "host_pages": 1024}
     keys |= {"window_tokens": 1 << 17} if kind.windowed else {}

@@ -90,6 +90,9 @@ class Names:
     def has(self, part: str) -> bool:
         return part in self.parts and all(part not in (each.part, each.part.partition(".")[0]) for each in self.missing)
 
+    def keys_of(self, part: str) -> list[str]:
+        return [key for key, found in self.found.items() if found[0].part == part]
+
     def spelled(self, key: str, name: str) -> str:
         return next((found.spellings[name] for found in self.found[key] if name in found.spellings), name)
 

@@ -1,0 +1,56 @@
+"""vLLM's config keys as schedules draw them."""
+
+from typing import Any
+
+from hybridcheck.schedule.features import Feature
+from hybridcheck.schedule.generate.choices import Choices
+from hybridcheck_reference.config import Config
+
+
+def vllm_keys(choices: Choices, kind: type[Config], features: frozenset[Feature], host_pages: int) -> dict[str, Any]:
+    scale, keys = _geometry(choices, kind)
+    block = keys["block_size"]
+    keys["chunked_prefill_size"] = choices.pick(64, 64, 48, 32, 24, 16, 15, 12, 7) * scale
+    keys |= choices.pick(*[{}] * 5, {"running_max_req_size": 3}, {"long_prefill_token_threshold": block + 3})
+    if "mtp" in features and (mtp_step := choices.pick(0, 0, 0, 0, 1, 2, 3)):
+        keys["mtp_step"] = mtp_step
+    if "overlap" in features and choices.pick(False, True):
+        keys["overlap_schedule"] = True
+    elif "mtp_step" in keys:
+        keys |= choices.pick({}, {}, {"speculative_method": "ngram"})
+    if host_pages and choices.pick(False, True, True):
+        keys["host_pages"] = host_pages
+        keys |= choices.pick({}, {}, {"blocks_per_chunk": 2}) | choices.pick({}, {"offload_prompt_only": False})
+    else:
+        keys |= choices.pick({}, {"kv_load_failure_policy": "fail"})
+    if "retention" in features and not kind.family.resumes_anywhere:
+        keys |= choices.pick({}, {}, *({"prefix_cache_retention_interval": each} for each in (None, 2 * block)))
+    return keys | (_recurrent_keys(choices, kind, features, block) if kind.recurrent else {})
+
+
+def _geometry(choices: Choices, kind: type[Config]) -> tuple[int, dict[str, Any]]:
+    keys: dict[str, Any] = {}
+    if kind.family.is_compressed:
+        if choices.pick(*[False] * 24, True):
+            return 16, {"block_size": 256, "window_block_size": 64}
+        block, *keys["compress_ratios"] = choices.pick((8, 2, 8), (4, 2, 4), (8, 4, 8), (12, 3, 6), (16, 4, 16))
+    else:
+        block = choices.pick(8, 4, 8, 4, 6, 2, 16)
+    keys["block_size"] = block
+    if kind.windowed:
+        keys["sliding_window"] = max(2, choices.pick(block, block // 2, 2, block + 1, block * 3 // 2, 2 * block + 3))
+        keys |= choices.pick({}, {}, {"window_block_size": block // 2}, {"window_block_size": 2})
+    return 1, keys
+
+
+def _recurrent_keys(choices: Choices, kind: type[Config], features: frozenset[Feature], block: int) -> dict[str, Any]:
+    keys: dict[str, Any] = choices.pick({}, {}, {"num_mamba_groups": 2})
+    if "partial-hits" in features and not kind.windowed and (unit := choices.pick(0, 0, 2, block // 2)):
+        keys["prefix_match_unit"] = unit
+        if "vllm-options" in features:
+            keys |= choices.pick({}, {"enable_mamba_shared_prefix_checkpoint": True})
+    if "inner-checkpoints" in features:
+        keys |= choices.pick({}, {}, *({"prefill_checkpoint_alignment": each} for each in (1, 2)))
+    if "vllm-options" in features:
+        keys |= choices.pick({}, {}, {}, {"mamba_checkpoint_backoff": True})
+    return keys

@@ -1,0 +1,205 @@
+"""One vLLM engine core: its front end's part, and hooks that turn its scheduler's decisions into events."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from hybridcheck.core.errors import TargetFault, Undrivable
+from hybridcheck.targets.toolkit.hooks import after, around
+from hybridcheck.targets.vllm.audit import Auditor
+from hybridcheck.targets.vllm.executor import LateExecutor, Step
+from hybridcheck.targets.vllm.options import engine_config, engine_options
+from hybridcheck.targets.vllm.recorder import Recorder
+from hybridcheck.targets.vllm.requests import Tracked
+from hybridcheck.targets.vllm.retention import retention
+from hybridcheck.targets.vllm.source import their
+from hybridcheck_reference import events
+from hybridcheck_reference.events import Event, Hits, Request, Role, Tier
+
+if TYPE_CHECKING:
+    from hybridcheck.targets.vllm.deployment import Deployment
+
+ROUTINE = (events.Cells, events.Emitted, events.Ran)
+
+
+class Node:
+    def __init__(self, deployment: "Deployment", role: Role) -> None:
+        self.deployment, self.role, self.layout = deployment, role, deployment.layout
+        self.known: dict[str, Tracked] = {}  # by vLLM's id
+        self.live: dict[str, Tracked] = {}
+        self.recorder = Recorder(self.layout, role, self.known, self.tell)
+        self._matched: dict[str, int] = {}  # in the step that is being scheduled
+        self._victims: set[str] = set()
+        self._connector: Any = None  # the worker's, which vLLM keeps in a global
+        self._has_changed = True  # since the last audit
+
+        requests = deployment.plan.requests.values()
+        longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
+        options = engine_options(self.layout, role, longest, len(requests), deployment.has_runner)
+        options["scheduling_policy"] = "priority" if any(request.priority for request in requests) else "fcfs"
+        self._start(options)
+        self.scheduler, self.runner.forward.watcher = self.core.scheduler, self.recorder
+        self.recorder.groups = self.executor.groups
+        self.auditor = Auditor(self)
+        around(self.scheduler.kv_cache_manager, "allocate_slots", self._allocate)
+        after(self.scheduler, "_preempt_request", self._on_preempted)
+        around(self.scheduler, "_update_waiting_for_remote_kv", self._on_arrival)
+        deployment.events += retention(self.layout, role, options["max_model_len"])
+
+    def _start(self, options: dict[str, Any]) -> None:
+        def make_executor(config: Any) -> LateExecutor:
+            self.runner = self.deployment.runner_class(self.layout, config)
+            self.executor = LateExecutor(self.runner, self.on_submit, self._run)
+            return self.executor
+
+        try:
+            config = engine_config(self.layout, options, self.deployment.has_runner)
+            self.core = their.EngineCore(config, make_executor, False)
+        except ValueError as error:
+            if not (self.layout.config.kv_connector or self.layout.config.num_gpu_blocks_override):
+                raise
+            raise Undrivable(f"vLLM refuses this config: {' '.join(str(error).split())}", part="options") from None
+        finally:
+            self._connector = self.deployment.swap_connector(None)
+
+    def close(self) -> None:
+        for connector in filter(None, [self._connector, self.scheduler.connector]):
+            connector.shutdown()
+
+    def tell(self, event: Event) -> None:
+        self.deployment.events.append(event)
+        self._has_changed |= not isinstance(event, ROUTINE)
+
+    def tell_in_turn(self, event: Event) -> None:
+        """The scheduler is ahead of the steps in flight, and events are in the order in which memory sees them."""
+        self.executor.then(partial(self.tell, event))
+
+    def submit(self, request: Request, max_tokens: int, transfer: dict[str, Any] | None = None) -> None:
+        tracked = Tracked(request, self.deployment.numbers[request.id])
+        self.known[tracked.rid] = self.live[tracked.rid] = tracked
+        self.tell(events.Arrived(self.role, request.id))
+        self.core.add_request(tracked.make(self.core.request_block_hasher, max_tokens, transfer))
+
+    def abort(self, rid: str) -> None:
+        if (tracked := self.live.get(rid)) and not tracked.ending:
+            tracked.ending = "abort"
+            self.core.abort_requests([rid])
+            self.on_ending(tracked, None)
+            self._finish_ended()
+
+    def pause(self, rid: str) -> None:
+        """It is refused its next blocks, so vLLM preempts as it would in a full pool, until it comes to this one."""
+        if (tracked := self.live.get(rid)) and tracked.is_running:
+            self._victims.add(rid)
+
+    def flush(self) -> None:
+        """vLLM preempts all, and then raises if a transfer or a step in flight still holds a block."""
+        with suppress(*[RuntimeError] * bool(self.scheduler.connector)):
+            self.core.reset_prefix_cache(reset_running_requests=True)
+        self.evict("device")
+
+    def evict(self, tier: Tier) -> None:
+        """Its own reset is for an engine that holds no block."""
+        if tier == "device" and not self.core.reset_prefix_cache():
+            pool = self.scheduler.kv_cache_manager.block_pool
+            pool.evict_blocks({block.block_id for block in pool.free_block_queue.get_all_free_blocks()})
+        elif tier == "host" and self.layout.config.host_pages and not self.scheduler.reset_connector_cache():
+            return
+        self.tell_in_turn(events.Flushed(self.role, tier))
+
+    def step(self) -> None:
+        if not (self.scheduler.has_requests() or self.core.batch_queue):
+            return
+        outputs, has_run = self.core.step_fn()
+        self.core.post_step(has_run)
+        for output in (output for group in (outputs or {}).values() for output in group.outputs):
+            self._on_output(output)
+        self._finish_ended()
+
+    def is_idle(self) -> bool:
+        return not (self.live or self.scheduler.has_requests() or self.core.batch_queue)
+
+    def audit(self) -> None:
+        """What a forward pass alone has spoilt stays so until the next audit, which any other event brings."""
+        if self._has_changed or self.deployment.plan.with_contents or self.is_idle():
+            self.deployment.events.append(self.auditor.audit())
+            self._has_changed = False
+
+    def on_submit(self, step: Step) -> None:
+        step.matched, self._matched = self._matched, {}
+        managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
+        for rid in step.scheduled.num_scheduled_tokens:
+            if not (tracked := self.live.get(rid)) or tracked.ending:
+                raise TargetFault("ended-request", "it schedules a request that has ended")
+            step.held[rid] = [[*manager.req_to_blocks.get(rid, ())] for manager in managers]
+            if not tracked.is_running:
+                tracked.is_running, step.tokens[rid] = True, [*tracked.theirs.all_token_ids]
+        self.deployment.on_submit(self, step)
+
+    def on_ending(self, tracked: Tracked, output: Any) -> None:
+        """As its client hears of it."""
+
+    def on_arrival(self, tracked: Tracked, arrived: int, position: int) -> None:
+        """A load has ended. Where it brought the whole prompt, the last token is computed again."""
+        if position:
+            self.recorder.loaded(tracked, position, "host-load")
+
+    def _run(self, step: Step) -> Any:
+        self.runner.admitted = step.tokens
+        self.deployment.enter(self, self._connector)
+        try:
+            output = self.recorder.record(step, self.runner.execute_model)
+        finally:
+            self.deployment.swap_connector(None)
+        if any(step.transfers.values()):
+            output = copy(output)  # an empty one is shared
+            output.kv_connector_output = told = output.kv_connector_output or their.KVConnectorOutput()
+            for name, rids in step.transfers.items():
+                setattr(told, name, {*(getattr(told, name) or ()), *rids})
+        return output
+
+    def _allocate(self, real: Callable[..., Any], request: Any, *arguments: int, **keywords: Any) -> Any:
+        if request.request_id in self._victims:
+            return None
+        is_new = not request.num_computed_tokens and request.status != their.RequestStatus.RUNNING
+        blocks = real(request, *arguments, **keywords)
+        if is_new and blocks is not None:
+            self._matched[request.request_id] = keywords.get("num_new_computed_tokens", [*arguments[1:], 0][0])
+        return blocks
+
+    def _on_preempted(self, _: None, request: Any, *more: object) -> None:
+        tracked = self.known[request.request_id]
+        tracked.is_running = False
+        self._victims.discard(tracked.rid)
+        self.tell_in_turn(events.Paused(self.role, tracked.request.id))
+
+    def _on_arrival(self, real: Callable[[Any], None], request: Any) -> None:
+        arrived = request.num_computed_tokens
+        real(request)
+        self.executor.then(partial(self.on_arrival, self.known[request.request_id], arrived, request.num_computed_tokens))
+
+    def _on_output(self, output: Any) -> None:
+        if not (tracked := self.live.get(output.request_id)) or tracked.ending:
+            return  # the front end has forgotten it
+        if output.new_token_ids and self.role != "prefill":
+            self.tell(events.Emitted(self.role, tracked.request.id, [*output.new_token_ids]))
+        if stats := getattr(output, "prefill_stats", None):
+            local, others = stats.num_local_cached_tokens, stats.num_external_cached_tokens
+            # A decode node's others are what it pulled. A load of the whole prompt counts the token that is redone.
+            others = min(others, tracked.theirs.num_prompt_tokens - 1 - local)
+            tracked.reported = Hits(local, others) if tracked.is_first_stay and self.role != "decode" else None
+        if output.finished:
+            tracked.ending = str(output.finish_reason)  # type: ignore[assignment]
+            self.on_ending(tracked, output)
+
+    def _finish_ended(self) -> None:
+        for tracked in [each for each in self.live.values() if each.ending and each.rid not in self.scheduler.requests]:
+            del self.live[tracked.rid]
+            self._victims.discard(tracked.rid)
+            self.executor.then(partial(self._tell_finished, tracked))
+
+    def _tell_finished(self, tracked: Tracked) -> None:
+        assert tracked.ending
+        self.tell(events.Finished(self.role, tracked.request.id, tracked.ending, tracked.reported or tracked.hits))
