@@ -156,15 +156,16 @@ class Cells(RequestEvent, frozen=True):
     end: int
     components: dict[str, NDArray[np.int32]]
     route: str = ""  # how it came by what it resumes from, such as "host-load". It tells one defect from another
+    hazard: str = ""  # what the target saw happen to this memory. If a cell is wrong, the finding has that name
 
     def __reduce__(self) -> tuple[Any, ...]:
         """These are most of what crosses the pipe from a target, and NumPy is slow to pickle small arrays."""
         parts = [(name, each.shape, each.dtype.str, each.tobytes()) for name, each in self.components.items()]
-        return _cells, (self.worker, self.request, self.origin, self.end, parts, self.route)
+        return _cells, (self.worker, self.request, self.origin, self.end, parts, self.route, self.hazard)
 
 
-def _cells(worker: Role, request: str, origin: Any, end: int, parts: list[tuple[Any, ...]], route: str) -> Cells:
-    return Cells(worker, request, origin, end, {name: np.ndarray(*array) for name, *array in parts}, route)
+def _cells(worker: Role, request: str, origin: Any, end: int, parts: list[tuple[Any, ...]], *words: str) -> Cells:
+    return Cells(worker, request, origin, end, {name: np.ndarray(*array) for name, *array in parts}, *words)
 
 
 class Held(RequestEvent, frozen=True):
@@ -175,6 +176,7 @@ class Held(RequestEvent, frozen=True):
     start: int
     end: int
     words: NDArray[np.int32]
+    hazard: str = ""  # as for Cells
 
 
 class Emitted(RequestEvent, frozen=True):

@@ -24,7 +24,7 @@ class Missing(NamedTuple):
 
 
 def check_contents(run: Run) -> Checked:
-    """Reports the first wrong page only."""
+    """Reports the first wrong page only, beside those that a hazard accounts for."""
     checked, seen = Checked(), set[object]()
     for step, page in run.events:
         if not isinstance(page, Held):
@@ -43,8 +43,11 @@ def check_contents(run: Run) -> Checked:
             subject = who(page.request, page.worker)
             message = f"the {page.tier} tier holds wrong {cell.name}, layer {cell.layer}, of {subject}"
             details = (f"The page holds {cell.holds}.",) * bool(cell.holds)
-            checked.findings.append(Finding("state", f"state.cached.{cell.component}", message, step, details))
-            return checked
+            signature = f"state.{page.hazard or f'cached.{cell.component}'}"
+            checked.findings.append(Finding("state", signature, message, step, details))
+            if not page.hazard:
+                return checked
+            break
     return checked
 
 

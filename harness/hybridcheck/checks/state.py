@@ -57,7 +57,7 @@ def check_state(run: Run) -> Checked:
         checked.examined["cells"] += sum(words.shape[0] * words.shape[1] for words in event.components.values())
         if (wrong := wrong_cells(run, step, event)) and not _is_undone(run, event):
             checked.findings.append(_finding(run, wrong))
-            if not event.route:
+            if not (event.route or event.hazard):
                 break
             checked.spoiled |= _exposed(run, event)
             checked.not_checked["spoiled_requests"] = (
@@ -187,6 +187,8 @@ def _finding(run: Run, found: WrongCells) -> Finding:
     if is_damaged and event.origin == "resumed" and _is_one_flip(words[wrong.any(2)], due[wrong.any(2)]):
         details.append("A bit had been flipped in the storage tier's files, and they were restored as a hit.")
         return Finding("state", DAMAGE_SERVED, message, step, tuple(details))
+    if event.hazard:
+        return Finding("state", f"state.{event.hazard}", message, step, tuple(details))
     signature = f"state.{event.origin}.{component}"
     if event.route:
         signature += f".{event.route}{_displacement(run, found, row, layer)}"

@@ -234,7 +234,7 @@ def faults(
     budget: Annotated[str | None, Option(help="Or the longest. Default: 60s.")] = None,
     baselines: Annotated[bool, Option(help="Also try fixed cases with the real model, which is slow.")] = True,
     failures: Failures = Path(".hybridcheck/faults"),
-    target: Annotated[str, Option(help="With --mutants: lightllm:PATH, or your adapter.")] = "bundled",
+    target: Annotated[str, Option(help="With --mutants: an engine, or your adapter.")] = "bundled",
     mutants: Annotated[int, Option(min=0, help="Plant this many one-line slips in the target's own code.")] = 0,
     python: Python = None,
     known: Known = None,
@@ -335,7 +335,7 @@ def trace(
 
 @app.command()
 def serve(
-    target: Annotated[str, Argument(help="sglang:scheduler[:PATH] or lightllm:PATH.")],
+    target: Annotated[str, Argument(help="vllm[:PATH], sglang:scheduler[:PATH] or lightllm:PATH.")],
     port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 30000,
     family: Annotated[str, Option(help="The kind of model.")] = "linear_full",
     mode: Annotated[Literal["normal", "pd"], Option(help="pd starts two SGLangs behind their router.")] = "normal",

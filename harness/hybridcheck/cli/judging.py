@@ -57,7 +57,7 @@ def check(own: CheckOptions, wanted: SearchOptions, options: RunOptions, files: 
     search = replace(search, corpus=top / CORPUS, resumes=wanted.seed is None)
     known = options.known or (top / name if (name := load_project(top).known) else None)
     running = replace(options, known=known, no_policy=options.no_policy or own.allow_change)
-    with against_base(spec, top.resolve(), own.base, bool(own.cases)) as sides:
+    with against_base(spec, top.resolve(), own.base, bool(own.cases), bool(own.target)) as sides:
         sides.reach.least_percent, sides.reach.keeps_visits = own.min_changed * (not own.cases), own.mutants > 0
         sides.reach.stops_early = not (wanted.budget or wanted.schedules)
         sides = replace(sides, purpose="new policy" if own.allow_change else "refactor")

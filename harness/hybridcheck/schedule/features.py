@@ -3,13 +3,14 @@
 from typing import Literal, get_args
 
 from hybridcheck.schedule.case import Case
-from hybridcheck_reference.config import Config, ModelName
+from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName
 
 # thresholds: the config keys that are constants upstream. lost-page: `fail` on the pd link. failed-copy: on the others,
 # and failed-disk: on those of storage alone. tight-drafts: a request that leaves less room than two steps of drafts.
 # anchors: `anchored_walk`. tiny-host-pages: a host tier for DeepSeek-V4 at other than its real geometry.
 # padding: `cuda_graph_bs`. state-shapes: the keys that shape the recurrent state. sglang-options: the two lists below.
 # partial-hits, retention, inner-checkpoints and vllm-options: keys that vLLM has only from some release on.
+# wide-drafts: a step of drafts that is longer than one of vLLM's recurrent blocks, as no real one is.
 # The rest have their keys' names.
 Feature = Literal[
     "host",
@@ -43,8 +44,9 @@ Feature = Literal[
     "retention",
     "inner-checkpoints",
     "vllm-options",
+    "wide-drafts",
 ]
-VLLM_FEATURES: frozenset[Feature] = frozenset({"partial-hits", "retention", "inner-checkpoints", "vllm-options"})
+VLLM_FEATURES: frozenset[Feature] = frozenset(get_args(Feature)[get_args(Feature).index("partial-hits") :])
 # The bundled engine's.
 FEATURES: frozenset[Feature] = frozenset(get_args(Feature)) - {"tp", "dp", "sglang-options"} - VLLM_FEATURES
 # What `cases` draws unless it is told more. It never grows, or a caller's target would meet steps that it cannot take.
@@ -104,6 +106,7 @@ def features_of(case: Case) -> set[Feature]:
         "sglang-options": is_changed(
             *SGLANG_OPTIONS, *MAMBA_OPTIONS, *["mamba_track_interval"] * (not config.windowed)
         ),
+        "wide-drafts": config.recurrent and config.mtp_step >= getattr(config, "block_size", MAX_TOKENS),
         "partial-hits": is_changed("prefix_match_unit"),
         "retention": is_changed("prefix_cache_retention_interval"),
         "inner-checkpoints": is_changed("prefill_checkpoint_alignment"),

@@ -113,7 +113,7 @@ class VllmWindowConfig(Windowed, VllmConfig, frozen=True, kw_only=True):
 
 
 class VllmMambaWindowConfig(VllmWindowConfig, frozen=True, kw_only=True):
-    """Linear-attention layers too. vLLM has no partial hits beside a window."""
+    """Linear-attention layers too. Its partial hits are those of a shorter `window_block_size`."""
 
     family: ClassVar[Family] = families.LINEAR_WINDOW_FULL
     recurrent: ClassVar[bool] = True

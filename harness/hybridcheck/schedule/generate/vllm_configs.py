@@ -13,7 +13,7 @@ def vllm_keys(choices: Choices, kind: type[Config], features: frozenset[Feature]
     keys["chunked_prefill_size"] = choices.pick(64, 64, 48, 32, 24, 16, 15, 12, 7) * scale
     keys |= choices.pick(*[{}] * 5, {"running_max_req_size": 3}, {"long_prefill_token_threshold": block + 3})
     if "mtp" in features and (mtp_step := choices.pick(0, 0, 0, 0, 1, 2, 3)):
-        keys["mtp_step"] = mtp_step
+        keys["mtp_step"] = min(mtp_step, block - 1) if kind.recurrent else mtp_step
     if "overlap" in features and choices.pick(False, True):
         keys["overlap_schedule"] = True
     elif "mtp_step" in keys:

@@ -27,6 +27,8 @@ class Deployment(EventQueue):
         self.has_runner = source.depth == "GPU runner" or (source.depth == "CPU runner" and not plan.config.mtp_step)
         self.runner_class = import_module(f"{PACKAGE}.runner").RealRunner if self.has_runner else PlainRunner
         self.nodes: list[Node] = []
+        names = source.names
+        self._agent = (vars(names.module(AGENT[0])), names.spelled(*AGENT)) if AGENT[0] in names.found else ({}, "")
         self._ordinals = Counter[tuple[str, Link]]()
         self._owners: dict[tuple[Role, int], Request] = {}  # of the offloading connector's jobs
 
@@ -86,7 +88,7 @@ class Deployment(EventQueue):
         return self.now + (delays[ordinal % len(delays)] if delays else 0), request.fail.get(link) == ordinal
 
     def on_submit(self, node: Node, step: Step) -> None:
-        for metadata in parts_of(step.scheduled.kv_connector_metadata):
+        for metadata in step.connectors:
             for job_id, job in (getattr(metadata, "load_jobs", {}) | getattr(metadata, "store_jobs", {})).items():
                 self._owners[node.role, job_id] = node.known[job.req_id].request
 
@@ -107,13 +109,6 @@ class Deployment(EventQueue):
             import_module(f"{PACKAGE}.drafter").Drafter.watcher = node.recorder
 
     def swap_connector(self, connector: Any) -> Any:
-        if not self.source.names.has("runners"):
-            return None
-        variables, name = vars(self.source.names.module(AGENT[0])), self.source.names.spelled(*AGENT)
-        before, variables[name] = variables[name], connector
+        variables, name = self._agent
+        before, variables[name] = variables.get(name), connector
         return before
-
-
-def parts_of(metadata: Any) -> list[Any]:
-    """A MultiConnector's has one for each of its own."""
-    return [*getattr(metadata, "metadata", [metadata])]

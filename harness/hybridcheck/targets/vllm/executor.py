@@ -13,9 +13,16 @@ class Step:
     matched: dict[str, int] = field(default_factory=dict)  # the hit of each request that it gave its first blocks
     tokens: dict[str, list[int]] = field(default_factory=dict)  # of each request that was not running before it
     held: dict[str, list[list[Any]]] = field(default_factory=dict)  # each request's blocks, as it was scheduled
+    hazards: dict[str, str] = field(default_factory=dict)  # of those blocks
     transfers: dict[str, set[str]] = field(default_factory=dict)  # what its output will say of PD
     then: list[Callable[[], None]] = field(default_factory=list)
     output: Any = None
+
+    @property
+    def connectors(self) -> list[Any]:
+        """The metadata of each. A MultiConnector's has that of its own."""
+        metadata = self.scheduled.kv_connector_metadata
+        return [*getattr(metadata, "metadata", [metadata])]
 
 
 class Later(Future[Any]):
@@ -48,6 +55,11 @@ class LateExecutor:
             self.in_flight[-1].then.append(work)
         else:
             work()
+
+    def catch_up(self) -> None:
+        """The scheduler still hears of each step only when it asks."""
+        if self.in_flight:
+            self._finish(self.in_flight[-1])
 
     def execute_model(self, scheduled: Any, non_block: bool = False) -> Any:
         self.in_flight.append(step := Step(scheduled))

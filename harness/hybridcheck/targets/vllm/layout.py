@@ -43,6 +43,7 @@ class Layout:
         self.layers = [Layer(f"layers.{index}.mixer", *kind) for index, kind in enumerate(kinds)]
         self.attending = [layer for layer in self.layers if not layer.is_recurrent]
         self.recurrent = [layer for layer in self.layers if layer.is_recurrent]
+        self.shortest_block_tokens = min(layer.block_tokens for layer in self.layers)
 
         # vLLM's groups share one pool, so all pages have one size. Half of a row is called K, and half V.
         share = self.witness.linear_layers // max(1, len(self.recurrent))

@@ -77,6 +77,7 @@ class Witness(torch.nn.Module):
         super().__init__()
         self.layout = layout = self.next_layout
         self.witness = Forward(layout)
+        vllm_config.cache_config.mamba_block_size = layout.config.block_size if layout.recurrent else None
         self.by_name: dict[str, Any] = {
             layer.name: (Recurrent if layer.is_recurrent else Attending)(layout, layer) for layer in layout.layers
         }

@@ -7,21 +7,24 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hybridcheck.core.errors import TargetFault, Undrivable
-from hybridcheck.targets.toolkit.hooks import after, around
-from hybridcheck.targets.vllm.audit import Auditor
+from hybridcheck.targets.toolkit.hooks import after, around, before
+from hybridcheck.targets.vllm.audit import Auditor, block_ids
 from hybridcheck.targets.vllm.executor import LateExecutor, Step
+from hybridcheck.targets.vllm.hazards import UNSCHEDULED, Hazards
 from hybridcheck.targets.vllm.options import engine_config, engine_options
 from hybridcheck.targets.vllm.recorder import Recorder
 from hybridcheck.targets.vllm.requests import Tracked
 from hybridcheck.targets.vllm.retention import retention
 from hybridcheck.targets.vllm.source import their
 from hybridcheck_reference import events
+from hybridcheck_reference.config import MAX_TOKENS
 from hybridcheck_reference.events import Event, Hits, Request, Role, Tier
 
 if TYPE_CHECKING:
     from hybridcheck.targets.vllm.deployment import Deployment
 
 ROUTINE = (events.Cells, events.Emitted, events.Ran)
+BLOCKS_PER_CHANGE = 64  # a large pool is audited less often, and always when it comes to rest
 
 
 class Node:
@@ -31,9 +34,11 @@ class Node:
         self.live: dict[str, Tracked] = {}
         self.recorder = Recorder(self.layout, role, self.known, self.tell)
         self._matched: dict[str, int] = {}  # in the step that is being scheduled
+        self._served: set[str] = set()  # with blocks, in that step
+        self.hazards = Hazards()
         self._victims: set[str] = set()
         self._connector: Any = None  # the worker's, which vLLM keeps in a global
-        self._has_changed = True  # since the last audit
+        self._num_changes = MAX_TOKENS  # since the last audit
 
         requests = deployment.plan.requests.values()
         longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
@@ -44,7 +49,9 @@ class Node:
         self.recorder.groups = self.executor.groups
         self.auditor = Auditor(self)
         around(self.scheduler.kv_cache_manager, "allocate_slots", self._allocate)
-        after(self.scheduler, "_preempt_request", self._on_preempted)
+        before(self.scheduler, "_preempt_request", self._on_preempted)
+        pool = self.scheduler.kv_cache_manager.block_pool
+        after(pool, "get_new_blocks", lambda blocks, *_: self.hazards.mark(block_ids(blocks), ""))
         around(self.scheduler, "_update_waiting_for_remote_kv", self._on_arrival)
         deployment.events += retention(self.layout, role, options["max_model_len"])
 
@@ -70,7 +77,7 @@ class Node:
 
     def tell(self, event: Event) -> None:
         self.deployment.events.append(event)
-        self._has_changed |= not isinstance(event, ROUTINE)
+        self._num_changes += not isinstance(event, ROUTINE)
 
     def tell_in_turn(self, event: Event) -> None:
         """The scheduler is ahead of the steps in flight, and events are in the order in which memory sees them."""
@@ -104,10 +111,12 @@ class Node:
         """Its own reset is for an engine that holds no block."""
         if tier == "device" and not self.core.reset_prefix_cache():
             pool = self.scheduler.kv_cache_manager.block_pool
-            pool.evict_blocks({block.block_id for block in pool.free_block_queue.get_all_free_blocks()})
+            unheld = (*pool.free_block_queue.get_all_free_blocks(), *self.auditor.deferred())
+            pool.evict_blocks({block.block_id for block in unheld})
         elif tier == "host" and self.layout.config.host_pages and not self.scheduler.reset_connector_cache():
             return
-        self.tell_in_turn(events.Flushed(self.role, tier))
+        self.executor.catch_up()  # the checks ask in which step of the schedule a flush came
+        self.tell(events.Flushed(self.role, tier))
 
     def step(self) -> None:
         if not (self.scheduler.has_requests() or self.core.batch_queue):
@@ -117,23 +126,27 @@ class Node:
         for output in (output for group in (outputs or {}).values() for output in group.outputs):
             self._on_output(output)
         self._finish_ended()
+        self._num_changes += self.is_idle()
 
     def is_idle(self) -> bool:
         return not (self.live or self.scheduler.has_requests() or self.core.batch_queue)
 
     def audit(self) -> None:
-        """What a forward pass alone has spoilt stays so until the next audit, which any other event brings."""
-        if self._has_changed or self.deployment.plan.with_contents or self.is_idle():
+        """A wrong count stays wrong, so a pool is gone through only after other events than forward passes."""
+        num_blocks = len(self.scheduler.kv_cache_manager.block_pool.blocks)
+        is_due = self._num_changes * BLOCKS_PER_CHANGE >= num_blocks or (self._num_changes and self.is_idle())
+        if is_due or self.deployment.plan.with_contents:
             self.deployment.events.append(self.auditor.audit())
-            self._has_changed = False
+            self._num_changes = 0
 
     def on_submit(self, step: Step) -> None:
-        step.matched, self._matched = self._matched, {}
-        managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
+        step.matched, self._matched, self._served = self._matched, {}, set()
+        self.hazards.follow(step.scheduled, step.connectors)
         for rid in step.scheduled.num_scheduled_tokens:
             if not (tracked := self.live.get(rid)) or tracked.ending:
                 raise TargetFault("ended-request", "it schedules a request that has ended")
-            step.held[rid] = [[*manager.req_to_blocks.get(rid, ())] for manager in managers]
+            step.held[rid] = self.auditor.blocks_of(rid)
+            step.hazards[rid] = self.hazards.of(block.block_id for own in step.held[rid] for block in own)
             if not tracked.is_running:
                 tracked.is_running, step.tokens[rid] = True, [*tracked.theirs.all_token_ids]
         self.deployment.on_submit(self, step)
@@ -143,6 +156,7 @@ class Node:
 
     def on_arrival(self, tracked: Tracked, arrived: int, position: int) -> None:
         """A load has ended. Where it brought the whole prompt, the last token is computed again."""
+        tracked.arrived = arrived
         if position:
             self.recorder.loaded(tracked, position, "host-load")
 
@@ -165,12 +179,16 @@ class Node:
             return None
         is_new = not request.num_computed_tokens and request.status != their.RequestStatus.RUNNING
         blocks = real(request, *arguments, **keywords)
+        self._served.update([request.request_id] * (blocks is not None))
         if is_new and blocks is not None:
             self._matched[request.request_id] = keywords.get("num_new_computed_tokens", [*arguments[1:], 0][0])
         return blocks
 
-    def _on_preempted(self, _: None, request: Any, *more: object) -> None:
+    def _on_preempted(self, request: Any, *more: object) -> None:
         tracked = self.known[request.request_id]
+        for layer in self.layout.layers if tracked.rid in self._served else ():
+            blocks = self.auditor.blocks_of(tracked.rid)[self.executor.groups[layer.name]]
+            self.hazards.mark(block_ids(blocks[request.num_computed_tokens // layer.block_tokens :]), UNSCHEDULED)
         tracked.is_running = False
         self._victims.discard(tracked.rid)
         self.tell_in_turn(events.Paused(self.role, tracked.request.id))

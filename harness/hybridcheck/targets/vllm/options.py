@@ -4,6 +4,7 @@ import json
 import tempfile
 from dataclasses import fields
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +69,9 @@ def engine_options(layout: Layout, role: Role, longest: int, num_requests: int, 
         "async_scheduling": config.overlap_schedule and has_runner,
         "disable_hybrid_kv_cache_manager": False,
         "distributed_executor_backend": "uni",
-        "kv_transfer_config": _connector(layout, role),
     }
+    if connector := _connector(layout, role):
+        options["kv_transfer_config"] = connector
     if config.mtp_step:
         is_mtp = config.speculative_method == "mtp"
         method = {"method": DRAFTER + "-ngram" * (not is_mtp)} if has_runner else {"method": "ngram"}
@@ -81,6 +83,8 @@ def engine_options(layout: Layout, role: Role, longest: int, num_requests: int, 
 def engine_config(layout: Layout, options: dict[str, Any], has_runner: bool) -> Any:
     """With no runner there is no model either, so what vLLM would learn from one is put in afterwards."""
     config, block = layout.config, options.pop("block_size")
+    if transfer := options.get("kv_transfer_config"):
+        options["kv_transfer_config"] = their.KVTransferConfig(**transfer)
     made = their.EngineArgs(**options, skip_tokenizer_init=True).create_engine_config()
     made.cache_config.block_size = block
     if config.recurrent:
@@ -103,7 +107,7 @@ def attention_layer(layout: Layout, layer: Layer) -> Any:
     window = {"sliding_window": layer.window} if layer.window else {}
     if hasattr(manager, "layer_config"):
         return manager.layer_config(their.AttentionSpec(**shape), **window)
-    specs = vars(__import__(their.AttentionSpec.__module__, fromlist=["*"]))
+    specs = vars(import_module(their.AttentionSpec.__module__))
     return specs["SlidingWindowSpec" if layer.window else "FullAttentionSpec"](**shape, **window)
 
 
@@ -140,7 +144,7 @@ def _connector(layout: Layout, role: Role) -> Any:
     if not connectors:
         return None
     outer = _named("MultiConnector", "kv_both", {"connectors": connectors}) if connectors[1:] else connectors[0]
-    return their.KVTransferConfig(**outer, engine_id=role, kv_load_failure_policy=config.kv_load_failure_policy)
+    return outer | {"engine_id": role, "kv_load_failure_policy": config.kv_load_failure_policy}
 
 
 def _named(name: str, role: str, extra: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from hybridcheck.core.errors import TargetFault
-from hybridcheck.targets.vllm.deployment import Deployment, parts_of
+from hybridcheck.targets.vllm.deployment import Deployment
 from hybridcheck.targets.vllm.executor import Step
 from hybridcheck.targets.vllm.node import Node
 from hybridcheck.targets.vllm.requests import Tracked
@@ -39,7 +39,7 @@ class Pair(Deployment):
     def on_submit(self, node: Node, step: Step) -> None:
         """A worker starts a read as soon as it has the step, and nothing orders that after the steps in flight."""
         super().on_submit(node, step)
-        metadata = parts_of(step.scheduled.kv_connector_metadata)[0]
+        metadata = step.connectors[0]
         if node.role == "prefill":
             self._held.update(metadata.reqs_to_send)
             step.transfers["finished_sending"] = sent = self._held & self._read
@@ -73,12 +73,12 @@ class Pair(Deployment):
             group = decode.executor.groups[layer.name]
             if mine[group] and len(mine[group]) != len(theirs[group]):
                 raise TargetFault("unpaired-blocks", f"request {name} reads {theirs[group]} into {mine[group]}")
+            decode.hazards.mark(mine[group], prefill.hazards.of(theirs[group]))
             arrays = (node.runner.memory.arrays[layer.name] for node in (decode, prefill))
             for target, source in zip(*arrays, strict=True) if mine[group] else ():
                 target[mine[group]] = source[theirs[group]]
         full, size = decode.executor.groups[self.layout.layers[0].name], self.layout.config.block_size
-        manager = decode.scheduler.kv_cache_manager.coordinator.single_type_managers[full]
-        own = {block.block_id: index * size for index, block in enumerate(manager.req_to_blocks.get(rid, ()))}
+        own = {block.block_id: index * size for index, block in enumerate(decode.auditor.blocks_of(rid)[full])}
         for block in mine[full]:
             if block not in own:
                 raise TargetFault("stray-page", f"a block of request {name} landed where that request holds none")
@@ -112,7 +112,7 @@ class Decode(Node):
             super().on_arrival(tracked, arrived, position)
             return
         self.deployment.pulled.remove(tracked.rid)
-        tracked.route = "handoff"
+        tracked.route, tracked.arrived = "handoff", arrived
         self.tell(events.Received(self.role, tracked.request.id, arrived))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from hybridcheck.core.errors import TargetFault
 from hybridcheck.targets.vllm.executor import Step
+from hybridcheck.targets.vllm.hazards import OVERWRITING, STEPPED_BACK
 from hybridcheck.targets.vllm.layout import Layout
 from hybridcheck.targets.vllm.memory import Row
 from hybridcheck.targets.vllm.requests import Tracked
@@ -40,8 +41,8 @@ class Recorder:
             self._admit(tracked)
             self.loaded(tracked, row.start, "host-load")
         if row.start and tracked.reached != row.start:
-            cells = row.cells(0, row.start)
-            self._tell(events.Cells(self._role, request.id, "resumed", row.start, cells, self._route(tracked, row)))
+            cells, hazard = row.cells(0, row.start), self._hazard(tracked, row)
+            self._tell(events.Cells(self._role, request.id, "resumed", row.start, cells, tracked.route, hazard))
         self._check_held(row)
         if request.lora or request.media:
             changes = (model_inputs(request) - request.prompt)[row.start :][: len(row.inputs)]
@@ -53,7 +54,8 @@ class Recorder:
         self._chunks.append(Chunk(name, row.start, row.end, len(row.inputs)))
         self._is_prefill |= row.start < len(tracked.request.prompt) or len(row.inputs) > row.num_candidates
         cells = row.cells(row.start, row.end) | {"logits": row.logits[: row.num_kept, None]}
-        self._tell(events.Cells(self._role, name, "written", row.end, cells))
+        is_shared = any(len({place.ssm_block for place in plan.keeps.values()}) < len(plan.keeps) for plan in row.states)
+        self._tell(events.Cells(self._role, name, "written", row.end, cells, hazard=OVERWRITING * is_shared))
 
     def draft(self, rid: str, length: int) -> list[int]:
         """The right tokens for as many drafts of this step as the case accepts."""
@@ -71,7 +73,7 @@ class Recorder:
             tracked.hits = Hits(tracked.matched, position - tracked.matched)
 
     def _admit(self, tracked: Tracked) -> None:
-        tracked.matched, tracked.reached = self._step.matched.pop(tracked.rid), None
+        tracked.matched, tracked.reached, tracked.arrived = self._step.matched.pop(tracked.rid), None, 0
         tracked.num_admissions, tracked.route = tracked.num_admissions + 1, "hit"
         self._tell(events.Matched(self._role, tracked.request.id, tracked.matched))
         if tracked.is_first_stay:
@@ -82,18 +84,12 @@ class Recorder:
             self._tell(events.Ran(self._role, "prefill" if self._is_prefill else "decode", self._chunks))
         self._chunks, self._is_prefill = [], False
 
-    def _route(self, tracked: Tracked, row: Row) -> str:
-        """Narrow enough that accepting one defect hides no other."""
-        copies = getattr(self._step.scheduled, "kv_cache_block_copies", None) or ()
-        own, made = {block for table in row.tables.values() for block in table.tolist()}, {to for _, to in copies}
-        route = tracked.route + ".drafts" * (self._layout.config.mtp_step > 0 and tracked.route == "hit")
-        if any(source in made and target in own for source, target in copies):
-            return "copy-of-a-copy"
-        for layer in self._layout.attending:
-            first = max(0, row.start + 1 - layer.window) if layer.window else 0
-            if not row.tables[layer.name][first // layer.block_tokens]:
-                return f"{route}.null-block"
-        return route
+    def _hazard(self, tracked: Tracked, row: Row) -> str:
+        for layer in (each for each in self._layout.attending if each.window and tracked.arrived == row.start + 1):
+            column, offset = divmod(row.start + 1 - layer.window, layer.block_tokens)
+            if column >= 0 and offset + 1 == layer.block_tokens and not row.tables[layer.name][column]:
+                return STEPPED_BACK
+        return self._step.hazards[row.rid]
 
     def _check_held(self, row: Row) -> None:
         """A runner's table keeps a block that the scheduler has let go, and such a block mostly keeps its contents."""

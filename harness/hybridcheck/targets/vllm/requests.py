@@ -24,6 +24,7 @@ class Tracked:
     theirs: Any = None
     is_running: bool = False
     matched: int = 0  # at its last admission
+    arrived: int = 0  # by the load that followed it
     reached: int | None = None  # by its last step, since it last had none
     route: str = "hit"  # by which it came by what it will resume from
     num_admissions: int = 0

@@ -1,16 +1,16 @@
 """A platform for vLLM on a machine with no GPU, and the C++ operators that its CUDA wheel lacks."""
 
+import gc
 from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from hybridcheck.targets.toolkit.hooks import replace_everywhere
+from hybridcheck.targets.toolkit.cpu_torch import patch
 from hybridcheck.targets.vllm.source import Source, their
 
 WORKER = "hybridcheck.targets.vllm.runner.WitnessWorker"
-HEAP_FUNCTIONS = ("freeze_gc_heap",)
 
 
 def _answer(value: object) -> Any:
@@ -56,12 +56,12 @@ def after_import(source: Source) -> None:
     # They refuse drafts for want of a runner that scheduler depth never builds.
     for name in ("_validate_model_runner", "_validate_v2_model_runner"):
         setattr(their.VllmConfig, name, lambda self: None)
-    # Each engine would collect three times as it starts, and then keep all of the last one for good.
-    core = source.names.module("EngineCore")
-    vars(their).update({name: vars(core)[name] for name in HEAP_FUNCTIONS if name in vars(core)})
-    replace_everywhere("vllm", their, dict.fromkeys(HEAP_FUNCTIONS, lambda: None))
+    # Each engine would collect several times as it starts, and then keep all of the last one for good.
+    gc.freeze()
+    patch(gc, collect=lambda *_: 0, freeze=lambda: None)
     if source.names.has("runners"):
         source.set("_cpu_ops.py", **OPERATORS)
+        source.set("kv_transfer_state.py", _sync_engine_id_across_tp=lambda config: None)  # there is one rank
     if source.depth == "GPU runner":
         source.set("worker/mamba_utils.py", _TEMPORAL_TILES=1)  # 16 programs for each state are slow to interpret
 
