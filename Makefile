@@ -12,6 +12,7 @@ KERNEL_TESTS := tests/test_kernels.py tests/test_model_kernels.py tests/test_bat
 SGLANG := .venv-sglang
 # Unpacked wheels of SGLang's earlier releases, which run in the same environment.
 OLD_SGLANGS := $(addprefix $(SGLANG)/releases/,0.5.20 0.5.21 0.5.22 0.5.23)
+VLLM := .venv-vllm
 UCM := .venv-ucm
 # UCM's wheels are for Python 3.12 only. The variable chooses it where pyenv is in use.
 PYTHON312 ?= PYENV_VERSION=3.12 python3.12
@@ -19,7 +20,7 @@ PYTHON312 ?= PYENV_VERSION=3.12 python3.12
 LLAMA := .venv-llama/bin/llama-server
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(CURDIR)/$(LLAMA))
 
-.PHONY: verify test test-cuda-model test-lightllm test-sglang test-sglang-releases test-ucm test-llama soak faults verify-gpu bench lint lint-workflows format
+.PHONY: verify test test-cuda-model test-lightllm test-sglang test-sglang-releases test-vllm test-ucm test-llama soak faults history verify-gpu bench lint lint-workflows format
 
 verify: $(READY)
 	$(BIN)/hybridcheck verify --jobs $(JOBS) $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
@@ -37,7 +38,7 @@ bench: $(READY)
 	$(if $(LIGHTLLM_REPO),$(BIN)/python benchmarks/lightllm_speed.py $(LIGHTLLM_REPO),@echo "LightLLM: not measured; give LIGHTLLM_REPO")
 
 test: $(READY)
-	$(BIN)/pytest -n auto --dist worksteal -m "not (soak or cuda_model or lightllm or sglang or ucm or llama)"
+	$(BIN)/pytest -n auto --dist worksteal -m "not (soak or cuda_model or lightllm or sglang or vllm or ucm or llama)"
 
 # On a CPU. docs/gpu.md says what the model does and does not show.
 test-cuda-model: $(READY)
@@ -52,18 +53,24 @@ test-sglang: $(READY) $(SGLANG)/ready
 test-sglang-releases: $(READY) $(OLD_SGLANGS)
 	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python SGLANG_RELEASES=$(CURDIR)/$(SGLANG)/releases $(BIN)/pytest -n auto -m sglang_releases
 
+test-vllm: $(READY) $(VLLM)/ready
+	VLLM_PYTHON=$(CURDIR)/$(VLLM)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m "vllm and not soak"
+
 test-ucm: $(READY) $(UCM)/ready
 	UCM_PYTHON=$(CURDIR)/$(UCM)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m ucm
 
 test-llama: $(READY) $(LLAMA_SERVER)
 	LLAMA_SERVER=$(LLAMA_SERVER) $(BIN)/pytest -n auto -m llama
 
-# The long searches: the scorecard, and the tests of `make test` and `make test-sglang` at full length.
-soak: $(READY) $(SGLANG)/ready
-	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python $(BIN)/pytest -n auto --dist worksteal -m "soak and not lightllm"
+# The long searches: the scorecard, and the tests of `make test`, `test-sglang` and `test-vllm` at full length.
+soak: $(READY) $(SGLANG)/ready $(VLLM)/ready
+	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python VLLM_PYTHON=$(CURDIR)/$(VLLM)/bin/python $(BIN)/pytest -n auto --dist worksteal -m "soak and not lightllm"
 
 faults: $(READY)
 	$(BIN)/hybridcheck faults --seed 1 --schedules 300 --no-baselines --jobs $(JOBS)
+
+history: $(READY) $(SGLANG)/ready $(VLLM)/ready
+	$(BIN)/python benchmarks/history.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -93,6 +100,13 @@ $(SGLANG)/ready: tests/sglang/requirements.txt tests/sglang/no-deps.txt
 
 $(SGLANG)/releases/%: | $(SGLANG)/ready
 	$(SGLANG)/bin/pip install --quiet --no-deps --target $@ sglang==$*
+
+# So do vLLM's.
+$(VLLM)/ready: tests/vllm/requirements.txt tests/vllm/no-deps.txt
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/pip install --quiet --requirement tests/vllm/requirements.txt
+	$(VLLM)/bin/pip install --quiet --no-deps --requirement tests/vllm/no-deps.txt
+	touch $@
 
 $(UCM)/ready: tests/ucm/requirements.txt
 	$(PYTHON312) -m venv $(UCM)

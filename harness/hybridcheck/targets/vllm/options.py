@@ -86,7 +86,7 @@ def engine_config(layout: Layout, options: dict[str, Any], has_runner: bool) -> 
     if transfer := options.get("kv_transfer_config"):
         options["kv_transfer_config"] = their.KVTransferConfig(**transfer)
     made = their.EngineArgs(**options, skip_tokenizer_init=True).create_engine_config()
-    made.cache_config.block_size = block
+    made.cache_config.block_size = layout.shortest_block_tokens
     if config.recurrent:
         vars(made.cache_config).update(known(their.CacheConfig, mamba_block_size=block, mamba_cache_mode="align"))
     if config.overlap_schedule and not has_runner:

@@ -73,8 +73,9 @@ class Recorder:
             tracked.hits = Hits(tracked.matched, position - tracked.matched)
 
     def _admit(self, tracked: Tracked) -> None:
+        has_drafts = self._layout.config.mtp_step > 0
         tracked.matched, tracked.reached, tracked.arrived = self._step.matched.pop(tracked.rid), None, 0
-        tracked.num_admissions, tracked.route = tracked.num_admissions + 1, "hit"
+        tracked.num_admissions, tracked.route = tracked.num_admissions + 1, "hit" + "-with-drafts" * has_drafts
         self._tell(events.Matched(self._role, tracked.request.id, tracked.matched))
         if tracked.is_first_stay:
             tracked.hits = Hits(tracked.matched)
