@@ -70,9 +70,10 @@ def search(target, seed, watch, is_over):
         loops.append(Loop(space, random, lambda message: None))
     for loop in cycle(loops):
         if is_over(report.num_schedules):
-            return report.num_schedules
+            break
         last = report.num_schedules + TURN_SCHEDULES
         loop.explore(lambda last=last: report.num_schedules >= last or is_over(report.num_schedules))
+    return report.num_schedules
 
 
 def measure(package, releases, bugs, seed):

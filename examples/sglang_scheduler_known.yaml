@@ -27,6 +27,8 @@ known:
     reason: "window_admission: the window pool is not counted with pages of one."
   - signature: crash.RuntimeError.allocation.py:alloc_token_slots.e1d0
     reason: "full_host: write_back cannot evict what admission counted on."
+  - signature: crash.RuntimeError.allocation.py:alloc_paged_token_slots_extend.e1d0
+    reason: "full_host, with pages of several tokens."
   - signature: crash.StateSlotsExhausted.state_storage.py:acquire.fba1
     reason: "state_slots: admission counts on states that it cannot evict."
   - signature: token.count.on-abort

@@ -10,7 +10,7 @@ import pytest
 from support import EXAMPLE, commit_all, read_report
 
 TARGET = ("--target", "block_adapter:BlockAdapter", "--json", "../r.json")
-SHORT = ("--schedules", 10)
+SHORT = ("--schedules", 20)
 SLOT = "        return self.tables[request].blocks[index].id * self.block_size + offset\n"
 REWRITTEN = "        block = self.tables[request].blocks[index]\n        return offset + self.block_size * block.id\n"
 UNUSED = "\n    def usage(self):\n        free = len(self.free)\n        return 1 - free / len(self.blocks)\n"

@@ -64,11 +64,11 @@ def test_a_seed_gives_the_same_search(cli):
 def test_each_of_two_faults_is_reported_once_shrunk_saved_and_replayed_first(cli, monkeypatch, depth):
     wrap(monkeypatch, Recurrent, "release", leak_big_checkpoints)
     wrap(monkeypatch, CpuCache, "load", misreport)
-    status, output = cli(*FUZZ, "--schedules", depth(50, 150), "--mode", "normal")
+    status, output = cli(*FUZZ, "--schedules", depth(90, 150), "--mode", "normal")
     files = {finding["signature"]: finding["case_file"] for finding in report()["findings"]}
     assert status == 1
     assert len(files) == len(report()["findings"])
-    assert report()["stats"]["schedules"] == depth(50, 150)
+    assert report()["stats"]["schedules"] == depth(90, 150)
     for signature in ("accounting.leak.big-checkpoints", "hit.reported.host.too-low"):
         [saved] = load_cases([Path(files[signature])])
         assert len(saved.case.steps) <= 5

@@ -4,8 +4,8 @@ family: full
 policy: vllm
 models: [witness]
 modes: [normal]
-config: {block_size: 4, long_prefill_token_threshold: 8, num_gpu_blocks_override: 8, max_model_len: 25}
+config: {block_size: 4, max_num_batched_tokens: 12, long_prefill_token_threshold: 8, num_gpu_blocks_override: 9, max_model_len: 29}
 steps:
-  - submit: {id: a, prompt: [[A, 24]], max_new_tokens: 1, priority: 1}
+  - submit: {id: a, prompt: [[A, 28]], max_new_tokens: 1, priority: 1}
   - step: 1
   - submit: {id: b, prompt: [[B, 4]], max_new_tokens: 2}

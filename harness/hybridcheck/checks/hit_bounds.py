@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.debts import Debts
 from hybridcheck.checks.history import History
@@ -22,10 +24,18 @@ def check_hit_bounds(run: Run) -> Checked:
         }
         limits = Limits(history, role, *((ever, beyond) if run.plan.config.has_storage else ({}, {})), kept)
         followers[role] = (limits, Debts(history, role, declared, checked))
+    resumed = (event for _, event in run.events if isinstance(event, events.Cells) and event.origin == "resumed")
+    hazards = {(each.worker, each.request): each.hazard for each in resumed if each.hazard}
     for step, event in run.decisions:
         for follower in followers[event.worker]:
-            checked.findings += follower.follow(step, event)
+            checked.findings += (_named(finding, event, hazards) for finding in follower.follow(step, event))
     return checked
+
+
+def _named(finding: Finding, event: Event, hazards: dict[tuple[Role, str], str]) -> Finding:
+    """A hit on memory that was never computed is one defect, and accepting `hit.undue` would hide a clash of keys."""
+    hazard = finding.signature.startswith("hit.undue") and hazards.get((event.worker, getattr(event, "request", "")))
+    return replace(finding, kind="state", signature=f"state.{hazard}") if hazard else finding
 
 
 class Limits:

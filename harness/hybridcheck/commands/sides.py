@@ -40,7 +40,9 @@ class Sides:
 
 def target_in(top: Path, named: TargetSpec | None, python: str | None = None) -> TargetSpec:
     if not (spec := named or recognise(top)):
-        raise UsageError(f"{top} is no checkout of LightLLM, SGLang or vLLM; name an adapter with --target module:factory")
+        raise UsageError(
+            f"{top} is no checkout of LightLLM, SGLang or vLLM; name an adapter with --target module:factory"
+        )
     if spec.kind.place != "child":
         raise UsageError(f"the target {spec} runs none of your sources; name a checkout, or an adapter")
     if not named and (needs := spec.kind.needs) and spec.kind is KINDS[spec.head] and not _home_of(needs[0], python):
@@ -87,7 +89,9 @@ def of_checkouts(specs: list[TargetSpec]) -> Sides | None:
 
 
 @contextmanager
-def against_base(spec: TargetSpec, top: Path, revision: str | None, runs_anyway: bool, is_named: bool) -> Iterator[Sides]:
+def against_base(
+    spec: TargetSpec, top: Path, revision: str | None, runs_anyway: bool, is_named: bool
+) -> Iterator[Sides]:
     commit, tree = repository.merge_base(top, revision), alone(spec, top)
     paths = [path for path in repository.changed_files(top, commit) if ".hybridcheck" not in Path(path).parts]
     if (deeper := spec.kind.deeper) and not is_named and any(Scope(top, deeper[1]).holds(path, {}) for path in paths):

@@ -30,7 +30,7 @@ class VllmConfig(Config, frozen=True, kw_only=True):
     speculative_method: Literal["mtp", "ngram"] = "mtp"
     # Of the offloading connector, or of the one that is named as `module:Class` in its place.
     kv_connector: Annotated[str, Meta(pattern=r"^([\w.]+:)?\w+$")] | None = None
-    kv_connector_extra_config: dict[str, Any] = {}
+    kv_connector_extra_config: dict[str, Any] = field(default_factory=dict)
     blocks_per_chunk: Annotated[int, Meta(ge=1, le=64)] = 1
     offload_prompt_only: bool = True
     kv_load_failure_policy: Literal["recompute", "fail"] = "recompute"

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from hybridcheck.targets.sglang_scheduler.deployment import Deployment
 
 EVERYTHING = 1 << 30
+ORPHANED_STEPS = 200  # fewer than the runner waits before it reports a hang
 ROUTINE = (events.Cells, events.Emitted, events.Ran, events.Audit)
 
 
@@ -40,6 +41,7 @@ class Worker:
         self.requests: dict[int, Tracked] = {}
         self.gaps: dict[int, range] = {}
         self.tiers, self._victims = Tiers(deployment.clock, role, self.tell), set[int]()
+        self._num_orphaned_steps = 0
         self._running: list[tuple[Tracked, Forward]] = []
         self._has_changed, self._has_rested = True, True  # since the last audit, and since the last request
 
@@ -133,11 +135,18 @@ class Worker:
         self.deployment.source.set("scheduler.py", TEST_RETRACT=bool(self._victims), TEST_RETRACT_INTERVAL=1)
         self.node.iterate()
         self._has_rested = was_idle and self._is_done()
-        if self.has_host and not (self.requests or self.node.inbox) and self.node.tree.cache_controller.load_queue:
-            raise TargetFault("load-never-started", "no request is left, and a load from the host is still queued")
+        self._check_loads()
         if self._has_rested:
             self._has_changed = True
             self.audit()
+
+    def _check_loads(self) -> None:
+        """A queued load holds its pages, so the requests that would start it may never be let in."""
+        is_queued = self.has_host and self.node.tree.cache_controller.load_queue
+        is_orphaned = is_queued and all(each.row is None for each in self.requests.values())
+        self._num_orphaned_steps = self._num_orphaned_steps + 1 if is_orphaned else 0
+        if self._num_orphaned_steps > (ORPHANED_STEPS if self.requests or self.node.inbox else 0):
+            raise TargetFault("load-never-started", "a load from the host is still queued, and its request has gone")
 
     def is_idle(self) -> bool:
         return self._has_rested and self._is_done()

@@ -70,7 +70,7 @@ class Auditor:
 
     def _prefixes(self) -> dict[bytes, tuple[str, int]]:
         """By key. A prefill node's prompt may be cut short, and then what follows it is not the request's."""
-        prefixes, unit = {}, self._pool.hash_block_size
+        prefixes, unit = dict[bytes, tuple[str, int]](), self._pool.hash_block_size
         for tracked in self._node.known.values():
             keys = tracked.theirs.block_hashes
             keys = keys[: tracked.theirs.num_prompt_tokens // unit] if self._node.role == "prefill" else keys

@@ -43,7 +43,9 @@ class LateExecutor:
         return getattr(self._runner, name)
 
     def initialize_from_config(self, configs: list[Any]) -> None:
-        self.groups = {name: index for index, each in enumerate(configs[0].kv_cache_groups) for name in each.layer_names}
+        self.groups = {
+            name: index for index, each in enumerate(configs[0].kv_cache_groups) for name in each.layer_names
+        }
         self._runner.initialize_from_config(configs)
 
     def get_kv_connector_handshake_metadata(self) -> None:

@@ -58,7 +58,7 @@ class Layout:
         return sum(self.shapes[name][0] * self.shapes[name][1] for name in layer.components)
 
     def num_blocks(self, longest: int) -> int:
-        """The null block, what the longest request needs at once, and all that the rest of `device_tokens` can leave."""
+        """The null block, what the longest request needs at once, and what the rest of `device_tokens` can leave."""
         config = self.config
         if config.num_gpu_blocks_override:
             return int(config.num_gpu_blocks_override)

@@ -38,7 +38,11 @@ class Memory:
             offset = 0
             for name in layer.components:
                 depth, width = layout.shapes[name]
-                self.components[name] = layer, arrays[layer.name][0][..., offset : offset + depth * width], strides[name]
+                self.components[name] = (
+                    layer,
+                    arrays[layer.name][0][..., offset : offset + depth * width],
+                    strides[name],
+                )
                 offset += depth * width
         self.fill(slice(None), UNWRITTEN)
 

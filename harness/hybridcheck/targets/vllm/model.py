@@ -95,7 +95,9 @@ class Witness(torch.nn.Module):
     def embed_input_ids(self, input_ids: Any) -> Any:
         return input_ids
 
-    def forward(self, input_ids: Any, positions: Any, intermediate_tensors: Any = None, inputs_embeds: Any = None) -> Any:
+    def forward(
+        self, input_ids: Any, positions: Any, intermediate_tensors: Any = None, inputs_embeds: Any = None
+    ) -> Any:
         metadata, edges = their.get_forward_context().attn_metadata, self.batch.query_start_loc.tolist()
         try:
             rows = self._rows(input_ids.numpy().astype(np.int64), positions.tolist(), edges, metadata)
@@ -116,7 +118,11 @@ class Witness(torch.nn.Module):
         return torch.from_numpy(np.float32(LEAD) * (np.arange(VOCAB_SIZE) == hidden_states.numpy()))
 
     def _rows(self, inputs: Any, positions: list[int], edges: list[int], metadata: dict[str, Any]) -> list[Row]:
-        attending, rids, rows = {each.name: metadata[each.name] for each in self.layout.attending}, self.batch.req_ids, []
+        attending, rids, rows = (
+            {each.name: metadata[each.name] for each in self.layout.attending},
+            self.batch.req_ids,
+            [],
+        )
         tables = {name: each.block_table_tensor.numpy() for name, each in attending.items()}
         slots = {name: each.slot_mapping.numpy() for name, each in attending.items()}
         lengths = metadata[self.layout.attending[0].name].seq_lens.tolist()
@@ -126,7 +132,10 @@ class Witness(torch.nn.Module):
             span, start = slice(edges[index], edges[index + 1]), lengths[index] - counts[index]
             if positions[span] != [*range(start, lengths[index])] or start < 0 or counts[index] < 1:
                 raise TargetFault("batch", "the lengths and the positions of a batch do not agree with each other")
-            own = {name: each[index] for name, each in tables.items()}, {name: each[span] for name, each in slots.items()}
+            own = (
+                {name: each[index] for name, each in tables.items()},
+                {name: each[span] for name, each in slots.items()},
+            )
             states = [each[index] for each in plans]
             rows.append(Row(self.memory, rid, start, inputs[span], max(1, num_candidates[index]), *own, states))
         return rows
@@ -161,7 +170,10 @@ def _plans(metadata: Any, counts: list[int]) -> list[StatePlan]:
         index = num_seen[has_drafts]
         num_seen[has_drafts] += 1
         if has_drafts:  # the first block has the conv columns of them all, one after another
-            blocks, skip = metadata.spec_state_indices_tensor[index].tolist(), int(metadata.num_accepted_tokens[index]) - 1
+            blocks, skip = (
+                metadata.spec_state_indices_tensor[index].tolist(),
+                int(metadata.num_accepted_tokens[index]) - 1,
+            )
             keeps = {depth + 1: Place(blocks[0], depth, blocks[depth]) for depth in range(count)}
             plans.append(StatePlan(Place(blocks[0], skip, blocks[skip]), keeps))
             continue

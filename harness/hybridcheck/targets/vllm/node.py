@@ -45,7 +45,8 @@ class Node:
         options = engine_options(self.layout, role, longest, len(requests), deployment.has_runner)
         options["scheduling_policy"] = "priority" if any(request.priority for request in requests) else "fcfs"
         self._start(options)
-        self.scheduler, self.runner.forward.watcher = self.core.scheduler, self.recorder
+        self.scheduler: Any = self.core.scheduler
+        self.runner.forward.watcher = self.recorder
         self.recorder.groups = self.executor.groups
         self.auditor = Auditor(self)
         around(self.scheduler.kv_cache_manager, "allocate_slots", self._allocate)
@@ -196,7 +197,9 @@ class Node:
     def _on_arrival(self, real: Callable[[Any], None], request: Any) -> None:
         arrived = request.num_computed_tokens
         real(request)
-        self.executor.then(partial(self.on_arrival, self.known[request.request_id], arrived, request.num_computed_tokens))
+        self.executor.then(
+            partial(self.on_arrival, self.known[request.request_id], arrived, request.num_computed_tokens)
+        )
 
     def _on_output(self, output: Any) -> None:
         if not (tracked := self.live.get(output.request_id)) or tracked.ending:

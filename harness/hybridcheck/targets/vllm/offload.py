@@ -89,7 +89,9 @@ class Copier(OffloadingWorker):
             for index in range(group.n_data_refs * group.group_size):
                 tensor, block = divmod(index, group.group_size)
                 chunk, part = divmod(block + group.skip, self._blocks_per_chunk)
-                pointer, size = (int(each[group.dev_ptr_offset + index]) for each in (job.device.ptrs, job.device.sizes))
+                pointer, size = (
+                    int(each[group.dev_ptr_offset + index]) for each in (job.device.ptrs, job.device.sizes)
+                )
                 yield (int(job.chunks[first + chunk]), part, tensor), pointer, size
             first += group.n_chunks
 

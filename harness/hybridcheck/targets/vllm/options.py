@@ -74,9 +74,8 @@ def engine_options(layout: Layout, role: Role, longest: int, num_requests: int, 
         options["kv_transfer_config"] = connector
     if config.mtp_step:
         is_mtp = config.speculative_method == "mtp"
-        method = {"method": DRAFTER + "-ngram" * (not is_mtp)} if has_runner else {"method": "ngram"}
-        options["speculative_config"] = method | {"num_speculative_tokens": config.mtp_step}
-        options["speculative_config"] |= {} if has_runner else {"prompt_lookup_max": 2}
+        ours, lookup = {"method": DRAFTER + "-ngram" * (not is_mtp)}, {"method": "ngram", "prompt_lookup_max": 2}
+        options["speculative_config"] = {**(ours if has_runner else lookup), "num_speculative_tokens": config.mtp_step}
     return known(their.EngineArgs, **options)
 
 

@@ -46,8 +46,8 @@ class Pair(Deployment):
             self._held -= sent
             return
         for rid, asked in metadata.reqs_to_recv.items():
-            blocks = [*map(_by_group, (asked.local_block_ids, asked.remote.block_ids))]
-            pull = Pull(node.known[rid], *blocks, getattr(asked, "awaiting_kvs", any(blocks[0])))
+            mine, theirs = _by_group(asked.local_block_ids), _by_group(asked.remote.block_ids)
+            pull = Pull(node.known[rid], mine, theirs, getattr(asked, "awaiting_kvs", any(mine)))
             if pull.is_awaited:
                 pull.due_step, pull.fails = self.draw(pull.tracked.request, "pd")
             self._pulls.append(pull)
@@ -89,8 +89,13 @@ class Pair(Deployment):
         if not hasattr(their, "NixlBaseConnectorWorker"):
             return pull.mine, [theirs[-len(mine) :] for mine, theirs in zip(pull.mine, pull.theirs, strict=True)]
         groups = self.nodes[1].executor.groups
-        kinds = {groups[each.name]: their.MambaSpec if each.is_recurrent else their.AttentionSpec for each in self.layout.layers}
-        worker = SimpleNamespace(_has_mamba=self.layout.config.recurrent, _group_spec_types=kinds, _physical_blocks_per_logical_kv_block=1)
+        kinds = {
+            groups[each.name]: their.MambaSpec if each.is_recurrent else their.AttentionSpec
+            for each in self.layout.layers
+        }
+        worker = SimpleNamespace(
+            _has_mamba=self.layout.config.recurrent, _group_spec_types=kinds, _physical_blocks_per_logical_kv_block=1
+        )
         pair_up = their.NixlBaseConnectorWorker._apply_prefix_caching
         return pair_up(worker, pull.mine, pull.theirs, *[1] * (pair_up.__code__.co_argcount - 3))
 

@@ -66,13 +66,15 @@ class PlainRunner:
 
     def initialize_from_config(self, configs: list[Any]) -> None:
         self.cache_config, layout = configs[0], self.layout
-        self._groups = {name: index for index, each in enumerate(configs[0].kv_cache_groups) for name in each.layer_names}
+        self._groups = {
+            name: index for index, each in enumerate(configs[0].kv_cache_groups) for name in each.layer_names
+        }
         self._pages = pages = np.empty((configs[0].num_blocks, layout.page_words), np.int32)
         arrays = {each.name: (pages.reshape(len(pages), each.block_tokens, -1),) for each in layout.attending}
         conv, ssm = layout.state_shapes
         convs, ssms = np.split(pages, [conv[0] * conv[1]], 1)
         states = {each.name: (convs.reshape(-1, *conv), ssms[:, None, : ssm[1]]) for each in layout.recurrent}
-        self.memory = Memory(layout, arrays | states)
+        self.memory = Memory(layout, {**arrays, **states})
         if layout.config.host_pages:
             their.ensure_kv_transfer_initialized(self._vllm_config, configs[0])
             raw = torch.from_numpy(pages)

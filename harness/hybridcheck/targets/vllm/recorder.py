@@ -54,7 +54,9 @@ class Recorder:
         self._chunks.append(Chunk(name, row.start, row.end, len(row.inputs)))
         self._is_prefill |= row.start < len(tracked.request.prompt) or len(row.inputs) > row.num_candidates
         cells = row.cells(row.start, row.end) | {"logits": row.logits[: row.num_kept, None]}
-        is_shared = any(len({place.ssm_block for place in plan.keeps.values()}) < len(plan.keeps) for plan in row.states)
+        is_shared = any(
+            len({place.ssm_block for place in plan.keeps.values()}) < len(plan.keeps) for plan in row.states
+        )
         self._tell(events.Cells(self._role, name, "written", row.end, cells, hazard=OVERWRITING * is_shared))
 
     def draft(self, rid: str, length: int) -> list[int]:

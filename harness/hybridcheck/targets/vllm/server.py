@@ -23,7 +23,10 @@ MAX_REQUESTS = 16
 def serve(order: Order) -> None:
     if order.mode == "pd":
         raise UsageError("PD over HTTP needs NIXL's workers, which do not run here; drop --mode")
-    source, config = Source(order.folder, "CPU runner"), msgspec.convert(order.config, config_class(order.family, "vllm"))
+    source, config = (
+        Source(order.folder, "CPU runner"),
+        msgspec.convert(order.config, config_class(order.family, "vllm")),
+    )
     if source.depth == "scheduler":
         raise UsageError(f"the runners of {source.title} are too old to be run on a CPU; serve 0.35 or later")
     os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # for the route that resets the cache

@@ -30,7 +30,9 @@ DEPTHS = {
     "GPU runner": "the engine core and GPU runner of {}, with its Triton kernels interpreted on CPU",
 }
 UNTESTED = "vLLM's attention and GDN kernels, CUDA graphs, NIXL's workers, TP, PP, DP, and real draft models"
-IN_FLIGHT = "vLLM frees the blocks of a step in flight on purpose. Such a step runs late here, and its cells are checked"
+IN_FLIGHT = (
+    "vLLM frees the blocks of a step in flight on purpose. Such a step runs late here, and its cells are checked"
+)
 
 
 class Vllm(Target):

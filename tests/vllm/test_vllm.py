@@ -1,0 +1,215 @@
+"""vLLM's real engine core, runners, connectors and HTTP server, on a CPU."""
+
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from hybridcheck.schedule.case import Case
+from hybridcheck.schedule.files import load_cases
+from hybridcheck.subjects.known import load_known
+from hybridcheck.targets import open_target
+from hybridcheck.targets.probe import Probe
+from hybridcheck_reference.events import Cells, Emitted, Hits, Moved, Paused, Ran, Received
+from support import ROOT, check, commit_all, events_of, play, read_report, signatures, submit
+
+PYTHON = os.environ.get("VLLM_PYTHON", "")
+pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not PYTHON, reason="run `make test-vllm`")]
+shared, on_gpu_runner = pytest.mark.xdist_group("vllm"), pytest.mark.xdist_group("gpu runner")
+
+KNOWN = ROOT / "examples/vllm_known.yaml"
+# With a change to the config that takes each one's trigger away.
+FINDINGS = {
+    "checkpoint_over_live_state": ("state.checkpoint-over-live-state", {"num_speculative_tokens": 0}),
+    "copy_of_a_copy": ("state.copy-of-a-copy", {"prefix_match_unit": None}),
+    "keyed_and_never_run": ("state.keyed-and-never-run", {"num_gpu_blocks_override": 12}),
+    "short_window_hit": (
+        "crash.AssertionError.kv_cache_manager.py:truncate_computed_blocks.2cf3",
+        {"window_block_size": 4},
+    ),
+    "stored_after_reuse": ("state.stored-after-reuse", {"device_tokens": 512}),
+    "window_of_repeated_token": ("state.window-of-repeated-token", {"sliding_window": 11}),
+}
+SIZES = {"block_size": 8, "device_tokens": 1024}
+
+
+def make(family, *steps, **config):
+    case = {"format": 1, "family": family, "policy": "vllm", "config": SIZES | config, "steps": steps}
+    return msgspec.convert(case, Case)
+
+
+def finding(name, **config):
+    [file] = load_cases([ROOT / f"findings/vllm/{name}.yaml"], config)
+    return file.case
+
+
+def sound_run(case, target, mode="normal"):
+    result = check(case, mode=mode, target=target)
+    assert (result.findings, result.withheld) == ([], set())
+    return play(case, mode=mode, target=target)
+
+
+@pytest.fixture(scope="module")
+def vllm():
+    with closing(open_target("vllm", PYTHON, probe=Probe(imports=(str(Path(__file__).parent),)))) as target:
+        yield target
+
+
+@pytest.fixture(scope="module")
+def gpu_runner():
+    with closing(open_target("vllm:gpu-runner", PYTHON)) as target:
+        yield target
+
+
+@shared
+@pytest.mark.parametrize("name", FINDINGS)
+def test_each_finding_shows_with_a_signature_that_can_be_accepted_and_goes_with_its_trigger(vllm, name):
+    signature, control = FINDINGS[name]
+    [mode] = finding(name).modes
+    assert signatures(finding(name), mode=mode, target=vllm) == [signature]
+    assert signature in {each.signature for each in load_known(KNOWN)}
+    assert signatures(finding(name, **control), mode=mode, target=vllm) == []
+
+
+@shared
+@pytest.mark.parametrize(
+    ("family", "config", "hits"),
+    [
+        ("full", {}, [0, 16, 16]),
+        ("linear_full", {}, [0, 0, 16]),  # the second leaves a state where attention matched further
+        ("linear_full", {"num_mamba_groups": 4, "conv_words": [2, 3]}, [0, 0, 16]),
+        ("window_full", {"sliding_window": 12}, [0, 0, 16]),
+        ("window_full", {"sliding_window": 12, "prefix_cache_retention_interval": None}, [0, 16, 16]),
+    ],
+)
+def test_three_prompts_with_one_beginning_hit_as_retention_says(vllm, family, config, hits):
+    forks = [{"submit": {"id": name, "prompt": [["A", 20], [name, 20]], "max_new_tokens": 2}} for name in "abc"]
+    run = sound_run(make(family, forks[0], "drain", forks[1], "drain", forks[2], **config), vllm)
+    assert [run.reused(name, "main").device for name in "abc"] == hits
+
+
+@shared
+def test_v4_runs_with_its_real_groups(vllm):
+    steps = [submit("a", 600), "drain", submit("b", 600)]
+    case = make("deepseek_v4", *steps, block_size=256, window_block_size=64, device_tokens=2048)
+    assert sound_run(case, vllm, "pd").reused("b", "prefill") == Hits(512)
+
+
+@shared
+@pytest.mark.parametrize("drafts", [0, 2], ids=["CPU runner", "scheduler depth"])
+def test_the_host_tier_restores_a_prompt_and_a_failed_load_is_recomputed(vllm, drafts):
+    late, cold = {"delay": {"offload": [3], "prefetch": [2]}}, ["drain", {"evict": "device"}]
+    steps = [submit("a", 37, **late), *cold, submit("b", 37, **late), *cold, submit("c", 37, fail={"load": 0})]
+    run = sound_run(make("linear_full", *steps, host_pages=32, num_speculative_tokens=drafts), vllm)
+    assert [run.reused(name, "main") for name in "bc"] == [Hits(0, 32), Hits()]
+    assert [each.request for each in events_of(run, Moved) if not each.ok] == ["c"]
+
+
+@shared
+@pytest.mark.parametrize(("family", "position"), [("full", 21), ("linear_full", 20)])
+def test_decode_pulls_only_what_it_lacks(vllm, family, position):
+    run = sound_run(make(family, submit("a", 17), "drain", submit("b", 21, delay={"pd": [3]})), vllm, "pd")
+    assert [(each.start, each.end) for each in events_of(run, Moved) if each.request == "b"] == [(16, 24)]
+    assert events_of(run, Received)[-1].position == position
+
+
+@shared
+@pytest.mark.parametrize(("policy", "count"), [("recompute", 4), ("fail", 0)])
+def test_a_failed_pull_follows_the_policy(vllm, policy, count):
+    case = make("linear_full", submit("a", 21, fail={"pd": 0}), kv_load_failure_policy=policy)
+    assert len(sound_run(case, vllm, "pd").outcomes["a"].tokens) == count
+
+
+@shared
+def test_an_async_step_runs_after_the_abort_that_follows_it(vllm):
+    case = make("linear_full", submit("a", 5, max_new_tokens=9), {"step": 3}, {"abort": "a"}, async_scheduling=True)
+    run = sound_run(case, vllm)
+    assert [step for step, event in run.events if isinstance(event, Ran)] == [2, 2, 4]
+    assert len(events_of(run, Emitted)) == 2
+
+
+@shared
+def test_a_pause_preempts_and_a_run_replays_exactly(vllm):
+    slow = {"delay": {"pd": [2, 0], "offload": [2]}, "max_new_tokens": 12}
+    steps = [submit("a", 41, **slow), submit("b", 20, "B", **slow), {"until": {"id": "b", "tokens": 24}}]
+    case = make("linear_full", *steps, {"pause": "b"}, host_pages=16, async_scheduling=True)
+    runs = [sound_run(case, vllm, "pd"), *(play(case, mode="pd", target=vllm) for _ in range(3))]
+    assert "b" in [each.request for each in events_of(runs[0], Paused)]
+    assert len({repr(run.events) for run in runs}) == 1
+
+
+@shared
+def test_a_connector_of_the_users_own_is_judged(vllm):
+    def case(name):
+        steps = [submit("a", 21), "drain", {"evict": "device"}, submit("b", 21)]
+        return make("full", *steps, host_pages=1, kv_connector=f"own_connector:{name}")
+
+    assert sound_run(case("Remembering"), vllm).reused("b", "main") == Hits(0, 16)
+    assert signatures(case("OffByOne"), target=vllm) == ["state.resumed.kv.host-load"]
+
+
+@shared
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [({"kv_connector": "absent:Connector", "host_pages": 1}, "absent"), ({"num_gpu_blocks_override": 2}, "refuses")],
+)
+def test_a_config_that_cannot_run_is_no_finding(vllm, config, cause):
+    result = check(make("full", submit("a", 99), **config), target=vllm)
+    assert not result.findings and cause in result.doubts[0]
+
+
+@on_gpu_runner
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_gpu_runner_verifies_drafts_and_keeps_the_state_at_a_blocks_end(gpu_runner, is_async):
+    turn = {"submit": {"id": "b", "prompt": [["A", 13], {"output": "a"}, ["B", 2]], "max_new_tokens": 2}}
+    first = submit("a", 13, max_new_tokens=8, accept=[1, 2, 0])
+    run = sound_run(
+        make("linear_full", first, "drain", turn, num_speculative_tokens=2, async_scheduling=is_async), gpu_runner
+    )
+    assert "GPU runner" in gpu_runner.capabilities.description and run.reused("b", "main") == Hits(16)
+    assert {len(each.components["logits"]) for each in events_of(run, Cells) if each.origin == "written"} == {1, 2, 3}
+
+
+@on_gpu_runner
+@pytest.mark.parametrize("name", ["checkpoint_over_live_state", "copy_of_a_copy", "stored_after_reuse"])
+def test_the_gpu_runner_has_the_defects_of_the_worker_too(gpu_runner, name):
+    assert signatures(finding(name), target=gpu_runner) == [FINDINGS[name][0]]
+
+
+@on_gpu_runner
+def test_its_own_http_server_gives_the_references_tokens(cli):
+    command = f"{sys.executable} -m hybridcheck serve vllm --python {PYTHON} --port {{port}}"
+    status, output = cli("verify", "--launch", command, "--json", "r.json")
+    assert status == 0 and "held exactly to the reference" in output, output
+    assert read_report()["paths"]["cache hit"] > 10 and read_report()["examined"]["tokens"] > 400
+
+
+def test_a_search_finds_only_what_is_known(cli, depth):
+    options = ["--target", "vllm", "--python", PYTHON, "--known", KNOWN, "--json", "r.json"]
+    status, output = cli("fuzz", *options, "--seed", 1, "--schedules", depth(6, 200))
+    assert status == 0 and read_report()["examined"]["cached_pages"], output
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("file", "before", "after", "depth"),
+    [
+        ("core/block_pool.py", "block.ref_cnt += 1", "block.ref_cnt += 2", "CPU runner"),
+        ("worker/gpu/model_states/mamba_hybrid.py", "num_computed_tokens - 1)", "num_computed_tokens)", "GPU runner"),
+    ],
+)
+def test_check_judges_a_change_at_the_depth_that_runs_it(cli, tmp_path, file, before, after, depth):
+    code = "import importlib.util as u; print(u.find_spec('vllm').submodule_search_locations[0])"
+    package = subprocess.run([PYTHON, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
+    shutil.copytree(package, tmp_path / "vllm", ignore=shutil.ignore_patterns("*.so"))
+    (tmp_path / ".gitignore").write_text("__pycache__\n")
+    commit_all(tmp_path, "Base", "main")
+    path = tmp_path / "vllm/v1" / file
+    path.write_text(path.read_text().replace(before, after))
+    status, output = cli("check", "--base", "main", "--python", PYTHON)
+    assert status == 1 and f"and {depth} of vLLM" in output and file in output, output
