@@ -29,6 +29,8 @@ known:
     reason: "full_host: write_back cannot evict what admission counted on."
   - signature: crash.RuntimeError.allocation.py:alloc_paged_token_slots_extend.e1d0
     reason: "full_host, with pages of several tokens."
+  - signature: crash.ended.error.kv-eviction-insufficient
+    reason: "full_host, on a decode node, which fails the request."
   - signature: crash.StateSlotsExhausted.state_storage.py:acquire.fba1
     reason: "state_slots: admission counts on states that it cannot evict."
   - signature: token.count.on-abort

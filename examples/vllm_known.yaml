@@ -8,7 +8,7 @@ known:
   - signature: state.keyed-and-never-run
     reason: "keyed_and_never_run: a preemption by priority takes back a chunk, and leaves its keys."
   - signature: state.stored-after-reuse
-    reason: "stored_after_reuse: the runner zeroes a block before it waits for that block's store."
+    reason: "stored_after_reuse: the runner writes into a block before it waits for that block's store."
   - signature: state.checkpoint-over-live-state
     reason: "checkpoint_over_live_state: the runner's table keeps a draft block that the scheduler has moved."
   - signature: crash.AssertionError.kv_cache_manager.py:truncate_computed_blocks.2cf3

@@ -159,8 +159,8 @@ def test_a_connector_of_the_users_own_is_judged(vllm):
     [({"kv_connector": "absent:Connector", "host_pages": 1}, "absent"), ({"num_gpu_blocks_override": 2}, "refuses")],
 )
 def test_a_config_that_cannot_run_is_no_finding(vllm, config, cause):
-    result = check(make("full", submit("a", 99), **config), target=vllm)
-    assert not result.findings and cause in result.doubts[0]
+    trace = play(make("full", submit("a", 99), **config), target=vllm).trace
+    assert not trace.failure and cause in trace.undriven[1]
 
 
 @on_gpu_runner
@@ -189,9 +189,15 @@ def test_its_own_http_server_gives_the_references_tokens(cli):
     assert read_report()["paths"]["cache hit"] > 10 and read_report()["examined"]["tokens"] > 400
 
 
+@shared
+def test_the_bundled_cases_pass(cli):
+    status, output = cli("verify", "--target", "vllm", "--python", PYTHON, "--json", "r.json")
+    assert status == 0 and read_report()["examined"]["pd_pages"], output
+
+
 def test_a_search_finds_only_what_is_known(cli, depth):
     options = ["--target", "vllm", "--python", PYTHON, "--known", KNOWN, "--json", "r.json"]
-    status, output = cli("fuzz", *options, "--seed", 1, "--schedules", depth(6, 200))
+    status, output = cli("fuzz", *options, "--family", "linear_full", "--seed", 1, "--schedules", depth(30, 300))
     assert status == 0 and read_report()["examined"]["cached_pages"], output
 
 

@@ -53,7 +53,8 @@ class Capabilities(Struct, frozen=True):
         own = under_policy(case, self.policies.get(case.family))
         fixed = self.fixed.get(case.family, {}).items()
         others = [f"another {key} than {value}" for key, value in fixed if getattr(own.settings(), key) != value]
-        return [*sorted(features_of(own) - self.features_in(case.family)), *others]
+        needs = features_of(own) | features_of(case) & {"storage"}  # which a policy may have no key for
+        return [*sorted(needs - self.features_in(case.family)), *others]
 
 
 class Target(ABC):

@@ -51,7 +51,12 @@ class VllmConfig(Config, frozen=True, kw_only=True):
 
     @classmethod
     def _keys_for(cls, other: Config) -> dict[str, Any]:
-        return {"block_size": other.page_tokens, "batch_max_tokens": None}
+        own = {"mamba_ssm_cache_dtype": other.ssm_dtype} if cls.recurrent else {}
+        return {"block_size": other.page_tokens, "batch_max_tokens": None, **own}
+
+    @property
+    def ssm_dtype(self) -> str:
+        return getattr(self, "mamba_ssm_cache_dtype", "float32")
 
     @property
     def page_tokens(self) -> int:
@@ -76,6 +81,7 @@ class VllmMambaConfig(VllmConfig, frozen=True, kw_only=True):
     family: ClassVar[Family] = families.LINEAR_FULL
     recurrent: ClassVar[bool] = True
 
+    mamba_ssm_cache_dtype: Literal["float32", "bfloat16"] = "float32"
     prefix_match_unit: Tokens | None = None
     enable_mamba_shared_prefix_checkpoint: bool = False
     prefill_checkpoint_alignment: Tokens | None = None  # the layer's: where its kernel can export a state in a chunk
@@ -118,6 +124,7 @@ class VllmMambaWindowConfig(VllmWindowConfig, frozen=True, kw_only=True):
     family: ClassVar[Family] = families.LINEAR_WINDOW_FULL
     recurrent: ClassVar[bool] = True
 
+    mamba_ssm_cache_dtype: Literal["float32", "bfloat16"] = "float32"
     prefill_checkpoint_alignment: Tokens | None = None
     mamba_checkpoint_backoff: bool = False
     num_mamba_groups: Literal[1, 2, 4] = 1

@@ -18,6 +18,11 @@ class Hazards:
         self._blocks: dict[int, str] = {}
         self._chunks: dict[int, str] = {}  # of the host tier
         self._stores: dict[int, Any] = {}  # by job
+        self._renewed: set[int] = set()  # for the step that is being scheduled
+
+    def renew(self, blocks: list[int]) -> None:
+        self.mark(blocks, "")
+        self._renewed.update(blocks)
 
     def of(self, blocks: Iterable[int]) -> str:
         return next(filter(None, map(self._blocks.get, blocks)), "") if self._blocks else ""
@@ -35,7 +40,8 @@ class Hazards:
         targets = {target for _, target in copies}
         for source, target in copies:
             self.mark([target], CHAINED if source in targets else self.of([source]))
-        overwritten = targets.union(getattr(scheduled, "new_block_ids_to_zero", None) or ())
+        # The runner zeroes and copies into its new blocks first, and only then waits for their stores.
+        overwritten, self._renewed = self._renewed, set()
         for metadata in (each for each in connectors if hasattr(each, "jobs_to_flush")):
             for job in metadata.store_jobs.values():
                 self._chunks |= dict.fromkeys(job.dst_spec.block_ids, self.of(job.src_spec.block_ids))

@@ -52,7 +52,7 @@ class Node:
         around(self.scheduler.kv_cache_manager, "allocate_slots", self._allocate)
         before(self.scheduler, "_preempt_request", self._on_preempted)
         pool = self.scheduler.kv_cache_manager.block_pool
-        after(pool, "get_new_blocks", lambda blocks, *_: self.hazards.mark(block_ids(blocks), ""))
+        after(pool, "get_new_blocks", lambda blocks, *_: self.hazards.renew(block_ids(blocks)))
         around(self.scheduler, "_update_waiting_for_remote_kv", self._on_arrival)
         deployment.events += retention(self.layout, role, options["max_model_len"])
 
