@@ -86,7 +86,7 @@ def measure(package, releases, bugs, seed):
         def watch(result, num_schedules):
             for bug in (bug for bug in bugs if bug["name"] not in found and shows(bug, result)):
                 [other] = SingleTarget(fixed).check(result.case, result.model, (result.mode,))
-                if not shows(bug, other):
+                if not (shows(bug, other) or other.withheld):
                     found[bug["name"]] = num_schedules, cpu_seconds(broken) - started
                     path = save(result, bug["name"], ROOT / ".hybridcheck/history")
                     print(f"{bug['name']}: {path} ({result.mode})", file=sys.stderr)

@@ -156,7 +156,11 @@ def test_a_connector_of_the_users_own_is_judged(vllm):
 @shared
 @pytest.mark.parametrize(
     ("config", "cause"),
-    [({"kv_connector": "absent:Connector", "host_pages": 1}, "absent"), ({"num_gpu_blocks_override": 2}, "refuses")],
+    [
+        ({"kv_connector": "absent:Connector", "host_pages": 1}, "absent"),
+        ({"kv_connector": "own_connector:Typo", "host_pages": 1}, "Typo"),
+        ({"num_gpu_blocks_override": 2}, "refuses"),
+    ],
 )
 def test_a_config_that_cannot_run_is_no_finding(vllm, config, cause):
     trace = play(make("full", submit("a", 99), **config), target=vllm).trace

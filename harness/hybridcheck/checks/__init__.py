@@ -21,7 +21,7 @@ def check_run(run: Run, capabilities: Capabilities) -> Checked:
         [
             Checked(paths=count_paths(run)),
             state := check_state(run),
-            Checked() if state.findings else check_contents(run),  # which would say the same again
+            Checked() if state.findings and not state.spoiled else check_contents(run, state.spoiled),
             check_copies(run),
             check_coverage(run),
             check_tokens(run, state.spoiled),

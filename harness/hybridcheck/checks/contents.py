@@ -1,11 +1,12 @@
 """What is cached must be right whether or not anyone reads it again."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from hybridcheck.checks.checked import Checked
+from hybridcheck.checks.history import History
 from hybridcheck.checks.run import Run, who
 from hybridcheck.checks.state import FILLERS, LATE_CELLS, cell_name
 from hybridcheck.core.findings import Finding
@@ -23,11 +24,15 @@ class Missing(NamedTuple):
     holds: str | None  # instead
 
 
-def check_contents(run: Run) -> Checked:
-    """Reports the first wrong page only, beside those that a hazard accounts for."""
+def check_contents(run: Run, spoiled: Collection[str] = ()) -> Checked:
+    """Reports the first wrong page only, beside those that a hazard accounts for.
+
+    One that follows from a wrong cell would say the same again, so those that a `spoiled` request could share are left.
+    """
+    history = History(run) if spoiled else None
     checked, seen = Checked(), set[object]()
     for step, page in run.events:
-        if not isinstance(page, Held):
+        if not isinstance(page, Held) or (history and any(history.shares(page.request, each, 1) for each in spoiled)):
             continue
         if (key := (page.request, page.page_kind, page.start, page.end, page.words.tobytes())) in seen:
             continue

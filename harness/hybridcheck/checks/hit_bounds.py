@@ -22,19 +22,21 @@ def check_hit_bounds(run: Run) -> Checked:
         declared = {
             event.tier: event for _, event in run.decisions if isinstance(event, Retains) and event.worker == role
         }
-        limits = Limits(history, role, *((ever, beyond) if run.plan.config.has_storage else ({}, {})), kept)
+        limits = Limits(history, role, *((ever, beyond) if run.plan.config.may_share_tiers else ({}, {})), kept)
         followers[role] = (limits, Debts(history, role, declared, checked))
     resumed = (event for _, event in run.events if isinstance(event, events.Cells) and event.origin == "resumed")
-    hazards = {(each.worker, each.request): each.hazard for each in resumed if each.hazard}
+    hazards = {(each.worker, each.request, each.end): each.hazard for each in resumed if each.hazard}
     for step, event in run.decisions:
         for follower in followers[event.worker]:
             checked.findings += (_named(finding, event, hazards) for finding in follower.follow(step, event))
     return checked
 
 
-def _named(finding: Finding, event: Event, hazards: dict[tuple[Role, str], str]) -> Finding:
+def _named(finding: Finding, event: Event, hazards: dict[tuple[Role, str, int], str]) -> Finding:
     """A hit on memory that was never computed is one defect, and accepting `hit.undue` would hide a clash of keys."""
-    hazard = finding.signature.startswith("hit.undue") and hazards.get((event.worker, getattr(event, "request", "")))
+    if not (isinstance(event, events.Matched) and finding.signature.startswith("hit.undue")):
+        return finding
+    hazard = hazards.get((event.worker, event.request, event.position))
     return replace(finding, kind="state", signature=f"state.{hazard}") if hazard else finding
 
 

@@ -11,6 +11,7 @@ from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName
 # padding: `cuda_graph_bs`. state-shapes: the keys that shape the recurrent state. sglang-options: the two lists below.
 # partial-hits, retention, inner-checkpoints and vllm-options: keys that vLLM has only from some release on.
 # wide-drafts: a step of drafts that is longer than one of vLLM's recurrent blocks, as no real one is.
+# connector-drafts: drafts with a `kv_connector`, whose calls from each layer need a real runner.
 # The rest have their keys' names.
 Feature = Literal[
     "host",
@@ -45,6 +46,7 @@ Feature = Literal[
     "inner-checkpoints",
     "vllm-options",
     "wide-drafts",
+    "connector-drafts",
 ]
 VLLM_FEATURES: frozenset[Feature] = frozenset(get_args(Feature)[get_args(Feature).index("partial-hits") :])
 # The bundled engine's.
@@ -107,6 +109,7 @@ def features_of(case: Case) -> set[Feature]:
             *SGLANG_OPTIONS, *MAMBA_OPTIONS, *["mamba_track_interval"] * (not config.windowed)
         ),
         "wide-drafts": config.recurrent and config.mtp_step >= getattr(config, "block_size", MAX_TOKENS),
+        "connector-drafts": config.mtp_step and is_changed("kv_connector"),
         "partial-hits": is_changed("prefix_match_unit"),
         "retention": is_changed("prefix_cache_retention_interval"),
         "inner-checkpoints": is_changed("prefill_checkpoint_alignment"),

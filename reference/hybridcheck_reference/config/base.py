@@ -155,6 +155,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         raise NotImplementedError
 
     @property
+    def may_share_tiers(self) -> bool:
+        """Whether one worker of a pair may be given what only the other has computed."""
+        return self.has_storage
+
+    @property
     def ssm_dtype(self) -> str:
         return "float32"
 

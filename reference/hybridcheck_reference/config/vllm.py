@@ -39,8 +39,8 @@ class VllmConfig(Config, frozen=True, kw_only=True):
         if self.batch_max_tokens:
             raise ValueError("vLLM has one budget for a batch; set max_num_batched_tokens, and drop batch_max_tokens")
         super().__post_init__()
-        if self.kv_connector and not self.host_pages:
-            raise ValueError("a kv_connector is run as the host tier; set host_pages above 0")
+        if (self.kv_connector or self.kv_connector_extra_config) and not self.host_pages:
+            raise ValueError("a connector is run as the host tier; set host_pages above 0")
         if self.kv_load_failure_policy == "fail" and self.host_pages:
             raise ValueError("only a failed handoff may fail a request; drop kv_load_failure_policy or host_pages")
         if (self.prefix_cache_retention_interval or 0) % self.block_size:
@@ -73,6 +73,10 @@ class VllmConfig(Config, frozen=True, kw_only=True):
     @property
     def has_storage(self) -> bool:
         return False
+
+    @property
+    def may_share_tiers(self) -> bool:
+        return self.kv_connector is not None
 
 
 class VllmMambaConfig(VllmConfig, frozen=True, kw_only=True):

@@ -13,7 +13,7 @@ class Step:
     matched: dict[str, int] = field(default_factory=dict)  # the hit of each request that it gave its first blocks
     tokens: dict[str, list[int]] = field(default_factory=dict)  # of each request that was not running before it
     held: dict[str, list[list[Any]]] = field(default_factory=dict)  # each request's blocks, as it was scheduled
-    hazards: dict[str, str] = field(default_factory=dict)  # of those blocks
+    hazards: dict[str, list[str]] = field(default_factory=dict)  # of those blocks
     transfers: dict[str, set[str]] = field(default_factory=dict)  # what its output will say of PD
     then: list[Callable[[], None]] = field(default_factory=list)
     output: Any = None

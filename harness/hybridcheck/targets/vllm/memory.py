@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from hybridcheck.targets.toolkit.witness import Components
 from hybridcheck.targets.vllm.layout import Layer, Layout
-from hybridcheck_reference.config import UNWRITTEN
 
 Words = NDArray[np.int32]
 
@@ -44,7 +43,6 @@ class Memory:
                     strides[name],
                 )
                 offset += depth * width
-        self.fill(slice(None), UNWRITTEN)
 
     def fill(self, blocks: Any, filler: int) -> None:
         for array in (array for arrays in self.arrays.values() for array in arrays):

@@ -1,7 +1,6 @@
 """One vLLM engine core: its front end's part, and hooks that turn its scheduler's decisions into events."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -65,8 +64,9 @@ class Node:
         try:
             config = engine_config(self.layout, options, self.deployment.has_runner)
             self.core = their.EngineCore(config, make_executor, False)
-        except ValueError as error:
-            if not (self.layout.config.kv_connector or self.layout.config.num_gpu_blocks_override):
+        except (ValueError, TypeError, AttributeError) as error:
+            own = self.layout.config
+            if not (own.kv_connector or own.kv_connector_extra_config or own.num_gpu_blocks_override):
                 raise
             raise Undrivable(f"vLLM refuses this config: {' '.join(str(error).split())}", part="options") from None
         finally:
@@ -104,18 +104,23 @@ class Node:
 
     def flush(self) -> None:
         """vLLM preempts all, and then raises if a transfer or a step in flight still holds a block."""
-        with suppress(*[RuntimeError] * bool(self.scheduler.connector)):
+        try:
             self.core.reset_prefix_cache(reset_running_requests=True)
+        except RuntimeError as error:
+            if not (self.scheduler.connector and "reset" in str(error)):
+                raise
         self.evict("device")
 
     def evict(self, tier: Tier) -> None:
         """Its own reset is for an engine that holds no block."""
         if tier == "device" and not self.core.reset_prefix_cache():
+            if self.is_idle():
+                raise TargetFault("reset-refused", "no request is left, and the prefix cache cannot be reset")
             pool = self.scheduler.kv_cache_manager.block_pool
             unheld = (*pool.free_block_queue.get_all_free_blocks(), *self.auditor.deferred())
             pool.evict_blocks({block.block_id for block in unheld})
-        elif tier == "host" and self.layout.config.host_pages and not self.scheduler.reset_connector_cache():
-            return
+        elif tier == "host" and (not self.scheduler.reset_connector_cache() or self.layout.config.kv_connector):
+            return  # a connector that has no reset passes for one that has done it
         self.executor.catch_up()  # the checks ask in which step of the schedule a flush came
         self.tell(events.Flushed(self.role, tier))
 
@@ -147,7 +152,7 @@ class Node:
             if not (tracked := self.live.get(rid)) or tracked.ending:
                 raise TargetFault("ended-request", "it schedules a request that has ended")
             step.held[rid] = self.auditor.blocks_of(rid)
-            step.hazards[rid] = self.hazards.of(block.block_id for own in step.held[rid] for block in own)
+            step.hazards[rid] = [self.hazards.of(block_ids(own)) for own in step.held[rid]]
             if not tracked.is_running:
                 tracked.is_running, step.tokens[rid] = True, [*tracked.theirs.all_token_ids]
         self.deployment.on_submit(self, step)
@@ -159,7 +164,7 @@ class Node:
         """A load has ended. Where it brought the whole prompt, the last token is computed again."""
         tracked.arrived = arrived
         if position:
-            self.recorder.loaded(tracked, position, "host-load")
+            self.recorder.loaded(tracked, position)
 
     def _run(self, step: Step) -> Any:
         self.runner.admitted = step.tokens
@@ -209,7 +214,7 @@ class Node:
         if stats := getattr(output, "prefill_stats", None):
             local, others = stats.num_local_cached_tokens, stats.num_external_cached_tokens
             # A decode node's others are what it pulled. A load of the whole prompt counts the token that is redone.
-            others = min(others, tracked.theirs.num_prompt_tokens - 1 - local)
+            others -= local + others == tracked.theirs.num_prompt_tokens and others > 0
             tracked.reported = Hits(local, others) if tracked.is_first_stay and self.role != "decode" else None
         if output.finished:
             tracked.ending = str(output.finish_reason)  # type: ignore[assignment]

@@ -67,9 +67,10 @@ def engine_options(layout: Layout, role: Role, longest: int, num_requests: int, 
         "enable_prefix_caching": True,
         "enable_chunked_prefill": True,
         "async_scheduling": config.overlap_schedule and has_runner,
-        "disable_hybrid_kv_cache_manager": False,
         "distributed_executor_backend": "uni",
     }
+    if layout.layers[1:]:  # or vLLM would make them all full attention, for a connector that knows no groups
+        options["disable_hybrid_kv_cache_manager"] = False
     if connector := _connector(layout, role):
         options["kv_transfer_config"] = connector
     if config.mtp_step:

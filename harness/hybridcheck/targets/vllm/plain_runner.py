@@ -12,6 +12,7 @@ from hybridcheck.targets.vllm.layout import WORD_BYTES, Layer, Layout
 from hybridcheck.targets.vllm.memory import Memory, Place, Row, StatePlan
 from hybridcheck.targets.vllm.options import UNBUILT, attention_layer, known, recurrent_layer
 from hybridcheck.targets.vllm.source import their
+from hybridcheck_reference.config import UNWRITTEN
 
 
 class Unbuilt(torch.nn.Module):
@@ -69,7 +70,7 @@ class PlainRunner:
         self._groups = {
             name: index for index, each in enumerate(configs[0].kv_cache_groups) for name in each.layer_names
         }
-        self._pages = pages = np.empty((configs[0].num_blocks, layout.page_words), np.int32)
+        self._pages = pages = np.full((configs[0].num_blocks, layout.page_words), UNWRITTEN, np.int32)
         arrays = {each.name: (pages.reshape(len(pages), each.block_tokens, -1),) for each in layout.attending}
         conv, ssm = layout.state_shapes
         convs, ssms = np.split(pages, [conv[0] * conv[1]], 1)

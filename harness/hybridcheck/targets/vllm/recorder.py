@@ -1,12 +1,14 @@
 """Turns a node's steps into events, as they run."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from hybridcheck.core.errors import TargetFault
+from hybridcheck.targets.toolkit.witness import Components
 from hybridcheck.targets.vllm.executor import Step
 from hybridcheck.targets.vllm.hazards import OVERWRITING, STEPPED_BACK
-from hybridcheck.targets.vllm.layout import Layout
+from hybridcheck.targets.vllm.layout import Layer, Layout
 from hybridcheck.targets.vllm.memory import Row
 from hybridcheck.targets.vllm.requests import Tracked
 from hybridcheck_reference import events
@@ -14,35 +16,41 @@ from hybridcheck_reference.events import Chunk, Event, Hits, Role
 from hybridcheck_reference.weights import VOCAB_SIZE
 from hybridcheck_reference.weights.witness import model_inputs
 
+LOADED = "host-load"
+
 
 class Recorder:
     groups: dict[str, int]  # by layer
 
     def __init__(self, layout: Layout, role: Role, known: dict[str, Tracked], tell: Callable[[Event], None]) -> None:
         self._layout, self._role, self._known, self._tell = layout, role, known, tell
-        self._chunks: list[Chunk] = []
-        self._is_prefill = False
 
     def record(self, step: Step, run: Callable[[Any], Any]) -> Any:
-        self._step = step
+        """Admissions and chunks are told in the scheduler's order, since each may hit what those before it get."""
+        self._step, self._rows = step, dict[str, Row]()
+        for rid, matched in step.matched.items():
+            self._admit(self._known[rid], matched)
         try:
             return run(step.scheduled)
         finally:
-            self._tell_chunks()
-            for rid in [*step.matched]:  # these wait for a load
-                self._admit(self._known[rid])
+            rows = list[Row]()
+            for rid in step.scheduled.num_scheduled_tokens | step.matched:
+                if rid in step.matched:
+                    self._tell_rows(rows)
+                    self._tell(events.Matched(self._role, self._known[rid].request.id, step.matched[rid]))
+                    if rid in self._rows:
+                        self.loaded(self._known[rid], self._rows[rid].start)
+                rows += [self._rows[rid]] if rid in self._rows else []
+            self._tell_rows(rows)
 
     def before_row(self, row: Row) -> None:
         if not (tracked := self._known.get(row.rid)) or row.rid not in self._step.held:
             raise TargetFault("batch", "a batch has a request that was not scheduled")
         request = tracked.request
-        if row.rid in self._step.matched:
-            self._tell_chunks()  # it may have hit what they wrote
-            self._admit(tracked)
-            self.loaded(tracked, row.start, "host-load")
+        if row.start > self._step.matched.get(row.rid, row.start):
+            tracked.route = LOADED
         if row.start and tracked.reached != row.start:
-            cells, hazard = row.cells(0, row.start), self._hazard(tracked, row)
-            self._tell(events.Cells(self._role, request.id, "resumed", row.start, cells, tracked.route, hazard))
+            self._tell_resumed(tracked, row)
         self._check_held(row)
         if request.lora or request.media:
             changes = (model_inputs(request) - request.prompt)[row.start :][: len(row.inputs)]
@@ -51,11 +59,11 @@ class Recorder:
     def after_row(self, row: Row) -> None:
         tracked = self._known[row.rid]
         tracked.reached, name = row.end, tracked.request.id
-        self._chunks.append(Chunk(name, row.start, row.end, len(row.inputs)))
-        self._is_prefill |= row.start < len(tracked.request.prompt) or len(row.inputs) > row.num_candidates
+        self._rows[row.rid] = row
         cells = row.cells(row.start, row.end) | {"logits": row.logits[: row.num_kept, None]}
+        live = len(row.inputs) - row.num_candidates + 1  # a state that has taken in fewer is a checkpoint
         is_shared = any(
-            len({place.ssm_block for place in plan.keeps.values()}) < len(plan.keeps) for plan in row.states
+            taken < live and place == plan.keeps[live] for plan in row.states for taken, place in plan.keeps.items()
         )
         self._tell(events.Cells(self._role, name, "written", row.end, cells, hazard=OVERWRITING * is_shared))
 
@@ -67,32 +75,46 @@ class Recorder:
         script = [*request.script[max(0, length - len(request.prompt)) :], *[0] * width][:width]
         return [(token + (depth >= accepted)) % VOCAB_SIZE for depth, token in enumerate(script)]
 
-    def loaded(self, tracked: Tracked, position: int, route: str) -> None:
+    def loaded(self, tracked: Tracked, position: int) -> None:
         self._tell(events.Loaded(self._role, tracked.request.id, position, position))
         if position > tracked.matched:
-            tracked.route = route
+            tracked.route = LOADED
         if tracked.is_first_stay:
             tracked.hits = Hits(tracked.matched, position - tracked.matched)
 
-    def _admit(self, tracked: Tracked) -> None:
-        has_drafts = self._layout.config.mtp_step > 0
-        tracked.matched, tracked.reached, tracked.arrived = self._step.matched.pop(tracked.rid), None, 0
-        tracked.num_admissions, tracked.route = tracked.num_admissions + 1, "hit" + "-with-drafts" * has_drafts
-        self._tell(events.Matched(self._role, tracked.request.id, tracked.matched))
+    def _admit(self, tracked: Tracked, matched: int) -> None:
+        tracked.matched, tracked.reached, tracked.arrived = matched, None, 0
+        tracked.route = "hit-with-drafts" if self._layout.config.mtp_step else "hit"
+        tracked.num_admissions += 1
         if tracked.is_first_stay:
-            tracked.hits = Hits(tracked.matched)
+            tracked.hits = Hits(matched)
 
-    def _tell_chunks(self) -> None:
-        if self._chunks:
-            self._tell(events.Ran(self._role, "prefill" if self._is_prefill else "decode", self._chunks))
-        self._chunks, self._is_prefill = [], False
+    def _tell_rows(self, rows: list[Row]) -> None:
+        """And forgets them."""
+        chunks, is_prefill = [], False
+        for row in rows:
+            request = self._known[row.rid].request
+            chunks.append(Chunk(request.id, row.start, row.end, len(row.inputs)))
+            is_prefill |= row.start < len(request.prompt) or len(row.inputs) > row.num_candidates
+        if chunks:
+            self._tell(events.Ran(self._role, "prefill" if is_prefill else "decode", chunks))
+        rows.clear()
 
-    def _hazard(self, tracked: Tracked, row: Row) -> str:
-        for layer in (each for each in self._layout.attending if each.window and tracked.arrived == row.start + 1):
+    def _tell_resumed(self, tracked: Tracked, row: Row) -> None:
+        """A hazard speaks only for its own group, and the groups that have none are judged first."""
+        by_hazard: dict[str, Components] = defaultdict(dict)
+        for name, words in row.cells(0, row.start).items():
+            layers = [each for each in self._layout.attending if name in each.components] or self._layout.recurrent
+            by_hazard[max(self._hazard(tracked, row, layer) for layer in layers)][name] = words
+        for hazard, cells in sorted(by_hazard.items()):
+            self._tell(events.Cells(self._role, tracked.request.id, "resumed", row.start, cells, tracked.route, hazard))
+
+    def _hazard(self, tracked: Tracked, row: Row, layer: Layer) -> str:
+        if layer.window and tracked.arrived == row.start + 1:
             column, offset = divmod(row.start + 1 - layer.window, layer.block_tokens)
             if column >= 0 and offset + 1 == layer.block_tokens and not row.tables[layer.name][column]:
                 return STEPPED_BACK
-        return self._step.hazards[row.rid]
+        return self._step.hazards[row.rid][self.groups[layer.name]]
 
     def _check_held(self, row: Row) -> None:
         """A runner's table keeps a block that the scheduler has let go, and such a block mostly keeps its contents."""

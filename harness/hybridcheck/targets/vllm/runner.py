@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from hybridcheck.execution.blame import PassedOn
 from hybridcheck.targets.toolkit.hooks import after
 from hybridcheck.targets.vllm.layout import Layout
 from hybridcheck.targets.vllm.model import Witness
 from hybridcheck.targets.vllm.source import their
+from hybridcheck_reference.config import UNWRITTEN
 
 Worker: Any = their.Worker
 
@@ -25,7 +27,9 @@ class WitnessWorker(Worker):
 
     def compile_or_warm_up_model(self) -> Any:
         model = self.model_runner.model
-        model.connector, _ = getattr(self.model_runner.kv_connector, "kv_connector", None), model.memory
+        if connector := getattr(self.model_runner.kv_connector, "kv_connector", None):
+            model.connector = PassedOn(connector)
+        model.memory.fill(slice(None), UNWRITTEN)
         return their.CompilationTimes(language_model=0.0, encoder=0.0)
 
 

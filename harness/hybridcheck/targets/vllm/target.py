@@ -30,6 +30,7 @@ DEPTHS = {
     "GPU runner": "the engine core and GPU runner of {}, with its Triton kernels interpreted on CPU",
 }
 UNTESTED = "vLLM's attention and GDN kernels, CUDA graphs, NIXL's workers, TP, PP, DP, and real draft models"
+NO_STATS = "this release does not report them by tier"
 IN_FLIGHT = (
     "vLLM frees the blocks of a step in flight on purpose. Such a step runs late here, and its cells are checked"
 )
@@ -45,6 +46,7 @@ class Vllm(Target):
         has: dict[Feature, object] = {
             "partial-hits": has_option("prefix_match_unit"),
             "retention": has_option("prefix_cache_retention_interval"),
+            "connector-drafts": source.depth == "GPU runner",
             "lost-page": known(their.KVConnectorOutput, failed_recving=None),
         }
         features = ALWAYS.union(WITH_RUNNERS if names.has("runners") else (), (each for each in has if has[each]))
@@ -59,7 +61,7 @@ class Vllm(Target):
             untested=UNTESTED + ", nor its GPU runner" * (source.depth != "GPU runner"),
             policies=dict.fromkeys(FAMILIES, "vllm"),
             sources=(source.package,),
-            not_shown={"steps_in_flight": IN_FLIGHT},
+            not_shown={"steps_in_flight": IN_FLIGHT} | ({} if names.has("stats") else {"reported_hits": NO_STATS}),
             replaced=tuple(names.places({*OPERATORS})),
             renamed=names.renamed,
         )
