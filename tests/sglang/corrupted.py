@@ -20,7 +20,7 @@ def byte_of(component, part):
 def target():
     real = open_sglang("rust")
     from hybridcheck.targets.sglang.deepseek_v4 import SGLangV4
-    from hybridcheck.targets.sglang.hicache import POOL_NAMES
+    from hybridcheck.targets.sglang.files import POOL_NAMES
 
     class Corrupted(SGLangV4):
         def match(self, request, tokens, namespace):

@@ -103,7 +103,7 @@ def test_a_flipped_bit_in_a_running_requests_c128_ring_is_reported(corrupted):
     assert "state.written.c128" in signatures(case, target=corrupted)
 
 
-@pytest.mark.parametrize("name", ["sglang", "sglang:python"])
+@pytest.mark.parametrize("name", ["sglang", pytest.param("sglang:python", marks=pytest.mark.soak)])
 def test_the_bundled_cases_and_a_search_raise_no_false_alarm(cli, name, depth):
     options = [
         "--target",
