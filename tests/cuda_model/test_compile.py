@@ -59,7 +59,7 @@ def test_every_kernel_compiles_at_real_sizes():
         ("drafts", "linear_attention"),
         ("prefix_cache", "attention"),
         ("damaged_storage", "attention"),
-        ("window", "deepseek_v4"),
+        ("deepseek_v4/window", "deepseek_v4"),
     ],
 )
 def test_a_case_of_each_family_passes_and_its_launches_compile(name, families_own):

@@ -12,11 +12,13 @@ import pytest
 import torch
 
 from hybridcheck import Bench
+from hybridcheck.servers.apis.base import Facts
 from hybridcheck.servers.apis.vllm import Vllm
 from hybridcheck.servers.http import Http
 from hybridcheck.servers.options import ServerOptions
 from hybridcheck.servers.replies import Reply
 from hybridcheck.servers.server import Server
+from hybridcheck.servers.strategies import ServerGenerator
 from hybridcheck.servers.verdicts import agreement
 from hybridcheck.targets.spec import parse_target
 from hybridcheck_engine.kinds.linear_state import LinearState
@@ -331,3 +333,9 @@ def test_a_bench_takes_a_url_and_a_server_says_what_it_cannot_show(serve, run):
     assert (report["examined"]["tokens"], report["not_checked"]["slots"]) == (8, "a server does not show them")
     with Bench(url) as bench:
         bench.verify("case.yaml")
+
+
+def test_any_mutation_of_an_opener_has_a_request():
+    generator = ServerGenerator(Facts("model", 4096), (), frozenset())
+    opener = generator.openers()[0]
+    assert all(generator.build(replace(opener, config=bytes([first]) * 48)).submits() for first in range(256))

@@ -43,8 +43,8 @@ class ServerGenerator(Generator):
         longest = min(room, max(page * choices.pick(3, 6), choices.pick(320, 320, 700)))
         config = ServerConfig(page_size=min(page, room), chunked_prefill_size=facts.chunk_tokens or 4 * page)
         builder = Builder(config, longest)
-        if opening:
-            _open(builder, opening, longest - choices.pick(1, 0, 2, 13))
+        if opening or not recipe.drafts:  # an opener has none, and a mutation may take its opening away
+            _open(builder, opening or "repeat", longest - choices.pick(1, 0, 2, 13))
         for draft in map(Choices, recipe.drafts[:MAX_REQUESTS]):
             builder.add(request_draft(draft, Swarm(self.features, self.disruptions, is_aimed=False)))
         return Case(format=FORMAT, family=config.family.name, steps=tuple(builder.steps))
