@@ -12,8 +12,7 @@ from functools import partial
 from gc import collect as collect_garbage
 from typing import Any
 
-from hybridcheck.core.errors import AdapterFault, Undrivable
-from hybridcheck.execution.blame import Blame, Stopped
+from hybridcheck.execution.blame import Blame
 from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.execution.trace import Plan
@@ -26,10 +25,10 @@ from hybridcheck.targets.sglang_scheduler.source import Source, their
 from hybridcheck.targets.spec import SGLANG_FAMILIES as FAMILIES
 from hybridcheck.targets.toolkit import concurrency
 from hybridcheck.targets.toolkit.cpu_torch import patch
+from hybridcheck.targets.toolkit.driving import driving
 from hybridcheck.targets.toolkit.hooks import after, around, replace_everywhere
 from hybridcheck.targets.toolkit.placeholders import Anything
 from hybridcheck.targets.toolkit.threads import world
-from hybridcheck.targets.toolkit.wants import cause_of, wants_a_gpu_or_a_package
 
 FEATURES: frozenset[Feature] = frozenset((
     "host", "storage", "pause", "namespace", "delay", "lost-page", "failed-disk", "failed-load", "overlap", "lora",
@@ -68,17 +67,12 @@ class SGLang(Target):
 
     @contextmanager
     def open(self, plan: Plan) -> Iterator[Session]:
+        kind = Deployment if plan.mode == "normal" else Pair
         try:
-            with closing((Deployment if plan.mode == "normal" else Pair)(self.source, plan)) as deployment:
+            with driving(self.source.title, "sglang", plan), closing(kind(self.source, plan)) as deployment:
                 with Blame(0, self.capabilities.sources):
                     deployment.start()
                 yield deployment
-        except (Stopped, AdapterFault) as stop:
-            cause = stop.__cause__
-            if not cause or not (isinstance(stop, AdapterFault) or wants_a_gpu_or_a_package(cause, "sglang")):
-                raise
-            message = f"{self.source.title} cannot be driven ({cause_of(cause, 'sglang')}); see docs/sglang.md"
-            raise Undrivable(message, part=f"{plan.config.family.name}, {plan.mode}") from None
         finally:
             world.end()
             collect_garbage()  # a node's pools are large, and its objects all refer to each other

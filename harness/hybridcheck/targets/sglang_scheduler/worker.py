@@ -17,10 +17,10 @@ from hybridcheck.targets.sglang_scheduler.requests import Tracked, replies
 from hybridcheck.targets.sglang_scheduler.retention import retention
 from hybridcheck.targets.sglang_scheduler.source import their
 from hybridcheck.targets.sglang_scheduler.tiers import Tiers
+from hybridcheck.targets.toolkit.drafts import scripted_drafts
 from hybridcheck.targets.toolkit.hooks import around, before
 from hybridcheck_reference import events
 from hybridcheck_reference.events import Chunk, Event, Hits, Reason, Request, Role, Tier
-from hybridcheck_reference.weights import VOCAB_SIZE
 from hybridcheck_reference.weights.witness import model_inputs
 
 if TYPE_CHECKING:
@@ -273,9 +273,6 @@ class Worker:
         return sorted(order, key=lambda index: self._is_victim(reqs[index]))
 
     def _draft(self, rid: str, length: int) -> list[int]:
-        """The right tokens for as many drafts of this step as the case accepts."""
-        request, width = (tracked := self.of(rid)).request, self.config.mtp_step
-        accepted = request.accept[tracked.num_drafted % len(request.accept)] if request.accept else width
+        tracked = self.of(rid)
         tracked.num_drafted += 1
-        script = [*request.script[length - len(request.prompt) :], *[0] * width][:width]
-        return [(token + (depth >= accepted)) % VOCAB_SIZE for depth, token in enumerate(script)]
+        return scripted_drafts(tracked.request, tracked.num_drafted - 1, length, self.config.mtp_step)

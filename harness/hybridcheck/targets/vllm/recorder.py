@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hybridcheck.core.errors import TargetFault
+from hybridcheck.targets.toolkit.drafts import scripted_drafts
 from hybridcheck.targets.toolkit.witness import Components
 from hybridcheck.targets.vllm.executor import Step
 from hybridcheck.targets.vllm.hazards import OVERWRITING, STEPPED_BACK
@@ -13,7 +14,6 @@ from hybridcheck.targets.vllm.memory import Row
 from hybridcheck.targets.vllm.requests import Tracked
 from hybridcheck_reference import events
 from hybridcheck_reference.events import Chunk, Event, Hits, Role
-from hybridcheck_reference.weights import VOCAB_SIZE
 from hybridcheck_reference.weights.witness import model_inputs
 
 LOADED = "host-load"
@@ -68,12 +68,9 @@ class Recorder:
         self._tell(events.Cells(self._role, name, "written", row.end, cells, hazard=OVERWRITING * is_shared))
 
     def draft(self, rid: str, length: int) -> list[int]:
-        """The right tokens for as many drafts of this step as the case accepts."""
-        request, width = (tracked := self._known[rid]).request, self._layout.config.mtp_step
-        accepted = request.accept[tracked.num_drafted % len(request.accept)] if request.accept else width
+        tracked = self._known[rid]
         tracked.num_drafted += 1
-        script = [*request.script[max(0, length - len(request.prompt)) :], *[0] * width][:width]
-        return [(token + (depth >= accepted)) % VOCAB_SIZE for depth, token in enumerate(script)]
+        return scripted_drafts(tracked.request, tracked.num_drafted - 1, length, self._layout.config.mtp_step)
 
     def loaded(self, tracked: Tracked, position: int) -> None:
         self._tell(events.Loaded(self._role, tracked.request.id, position, position))

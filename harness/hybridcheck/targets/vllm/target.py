@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from importlib import import_module
 
-from hybridcheck.core.errors import AdapterFault, Undrivable
-from hybridcheck.execution.blame import Blame, Stopped
+from hybridcheck.execution.blame import Blame
 from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.execution.trace import Plan
 from hybridcheck.schedule.features import Feature
 from hybridcheck.targets.spec import VLLM_FAMILIES as FAMILIES
-from hybridcheck.targets.toolkit.wants import cause_of, wants_a_gpu_or_a_package
+from hybridcheck.targets.toolkit.driving import driving
 from hybridcheck.targets.vllm.deployment import Deployment
 from hybridcheck.targets.vllm.options import PACKAGE, has_option, known
 from hybridcheck.targets.vllm.pd import Pair
@@ -68,14 +67,8 @@ class Vllm(Target):
 
     @contextmanager
     def open(self, plan: Plan) -> Iterator[Session]:
-        try:
-            with closing((Deployment if plan.mode == "normal" else Pair)(self.source, plan)) as deployment:
-                with Blame(0, self.capabilities.sources):
-                    deployment.start()
-                yield deployment
-        except (Stopped, AdapterFault) as stop:
-            cause = stop.__cause__
-            if not cause or not (isinstance(stop, AdapterFault) or wants_a_gpu_or_a_package(cause, "vllm")):
-                raise
-            message = f"{self.source.title} cannot be driven ({cause_of(cause, 'vllm')}); see docs/vllm.md"
-            raise Undrivable(message, part=f"{plan.config.family.name}, {plan.mode}") from None
+        kind = Deployment if plan.mode == "normal" else Pair
+        with driving(self.source.title, "vllm", plan), closing(kind(self.source, plan)) as deployment:
+            with Blame(0, self.capabilities.sources):
+                deployment.start()
+            yield deployment
