@@ -81,8 +81,11 @@ def _notice(comparison: Comparison, control: Comparison, visits: Sequence[Visit]
     deadline = time.monotonic() + MAX_SECONDS
     for visit in visits:
         for result in comparison.check(visit.case, "witness", (visit.mode,)):
-            if result.findings and not next(control.check(visit.case, "witness", (visit.mode,))).findings:
-                return result.findings[-1].signature
+            if result.findings and not (sound := next(control.check(visit.case, "witness", (visit.mode,)))).findings:
+                # A slip that ends a run early also hides the code's own defects, which are then differences too.
+                own = {finding.signature for finding, _ in sound.excused}
+                new = [finding.signature for finding in result.findings if finding.signature not in own]
+                return new[-1] if new else f"the absence of {result.findings[-1].signature}"
             if result.withheld:
                 return f"an inconclusive run, and no finding: {result.not_checked[min(result.withheld)]}"
         if time.monotonic() > deadline:
