@@ -63,9 +63,11 @@ class FamilyGenerator(Generator):
         config = convert(kind.spelled(values) | kind.spelled(self.overrides), kind)
         style = Choices(recipe.config[-STYLE_BYTES:])
         is_roomy, keeps_debts = style.pick(True, False) and self.leaves_room, style.pick(True, True, False)
-        swarm = replace(draw_swarm(style, config, self.features, is_roomy and keeps_debts), is_aimed=self.is_aimed)
+        swarm = draw_swarm(style, config, self.features, is_roomy and keeps_debts)
+        resumes_all, is_staggered = style.pick(False, True), style.pick(False, False, False, self.is_aimed)
+        swarm = replace(swarm, is_aimed=self.is_aimed, is_staggered=is_staggered)
         builder = Builder(config, longest_prompt(config) // (1 + swarm.is_wordy))
-        for draft in recipe.drafts[: FEW_DRAFTS if is_roomy or swarm.is_wordy else None]:
+        for draft in recipe.drafts[: FEW_DRAFTS if is_roomy or swarm.is_wordy or is_staggered else None]:
             if len(builder.submits) < MANY_REQUESTS:
                 builder.add(request_draft(Choices(draft), swarm))
         values |= dict(self.overrides) | tight_pools(choices, config, max(builder.lengths()))
@@ -74,7 +76,7 @@ class FamilyGenerator(Generator):
         earlier = list(builder.submits.values())
         flushes: list[tuple[Tier, ...]] = [(), ("device",), ("device",)] if config.host_pages else [()]
         flushes += [("device", "host")] * config.has_storage
-        if style.pick(False, True) or is_roomy:
+        if resumes_all or is_roomy:
             capacity_tokens = values["device_tokens"] + config.host_pages * config.big_page_tokens
             builder.resume_from_all(builder.not_flushed(), MAX_TOKENS if is_roomy else capacity_tokens)
         builder.continue_sessions()

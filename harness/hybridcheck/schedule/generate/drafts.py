@@ -11,6 +11,7 @@ REACHES = 16  # lengths are drawn in this many steps up to the longest prompt, t
 LINKS: tuple[Link, ...] = ("offload", "backup", "prefetch", "pd")
 # Namespaces, adapters and media share these names, since a key that forgets which is which must be found too.
 NAMES = ("x", "y")
+STAGGERED_TOKENS = 4  # more of output, so that a request outlasts the prefill of the next
 Wait = int | None  # scheduler steps before anything else happens; None drains
 
 
@@ -78,7 +79,7 @@ def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
     relation = choices.pick("repeat", "repeat", "new", "new", "prefix", "fork", "fork", "extend", "next turn", "graft")
     parent, fork, total = choices.pick(0, 0, 1, 2, 4), choices.pick(*_LENGTHS), choices.pick(*_LENGTHS)
     short, long = choices.pick(*_SHORT_OUTPUTS), choices.pick(1, 3, 4, 5, 6, 6, 8, 12, *_OUTPUTS)
-    waits = _BUSY_WAITS if swarm.is_busy else _WAITS
+    waits = _BUSY_WAITS if swarm.is_busy or swarm.is_staggered else _WAITS
     wait, aim = choices.pick(*waits), choices.pick(*[None] * (len(_AIMS) // 2), *_AIMS)
     keys = {key: name for key in ("namespace", "lora") if (name := swarm.draws(choices, key, *NAMES, "")) is not None}
     edit = swarm.draws(choices, "media", "rename", "rename", "split", "add")
@@ -88,6 +89,8 @@ def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
     disruptions = _disruptions(choices, swarm, waits)
     first = next((each.what for each in disruptions), "")
     output: Any = long if swarm.is_wordy or first in ("rewind", "close") else short
+    if swarm.is_staggered and isinstance(output := long, int):
+        output += STAGGERED_TOKENS
     is_turn = is_turn or (first == "close" and "sessions" in swarm.extras)
     # Nothing can happen to a copy that ends at once, or to one that never starts.
     if (slowness := choices.pick(0, 3, 6)) and disruptions and "delay" in swarm.extras:
@@ -98,6 +101,8 @@ def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
         num_emptied, wait, aim = depth, 0, None  # so that it comes between the lookup and the read
     media = MediaDraft(edit, *item) if edit else None
     aim = aim if swarm.is_aimed and disruptions else None
+    if swarm.is_staggered and not (aim or num_emptied):
+        aim = "prefill end", wait or 0
     return RequestDraft(
         relation,
         parent,

@@ -26,6 +26,7 @@ class Swarm:
     is_focused: bool = False  # the few kinds that it has come often
     is_busy: bool = False  # requests seldom wait for the earlier ones
     is_wordy: bool = False  # outputs are long enough to cross boundaries
+    is_staggered: bool = False  # a request comes as the one before begins to decode, as in a loaded server
     is_aimed: bool = True  # disruptions come in runs, timed by the scheduler's steps
 
     def draws(self, choices: Choices, extra: Feature, *options: T) -> T | None:
