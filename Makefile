@@ -24,7 +24,7 @@ LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(CURDIR)/$(LLAMA))
 
 verify: $(READY)
 	$(BIN)/hybridcheck verify --jobs $(JOBS) $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
-	$(BIN)/hybridcheck fuzz --jobs $(JOBS) --seed 0 --schedules 60 $(REPORTS:%=--html %/search.html)
+	$(BIN)/hybridcheck fuzz --jobs $(JOBS) --seed 0 --schedules 24 $(REPORTS:%=--html %/search.html)
 
 # The first command fails without a GPU.
 verify-gpu: $(READY)

@@ -43,12 +43,12 @@ def load(name: str) -> Target:
 
 def serve(pipe: "Connection[Any, Any]", name: str) -> None:
     try:
+        gc.set_threshold(50_000)
         watch_imports(probe := given())
         tracer = Tracer((*parse_target(name).kind.traced, *probe.scope))
         with tracer.tracing() if probe.always_traces else nullcontext():
             target = load(name)
         gc.freeze()  # or each full collection goes through all of torch
-        gc.set_threshold(50_000)
         pipe.send(target.capabilities)
         while True:
             try:
