@@ -10,11 +10,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from hybridcheck.changes.slips import Slip
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.known import load_known
 from hybridcheck.targets import open_target
-from hybridcheck_reference.events import Hits, Moved, Paused
+from hybridcheck.targets.probe import Probe
+from hybridcheck_reference.events import Audit, Hits, Moved, Paused
 from support import COLD_TIERS, ROOT, check, commit_all, events_of, play, read_report, signatures, submit
 
 PYTHON, RELEASES = os.environ.get("SGLANG_PYTHON", ""), Path(os.environ.get("SGLANG_RELEASES", ""))
@@ -106,6 +108,23 @@ def test_decode_restores_what_it_promises_from_each_tier_and_is_sent_the_rest(sg
     assert [run.reused(name, "decode") for name in "bcd"] == [Hits(40), Hits(0, 40), Hits(0, 0, 40)]
     assert [(each.start, each.end) for each in events_of(run, Moved) if each.request != "a"] == [(40, 45)] * 3
     assert signatures(case, mode="pd", target=sglang) == []
+
+
+@shared
+def test_the_host_is_counted_once_all_is_evicted(sglang):
+    run = play(make("full", submit("a", 41), "drain", *COLD_TIERS, **TIERS), target=sglang)
+    [tally] = [tally for audit in events_of(run, Audit) for tally in audit.tallies if "host" in tally.name]
+    assert tally.recorded == tally.counted > 0
+
+
+@pytest.mark.soak
+def test_a_host_slot_that_is_never_freed_is_found(sglang):
+    path, before = Path(sglang.capabilities.sources[0], "srt/mem_cache/pool_host/base.py"), " += len(indices_cpu)"
+    [(number, line)] = [each for each in enumerate(path.read_text().splitlines(), 1) if before in each[1]]
+    probe = Probe(slip=Slip(str(path), number, line, line.replace(before, " += 0")))
+    with closing(open_target("sglang:scheduler", PYTHON, probe=probe)) as leaky:
+        case = make("full", submit("a", 41), "drain", *COLD_TIERS, **TIERS)
+        assert signatures(case, target=leaky) == ["accounting.count.free-host-slots"]
 
 
 @shared

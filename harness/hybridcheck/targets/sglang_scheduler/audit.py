@@ -19,6 +19,7 @@ class Auditor:
     def __init__(self, node: Node, memory: Memory, role: Role) -> None:
         self._node, self._memory, self._role, self._page = node, memory, role, memory.config.page_size
         self._were_free: dict[str, Any] = {}
+        self._host_sizes = self._free_on_host()
 
     def audit(self, requests: Iterable[Tracked], gaps: dict[int, range], may_poison: bool) -> Audit:
         """`gaps` are the positions that a decode node has promised, and has not yet put in a request's row."""
@@ -61,6 +62,18 @@ class Auditor:
         free_rows = [row - 1 for row in memory.rows.free_slots]
         pools["rows"] = Pool("request rows", len(memory.table) - 1, {FREE: free_rows, **rows})
         return Audit(self._role, [*pools.values()], tallies, [])
+
+    def emptied_host(self) -> list[Tally]:
+        """The tree lists no host slots. So they are counted once an idle node has evicted all: none may be held."""
+        if len(self._node.tree.all_values_flatten()):
+            return []
+        free = self._free_on_host()
+        return [Tally(f"free host slots ({name})", free[name], size) for name, size in self._host_sizes.items()]
+
+    def _free_on_host(self) -> dict[str, int]:
+        controller = getattr(self._node.tree, "cache_controller", None)
+        entries = getattr(controller.mem_pool_host, "entries", ()) if controller else ()
+        return {str(entry.name): entry.host_pool.available_size() for entry in entries}
 
     def _pages(self, slots: Slots) -> Slots:
         """Page 0 is padding, so it is counted as -1, which nobody may own."""

@@ -127,6 +127,9 @@ class Worker:
             elif self.has_host:
                 tree.clear_storage_backend()
         self.tell(events.Flushed(self.role, tier))
+        if tier == "host" and self.has_host and self.deployment.is_idle():
+            with self.node.process:
+                self.tell(replace(self._auditor.audit((), {}, False), tallies=self._auditor.emptied_host()))
 
     def step(self) -> None:
         """SGLang looks for leaks only in an iteration that has nothing to do."""
