@@ -128,6 +128,14 @@ def test_a_defect_that_the_base_has_too_is_listed_and_fails_nothing(check):
     assert "only excused findings" in Path("../r.html").read_text()
 
 
+def test_a_new_crash_is_not_taken_for_one_of_the_same_type_that_the_base_has(check):
+    edit("        for block in reversed(", "        assert request != 'a'\n        for block in reversed(")
+    commit_all(Path(), "a crash")
+    edit("        table = self.tables[request] = Table(salt)", "        assert request != 'a'")
+    status, output = check(*written({"id": "a", "prompt": [["A", 40]]}))
+    assert (status, "block_cache.py:admit" in output, "there before" in output) == (1, True, False), output
+
+
 def written(*submits):
     steps = [step for submit in submits for step in ({"submit": {"max_new_tokens": 1, **submit}}, "drain")]
     case = {"format": 1, "family": "full", "config": {"device_tokens": 128}, "steps": steps}

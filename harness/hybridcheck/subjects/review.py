@@ -56,9 +56,10 @@ class Review(Comparison):
         # A base that stopped early, or took another way, had no chance to show a defect that it has.
         has_parted = was_broken or (changes and self._allows_change)
         elsewhere = self._base_has if has_parted else set()
-        _excuse(
-            after, [each for each in after.findings if _is_among(each, before.findings) or each.signature in elsewhere]
-        )
+        # Where the two behave differently, a crash in another place is another crash.
+        own = {finding.signature for finding in before.findings} | elsewhere
+        moved = [] if changes and not self._allows_change else before.findings
+        _excuse(after, [each for each in after.findings if each.signature in own or _is_among(each, moved)])
         if self._allows_change:
             after.differences = {finding.signature.removeprefix("differs."): [finding.message] for finding in changes}
             for request, positions in now.resumes.items():
