@@ -25,6 +25,8 @@ known:
     reason: "last_request: aborted although it would fit alone."
   - signature: crash.ended.error.swa-eviction-insufficient
     reason: "window_admission: the window pool is not counted with pages of one."
+  - signature: crash.ended.error.request-exceeds-the
+    reason: "window_cap: with pages of one, the window pool is too small for a prompt."
   - signature: crash.RuntimeError.allocation.py:alloc_token_slots.e1d0
     reason: "full_host: write_back cannot evict what admission counted on."
   - signature: crash.RuntimeError.allocation.py:alloc_paged_token_slots_extend.e1d0
