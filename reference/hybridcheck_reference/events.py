@@ -244,6 +244,13 @@ class Evicted(Event, frozen=True):
     """The cache ran short of room. Only sent by targets whose audits do not list what is cached."""
 
 
+class Announced(Event, frozen=True):
+    """The blocks that a router learns of, and forgets, by one batch of the cache's KV events. `compare` reads these."""
+
+    stored: list[str]
+    removed: list[str]
+
+
 class Damaged(Event, frozen=True):
     """A bit was flipped in every file of the storage tier."""
 

@@ -37,7 +37,9 @@ def python(tmp_path):
 
 def test_a_checkout_runs_and_serves_with_nothing_else_installed(cli, unpack, python):
     target = f"lightllm:{unpack()}"
-    status, output = cli("verify", ROOT / "cases/linear_full/checkpoint_refactor.yaml", "--target", target, "--python", python)
+    status, output = cli(
+        "verify", ROOT / "cases/linear_full/checkpoint_refactor.yaml", "--target", target, "--python", python
+    )
     assert status == 0, output
     status, output = cli("verify", "--launch", f"{python} -m hybridcheck serve {target} --port {{port}}")
     assert status == 0, output

@@ -16,7 +16,7 @@ from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.known import load_known
 from hybridcheck.targets import open_target
 from hybridcheck.targets.probe import Probe
-from hybridcheck_reference.events import Audit, Hits, Moved, Paused
+from hybridcheck_reference.events import Announced, Audit, Hits, Moved, Paused
 from support import COLD_TIERS, ROOT, check, commit_all, events_of, play, read_report, signatures, submit
 
 PYTHON, RELEASES = os.environ.get("SGLANG_PYTHON", ""), Path(os.environ.get("SGLANG_RELEASES", ""))
@@ -40,6 +40,7 @@ FINDINGS = {
     "unloaded_page": "state.resumed.kv.after-handoff",
     "unsent_window": "state.resumed.window.after-handoff",
     "window_admission": "crash.ended.error.swa-eviction-insufficient",
+    "window_cap": "crash.ended.error.request-exceeds-the",
 }
 TIERS = {
     "page_size": 8,
@@ -82,6 +83,7 @@ def test_each_finding_shows_with_a_signature_that_can_be_accepted(sglang, name):
         ("retraction", {"overlap_schedule": False}),
         ("first_boundary", {"overlap_schedule": False}),
         ("unsent_window", {"disaggregation_decode_enable_radix_cache": False}),
+        ("window_cap", {"page_size": 2}),
         ("late_restore", {"disaggregation_decode_enable_radix_cache": False}),
     ],
 )
@@ -111,20 +113,43 @@ def test_decode_restores_what_it_promises_from_each_tier_and_is_sent_the_rest(sg
 
 
 @shared
-def test_the_host_is_counted_once_all_is_evicted(sglang):
-    run = play(make("full", submit("a", 41), "drain", *COLD_TIERS, **TIERS), target=sglang)
-    [tally] = [tally for audit in events_of(run, Audit) for tally in audit.tallies if "host" in tally.name]
-    assert tally.recorded == tally.counted > 0
+@pytest.mark.parametrize(("family", "length"), [("full", 41), ("deepseek_v4", 300)])
+def test_the_host_is_counted_once_all_is_evicted(sglang, family, length):
+    sizes = {"page_size": 256, "device_tokens": 2048} if family == "deepseek_v4" else {}
+    run = play(make(family, submit("a", length), "drain", *COLD_TIERS, **TIERS | sizes), target=sglang)
+    tallies = [tally for audit in events_of(run, Audit) for tally in audit.tallies if "host" in tally.name]
+    assert tallies and all(tally.recorded == tally.counted > 0 for tally in tallies)
+
+
+ANNOUNCING = make(
+    "full", submit("a", 17), submit("b", 17, lora="x"), "drain", {"evict": "device"}, submit("c", 9, "C"),
+    page_size=8, enable_kv_cache_events=True,
+)  # fmt: skip
+
+
+@shared
+def test_its_kv_events_announce_what_the_tree_holds(sglang):
+    batches = events_of(play(ANNOUNCING, target=sglang), Announced)
+    assert [sum(len(getattr(each, verb)) for each in batches) for verb in ("stored", "removed")] == [5, 4]
+    assert signatures(ANNOUNCING, target=sglang) == []
 
 
 @pytest.mark.soak
-def test_a_host_slot_that_is_never_freed_is_found(sglang):
-    path, before = Path(sglang.capabilities.sources[0], "srt/mem_cache/pool_host/base.py"), " += len(indices_cpu)"
+@pytest.mark.parametrize(
+    ("file", "before", "after", "case", "count"),
+    [
+        ("pool_host/base.py", " += len(indices_cpu)", " += 0",
+         make("full", submit("a", 41), "drain", *COLD_TIERS, **TIERS), "free-host-slots"),
+        ("events.py", " if block_hashes:", " if False:", ANNOUNCING, "blocks-that-its-KV-events-announce"),
+    ],
+)  # fmt: skip
+def test_a_slip_that_changes_no_hit_is_found_by_a_count(sglang, monkeypatch, file, before, after, case, count):
+    monkeypatch.setenv("SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND", "python")
+    path = Path(sglang.capabilities.sources[0], "srt/mem_cache", file)
     [(number, line)] = [each for each in enumerate(path.read_text().splitlines(), 1) if before in each[1]]
-    probe = Probe(slip=Slip(str(path), number, line, line.replace(before, " += 0")))
-    with closing(open_target("sglang:scheduler", PYTHON, probe=probe)) as leaky:
-        case = make("full", submit("a", 41), "drain", *COLD_TIERS, **TIERS)
-        assert signatures(case, target=leaky) == ["accounting.count.free-host-slots"]
+    probe = Probe(slip=Slip(str(path), number, line, line.replace(before, after)))
+    with closing(open_target("sglang:scheduler", PYTHON, probe=probe)) as slipped:
+        assert signatures(case, target=slipped) == [f"accounting.count.{count}"]
 
 
 @shared

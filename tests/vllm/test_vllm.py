@@ -10,12 +10,15 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from hybridcheck.changes.slips import Slip
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
+from hybridcheck.subjects.comparison import Comparison
 from hybridcheck.subjects.known import load_known
+from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from hybridcheck.targets.probe import Probe
-from hybridcheck_reference.events import Cells, Emitted, Hits, Moved, Paused, Ran, Received
+from hybridcheck_reference.events import Announced, Cells, Emitted, Hits, Moved, Paused, Ran, Received
 from support import ROOT, check, commit_all, events_of, play, read_report, signatures, submit
 
 PYTHON = os.environ.get("VLLM_PYTHON", "")
@@ -141,6 +144,34 @@ def test_a_pause_preempts_and_a_run_replays_exactly(vllm):
     runs = [sound_run(case, vllm, "pd"), *(play(case, mode="pd", target=vllm) for _ in range(3))]
     assert "b" in [each.request for each in events_of(runs[0], Paused)]
     assert len({repr(run.events) for run in runs}) == 1
+
+
+ANNOUNCING = make(
+    "full", submit("a", 17), "drain", submit("b", 17, "B"), num_gpu_blocks_override=4, enable_kv_cache_events=True
+)
+
+
+@shared
+def test_its_kv_events_announce_what_the_pool_holds(vllm):
+    batches = events_of(sound_run(ANNOUNCING, vllm), Announced)
+    assert [(len(each.stored), len(each.removed)) for each in batches] == [(2, 0), (2, 2)]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("before", "after", "signature"),
+    [
+        ("group_idx=get_group_id(block_hash)", "group_idx=9", "accounting.count.blocks-that-its-KV-events-announce"),
+        ("token_ids=request.all_token_ids[start_token_idx:", "token_ids=request.all_token_ids[1:", "differs.KV-events"),
+    ],
+)
+def test_a_slip_in_its_kv_events_is_found(vllm, before, after, signature):
+    path = Path(vllm.capabilities.sources[0], "v1/core/block_pool.py")
+    [(number, line)] = [each for each in enumerate(path.read_text().splitlines(), 1) if before in each[1]]
+    probe = Probe(slip=Slip(str(path), number, line, line.replace(before, after)))
+    with closing(open_target("vllm", PYTHON, probe=probe)) as slipped:
+        [result] = Comparison(SingleTarget(vllm), SingleTarget(slipped)).check(ANNOUNCING, "witness", ("normal",))
+    assert result.findings[-1].signature == signature
 
 
 @shared

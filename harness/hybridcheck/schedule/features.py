@@ -12,6 +12,7 @@ from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName
 # partial-hits, retention, inner-checkpoints and vllm-options: keys that vLLM has only from some release on.
 # wide-drafts: a step of drafts that is longer than one of vLLM's recurrent blocks, as no real one is.
 # connector-drafts: drafts with a `kv_connector`, whose calls from each layer need a real runner.
+# kv-events: `enable_kv_cache_events`, which SGLang has too.
 # The rest have their keys' names.
 Feature = Literal[
     "host",
@@ -47,6 +48,7 @@ Feature = Literal[
     "vllm-options",
     "wide-drafts",
     "connector-drafts",
+    "kv-events",
 ]
 VLLM_FEATURES: frozenset[Feature] = frozenset(get_args(Feature)[get_args(Feature).index("partial-hits") :])
 # The bundled engine's.
@@ -110,6 +112,7 @@ def features_of(case: Case) -> set[Feature]:
         ),
         "wide-drafts": config.recurrent and config.mtp_step >= getattr(config, "block_size", MAX_TOKENS),
         "connector-drafts": config.mtp_step and is_changed("kv_connector"),
+        "kv-events": is_changed("enable_kv_cache_events"),
         "partial-hits": is_changed("prefix_match_unit"),
         "retention": is_changed("prefix_cache_retention_interval"),
         "inner-checkpoints": is_changed("prefill_checkpoint_alignment"),

@@ -19,6 +19,7 @@ ASPECTS: dict[str, Kind] = {
     "checkpoints": "hit",
     "evictions": "hit",
     "insertions": "hit",
+    "KV events": "hit",
     "page bytes": "state",
     "PD pages": "accounting",
 }
@@ -73,6 +74,9 @@ class Behaviour:
                 # A target may or may not write a page again that is still on its way.
                 if event.content not in self.values["page bytes"][page]:
                     self._add("page bytes", page, event.content)
+            case events.Announced():
+                for verb, blocks in (("stored", event.stored), ("removed", event.removed)):
+                    self._add("KV events", f"what the {event.worker} worker {verb}", *blocks)
             case events.Audit():
                 self._see_contents(event)
 

@@ -67,7 +67,11 @@ LIGHTLLM_SCOPE = (
 LIGHTLLM_SIZES = {"device_tokens": 8192, "linear_att_hash_page_size": 64, "linear_att_page_block_num": 4}
 SGLANG_DEFAULTS = {"device_tokens": 8192, "disaggregation_decode_enable_radix_cache": False}
 SGLANG_FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full")
-SGLANG_SCOPE = _under("python/sglang/srt", "mem_cache disaggregation managers/cache_controller.py managers/schedule*")
+SGLANG_SCOPE = (
+    *_under("python/sglang/srt", "mem_cache disaggregation model_executor/pool_configurator.py"),
+    *_under("python/sglang/srt/managers", "cache_controller.py req.py schedule*"),
+    "python/sglang/srt/layers/attention/hybrid_linear_attn_backend.py",  # which plans the snapshots
+)
 VLLM_FAMILIES = ("linear_full", "window_full", "linear_window_full", "deepseek_v4", "full")
 VLLM_GPU_SCOPE = (
     *_under("vllm/v1/worker/gpu", "model_runner.py block_table.py input_batch.py states.py model_states/mamba*"),

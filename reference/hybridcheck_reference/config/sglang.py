@@ -26,6 +26,7 @@ class SGLangConfig(Config, frozen=True, kw_only=True):
     anchored_walk: Literal["decode", "always", "never"] = "decode"
     # Only SGLang's own scheduler has these, and the keys of its Mamba cache below.
     enable_mixed_chunk: bool = False
+    enable_kv_cache_events: bool = False
     disaggregation_decode_enable_radix_cache: bool = True
     lift_decode_radix_refusal: bool = False  # runs what SGLang refuses at start-up, for whoever is building it
     node_order: Annotated[str, Meta(pattern="^(P+D[PD]*|D+P[PD]*)$", max_length=64)] = "PD"  # they step in these turns

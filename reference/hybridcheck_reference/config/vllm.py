@@ -28,6 +28,7 @@ class VllmConfig(Config, frozen=True, kw_only=True):
     long_prefill_token_threshold: Threshold = 0
     prefix_cache_retention_interval: Threshold | None = 0
     speculative_method: Literal["mtp", "ngram"] = "mtp"
+    enable_kv_cache_events: bool = False
     # Of the offloading connector, or of the one that is named as `module:Class` in its place.
     kv_connector: Annotated[str, Meta(pattern=r"^([\w.]+:)?\w+$")] | None = None
     kv_connector_extra_config: dict[str, Any] = field(default_factory=dict)

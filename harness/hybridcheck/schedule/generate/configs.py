@@ -33,7 +33,7 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
     """Everything but capacity, which follows from the requests. Some have real sizes and upstream's thresholds."""
     host_pages = choices.pick(0, 32, 32, 8, 4, 2) if "host" in features else 0
     if issubclass(kind, VllmConfig):
-        return vllm_keys(choices, kind, features, host_pages)
+        return vllm_keys(choices, kind, features, host_pages) | _event_keys(choices, features)
     is_own = "sglang-options" in features and issubclass(kind, SGLangConfig)
     if kind.family.is_compressed and "tiny-host-pages" not in features and not is_own and choices.pick(False, True):
         host_pages = 0  # or nearly every schedule would have the real geometry
@@ -62,7 +62,7 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
     if "state-shapes" in features and kind.recurrent and choices.pick(False, False, False, True):
         config["conv_words"] = choices.pick([4, 4], [2, 3, 3], [5], [1, 6, 2, 2])
         config |= choices.pick({}, {"linear_conv_kernel_dim": 2}, {"linear_conv_kernel_dim": 7}, {"ssm_words": 3})
-    return config | (_scheduler_keys(choices, kind, config) if is_own else {})
+    return config | _scheduler_keys(choices, kind, config) | _event_keys(choices, features) if is_own else config
 
 
 def longest_prompt(config: Config) -> int:
@@ -208,6 +208,10 @@ def _scheduler_keys(choices: Choices, kind: type[Config], drawn: dict[str, Any])
             "max_mamba_cache_size": choices.pick(64, 32, 16, 12, 10, 8, 5),
         }
     return keys
+
+
+def _event_keys(choices: Choices, features: frozenset[Feature]) -> dict[str, Any]:
+    return choices.pick({}, {}, {"enable_kv_cache_events": True}) if "kv-events" in features else {}
 
 
 def _window(choices: Choices, page: int) -> int:

@@ -1,6 +1,7 @@
 """Who owns each page, state slot and row of a node."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,20 @@ from hybridcheck.targets.sglang.v4_pools import Slots
 from hybridcheck.targets.sglang_scheduler.memory import Memory
 from hybridcheck.targets.sglang_scheduler.node import Node
 from hybridcheck.targets.sglang_scheduler.requests import Tracked
-from hybridcheck_reference.events import Audit, Pool, Role, Tally
+from hybridcheck.targets.toolkit.hooks import before
+from hybridcheck.targets.toolkit.kv_events import Subscriber
+from hybridcheck_reference.events import Audit, Event, Pool, Role, Tally
 
 FREE, TREE = "the free list", "the tree"
 
 
 class Auditor:
-    def __init__(self, node: Node, memory: Memory, role: Role) -> None:
+    def __init__(self, node: Node, memory: Memory, role: Role, tell: Callable[[Event], None]) -> None:
         self._node, self._memory, self._role, self._page = node, memory, role, memory.config.page_size
         self._were_free: dict[str, Any] = {}
-        self._host_sizes = self._free_on_host()
+        self._host_sizes, self._router = self._free_on_host(), Subscriber(role, tell)
+        if memory.config.enable_kv_cache_events:
+            before(node.scheduler.kv_events_publisher.kv_event_publisher, "publish", self._router.hear)
 
     def audit(self, requests: Iterable[Tracked], gaps: dict[int, range], may_poison: bool) -> Audit:
         """`gaps` are the positions that a decode node has promised, and has not yet put in a request's row."""
@@ -63,6 +68,13 @@ class Auditor:
         pools["rows"] = Pool("request rows", len(memory.table) - 1, {FREE: free_rows, **rows})
         return Audit(self._role, [*pools.values()], tallies, [])
 
+    def announced(self) -> list[Tally]:
+        """For a node that has just been idle, and so has published all."""
+        if not self._memory.config.enable_kv_cache_events:
+            return []
+        num_pages = len(self._node.tree.all_values_flatten()) // self._page
+        return [Tally("blocks that its KV events announce", self._router.num_device_blocks, num_pages)]
+
     def emptied_host(self) -> list[Tally]:
         """The tree lists no host slots. So they are counted once an idle node has evicted all: none may be held."""
         if len(self._node.tree.all_values_flatten()):
@@ -72,8 +84,11 @@ class Auditor:
 
     def _free_on_host(self) -> dict[str, int]:
         controller = getattr(self._node.tree, "cache_controller", None)
-        entries = getattr(controller.mem_pool_host, "entries", ()) if controller else ()
-        return {str(entry.name): entry.host_pool.available_size() for entry in entries}
+        free = {}
+        for entry in getattr(controller.mem_pool_host, "entries", ()) if controller else ():
+            with suppress(NotImplementedError):  # V4's compressor states take the window's slots
+                free[str(entry.name)] = entry.host_pool.available_size()
+        return free
 
     def _pages(self, slots: Slots) -> Slots:
         """Page 0 is padding, so it is counted as -1, which nobody may own."""

@@ -62,6 +62,8 @@ def server_options(config: Any, role: Role, longest_tokens: int, num_requests: i
     }
     if role != "main":
         options |= {"disaggregation_mode": role, "num_reserved_decode_tokens": page}
+    if config.enable_kv_cache_events:
+        options["kv_events_config"] = json.dumps({"publisher": "null"})
     if config.recurrent:
         options |= _state_options(config, role)
     if config.windowed:

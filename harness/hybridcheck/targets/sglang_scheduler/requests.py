@@ -49,6 +49,8 @@ class Tracked:
         sampling.normalize(None)
         unused = ("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")
         fields: dict[str, Any] = dict.fromkeys(unused)
+        if request.lora and hasattr(their.TokenizedGenerateReqInput, "lora_name"):  # which enters its KV events
+            fields["lora_name"] = request.lora
         if is_pd:
             room = again["bootstrap_room"] if again else self.number
             fields |= {"bootstrap_host": "127.0.0.1", "bootstrap_port": BOOTSTRAP_PORT, "bootstrap_room": room}

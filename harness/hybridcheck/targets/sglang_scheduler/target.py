@@ -51,7 +51,7 @@ class SGLang(Target):
             FAMILIES[not source.names.has("snapshots") :],  # before 0.5.22, the Mamba cache insists on a GPU
             ("witness",),
             ("normal", "pd"),
-            FEATURES,
+            FEATURES | {"kv-events"} if is_recent() and source.names.has("events") else FEATURES,
             follows_policy=False,
             untested=UNTESTED,
             family_features={

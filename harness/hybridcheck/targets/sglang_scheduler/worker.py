@@ -71,7 +71,7 @@ class Worker:
         self.node = node = Node(deployment.source, options, environ, callbacks)
         self.has_host = bool(options.get("enable_hierarchical_cache"))
         node.runner.model.watcher, self.memory = self, node.runner.model.memory
-        self._auditor = Auditor(node, self.memory, role)
+        self._auditor = Auditor(node, self.memory, role, self.tell)
         if self.has_host:
             self.tiers.watch(node.tree, self.of)
         before(node.scheduler, "_add_request_to_queue", self._on_queued)
@@ -143,7 +143,7 @@ class Worker:
         self._check_loads()
         if self._has_rested:
             self._has_changed = True
-            self.audit()
+            self.audit(has_rested=True)
 
     def _check_loads(self) -> None:
         """A queued load holds its pages, so the requests that would start it may never be let in."""
@@ -156,11 +156,13 @@ class Worker:
     def is_idle(self) -> bool:
         return self._has_rested and self._is_done()
 
-    def audit(self) -> None:
+    def audit(self, has_rested: bool = False) -> None:
         """What a forward pass alone has spoilt stays so until the next audit, which any other event brings."""
         if self.node.is_between_iterations and (self._has_changed or self.deployment.plan.with_contents):
             with self.node.process:
-                self.tell(self._auditor.audit(self.requests.values(), self.gaps, self.deployment.clock.is_idle))
+                audit = self._auditor.audit(self.requests.values(), self.gaps, self.deployment.clock.is_idle)
+                audit.tallies.extend(self._auditor.announced() if has_rested else ())
+            self.tell(audit)
             self._has_changed = False
 
     def show(self, tracked: Tracked, end: int, state_slot: int | None) -> None:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hybridcheck.targets.toolkit.hooks import before
+from hybridcheck.targets.toolkit.kv_events import Subscriber
 from hybridcheck_reference.config import FREED
 from hybridcheck_reference.events import Audit, Held, Pool, Tally
 
@@ -19,6 +21,10 @@ class Auditor:
         self._node, manager = node, node.scheduler.kv_cache_manager
         self._pool, self._managers = manager.block_pool, manager.coordinator.single_type_managers
         self._were_unkeyed = {*block_ids(self._pool.blocks)}
+        self._router: Subscriber | None = None
+        if node.layout.config.enable_kv_cache_events:
+            self._router = Subscriber(node.role, node.tell)
+            before(node.scheduler.kv_event_publisher, "publish", self._router.hear)
 
     def audit(self) -> Audit:
         """A connector may pin blocks in ways of its own, so with one the counts must be exact only at rest."""
@@ -40,11 +46,14 @@ class Auditor:
         for each in (*used, *filter(attrgetter("ref_cnt"), free)):
             if each.ref_cnt != counts[each.block_id] and each.block_id not in pinned:
                 tallies.append(Tally(f"references to a block ({each.block_id})", each.ref_cnt, counts[each.block_id]))
+        if self._router and not pool.kv_event_queue:
+            keys = len(pool.cached_block_hash_to_block)
+            tallies.insert(0, Tally("blocks that its KV events announce", self._router.num_device_blocks, keys))
         if is_exact and not node.executor.in_flight:  # or stale bytes could pass for restored ones
             unkeyed = {each.block_id for each in free if each.block_hash is None}
             node.runner.memory.fill([*unkeyed - self._were_unkeyed], FREED)
             self._were_unkeyed = unkeyed
-        return Audit(node.role, [Pool("blocks", len(pool.blocks), owners)], tallies[:2], [])
+        return Audit(node.role, [Pool("blocks", len(pool.blocks), owners)], tallies[:3], [])
 
     def deferred(self) -> list[Any]:
         """Those that are freed once a step in flight has run."""

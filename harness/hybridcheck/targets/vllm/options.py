@@ -73,6 +73,8 @@ def engine_options(layout: Layout, role: Role, longest: int, num_requests: int, 
         options["disable_hybrid_kv_cache_manager"] = False
     if connector := _connector(layout, role):
         options["kv_transfer_config"] = connector
+    if config.enable_kv_cache_events:
+        options["kv_events_config"] = their.KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     if config.mtp_step:
         is_mtp = config.speculative_method == "mtp"
         ours, lookup = {"method": DRAFTER + "-ngram" * (not is_mtp)}, {"method": "ngram", "prompt_lookup_max": 2}

@@ -46,6 +46,7 @@ class Vllm(Target):
             "partial-hits": has_option("prefix_match_unit"),
             "retention": has_option("prefix_cache_retention_interval"),
             "connector-drafts": source.depth == "GPU runner",
+            "kv-events": names.has("runners") and names.has("events"),
             "lost-page": known(their.KVConnectorOutput, failed_recving=None),
         }
         features = ALWAYS.union(WITH_RUNNERS if names.has("runners") else (), (each for each in has if has[each]))
