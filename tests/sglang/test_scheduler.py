@@ -11,9 +11,14 @@ import msgspec
 import pytest
 
 from hybridcheck.changes.slips import Slip
+from hybridcheck.commands.mooncake import Line
+from hybridcheck.commands.replay import replay_trace
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
+from hybridcheck.subjects.base import Selection
 from hybridcheck.subjects.known import load_known
+from hybridcheck.subjects.results import Report
+from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from hybridcheck.targets.probe import Probe
 from hybridcheck_reference.events import Announced, Audit, Hits, Moved, Paused
@@ -248,6 +253,14 @@ def test_a_session_excuses_only_its_own_expectations(sglang):
 def test_options_that_sglang_refuses_are_inconclusive(sglang, strategy):
     result = check(make("linear_full", submit("a", 9), page_size=8, mamba_radix_cache_strategy=strategy), target=sglang)
     assert not result.findings and result.withheld == {"options"} and "SGLang refuses" in result.not_checked["options"]
+
+
+@shared
+def test_a_trace_is_replayed_in_both_modes(sglang):
+    lines = {str(each): Line(input_length=700, output_length=2, hash_ids=[0, each]) for each in (1, 2)}
+    report = Report(sglang.capabilities)
+    replay_trace(SingleTarget(sglang), Path("t.jsonl"), lines, "full", Selection(), report)
+    assert (report.verdict, report.num_requests, report.error) == ("pass", 4, None)
 
 
 def test_the_bundled_cases_and_a_search_raise_no_false_alarm(cli, depth):

@@ -1,5 +1,6 @@
 """vLLM's real engine core, runners, connectors and HTTP server, on a CPU."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -228,6 +229,15 @@ def test_its_own_http_server_gives_the_references_tokens(cli):
 def test_the_bundled_cases_pass(cli):
     status, output = cli("verify", "--target", "vllm", "--python", PYTHON, "--json", "r.json")
     assert status == 0 and read_report()["examined"]["pd_pages"], output
+
+
+@shared
+def test_a_trace_goes_on_past_a_known_defect(cli):
+    lines = [{"input_length": length, "output_length": 2, "hash_ids": [0, length]} for length in (639, 600)]
+    Path("t.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    options = ["--target", "vllm", "--python", PYTHON, "--known", KNOWN, "--family", "window_full", "--json", "r.json"]
+    status, output = cli("trace", "t.jsonl", *options)
+    assert (status, read_report()["stats"]["requests"]) == (0, 4) and "EXCUSED state.window-of" in output, output
 
 
 def test_a_search_finds_only_what_is_known(cli, depth):

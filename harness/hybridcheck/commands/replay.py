@@ -97,7 +97,9 @@ class Replay:
         """`blank` has the family and the config."""
         self.lines, self.blank, self.config, self._report, self._show = lines, blank, blank.settings(), report, show
         self._target, self._capabilities = subject.targets[0], subject.capabilities
-        stub = Request("", np.empty(0, np.int64), 1)
+        # The prompts are made as they are submitted. Until then the longest stands for all, as targets size by it.
+        longest = max(lines.values(), key=lambda line: line.input_length + line.output_length)
+        stub = Request("", np.zeros(longest.input_length, np.int64), longest.output_length)
         self.plan = Plan(self.config, "witness", mode, (), dict.fromkeys(lines, stub))
         # A request's pages are named as it arrives, so the rules cannot follow a policy that caches output too.
         self._prompts = Prompts(self.config, lambda page: blake2b(page, digest_size=16).digest())
@@ -123,7 +125,8 @@ class Replay:
         report.hit_tokens[self.plan.mode] = dict(self._tokens)
         report.paths += self._checked.paths
         report.examined += self._checked.examined
-        if self._num_ended and not report.examined["slots"] and "slots" not in self._capabilities.not_shown:
+        is_whole = self._num_ended == len(self.lines)
+        if is_whole and not report.examined["slots"] and "slots" not in self._capabilities.not_shown:
             report.gaps["slots"] = "the target shows none"
             report.withheld.add("slots")
         report.possible_paths.update(+report.paths)  # a trace is not meant to take them all
@@ -185,9 +188,17 @@ class Replay:
         run = Run(live.case, plan, live.oracle, Trace([Frame(0, live.events)]))
         hits, length = run.reused(name, plan.prefill_role), len(plan.requests[name].prompt)
         self._tokens.update(asdict(hits), computed=length - hits.device - hits.host - hits.storage)
-        checks = (check_state, check_coverage, check_tokens, check_reported_hits, check_endings)
-        handoffs = check_handoffs(run, self._capabilities.follows_policy)
-        checked = together([*(check(run) for check in checks), handoffs, Checked(paths=count_paths(run))])
+        checked = together(
+            [
+                state := check_state(run),
+                check_coverage(run),
+                check_tokens(run, state.spoiled),
+                check_reported_hits(run),
+                check_endings(run),
+                check_handoffs(run, self._capabilities.follows_policy),
+                Checked(paths=count_paths(run)),
+            ]
+        )
         checked.withheld -= self._capabilities.not_shown.keys()
         answers = [Answer(name, run.outcomes[name].tokens, hits, length)]
         result = Result(case=live.case, model="witness", mode=plan.mode, answers=answers, **vars(checked))

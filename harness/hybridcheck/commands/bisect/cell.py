@@ -88,6 +88,8 @@ def _restore(run: Run, event: Cells, position: int, moment: list[Event]) -> tupl
         return "device", f"the PD handoff of request {event.request}"
     if not event.end:
         return "device", f"the cold start of {subject}"
+    if event.route == "retraction" and event.worker == "decode":  # which keeps a copy, and matches nothing
+        return "device", f"the pause of {subject}"
     if position < stay.matched or not any(isinstance(other, events.Loaded) for other in own):
         return "device", f"the device hit of {subject}"
     if position < stay.matched + stay.reused.host:

@@ -26,6 +26,7 @@ class Pair(Deployment):
         self.prefill = Prefill(self)
         self.workers = [self.prefill, decode := self._decode()]
         self.decode, self._chunks, self._lost = decode, dict[Task, Any](), set[int]()
+        self._by_room: dict[int, events.Request] = {}
         self.network.may_write, self.network.on_generate = self._may_write, self._prefill_again
         self._manager = manager = self.prefill.node.scheduler.disagg_prefill_bootstrap_queue.kv_manager
         self.prefill.node.process.callbacks["dequeued"] = self._on_chunk
@@ -52,6 +53,10 @@ class Pair(Deployment):
                     raise Undrivable(f"this refusal cannot be lifted: {error}", part="options") from None
                 _num_refused[key] = _num_refused.get(key, 0) + 1
 
+    def submit(self, request: events.Request) -> None:
+        self._by_room[self.numbers[request.id]] = request
+        super().submit(request)
+
     def take_turns(self) -> None:
         for letter in self.plan.config.node_order:  # type: ignore[attr-defined]
             self.workers[letter == "D"].step()
@@ -69,9 +74,6 @@ class Pair(Deployment):
             twin.cause = twin.cause or tracked.cause
             other.node.inbox.append(their.AbortReq(rid=tracked.rid))
 
-    def _request(self, room: int) -> events.Request:
-        return [*self.plan.requests.values()][room - 1]
-
     def _on_chunk(self, chunk: Any, *more: object) -> None:
         self._chunks[world.task] = [chunk.room, True]
 
@@ -79,16 +81,16 @@ class Pair(Deployment):
         """A chunk's first write takes all of its time."""
         room, is_first = self._chunks[world.task]
         self._chunks[world.task][1] = False
-        num_steps, fails = self.clock.draw(self._request(room), "pd") if is_first else (0, False)
+        num_steps, fails = self.clock.draw(self._by_room[room], "pd") if is_first else (0, False)
         self.clock.sleep(num_steps)
         if fails:
             self._lost.add(room)
-            self.prefill.tell(Moved("prefill", self._request(room).id, "pd", False))
+            self.prefill.tell(Moved("prefill", self._by_room[room].id, "pd", False))
         return not fails
 
     def _on_pages(self, status: int, peer: str, sources: Any, buffers: Any, targets: Any, *more: object) -> None:
         """Where they landed is read from the decode node's own table."""
-        request, page = self._request(room := self._chunks[world.task][0]), self.plan.config.page_tokens
+        request, page = self._by_room[room := self._chunks[world.task][0]], self.plan.config.page_tokens
         if status:
             return
         if not (tracked := self.decode.requests.get(room)) or tracked.row is None:
@@ -106,10 +108,10 @@ class Pair(Deployment):
     def _on_failure(self, room: int, *more: object) -> None:
         """Whatever else is sent before the probe fails too."""
         if self._lost and room not in self._lost:
-            self.prefill.tell(Moved("prefill", self._request(room).id, "pd", False))
+            self.prefill.tell(Moved("prefill", self._by_room[room].id, "pd", False))
 
     def _prefill_again(self, body: dict[str, Any]) -> None:
-        self.prefill.submit(self._request(int(body["rid"].rstrip("."))), body)
+        self.prefill.submit(self._by_room[int(body["rid"].rstrip("."))], body)
 
 
 class Prefill(Worker):
