@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hybridcheck.core.errors import TargetFault, Undrivable
 from hybridcheck.targets.toolkit.hooks import after, around, before
+from hybridcheck.targets.toolkit.wants import cause_of
 from hybridcheck.targets.vllm.audit import Auditor, block_ids
 from hybridcheck.targets.vllm.executor import LateExecutor, Step
 from hybridcheck.targets.vllm.hazards import UNSCHEDULED, Hazards
@@ -64,11 +65,13 @@ class Node:
         try:
             config = engine_config(self.layout, options, self.deployment.has_runner)
             self.core = their.EngineCore(config, make_executor, False)
-        except (ValueError, TypeError, AttributeError) as error:
-            own = self.layout.config
-            if not (own.kv_connector or own.kv_connector_extra_config or own.num_gpu_blocks_override):
+        except (ValueError, TypeError, AttributeError, AssertionError) as error:
+            own, is_assertion = self.layout.config, isinstance(error, AssertionError)
+            is_users = own.kv_connector or own.kv_connector_extra_config or own.num_gpu_blocks_override
+            is_early = not self.deployment.source.names.has("runners")  # those assert against sizes that 0.35 takes
+            if not (is_early if is_assertion else is_users):
                 raise
-            raise Undrivable(f"vLLM refuses this config: {' '.join(str(error).split())}", part="options") from None
+            raise Undrivable(f"vLLM refuses this config: {cause_of(error, 'vllm')}", part="options") from None
         finally:
             self._connector = self.deployment.swap_connector(None)
 
