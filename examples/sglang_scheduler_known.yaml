@@ -11,6 +11,8 @@ known:
     reason: "unsent_window, with pages of one token."
   - signature: state.resumed.conv.handoff-and-restore.behind
     reason: "late_restore: a restore overwrites the state that prefill sent."
+  - signature: state.resumed.conv.handoff-and-restore
+    reason: "late_restore, of a prefix that is shorter than the convolution."
   - signature: hit.over-promise
     reason: "over_promise: query_storage_hit_length looks at base keys only."
   - signature: state.resumed.conv.hit.ahead

@@ -241,6 +241,18 @@ def test_a_lost_write_fails_its_request_and_not_the_next(sglang, length):
 
 
 @shared
+def test_a_flush_waits_for_a_slow_prefetch_that_nobody_wants_any_more(sglang):
+    sizes = {"page_size": 2, "max_mamba_cache_size": 5, "chunked_prefill_size": 13, "device_tokens": 53}
+    config = TIERS | MAMBA | sizes | {"hicache_storage_prefetch_policy": "best_effort", "prefetch_threshold": 3}
+    case = make(
+        "linear_full", submit("a", 45, max_new_tokens=1), "drain", *COLD_TIERS, submit("b", 26, max_new_tokens=1),
+        submit("c", 45, max_new_tokens=1, delay={"prefetch": [6]}), {"until": {"id": "c", "tokens": 1}},
+        {"flush": "device"}, **config | {"mamba_track_interval": 4, "host_pages": 8},
+    )  # fmt: skip
+    assert signatures(case, target=sglang) == []
+
+
+@shared
 def test_a_session_excuses_only_its_own_expectations(sglang):
     case = make("full", submit("a", 9, expect={"device": 4}), submit("b", 9, "B", session="s", expect={"device": 4}))
     assert [each.message for each in check(case, target=sglang).findings] == [

@@ -1,13 +1,14 @@
 """When HiCache's copies land, and which of them fail. A copy has no one owner, so it is the newest request's."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from hybridcheck.targets.sglang_scheduler.requests import Tracked
 from hybridcheck.targets.toolkit.hooks import after, around
 from hybridcheck.targets.toolkit.streams import Stream, current_stream
-from hybridcheck.targets.toolkit.threads import Task, world
+from hybridcheck.targets.toolkit.threads import Process, Task, world
 from hybridcheck_reference.events import Event, Link, Moved, Request, Role
 
 QUIET_STEPS, LONG_SECONDS = 12, 10
@@ -17,14 +18,15 @@ class Clock:
     """Counts a schedule's steps, and holds each copy back for as many as its request says."""
 
     def __init__(self) -> None:
-        self.step = self.num_waiting = self._num_quiet = 0
+        self.step = self._num_waiting = self._num_quiet = 0
         self._sleepers: list[Task] = []
         self._landings: list[tuple[int, Stream, int]] = []
+        self._hurried: Process | None = None
         self._ordinals = Counter[tuple[str, Link]]()
 
     @property
     def is_idle(self) -> bool:
-        return not self.num_waiting and all(stream.query() for _, stream, _ in self._landings)
+        return not self._num_waiting and all(stream.query() for _, stream, _ in self._landings)
 
     def tick(self, is_quiet: bool = False) -> None:
         """No timeout passes while anything happens, since a case says how long each copy takes."""
@@ -44,10 +46,20 @@ class Clock:
         return delays[ordinal % len(delays)], request.fail.get(link) == ordinal
 
     def sleep(self, num_steps: int) -> None:
-        due = self.step + num_steps
-        self.num_waiting += 1
-        world.wait(lambda: self.step >= due, self._sleepers)
-        self.num_waiting -= 1
+        due, process = self.step + num_steps, world.task.process
+        self._num_waiting += 1
+        world.wait(lambda: self.step >= due or process is self._hurried, self._sleepers)
+        self._num_waiting -= 1
+
+    @contextmanager
+    def hurried(self) -> Iterator[None]:
+        """A thread of this node that gets a turn meanwhile does not sleep."""
+        self._hurried = world.task.process
+        world.wake(self._sleepers)
+        try:
+            yield
+        finally:
+            self._hurried = None
 
     def queue(self, copy: Callable[[], None], num_steps: int) -> None:
         (stream := current_stream()).queue(copy)

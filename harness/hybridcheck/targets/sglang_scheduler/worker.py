@@ -107,9 +107,9 @@ class Worker:
         """SGLang refuses while a copy is under way, and then what can be evicted is."""
 
         def empty() -> None:
-            while self.deployment.clock.num_waiting and self.node.scheduler.is_fully_idle():
-                self.deployment.clock.tick()  # it is about to join its storage threads, and time passes while it does
-            if not self.node.scheduler.flush_cache():
+            with self.deployment.clock.hurried():  # it joins its storage threads, and time passes while it does
+                is_flushed = self.node.scheduler.flush_cache()
+            if not is_flushed:
                 self.evict("device")
                 return
             for tier in self.config.tiers[:2]:
