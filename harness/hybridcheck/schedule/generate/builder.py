@@ -35,6 +35,10 @@ class Builder:
         stop_at = None if draft.beyond_stop is None else count
         if draft.num_emptied and self.config.host_pages and self.submits and draft.relation != "new":
             self.ask_again([], self.config.tiers[:-1][: draft.num_emptied])
+            if draft.is_split:
+                shared = 1 + self._tokens(draft.fork, prompts.length_of(prompt, self.submits)) // 2
+                self.submit(prompts.head(prompt, shared, self.submits), 1, **keys | draft.keys | {"session": ""})
+                self._wait(None)
         self.submit(prompt, count + (draft.beyond_stop or 0), stop_at=stop_at, **keys | draft.keys | draft.extras)
 
         first, submit = next((each.what for each in draft.disruptions), None), self.recent(0)

@@ -49,6 +49,7 @@ class RequestDraft:
     media: MediaDraft | None
     is_turn: bool  # of a session
     num_emptied: int  # of the nearer tiers, before it comes, so that it has something to load
+    is_split: bool  # another request then brings its beginning back, as a shared system prompt would be
     extras: dict[str, Any]
     wait: Wait
     aim: tuple[str, int] | None  # a moment of its life and steps after that, in place of the wait
@@ -114,6 +115,7 @@ def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
         media,
         bool(is_turn),
         num_emptied,
+        swarm.is_aimed and total.offset != 0 and fork.reach % 2 == 0,  # a third of them
         extras,
         wait,
         aim,
