@@ -181,6 +181,7 @@ def test_what_cannot_be_judged_is_refused_with_its_cause(check, prepare, argumen
     assert (status, cause in output) == (2, True), output
 
 
+@pytest.mark.soak
 def test_slips_in_a_whole_scope_follow_the_seed_and_touch_no_file(check, cli):
     def score(seed):
         status, output = cli("faults", *TARGET, "--schedules", 30, "--mutants", 2, "--seed", seed)
