@@ -13,3 +13,5 @@ known:
     reason: "checkpoint_over_live_state: the runner's table keeps a draft block that the scheduler has moved."
   - signature: crash.AssertionError.kv_cache_manager.py:truncate_computed_blocks.2cf3
     reason: "short_window_hit: a hit of attention alone is taken although the window's is shorter."
+  - signature: crash.KeyError.scheduler.py:_remove_pending_job.d01c
+    reason: "stale_after_reset: after a reset of the host, window blocks that were freed are stored again."

@@ -36,6 +36,7 @@ FINDINGS = {
         "crash.AssertionError.kv_cache_manager.py:truncate_computed_blocks.2cf3",
         {"window_block_size": 4},
     ),
+    "stale_after_reset": ("crash.KeyError.scheduler.py:_remove_pending_job.d01c", {"sliding_window": 64}),
     "stored_after_reuse": ("state.stored-after-reuse", {"device_tokens": 512}),
     "window_of_repeated_token": ("state.window-of-repeated-token", {"sliding_window": 11}),
 }
