@@ -116,6 +116,14 @@ def test_the_host_tier_restores_a_prompt_and_a_failed_load_is_recomputed(vllm, d
 
 
 @shared
+def test_a_load_of_less_than_a_chunk_is_not_owed(vllm):
+    one = {"max_new_tokens": 1}
+    steps = [submit("a", 5, **one), "drain", submit("b", 2, **one), {"evict": "device"}, submit("c", 5, **one)]
+    run = sound_run(make("full", *steps, block_size=2, blocks_per_chunk=2, host_pages=327), vllm, "pd")
+    assert run.reused("c", "prefill") == Hits(2)
+
+
+@shared
 @pytest.mark.parametrize(("family", "position"), [("full", 21), ("linear_full", 20)])
 def test_decode_pulls_only_what_it_lacks(vllm, family, position):
     run = sound_run(make(family, submit("a", 17), "drain", submit("b", 21, delay={"pd": [3]})), vllm, "pd")

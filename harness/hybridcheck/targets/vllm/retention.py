@@ -12,7 +12,7 @@ def retention(layout: Layout, role: Role, longest: int) -> list[Retains]:
     if config.kv_connector or config.kv_connector_extra_config:
         return [device]
     chunk = config.big_page_tokens
-    host = Retains(role, "host", chunk, capacity_tokens=config.host_pages * chunk)
+    host = Retains(role, "host", chunk, capacity_tokens=config.host_pages * chunk, min_tokens=chunk)
     # The connector asks for a whole window, which can take one block more than the device has kept of it.
     has_windows = all((layer.window - 1) % layer.block_tokens for layer in layout.layers if layer.window)
     if config.family.resumes_anywhere:
