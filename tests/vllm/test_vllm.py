@@ -19,7 +19,7 @@ from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from hybridcheck.targets.probe import Probe
-from hybridcheck_reference.events import Announced, Cells, Emitted, Hits, Moved, Paused, Ran, Received
+from hybridcheck_reference.events import Announced, Cells, Emitted, Hits, Loaded, Moved, Paused, Ran, Received
 from support import ROOT, check, commit_all, events_of, play, read_report, signatures, submit
 
 PYTHON = os.environ.get("VLLM_PYTHON", "")
@@ -136,6 +136,13 @@ def test_decode_pulls_only_what_it_lacks(vllm, family, position):
 def test_a_failed_pull_follows_the_policy(vllm, policy, count):
     case = make("linear_full", submit("a", 21, fail={"pd": 0}), kv_load_failure_policy=policy)
     assert len(sound_run(case, vllm, "pd").outcomes["a"].tokens) == count
+
+
+@shared
+def test_after_a_failed_pull_decode_may_load_from_its_own_host(vllm):
+    steps = [submit("a", 21), "drain", {"evict": "device"}, submit("b", 29, fail={"pd": 0})]
+    run = sound_run(make("full", *steps, host_pages=32), vllm, "pd")
+    assert [each.position for each in events_of(run, Loaded) if (each.worker, each.request) == ("decode", "b")][-1]
 
 
 @shared

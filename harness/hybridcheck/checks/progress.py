@@ -134,7 +134,8 @@ def check_handoffs(run: Run, is_exact: bool) -> Checked:
         elif isinstance(event, Ran) and event.worker == "decode":
             for chunk in event.chunks:
                 stay = run.outcomes[chunk.request].stays.get("decode", WorkerStay())
-                if chunk.request not in received and chunk.start > max([stay.loaded, *stay.resumed]):
+                own = max(stay.loaded, promised.get(chunk.request, 0), *stay.resumed)  # as after a failed transfer
+                if chunk.request not in received and chunk.start > own:
                     checked.withhold("pd_pages", "the decode worker does not say when it has Received a prompt")
                 received.add(chunk.request)
     return checked

@@ -16,6 +16,7 @@ class Subscriber:
         self._role, self._tell = role, tell
         self._copies = Counter[Key]()  # vLLM announces each block that has a key, and several may have the same
         self._names: dict[Key, str] = {}
+        self._contents: dict[object, str] = {None: "nothing"}  # by hash
 
     @property
     def num_device_blocks(self) -> int:
@@ -31,7 +32,7 @@ class Subscriber:
             keys = [(medium, group, each) for each in event.block_hashes]
             if hasattr(event, "token_ids"):
                 self._copies.update(keys)
-                self._names |= {key: _name(key, event, index) for index, key in enumerate(keys)}
+                self._name(keys, event)
             else:
                 self._copies -= Counter(keys)
         stored, removed = (
@@ -40,11 +41,11 @@ class Subscriber:
         )
         self._tell(Announced(self._role, stored, removed))
 
-
-def _name(key: Key, event: Any, index: int) -> str:
-    """By its tokens, since hashes may be seeded anew in each process."""
-    medium, group, _ = key
-    tokens = [*event.token_ids[index * event.block_size :][: event.block_size]]
-    place = "first" if event.parent_block_hash is None and not index else "later"
-    owner = medium if group is None else f"{medium} group {group}"
-    return f"a {place} block of {owner} ({len(tokens)} tokens, CRC {crc32(repr(tokens).encode()):08x})"
+    def _name(self, keys: list[Key], event: Any) -> None:
+        """By their tokens and their parents', since hashes may be seeded anew in each process."""
+        parent = self._contents.get(event.parent_block_hash, "an unannounced block")
+        for index, (medium, group, own) in enumerate(keys):
+            tokens = [*event.token_ids[index * event.block_size :][: event.block_size]]
+            self._contents[own] = content = f"{len(tokens)} tokens with CRC {crc32(repr(tokens).encode()):08x}"
+            owner = medium if group is None else f"{medium} group {group}"
+            self._names[medium, group, own], parent = f"{content} after {parent} ({owner})", content
