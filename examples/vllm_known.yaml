@@ -15,3 +15,5 @@ known:
     reason: "short_window_hit: a hit of attention alone is taken although the window's is shorter."
   - signature: crash.KeyError.scheduler.py:_remove_pending_job.d01c
     reason: "stale_after_reset: after a reset of the host, window blocks that were freed are stored again."
+  - signature: crash.own-reservation
+    reason: "own_reservation: after a failed pull, a request's reservation is counted against its next load."

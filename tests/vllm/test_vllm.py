@@ -32,6 +32,7 @@ FINDINGS = {
     "checkpoint_over_live_state": ("state.checkpoint-over-live-state", {"num_speculative_tokens": 0}),
     "copy_of_a_copy": ("state.copy-of-a-copy", {"prefix_match_unit": None}),
     "keyed_and_never_run": ("state.keyed-and-never-run", {"num_gpu_blocks_override": 12}),
+    "own_reservation": ("crash.own-reservation", {"device_tokens": 128}),
     "short_window_hit": (
         "crash.AssertionError.kv_cache_manager.py:truncate_computed_blocks.2cf3",
         {"window_block_size": 4},

@@ -188,10 +188,18 @@ class Node:
             return None
         is_new = not request.num_computed_tokens and request.status != their.RequestStatus.RUNNING
         blocks = real(request, *arguments, **keywords)
+        if blocks is None and is_new:
+            self._check_refusal(request, keywords.get("reserved_blocks", 0))
         self._served.update([request.request_id] * (blocks is not None))
         if is_new and blocks is not None:
             self._matched[request.request_id] = keywords.get("num_new_computed_tokens", [*arguments[1:], 0][0])
         return blocks
+
+    def _check_refusal(self, request: Any, reserved_blocks: int) -> None:
+        """This hang has a signature of its own, so that accepting it hides no other."""
+        pool, parked = self.scheduler.kv_cache_manager.block_pool, getattr(self.scheduler, "_parked_reservations", {})
+        if 0 < parked.get(request, 0) <= reserved_blocks and pool.get_num_free_blocks() == len(pool.blocks) - 1:
+            raise TargetFault("own-reservation", "every block is free, and a request waits for its own reservation")
 
     def _on_preempted(self, request: Any, *more: object) -> None:
         tracked = self.known[request.request_id]
