@@ -25,6 +25,7 @@ class Checked:
     not_checked: dict[str, str] = field(default_factory=dict)  # reasons, by what they leave out
     withheld: set[str] = field(default_factory=set)  # those of them that the target should have shown
     doubts: list[str] = field(default_factory=list)  # what could be neither confirmed nor faulted
+    handled: dict[str, str] = field(default_factory=dict)  # exceptions that the target caught and logged, by place
     paths: Counter[str] = field(default_factory=Counter)
     spoiled: set[str] = field(default_factory=set)  # requests whose wrong tokens a state finding accounts for
 

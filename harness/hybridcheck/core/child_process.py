@@ -57,6 +57,11 @@ class ChildProcess:
     def is_running(self) -> bool:
         return self._process is not None
 
+    def leave_file(self, name: str, content: bytes) -> str:
+        """For what is too long for its environment. Returns the path."""
+        (path := Path(self._folder, name)).write_bytes(content)
+        return str(path)
+
     def send(self, message: object) -> None:
         self._pipe.send(message)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import traceback
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
@@ -21,9 +22,23 @@ class UsageError(Exception):
 class Undrivable(UsageError):
     """One part of a target, such as a mode, cannot be run. Runs that need it are inconclusive, and the rest go on."""
 
-    def __init__(self, *arguments: object, part: str = "") -> None:
-        super().__init__(*arguments)
+    def __init__(self, *arguments: object, part: str = "", details: Sequence[str] = ()) -> None:
+        super().__init__(*arguments, details=details)
         self.part = part
+
+
+class CannotStart(UsageError):
+    """The target's own code raised as it was imported or built. `check` makes that a finding if the base starts."""
+
+    def __init__(self, *arguments: object, cause: BaseException | None = None) -> None:
+        super().__init__(*arguments)
+        frames = traceback.extract_tb(cause.__traceback__) if cause else []
+        self.frames = [(frame.filename, frame.lineno or 0) for frame in frames]
+        if isinstance(cause, SyntaxError):
+            self.frames.append((cause.filename or "", cause.lineno or 0))
+        self.exception = type(cause).__name__
+        self.summary = clip(f"{self.exception}: {cause}")
+        self.missing_module = cause.name if isinstance(cause, ModuleNotFoundError) else None
 
 
 class TargetFault(Exception):

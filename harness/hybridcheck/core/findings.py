@@ -16,6 +16,12 @@ class Finding(Struct, frozen=True):
     message: str
     step: int = 0
     details: tuple[str, ...] = ()
+    # Each request or pool that it harmed in the whole run, and by how many tokens, slots or occurrences.
+    harm: tuple[tuple[str, int], ...] = ()
+
+    def is_no_worse_than(self, other: "Finding") -> bool:
+        theirs = dict(other.harm)
+        return all(amount <= theirs.get(victim, 0) for victim, amount in self.harm)
 
 
 def by_nearness(findings: Sequence[Finding]) -> list[Finding]:

@@ -33,7 +33,7 @@ class Child(Target):
 
     def __init__(self, spec: TargetSpec, python: str, probe: Probe) -> None:
         self._child = ChildProcess(python, "hybridcheck.targets.serve", str(spec), "msgspec, numpy, xxhash and torch")
-        self._child.variables[VARIABLE] = msgspec.json.encode(probe).decode()
+        self._child.variables[VARIABLE] = self._child.leave_file("probe.json", msgspec.json.encode(probe))
         self._child.imports, self._child.working_folder = [*probe.imports], probe.folder
         self._probe, self._traces_lines = probe, probe.always_traces
         self._variant: tuple[str, ModelName, str] | None = None  # what `plainer` was asked, and which answer this is

@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.util import decode_source, find_spec
+from pathlib import Path
 from typing import Any, cast
 
 import msgspec
@@ -35,7 +36,8 @@ class Probe(Struct, frozen=True):
 
 @cache
 def given() -> Probe:
-    return msgspec.json.decode(os.environ.get(VARIABLE, "{}"), type=Probe)
+    path = os.environ.get(VARIABLE)
+    return msgspec.json.decode(Path(path).read_bytes(), type=Probe) if path else Probe()
 
 
 def watch_imports(probe: Probe) -> None:

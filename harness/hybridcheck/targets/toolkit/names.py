@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from hybridcheck.core.errors import TargetFault, UsageError
+from hybridcheck.core.errors import TargetFault, Undrivable
 from hybridcheck.targets.project import FILE_NAME, FORMAT
 from hybridcheck.targets.toolkit.outline import Scope, Sources, closest, successor
 
@@ -119,7 +119,7 @@ class Names:
                 if ours != theirs and isinstance(owner, type):
                     setattr(owner, ours, Alias(ours, theirs))
 
-    def error(self) -> UsageError:
+    def error(self) -> Undrivable:
         """Every missing name at once, with the lines that would mend it."""
         lines = {}
         for each in self.missing:
@@ -130,7 +130,7 @@ class Names:
         count = f"{len(lines)} name{'s' * (len(lines) != 1)} that hybridcheck uses"
         fix = f"if these are the new ones, add the lines to {self._top / FILE_NAME}"
         details = (f"format: {FORMAT}", "names:", *lines.values())
-        return UsageError(f"the checkout lacks {count}; {fix}", details=details)
+        return Undrivable(f"the checkout lacks {count}; {fix}", details=details)
 
     def in_one_line(self) -> str:
         error = self.error()
