@@ -7,8 +7,10 @@ import inspect
 import json
 from pathlib import Path
 
+import msgspec
 import pytest
 import typer
+import yaml
 
 import hybridcheck
 from hybridcheck import UsageError, load_case, load_report, pytest_plugin
@@ -18,8 +20,9 @@ from hybridcheck.servers import golden as server_golden
 from hybridcheck.servers.deployment import load_deployment
 from hybridcheck.servers.subjects import golden_key
 from hybridcheck.stores.case import load_store_case
-from hybridcheck.subjects.golden import read_golden
+from hybridcheck.subjects.golden import golden_path, read_golden, record
 from hybridcheck.subjects.known import load_known
+from hybridcheck.targets.project import FILE_NAME, load_project
 
 RELEASED = Path(__file__).parent / "released"
 FORMAT_1 = RELEASED / "format_1"
@@ -86,6 +89,40 @@ def test_a_format_1_file_opens_and_a_newer_one_is_refused_by_name(tmp_path, name
 def test_format_1_cases_still_give_their_goldens(cli):
     status, output = cli("verify", FORMAT_1 / "cases")
     assert (status, "8 runs passed" in output) == (0, True), output
+
+
+def holds(opened, stored):
+    """Whether all that was stored is there, with its value."""
+    if isinstance(stored, dict):
+        fields = msgspec.structs.fields(opened) if isinstance(opened, msgspec.Struct) else None
+        own = {each.encode_name: getattr(opened, each.name) for each in fields} if fields else opened
+        return all(holds(own[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(opened) == len(stored) and all(map(holds, opened, stored))
+    return opened == stored
+
+
+@pytest.mark.parametrize(
+    "path", [FORMAT_1 / "server_case.yaml", *sorted(FORMAT_1.glob("policies/cases/*"))], ids=lambda path: path.stem
+)
+def test_a_format_1_case_of_each_policy_opens_whole(path):
+    case, stored = load_case(path), yaml.safe_load(path.read_text())
+    assert holds(case, stored)
+    assert holds(case.settings(), stored.get("config", {}))
+
+
+def test_the_reference_still_gives_their_goldens():
+    for file in load_cases([FORMAT_1 / "policies/cases"]):
+        assert read_golden(golden_path(file.path)).recordings == {"witness": record(file, "witness", {})}
+
+
+@pytest.mark.parametrize("path", sorted(FORMAT_1.glob("known/*")), ids=lambda path: path.stem)
+def test_a_known_file_that_was_shipped_opens_whole(path):
+    assert holds(load_known(path), yaml.safe_load(path.read_text())["known"])
+
+
+def test_a_format_1_project_file_opens_whole():
+    assert holds(load_project(FORMAT_1), yaml.safe_load((FORMAT_1 / FILE_NAME).read_text()))
 
 
 def test_a_format_1_server_golden_still_belongs_to_its_bundled_case():

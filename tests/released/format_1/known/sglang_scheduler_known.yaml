@@ -1,0 +1,45 @@
+# What SGLang 1.0.1's scheduler is known to do. docs/findings.md describes each, by the name that its reason begins with.
+format: 1
+known:
+  - signature: state.resumed.conv.hit.mixed-chunks.ahead
+    reason: "mixed_chunk: a snapshot is counted from a chunk that starts off the grid."
+  - signature: state.resumed.conv.retraction.ahead
+    reason: "retraction: the state is saved after a step whose token is dropped."
+  - signature: state.resumed.window.after-handoff
+    reason: "unsent_window: decode caches window pages that it was not sent."
+  - signature: state.resumed.window.handoff-and-hit
+    reason: "unsent_window, with pages of one token."
+  - signature: state.resumed.conv.handoff-and-restore.behind
+    reason: "late_restore: a restore overwrites the state that prefill sent."
+  - signature: state.resumed.conv.handoff-and-restore
+    reason: "late_restore, of a prefix that is shorter than the convolution."
+  - signature: hit.over-promise
+    reason: "over_promise: query_storage_hit_length looks at base keys only."
+  - signature: state.resumed.conv.hit.ahead
+    reason: "first_boundary: two decode snapshots in a row go to one slot."
+  - signature: state.resumed.kv.after-handoff
+    reason: "unloaded_page: a decode step does not wait for another request's load."
+  - signature: hit.unkept-promise
+    reason: "short_load: a restore that falls short fails the request."
+  - signature: crash.load-never-started
+    reason: "load_never_started: a restore that falls short leaves its load queued."
+  - signature: crash.ended.error.out-of-memory
+    reason: "last_request: aborted although it would fit alone."
+  - signature: crash.ended.error.swa-eviction-insufficient
+    reason: "window_admission: the window pool is not counted with pages of one."
+  - signature: crash.ended.error.request-exceeds-the
+    reason: "window_cap: with pages of one, the window pool is too small for a prompt."
+  - signature: crash.RuntimeError.allocation.py:alloc_token_slots.e1d0
+    reason: "full_host: write_back cannot evict what admission counted on."
+  - signature: crash.RuntimeError.allocation.py:alloc_paged_token_slots_extend.e1d0
+    reason: "full_host, with pages of several tokens."
+  - signature: crash.ended.error.kv-eviction-insufficient
+    reason: "full_host, on a decode node, which fails the request."
+  - signature: crash.StateSlotsExhausted.state_storage.py:acquire.fba1
+    reason: "state_slots: admission counts on states that it cannot evict."
+  - signature: token.count.on-abort
+    reason: "aborted_drafts: an abort skips the cut at the limit."
+  - signature: token.past-stop.on-abort
+    reason: "aborted_drafts: and the cut at the stop token."
+  - signature: state.damaged-file
+    reason: "flipped_bit: the file backend has no checksum."

@@ -1,0 +1,31 @@
+format: 1
+family: full
+policy: lightllm
+config:
+  device_tokens: 512
+  host_pages: 32
+  chunked_prefill_size: 16
+  batch_max_tokens: null
+  max_req_total_len: 128
+  running_max_req_size: 4
+  mtp_step: 1
+  pd_kv_page_size: 16
+  tp: 1
+  decode_tp: null
+  dp: 1
+  overlap_schedule: true
+  cuda_graph_bs: [1, 4]
+  linear_conv_kernel_dim: 4
+  conv_words: [4]
+  ssm_words: null
+  enable_disk_cache: true
+  cpu_cache_min_load_tokens: 1
+  cpu_cache_min_prompt_tokens: 0
+  disk_cache_prompt_limit_length: 0
+  token_hash_list_size: 2048
+  page_size: 8
+models: [witness]
+steps:
+  - submit: {id: a, prompt: [[A, 33]], max_new_tokens: 4}
+  - drain
+  - submit: {id: b, prompt: [[A, 33], {output: a}, [B, 3]], max_new_tokens: 3}
