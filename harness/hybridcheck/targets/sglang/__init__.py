@@ -10,9 +10,9 @@ from hybridcheck.core.errors import UsageError
 from hybridcheck.execution.target import Target
 from hybridcheck.targets.adapted import Adapted
 from hybridcheck.targets.sglang.stand_ins import install_stand_ins
+from hybridcheck.targets.toolkit.driving import importing
 
 CORES = ("rust", "python")
-TESTED_VERSION = "1.0.1"
 UNTESTED = "SGLang's scheduler, PD, kernels and streams; every copy ends before the next call"
 
 
@@ -24,13 +24,10 @@ def open_sglang(core: str) -> Target:
         installed = version("sglang")
     except PackageNotFoundError:
         raise UsageError(f"{sys.executable} has no sglang; name an interpreter that has it with --python") from None
-    try:
+    with importing(f"SGLang {installed}", folder_of("sglang")):
         install_stand_ins()
         from hybridcheck.targets.sglang.deepseek_v4 import SGLangV4
         from hybridcheck.targets.sglang.kv import SGLangFull, SGLangMamba
-    except (ImportError, AttributeError) as error:
-        fix = f"the adapter is written against {TESTED_VERSION}, and docs/sglang.md lists what that needs"
-        raise UsageError(f"SGLang {installed} cannot be loaded ({type(error).__name__}: {error}); {fix}") from None
     name = f"SGLang {installed} with its {core.capitalize()} tree core"
     target = Adapted([SGLangMamba(core), SGLangV4(core), SGLangFull(core)], name)
     target.capabilities = replace(

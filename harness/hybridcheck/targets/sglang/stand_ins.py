@@ -1,14 +1,13 @@
 """All that is replaced so that SGLang's cache runs without a GPU. None of it decides what is cached or where."""
 
 import os
-import sys
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from unittest import mock
 
 from torch import Tensor
 
+from hybridcheck.targets.sglang.extension import LOADER, build_now
 from hybridcheck.targets.toolkit.cpu_torch import ignore_placement
 from hybridcheck.targets.toolkit.placeholders import install_placeholders
 
@@ -23,8 +22,6 @@ def copy_rows(
 
 def install_stand_ins() -> None:
     os.environ.setdefault("SGLANG_RUST_BUILD_MODE", "never")
-    # Page hashing builds a small extension, with the ninja that was installed beside the interpreter.
-    os.environ["PATH"] += f"{os.pathsep}{Path(sys.executable).parent}"
     import_module("transformers")  # first, or it would take the placeholder for the real thing
     if not find_spec("torchvision"):  # which SGLang imports for image models
         install_placeholders("torchvision", make=mock.MagicMock)
@@ -37,3 +34,4 @@ def install_stand_ins() -> None:
     }.items():
         mock.patch(name, replacement).start()
     mock.patch(f"{host}.memory_pool_host.transfer_kv_direct", copy_rows, create=True).start()
+    build_now(import_module(f"{host}.cpp_utils.native_hash"), LOADER)

@@ -30,22 +30,36 @@ class NodeProcess(Process):
             self._source.set("runtime_context.py", _CONTEXT=self._context, _PARALLEL=self._context.parallel)
 
 
+def _publish(options: dict[str, Any], has_ranks: bool) -> Any:
+    args = their.ServerArgs(**known_options(options))
+    ranks = {"ranks": their.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)} if has_ranks else {}
+    their.publish(args, role="scheduler", **ranks)
+    args.check_server_args()
+    return args
+
+
 class Node:
     def __init__(
-        self, source: Source, options: dict[str, Any], environ: dict[str, str], callbacks: dict[str, Any]
+        self,
+        source: Source,
+        options: dict[str, Any],
+        default_options: Callable[[], dict[str, Any]],
+        environ: dict[str, str],
+        callbacks: dict[str, Any],
     ) -> None:
+        """An error in checking the options is a refusal only if SGLang takes the defaults for the same model."""
         self.process = process = NodeProcess(source, dict(os.environ) | environ)
         process.callbacks, self.inbox, self._turn = callbacks, list[object](), Event()
         self.is_between_iterations = False
+        has_ranks = source.names.has("ranks")  # before 0.5.21, the scheduler is given them
+        try:
+            with process:
+                self.args = args = _publish(options, has_ranks)
+        except (AssertionError, ValueError) as error:
+            with NodeProcess(source, dict(os.environ) | environ):
+                _publish(default_options(), has_ranks)
+            raise Undrivable(f"SGLang refuses these options ({error})", part="options") from None
         with process:
-            try:
-                self.args = args = their.ServerArgs(**known_options(options))
-                has_ranks = source.names.has("ranks")  # before 0.5.21, the scheduler is given them
-                ranks = {"ranks": their.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)} if has_ranks else {}
-                their.publish(args, role="scheduler", **ranks)
-                args.check_server_args()
-            except (AssertionError, ValueError) as error:
-                raise Undrivable(f"SGLang refuses these options ({error})", part="options") from None
             if options.get("disaggregation_mode") == "prefill":
                 callbacks["network"].bootstrap_server = their.start_disagg_service()
             self.scheduler = scheduler = their.Scheduler(

@@ -12,6 +12,7 @@ import msgspec
 from hybridcheck.core.errors import Undrivable
 from hybridcheck.targets.sglang.v4_pools import LAYER_RATIOS
 from hybridcheck.targets.sglang_scheduler.source import their
+from hybridcheck.targets.toolkit.names import spelling
 from hybridcheck_reference.config import MAX_TOKENS
 from hybridcheck_reference.events import Role
 from hybridcheck_reference.families import DEEPSEEK_V4
@@ -82,6 +83,12 @@ def server_options(config: Any, role: Role, longest_tokens: int, num_requests: i
     return options
 
 
+def default_options(config: Any, role: Role) -> dict[str, Any]:
+    """For the same family, and one short request. Any SGLang takes these."""
+    defaults = type(config)(page_size=config.page_size if config.family.is_compressed else 64)
+    return server_options(defaults, role, 1, 1)
+
+
 def tier_options(config: Any, device_tokens: int) -> dict[str, Any]:
     options = {
         "enable_hierarchical_cache": True,
@@ -98,12 +105,15 @@ def tier_options(config: Any, device_tokens: int) -> dict[str, Any]:
 
 
 def is_recent() -> bool:
-    """Whether it is 1.0 or later. A checkout has no version."""
-    return hasattr(their.ServerArgs, LEVEL_OPTION)
+    """Whether it is anything but a wheel from before 1.0, for which the `latest` names are not loaded."""
+    return hasattr(their, "ExecMamba")
 
 
 def known_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name != LEVEL_OPTION or is_recent()}
+    known = {name: value for name, value in options.items() if name != LEVEL_OPTION}
+    if LEVEL_OPTION in options and is_recent():
+        known[spelling(their.ExecMamba, LEVEL_OPTION)] = options[LEVEL_OPTION]
+    return known
 
 
 def _state_options(config: Any, role: Role) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hybridcheck.core.errors import TargetFault, Undrivable
 from hybridcheck.targets.sglang_scheduler.deployment import Deployment
-from hybridcheck.targets.sglang_scheduler.options import RADIX_OPTION
+from hybridcheck.targets.sglang_scheduler.options import RADIX_OPTION, is_recent
 from hybridcheck.targets.sglang_scheduler.requests import BOOTSTRAP_PORT, Tracked
 from hybridcheck.targets.sglang_scheduler.source import their
 from hybridcheck.targets.sglang_scheduler.worker import Worker
@@ -51,6 +51,9 @@ class Pair(Deployment):
                     raise
                 if is_lifted:
                     raise Undrivable(f"this refusal cannot be lifted: {error}", part="options") from None
+                is_expected = config.mtp_step or config.family.is_compressed or (config.windowed and has_tiers)
+                if is_recent() and not is_expected:  # or a tree would pass for having less to test
+                    raise Undrivable(f"SGLang refuses a cache that 1.0.1 accepts: {error}", part="options") from None
                 _num_refused[key] = _num_refused.get(key, 0) + 1
 
     def submit(self, request: events.Request) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hybridcheck.targets.sglang_scheduler.source import their
+from hybridcheck.targets.toolkit.names import spelling
 from hybridcheck_reference.events import Hits, Request
 
 BOOTSTRAP_PORT = 8998
@@ -50,7 +51,7 @@ class Tracked:
         unused = ("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")
         fields: dict[str, Any] = dict.fromkeys(unused)
         if request.lora and hasattr(their.TokenizedGenerateReqInput, "lora_name"):  # which enters its KV events
-            fields["lora_name"] = request.lora
+            fields[spelling(their.TokenizedGenerateReqInput, "lora_name")] = request.lora
         if is_pd:
             room = again["bootstrap_room"] if again else self.number
             fields |= {"bootstrap_host": "127.0.0.1", "bootstrap_port": BOOTSTRAP_PORT, "bootstrap_room": room}

@@ -30,6 +30,7 @@ from hybridcheck.targets.sglang_scheduler.options import (
 )
 from hybridcheck.targets.sglang_scheduler.source import Source, their
 from hybridcheck.targets.toolkit.cpu_torch import patch
+from hybridcheck.targets.toolkit.driving import importing
 from hybridcheck.targets.toolkit.hooks import after
 from hybridcheck.targets.toolkit.placeholders import Anything
 from hybridcheck_reference.config import config_class
@@ -81,10 +82,12 @@ def serve(order: Order) -> None:
         if getattr(config, key) != value:
             raise UsageError(f"SGLang has {order.family} only with a {key} of {value}; drop that key")
     source.lifts_refusal = order.config["lift_decode_radix_refusal"]
-    with source.importing():
+    with importing(source.title, source.package):
         stand_ins.before_import()
         patch(import_module("mooncake.engine"), TransferEngine=TransferEngine)
         source.load()
+        if config.has_storage:
+            stand_ins.build_extensions(source)
         stand_ins.after_import(source, lambda copy, is_load: copy())
         launch = import_module("sglang.srt.entrypoints.http_server").launch_server
     os.environ["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = tempfile.mkdtemp()

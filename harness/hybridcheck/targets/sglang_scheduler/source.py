@@ -2,9 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from importlib.metadata import distributions
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,8 +11,7 @@ from typing import Any
 from hybridcheck.core.errors import UsageError
 from hybridcheck.targets.probe import given
 from hybridcheck.targets.project import load_project
-from hybridcheck.targets.toolkit.names import Names
-from hybridcheck.targets.toolkit.wants import cause_of
+from hybridcheck.targets.toolkit.names import Names, released_version
 
 their: Any = SimpleNamespace()
 
@@ -36,24 +33,14 @@ class Source:
             raise UsageError(f"{sys.executable} has no sglang; name an interpreter that has it with --python")
         self.package = Path(spec.origin).resolve().parent
         root, renames = self.package.parent, load_project(top).names or {}
-        self.names = Names(Path(__file__).parent, self.package / "srt", renames, given().names, root, top)
-        self.version = next((each.version for each in distributions(name="sglang", path=[str(root)])), "")
+        self.version = released_version(self.package)
+        self.names = Names(Path(__file__).parent, self.package / "srt", renames, given().names, root, top, self.version)
         core = os.environ.get("SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND", "default")
         self.title = " ".join(
             filter(None, ["SGLang", self.version, folder and f"at {folder}", f"with its {core} tree core"])
         )
         if self.names.missing:
             raise self.names.error()
-
-    @contextmanager
-    def importing(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            fix = "docs/sglang.md says what is needed"
-            if isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith("sglang"):
-                fix = f"install `{error.name}` for {sys.executable}"
-            raise UsageError(f"{self.title} cannot be imported ({cause_of(error, 'sglang')}); {fix}") from None
 
     def definitions(self, names: Iterable[str]) -> list[tuple[str, str]]:
         """The file of each function."""

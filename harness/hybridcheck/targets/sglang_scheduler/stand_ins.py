@@ -1,12 +1,10 @@
 """What SGLang needs to start without a GPU. None of it decides what is cached, where, or when."""
 
 import os
-import sys
 import tempfile
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -14,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from hybridcheck.targets.sglang.extension import LOADER, build_now
 from hybridcheck.targets.sglang_scheduler.source import Source, their
 from hybridcheck.targets.toolkit import streams
 from hybridcheck.targets.toolkit.cpu_torch import ignore_placement, patch
@@ -34,8 +33,6 @@ def before_import() -> None:
         SGLANG_EXTERNAL_MODEL_PACKAGE=f"{__package__}.models",
         SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK="1",
     )
-    # Page hashing builds a small extension, with the ninja that was installed beside the interpreter.
-    os.environ["PATH"] += f"{os.pathsep}{Path(sys.executable).parent}"
     import_module("transformers")  # first, or it would take a placeholder for the real thing
     missing = [name for name in UNUSED_PACKAGES if not find_spec(name)]
     install_placeholders(*missing, *COMPILED, "mooncake", "sgl_kernel", make=MagicMock)
@@ -50,6 +47,10 @@ def before_import() -> None:
 def use_own_store() -> None:
     """For each server. torch's default is a TCP store, which listens on every interface."""
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/store"
+
+
+def build_extensions(source: Source) -> None:
+    build_now(source.names.module("native_hash.py"), source.names.spelled("native_hash.py", LOADER))
 
 
 def after_import(source: Source, carry: Callable[[Callable[[], None], bool], None]) -> None:

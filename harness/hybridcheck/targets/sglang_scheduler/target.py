@@ -25,7 +25,7 @@ from hybridcheck.targets.sglang_scheduler.source import Source, their
 from hybridcheck.targets.spec import SGLANG_FAMILIES as FAMILIES
 from hybridcheck.targets.toolkit import concurrency
 from hybridcheck.targets.toolkit.cpu_torch import patch
-from hybridcheck.targets.toolkit.driving import driving
+from hybridcheck.targets.toolkit.driving import driving, importing
 from hybridcheck.targets.toolkit.hooks import after, around, replace_everywhere
 from hybridcheck.targets.toolkit.placeholders import Anything
 from hybridcheck.targets.toolkit.threads import world
@@ -43,7 +43,7 @@ IN_FLIGHT = "SGLang leaves that to the order of its streams, and here a forward 
 class SGLang(Target):
     def __init__(self, folder: str) -> None:
         self.source = source = Source(folder)
-        with source.importing():
+        with importing(source.title, source.package):
             _import(source)
         has_drafts = is_recent()  # before, NGRAM needs other kernels, and fails in PD
         self.capabilities = Capabilities(
@@ -102,6 +102,7 @@ def _import(source: Source) -> None:
     patch(time, sleep=_sleep)
     network.install()
     source.load()
+    stand_ins.build_extensions(source)
     stand_ins.after_import(source, _callback("carry"))
     drafts.install()
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from hybridcheck.targets.sglang_scheduler.requests import Tracked
 from hybridcheck.targets.toolkit.hooks import after, around
+from hybridcheck.targets.toolkit.names import spelling
 from hybridcheck.targets.toolkit.streams import Stream, current_stream
 from hybridcheck.targets.toolkit.threads import Process, Task, world
 from hybridcheck_reference.events import Event, Link, Moved, Request, Role
@@ -116,7 +117,7 @@ class Tiers:
         num_steps, fails = self._clock.draw(request, link)
         self._clock.sleep(num_steps)
         backend, method = self._controller.storage_backend, "_get_page" if link == "prefetch" else "_set_page"
-        method = method if hasattr(backend, method) else method[1:4]
+        method = spelling(backend, method) if hasattr(backend, method) else method[1:4]
         if fails:
             setattr(backend, method, lambda *_, **__: None if link == "prefetch" else False)
             self._tell(Moved(self._role, request.id, link, False))

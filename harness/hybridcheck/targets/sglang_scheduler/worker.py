@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from hybridcheck.targets.sglang_scheduler.drafts import num_right
 from hybridcheck.targets.sglang_scheduler.memory import RequestRows
 from hybridcheck.targets.sglang_scheduler.models.witness import Forward
 from hybridcheck.targets.sglang_scheduler.node import Node
-from hybridcheck.targets.sglang_scheduler.options import RADIX_OPTION, server_options, tier_options
+from hybridcheck.targets.sglang_scheduler.options import RADIX_OPTION, default_options, server_options, tier_options
 from hybridcheck.targets.sglang_scheduler.requests import Tracked, replies
 from hybridcheck.targets.sglang_scheduler.retention import retention
 from hybridcheck.targets.sglang_scheduler.source import their
@@ -68,7 +69,8 @@ class Worker:
             "tick": deployment.clock.tick,
         }
         callbacks |= {"iterated": self._finish_ended, "retracted": self._on_retracted, "victims": self._order}
-        self.node = node = Node(deployment.source, options, environ, callbacks)
+        defaults = partial(default_options, self.config, role)
+        self.node = node = Node(deployment.source, options, defaults, environ, callbacks)
         self.has_host = bool(options.get("enable_hierarchical_cache"))
         node.runner.model.watcher, self.memory = self, node.runner.model.memory
         self._auditor = Auditor(node, self.memory, role, self.tell)

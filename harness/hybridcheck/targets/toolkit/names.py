@@ -1,10 +1,12 @@
 """The names that a target needs of a checkout: finding them, following renames, and saying which are missing."""
 
+import re
 import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from importlib import import_module
+from importlib.metadata import distributions
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -62,6 +64,19 @@ def spelling(owner: object, name: str) -> str:
     return next((alias.theirs for each in classes if isinstance(alias := vars(each).get(name), Alias)), name)
 
 
+def released_version(package: Path) -> str:
+    """That of the wheel that it came from. A checkout's egg-info is as old as its last build, and so proves nothing."""
+    found = distributions(name=package.name, path=[str(package.parent)])
+    return next((each.version for each in found if each.read_text("WHEEL")), "")
+
+
+def _precedes(version: str, release: str) -> bool:
+    """A development build's number does not count, since without tags it is 0.0 or 0.1."""
+    if not (numbers := re.match(r"\d+(\.\d+)*", version)) or "dev" in version:
+        return False
+    return [*map(int, numbers[0].split("."))] < [*map(int, release.split("."))]
+
+
 class Names:
     """`folder` has names.toml, which lists what is needed, and outlines.toml, which has all that stood beside it."""
 
@@ -73,14 +88,21 @@ class Names:
         inferred: Mapping[str, str] = {},
         root: Path | None = None,
         top: Path | None = None,
+        version: str = "",
     ) -> None:
-        """`renames` are the checkout's own word, and `inferred` come from a diff. `top` has its hybridcheck.yaml."""
+        """`renames` are the checkout's own word, and `inferred` come from a diff. `top` has its hybridcheck.yaml.
+
+        If names.toml has a `release`, only a `version` before that may lack a part. Any other tree has lost it.
+        """
         self._inferred, self.renamed = inferred, dict[str, str]()  # those of them that were needed
         table = tomllib.loads((folder / "names.toml").read_text())
         self._outlines = tomllib.loads((folder / "outlines.toml").read_text())
         self.sources, self._later, self._renames = Sources(package, root), table.get("later", {}), renames
         self._top = top or self.sources.root
-        self.parts = {CORE} | {part for part, marks in table["parts"].items() if any(map(self.sources.mentions, marks))}
+        self.is_old = _precedes(version, table.get("release", "0"))
+        self.parts = {CORE, *table["parts"]}
+        if self.is_old or "release" not in table:
+            self.parts -= {part for part, marks in table["parts"].items() if not any(map(self._is_marked, marks))}
         self.missing: list[Missing] = []
         self.found: dict[str, list[Found]] = {}
         for part in (part for part in table["uses"] if part in self.parts):
@@ -136,6 +158,11 @@ class Names:
         error = self.error()
         entries = (line.partition("  # in")[0].strip("# ") for line in error.details[2:])
         return f"{error}: names: {{{', '.join(entries)}}}"
+
+    def _is_marked(self, mark: str) -> bool:
+        """The name in a mark is its last word, as in `def evict`."""
+        keyword, space, name = mark.rpartition(" ")
+        return any(self.sources.mentions(keyword + space + each) for each in self._spellings(name))
 
     def _spellings(self, name: str, owner: str = "") -> list[str]:
         declared = self._declared(name, owner)

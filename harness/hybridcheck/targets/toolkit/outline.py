@@ -9,6 +9,8 @@ from difflib import SequenceMatcher, get_close_matches
 from functools import cache
 from pathlib import Path
 
+from hybridcheck.core.errors import CannotStart
+
 DEFINITION = re.compile(r"^(?:class (\w+)(?:\(([^)]*)\))?|(?:async )?def (\w+)|(\w+) *(?::[^=\n]+)?=)", re.MULTILINE)
 OPTION = re.compile(rb"""add_argument\(\s*["']--([\w-]+)""")
 LEAST_LIKENESS = 0.4
@@ -88,7 +90,11 @@ def _likeness(scope: Scope, outline: Sequence[str]) -> float:
 @cache
 def _scopes(path: Path) -> list[Scope]:
     """The module's own comes first."""
-    body = ast.parse(source := path.read_bytes(), path).body
+    try:
+        body = ast.parse(source := path.read_bytes(), path).body
+    except SyntaxError as error:
+        error.filename = str(path)  # a null byte's has none
+        raise CannotStart(f"{path}:{error.lineno or 1} does not parse ({error.msg})", cause=error) from None
     options = [option.decode().replace("-", "_") for option in OPTION.findall(source)]
     classes = (node for node in body if isinstance(node, ast.ClassDef))
     inner = (Scope(path, node.name, tuple(dict.fromkeys(_members(node)))) for node in classes)

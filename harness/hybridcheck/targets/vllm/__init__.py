@@ -6,15 +6,17 @@ This runs only in a child process, because its stand-ins patch vLLM and torch fo
 from functools import partial
 
 from hybridcheck.execution.target import Target
+from hybridcheck.targets.toolkit.driving import importing
 from hybridcheck.targets.vllm.source import Depth, Source
 
 
 def _open(depth: Depth, folder: str) -> Target:
     source = Source(folder, depth)
     source.load()
-    from hybridcheck.targets.vllm.target import Vllm  # its classes inherit from vLLM's
+    with importing(source.title, source.package):
+        from hybridcheck.targets.vllm.target import Vllm  # its classes inherit from vLLM's
 
-    return Vllm(source)
+        return Vllm(source)
 
 
 at_scheduler = partial(_open, "scheduler")

@@ -5,12 +5,15 @@ from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from hybridcheck.core.errors import TargetFault, Undrivable
 from hybridcheck.targets.toolkit.hooks import after, around, before
 from hybridcheck.targets.toolkit.wants import cause_of
 from hybridcheck.targets.vllm.audit import Auditor, block_ids
 from hybridcheck.targets.vllm.executor import LateExecutor, Step
 from hybridcheck.targets.vllm.hazards import UNSCHEDULED, Hazards
+from hybridcheck.targets.vllm.layout import Layout
 from hybridcheck.targets.vllm.options import engine_config, engine_options
 from hybridcheck.targets.vllm.recorder import Recorder
 from hybridcheck.targets.vllm.requests import Tracked
@@ -40,11 +43,7 @@ class Node:
         self._connector: Any = None  # the worker's, which vLLM keeps in a global
         self._num_changes = MAX_TOKENS  # since the last audit
 
-        requests = deployment.plan.requests.values()
-        longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
-        options = engine_options(self.layout, role, longest, len(requests), deployment.has_runner)
-        options["scheduling_policy"] = "priority" if any(request.priority for request in requests) else "fcfs"
-        self._start(options)
+        max_model_len = self._start_unless_refused()
         self.scheduler: Any = self.core.scheduler
         self.runner.forward.watcher = self.recorder
         self.recorder.groups = self.executor.groups
@@ -54,29 +53,43 @@ class Node:
         pool = self.scheduler.kv_cache_manager.block_pool
         after(pool, "get_new_blocks", lambda blocks, *_: self.hazards.renew(block_ids(blocks)))
         around(self.scheduler, "_update_waiting_for_remote_kv", self._on_arrival)
-        deployment.events += retention(self.layout, role, options["max_model_len"])
+        deployment.events += retention(self.layout, role, max_model_len)
 
-    def _start(self, options: dict[str, Any]) -> None:
+    def _start_unless_refused(self) -> int:
+        """An error is a refusal of the user's options only if vLLM starts without them."""
+        config = self.layout.config
+        plain = replace(config, kv_connector=None, kv_connector_extra_config={}, num_gpu_blocks_override=None)
+        try:
+            return self._start(self.layout)
+        except (ValueError, TypeError, AttributeError, AssertionError) as error:
+            # Earlier releases assert against sizes that 0.35 takes.
+            if not (isinstance(error, AssertionError) and self.deployment.source.names.is_old):
+                if plain == config:
+                    raise
+                self._start(Layout(plain))
+                self.close()
+            raise Undrivable(f"vLLM refuses this config: {cause_of(error, 'vllm')}", part="options") from None
+
+    def _start(self, layout: Layout) -> int:
+        """Returns the longest request that the engine takes."""
+
         def make_executor(config: Any) -> LateExecutor:
-            self.runner = self.deployment.runner_class(self.layout, config)
+            self.runner = self.deployment.runner_class(layout, config)
             self.executor = LateExecutor(self.runner, self.on_submit, self._run)
             return self.executor
 
+        requests, has_runner = self.deployment.plan.requests.values(), self.deployment.has_runner
+        longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
+        options = engine_options(layout, self.role, longest, len(requests), has_runner)
+        options["scheduling_policy"] = "priority" if any(request.priority for request in requests) else "fcfs"
         try:
-            config = engine_config(self.layout, options, self.deployment.has_runner)
-            self.core = their.EngineCore(config, make_executor, False)
-        except (ValueError, TypeError, AttributeError, AssertionError) as error:
-            own, is_assertion = self.layout.config, isinstance(error, AssertionError)
-            is_users = own.kv_connector or own.kv_connector_extra_config or own.num_gpu_blocks_override
-            is_early = not self.deployment.source.names.has("runners")  # those assert against sizes that 0.35 takes
-            if not (is_early if is_assertion else is_users):
-                raise
-            raise Undrivable(f"vLLM refuses this config: {cause_of(error, 'vllm')}", part="options") from None
+            self.core = their.EngineCore(engine_config(layout, options, has_runner), make_executor, False)
         finally:
             self._connector = self.deployment.swap_connector(None)
+        return int(options["max_model_len"])
 
     def close(self) -> None:
-        for connector in filter(None, [self._connector, self.scheduler.connector]):
+        for connector in filter(None, [self._connector, self.core.scheduler.connector]):
             connector.shutdown()
 
     def tell(self, event: Event) -> None:

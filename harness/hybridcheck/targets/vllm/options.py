@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from hybridcheck.targets.toolkit.names import spelling
 from hybridcheck.targets.vllm.layout import WORD_BYTES, Layer, Layout
 from hybridcheck.targets.vllm.source import their
 from hybridcheck_reference.config import MAX_TOKENS
@@ -26,9 +27,9 @@ SAME = (
 
 
 def known(cls: Any, **values: object) -> dict[str, Any]:
-    """Those that this release has."""
+    """Those that this release has, as it spells them. names.toml sees to it that only an earlier one lacks any."""
     names = {field.name for field in fields(cls)}
-    return {name: value for name, value in values.items() if name in names}
+    return {spelling(cls, name): value for name, value in values.items() if spelling(cls, name) in names}
 
 
 def has_option(name: str) -> bool:
@@ -79,7 +80,7 @@ def engine_options(layout: Layout, role: Role, longest: int, num_requests: int, 
         is_mtp = config.speculative_method == "mtp"
         ours, lookup = {"method": DRAFTER + "-ngram" * (not is_mtp)}, {"method": "ngram", "prompt_lookup_max": 2}
         options["speculative_config"] = {**(ours if has_runner else lookup), "num_speculative_tokens": config.mtp_step}
-    return known(their.EngineArgs, **options)
+    return options
 
 
 def engine_config(layout: Layout, options: dict[str, Any], has_runner: bool) -> Any:
@@ -87,7 +88,7 @@ def engine_config(layout: Layout, options: dict[str, Any], has_runner: bool) -> 
     config, block = layout.config, options.pop("block_size")
     if transfer := options.get("kv_transfer_config"):
         options["kv_transfer_config"] = their.KVTransferConfig(**transfer)
-    made = their.EngineArgs(**options, skip_tokenizer_init=True).create_engine_config()
+    made = their.EngineArgs(**known(their.EngineArgs, **options), skip_tokenizer_init=True).create_engine_config()
     made.cache_config.block_size = layout.shortest_block_tokens
     if config.recurrent:
         vars(made.cache_config).update(known(their.CacheConfig, mamba_block_size=block, mamba_cache_mode="align"))

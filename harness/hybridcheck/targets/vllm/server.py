@@ -12,8 +12,8 @@ import msgspec
 from hybridcheck.core.errors import UsageError
 from hybridcheck.targets.serving import Order, carry_out
 from hybridcheck.targets.vllm.layout import Layout
-from hybridcheck.targets.vllm.options import engine_options
-from hybridcheck.targets.vllm.source import Source
+from hybridcheck.targets.vllm.options import engine_options, known
+from hybridcheck.targets.vllm.source import Source, their
 from hybridcheck_reference.config import config_class
 from hybridcheck_reference.weights import VOCAB_SIZE
 
@@ -37,6 +37,7 @@ def serve(order: Order) -> None:
     Witness.next_layout = layout = Layout(config)
     options = engine_options(layout, "main", config.max_req_total_len or config.device_tokens // 2, MAX_REQUESTS, True)
     _write_tokenizer(folder := options.pop("model"))
+    options = known(their.EngineArgs, **options)
     options |= {"served_model_name": order.model_name, "enable_prompt_tokens_details": True}
     sys.argv[1:] = ["serve", folder, "--host", "127.0.0.1", "--port", str(order.port), *_flags(options)]
     import_module("vllm.entrypoints.cli.main").main()

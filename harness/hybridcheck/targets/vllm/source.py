@@ -3,7 +3,6 @@
 import os
 import sys
 from importlib import import_module
-from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,8 +11,8 @@ from typing import Any, Literal
 from hybridcheck.core.errors import UsageError
 from hybridcheck.targets.probe import given
 from hybridcheck.targets.project import load_project
-from hybridcheck.targets.toolkit.names import Names
-from hybridcheck.targets.toolkit.wants import cause_of
+from hybridcheck.targets.toolkit.driving import importing
+from hybridcheck.targets.toolkit.names import Names, released_version
 
 Depth = Literal["scheduler", "CPU runner", "GPU runner"]
 
@@ -44,8 +43,8 @@ class Source:
             raise UsageError(f"{sys.executable} has no vllm; name an interpreter that has it with --python")
         self.package = Path(spec.origin).resolve().parent
         root, renames = self.package.parent, load_project(top).names or {}
-        self.names = Names(Path(__file__).parent, self.package, renames, given().names, root, top)
-        version = next((each.version for each in distributions(name="vllm", path=[str(root)])), "")
+        version = released_version(self.package)
+        self.names = Names(Path(__file__).parent, self.package, renames, given().names, root, top, version)
         self.title = " ".join(filter(None, ["vLLM", version, folder and f"at {folder}"]))
         if self.names.missing:
             raise self.names.error()
@@ -60,17 +59,12 @@ class Source:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", log_level)
         if self.depth != "GPU runner":
             sys.modules["triton"] = None  # type: ignore[assignment]
-        try:
+        with importing(self.title, self.package):
             stand_ins = import_module("hybridcheck.targets.vllm.stand_ins")
             stand_ins.choose_platform(self)
             unused = () if self.depth == "GPU runner" else self.names.keys_of("runners.gpu")
             self.names.load(their, [key for key in self.names.found if key not in unused])
             stand_ins.after_import(self)
-        except Exception as error:
-            fix = "docs/vllm.md says what is needed"
-            if isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith("vllm"):
-                fix = f"install `{error.name}` for {sys.executable}"
-            raise UsageError(f"{self.title} cannot be imported ({cause_of(error, 'vllm')}); {fix}") from None
 
     def set(self, key: str, **values: object) -> None:
         """Variables at the top of one of its modules."""
