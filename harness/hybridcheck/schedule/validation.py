@@ -69,6 +69,14 @@ def validate(case: Case) -> None:
     _validate_size(case)
 
 
+def is_valid(case: Case) -> bool:
+    try:
+        validate(case)
+    except Invalid:
+        return False
+    return True
+
+
 def stored_components(config: Config) -> list[StoredComponent]:
     """Those that `lose_storage` can name."""
     return [name for name in get_args(StoredComponent) if any(name == each.name for each in config.family.components)]

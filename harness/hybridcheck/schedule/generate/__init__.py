@@ -10,16 +10,18 @@ from typing import Any
 
 from hypothesis.strategies import SearchStrategy
 
-from hybridcheck.core.documents import convert
+from hybridcheck.core.documents import Invalid, convert
 from hybridcheck.schedule.case import FORMAT, Case
 from hybridcheck.schedule.features import FIRST_FEATURES, WITNESS_FEATURES, Feature, draft_room_tokens
 from hybridcheck.schedule.generate.builder import Builder
 from hybridcheck.schedule.generate.choices import Choices
-from hybridcheck.schedule.generate.configs import draw_config, longest_prompt, roomy_pools, tight_pools
+from hybridcheck.schedule.generate.configs import longest_prompt, roomy_pools, tight_pools
 from hybridcheck.schedule.generate.drafts import request_draft
-from hybridcheck.schedule.generate.recipe import Recipe, recipes
+from hybridcheck.schedule.generate.overrides import draw_around
+from hybridcheck.schedule.generate.recipe import CONFIG_BYTES, Recipe, recipes
 from hybridcheck.schedule.generate.swarm import draw_swarm
-from hybridcheck_reference.config import MAX_TOKENS, ModelName, config_class
+from hybridcheck.schedule.validation import is_valid
+from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName, config_class
 from hybridcheck_reference.events import Tier
 
 FEW_DRAFTS, MANY_REQUESTS, NUM_ASKED_AGAIN = 10, 20, 3
@@ -57,16 +59,20 @@ class FamilyGenerator(Generator):
         return self if model == "witness" else replace(self, features=self.features - WITNESS_FEATURES)
 
     def build(self, recipe: Recipe) -> Case:
-        kind, choices = config_class(self.family, self.policy), Choices(recipe.config)
+        """With `overrides` the case may be invalid, as when its requests do not fit in the pool that they fix."""
+        kind = config_class(self.family, self.policy)
         features = self.features if self.overrides.get("host_pages", 1) else self.features - {"host"}
-        values = draw_config(choices, kind, features)
-        config = convert(kind.spelled(values) | kind.spelled(self.overrides), kind)
+        values, choices = draw_around(recipe.config, kind, features, self.overrides)
+        try:
+            config = convert(keys := kind.spelled(values) | kind.spelled(self.overrides), kind)
+        except Invalid:
+            return Case(format=FORMAT, family=self.family, config=keys, steps=(), policy=self.policy)
         style = Choices(recipe.config[-STYLE_BYTES:])
         is_roomy, keeps_debts = style.pick(True, False) and self.leaves_room, style.pick(True, True, False)
         swarm = draw_swarm(style, config, self.features, is_roomy and keeps_debts)
         resumes_all, is_staggered = style.pick(False, True), style.pick(False, False, False, self.is_aimed)
         swarm = replace(swarm, is_aimed=self.is_aimed, is_staggered=is_staggered)
-        builder = Builder(config, longest_prompt(config) // (1 + swarm.is_wordy))
+        builder = Builder(config, max(1, self._longest_prompt(config) // (1 + swarm.is_wordy)))
         for draft in recipe.drafts[: FEW_DRAFTS if is_roomy or swarm.is_wordy or is_staggered else None]:
             if len(builder.submits) < MANY_REQUESTS:
                 builder.add(request_draft(Choices(draft), swarm))
@@ -97,9 +103,22 @@ class FamilyGenerator(Generator):
         values = kind.spelled(values) | kind.spelled(self.overrides)
         return Case(format=FORMAT, family=self.family, config=values, steps=tuple(builder.steps), policy=self.policy)
 
+    def _longest_prompt(self, config: Config) -> int:
+        """Where a limit is fixed, half of it is left for outputs and later turns."""
+        limits = config.spelled({"device_tokens": config.device_tokens, "max_req_total_len": config.max_request_tokens})
+        fixed = config.spelled(self.overrides)
+        return min([longest_prompt(config), *(limit // 2 for key, limit in limits.items() if key in fixed)])
+
 
 def cases(
     family: str, features: frozenset[Feature] = FIRST_FEATURES, overrides: dict[str, Any] | None = None
 ) -> SearchStrategy[Case]:
     """Schedules that use only `features`. `overrides` fixes config keys."""
-    return FamilyGenerator(family, features, overrides or {}, is_aimed=not features <= FIRST_FEATURES).cases()
+    drawn = FamilyGenerator(family, features, overrides or {}, is_aimed=not features <= FIRST_FEATURES).cases()
+    if not overrides:
+        return drawn
+    # A key that suits no schedule is an error now, where Hypothesis would say only that it found no example.
+    kind = config_class(family)
+    values, _ = draw_around(bytes(CONFIG_BYTES), kind, features, overrides)
+    convert(kind.spelled(values) | kind.spelled(overrides), kind)
+    return drawn.filter(is_valid)
