@@ -49,8 +49,14 @@ def test_bisect_says_how_often_too(cli):
     assert (status, "in 5 of 10 replays" in output) == (1, True)
 
 
-def test_an_error_comes_after_the_finding_that_came_before_it(cli):
-    status, output = search(cli, "Miscounts", "--set", "device_tokens=64", "--schedules", 30)
+def test_an_error_comes_after_the_finding_that_came_before_it(cli, monkeypatch):
+    def refuse_after_a_finding(run, space, *rest):
+        if space.report.results:
+            raise UsageError("--set does not suit")
+        return run(space, *rest)
+
+    wrap(monkeypatch, fuzz.Schedules, "run", refuse_after_a_finding)
+    status, output = search(cli, "Miscounts", "--schedules", 30)
     assert (status, read_report()["signatures"]) == (1, ["accounting.count.free-blocks"])
     assert output.index("Replay: ") < output.index("error: --set does not suit")
     assert "--set does not suit" in read_report()["error"]
@@ -92,7 +98,7 @@ def test_a_case_that_cannot_be_saved_is_printed(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "case", "options"),
     [
-        ("SmallPagesOnly", ONE, ["--set", "page_size=16"]),
+        ("SmallPagesOnly", ONE, ["--set", "page_size=2"]),
         ("fault:abort-leaks-big-checkpoints", INPUTS / "abort.yaml", ["--model", "real", "--mode", "normal"]),
     ],
 )

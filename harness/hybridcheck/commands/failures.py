@@ -1,6 +1,6 @@
 """A failing schedule as the shrinker sees it, and as it is saved. `fuzz` and `bisect` share this."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import combinations_with_replacement
 from pathlib import Path
 
@@ -9,31 +9,61 @@ from msgspec.structs import replace
 from hybridcheck.core.documents import Invalid
 from hybridcheck.core.findings import SILENT, by_nearness
 from hybridcheck.schedule.case import Case
-from hybridcheck.schedule.files import save_case
+from hybridcheck.schedule.features import models_of
+from hybridcheck.schedule.files import CaseFile, save_case, with_config
+from hybridcheck.schedule.fixed import connector_of
 from hybridcheck.schedule.validation import validate
 from hybridcheck.search.space import Failure, Replayer, Trial
-from hybridcheck.subjects.base import Subject
+from hybridcheck.subjects.base import Selection, Subject
+from hybridcheck.subjects.excuses import excuse_known
+from hybridcheck.subjects.experiments import CannotReplay, Experiments, Variant
 from hybridcheck.subjects.known import Known
-from hybridcheck.subjects.results import Result
+from hybridcheck.subjects.results import Report, Result
+from hybridcheck_reference.config import config_class
 
 
 class CaseReplayer(Replayer[Case, Result]):
-    def __init__(self, subject: Subject, known: list[Known]) -> None:
-        self.subject, self._known = subject, known
+    """`set_keys` are those that `--set` gives."""
+
+    def __init__(self, subject: Subject, known: list[Known], set_keys: Collection[str]) -> None:
+        self.subject, self._known, self._set_keys = subject, known, set_keys
 
     def again(self, case: Case, like: Trial[Case, Result]) -> Trial[Case, Result] | None:
         try:
-            validate(case)
-        except Invalid:
+            result = Experiments(self.subject, like.outcome, self._set_keys).run(Variant(case, like.outcome.mode))
+        except CannotReplay:
             return None
-        if self.subject.lacks(case):
-            return None
-        [result] = self.subject.check(case, like.outcome.model, (like.outcome.mode,))
-        result.excuse(self._known)
+        # An excuse may take replays, which are wasted on a case that has lost the failure.
+        if any(finding.signature in like.signatures for finding in result.findings):
+            excuse_known(self.subject, result, self._known, self._set_keys)
         return trial_of(result)
 
     def simpler(self, case: Case) -> Iterator[Case]:
         return self.subject.simpler(case)
+
+
+def replay_saved(subject: Subject, file: CaseFile, selection: Selection, report: Report) -> Iterator[Result]:
+    """With `--set` on top and with its own model, as its Replay line will run it. The results are counted."""
+    overrides = config_class(file.case.family, file.case.policy).spelled(selection.overrides)
+    case = with_config(file.case, overrides)
+    # Nobody has named this file, and its connector may have lost its options or name a folder with other uses.
+    if connector_of(case.config) != connector_of(overrides):
+        report.notes.append(f"{file.path} was not replayed, since --set does not give its connector and its options.")
+        return
+    try:
+        validate(case)
+    except Invalid as invalid:
+        report.notes.append(f"{file.path} was not replayed, since --set does not suit it: {invalid}.")
+        return
+    modes = tuple(mode for mode in selection.modes(subject) if mode in case.modes)
+    models = [model for model in (*selection.models(subject), *subject.capabilities.models) if model in models_of(case)]
+    if not models or subject.lacks(case):
+        return
+    for result in subject.check(case, models[0], modes):
+        result.name, result.file, result.is_from_search = file.name, file.path, case == file.case
+        excuse_known(subject, result, report.known, overrides)
+        report.count(result)
+        yield result
 
 
 def trial_of(result: Result) -> Trial[Case, Result]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
-from hybridcheck.commands.failures import CaseReplayer, result_of, save, trial_of
+from hybridcheck.commands.failures import CaseReplayer, replay_saved, result_of, save, trial_of
 from hybridcheck.commands.guide import Guide
 from hybridcheck.core.documents import Invalid
 from hybridcheck.core.errors import TargetGone, UsageError, suggest
@@ -15,10 +15,11 @@ from hybridcheck.schedule.features import WITNESS_FEATURES, features_of, models_
 from hybridcheck.schedule.files import files_in, load_cases
 from hybridcheck.schedule.generate.recipe import Recipe, mutate, small_recipe
 from hybridcheck.schedule.paths import PATHS
-from hybridcheck.schedule.validation import validate
+from hybridcheck.schedule.validation import is_valid, validate
 from hybridcheck.search.loop import Loop
 from hybridcheck.search.space import Failure, Space, Trial
 from hybridcheck.subjects.base import Selection, Subject
+from hybridcheck.subjects.excuses import excuse_known
 from hybridcheck.subjects.results import Report, Result
 from hybridcheck_reference.families import FAMILIES
 
@@ -68,16 +69,9 @@ def fuzz(subject: Subject, search: Search, selection: Selection, report: Report)
 def _replay_saved(
     subject: Subject, families: tuple[str, ...], search: Search, selection: Selection, report: Report
 ) -> None:
-    """Each as its file has it, with no `--set` and with its own model, as its Replay line will run it."""
     for file in load_cases(files_in(search.failures)):
-        case, modes = file.case, tuple(mode for mode in selection.modes(subject) if mode in file.case.modes)
-        models = [
-            model for model in (*selection.models(subject), *subject.capabilities.models) if model in models_of(case)
-        ]
-        if case.family in families and models and not subject.lacks(case):
-            for result in subject.check(case, models[0], modes):
-                result.name, result.file, result.is_from_search = file.name, file.path, True
-                report.count(result)
+        if file.case.family in families:
+            for result in replay_saved(subject, file, selection, report):
                 _report_if_new(result, report)
 
 
@@ -93,7 +87,7 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
     deadline_seconds: float | None = None
 
     def __init__(self, subject: Subject, family: str, search: Search, selection: Selection, report: Report) -> None:
-        super().__init__(subject, report.known)
+        super().__init__(subject, report.known, selection.overrides)
         self.family, self.search, self.selection, self.report = family, search, selection, report
         self.model, self.modes = selection.models(subject)[0], selection.modes(subject)
         self._generator = subject.generator(family, selection.overrides).for_model(self.model)
@@ -133,16 +127,18 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         report = self.report
         if self._num_hangs >= MAX_HANGS:
             raise TargetGone("the target keeps hanging, and each hang is a long wait")
-        try:
-            validate(case := self.build(recipe))
-        except Invalid as invalid:
-            raise self._unsuited(str(invalid)) from None
+        case = self.build(recipe)
+        if not self.selection.overrides:
+            validate(case)
+        elif not is_valid(case):  # others do suit `--set`, or the samples would have been refused
+            return
         if self.subject.lacks(case) or (is_fresh and self._is_variation(recipe)):
             return
         self._num_run += 1
         report.num_schedules += 1
         self.selection.on_progress(f"{report.num_schedules} schedules, {len(report.signatures)} findings")
         for result in self._check(case, self._guide.traces_next()):
+            excuse_known(self.subject, result, report.known, self.selection.overrides)
             report.count(result)
             report.doubts += result.doubts[: max(0, MAX_DOUBTS - len(report.doubts))]
             if result.findings:

@@ -27,13 +27,14 @@ from hybridcheck.checks.tokens import check_tokens
 from hybridcheck.commands.mooncake import BLOCK_TOKENS, Line
 from hybridcheck.core.documents import Invalid, convert
 from hybridcheck.core.errors import UsageError, suggest
-from hybridcheck.core.findings import Finding
+from hybridcheck.core.findings import Finding, first_of_each
 from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.runner import IDLE_STEPS, Session
 from hybridcheck.execution.trace import Frame, Plan, Trace
 from hybridcheck.schedule.case import FORMAT, Action, Case, Mode, Submit
 from hybridcheck.schedule.generate.configs import production_sizes
 from hybridcheck.subjects.base import Selection, Subject
+from hybridcheck.subjects.excuses import excuse_known
 from hybridcheck.subjects.results import Answer, LooseFinding, Report, Result
 from hybridcheck_reference.config import config_class
 from hybridcheck_reference.events import Audit, Cells, Event, Finished, Ran, Request
@@ -69,12 +70,47 @@ def replay_trace(
         for mode in selection.modes(subject)[selection.job :: selection.num_jobs]:
             replay = Replay(subject, lines, blank, mode, report, selection.on_progress)
             try:
-                replay.run()
-            except Stopped as stopped:
-                report.loose_findings.append(LooseFinding("trace", path, stopped.finding, mode))
-                return
+                ending = replay.run()
             finally:
                 replay.conclude()
+            findings = [*_weigh_suspects(replay, subject, selection, report), *filter(None, [ending])]
+            report.loose_findings += [LooseFinding("trace", path, finding, mode) for finding in findings]
+            if findings:
+                return
+
+
+def _weigh_suspects(replay: "Replay", subject: Subject, selection: Selection, report: Report) -> list[Finding]:
+    """Returns those that are new. A request's failure follows from all before it, so the whole trace is replayed."""
+    if not replay.suspects:
+        return []
+
+    def play(case: Case, mode: Mode) -> Result:
+        # It must go on past the known defects, to have a chance of showing each.
+        scratch = Report(subject.capabilities, [replace(entry, when=()) for entry in report.known])
+        ending = Replay(subject, replay.lines, case, mode, scratch, selection.on_progress).run()
+        result = Result(case=case, model="witness", mode=mode, answers=[], excused=[*scratch.excused.values()])
+        if ending:
+            result.findings, result.not_checked = [ending], {"rest_of_run": "what would have followed a finding"}
+        return result
+
+    case = replace(replay.blank, steps=tuple(Action(submit=_submit(*each)) for each in replay.lines.items()))
+    findings = first_of_each(finding for result in replay.suspects for finding in result.findings)
+    whole = Result(case=case, model="witness", mode=replay.plan.mode, answers=[], findings=findings)
+    excuse_known(subject, whole, report.known, selection.overrides, play)
+    reasons = {finding.signature: reason for finding, reason in whole.excused}
+    for result in replay.suspects:
+        result.excused += [(each, reasons[each.signature]) for each in result.findings if each.signature in reasons]
+        result.findings = [each for each in result.findings if each.signature not in reasons]
+        for what in whole.withheld:
+            result.withhold(what, whole.not_checked[what])
+        report.count(result)
+    return whole.findings
+
+
+def _submit(name: str, line: Line) -> Submit:
+    lengths = [BLOCK_TOKENS] * (len(line.hash_ids) - 1) + [(line.input_length - 1) % BLOCK_TOKENS + 1]
+    prompt = tuple((f"block {block}", length) for block, length in zip(line.hash_ids, lengths, strict=True))
+    return Submit(id=name, prompt=prompt, max_new_tokens=line.output_length)
 
 
 @dataclass
@@ -94,7 +130,10 @@ class Replay:
         report: Report,
         show: Callable[[str], None],
     ) -> None:
-        """`blank` has the family and the config."""
+        """`blank` has the family and the config. If it has requests, they take the places of the lines' own."""
+        self._subject, self._edited = subject, blank.submits()
+        self._concurrency = 1 if "drain" in blank.steps else CONCURRENCY
+        self.suspects: list[Result] = []  # those with a finding that a known entry's `when` may excuse
         self.lines, self.blank, self.config, self._report, self._show = lines, blank, blank.settings(), report, show
         self._target, self._capabilities = subject.targets[0], subject.capabilities
         # The prompts are made as they are submitted. Until then the longest stands for all, as targets size by it.
@@ -113,10 +152,15 @@ class Replay:
         self._tokens: Counter[str] = Counter()  # of the prompts so far, by where they came from
         self._num_ended = 0
 
-    def run(self) -> None:
+    def run(self) -> Finding | None:
+        """Returns the finding that stopped it."""
         self._report.num_schedules += 1
-        with self._target.open(self.plan) as session:
-            self._play(session)
+        try:
+            with self._target.open(self.plan) as session:
+                self._play(session)
+        except Stopped as stopped:
+            return stopped.finding
+        return None
 
     def conclude(self) -> None:
         total, report = self._tokens.total(), self._report
@@ -134,7 +178,7 @@ class Replay:
     def _play(self, session: Session) -> None:
         waiting, num_audits, quiet_steps = iter(self.lines.items()), 0, 0
         while True:
-            arrivals = [self._admit(name, line) for name, line in islice(waiting, CONCURRENCY - len(self._live))]
+            arrivals = [self._admit(name, line) for name, line in islice(waiting, self._concurrency - len(self._live))]
             is_audited = not self._live or self._num_ended // REQUESTS_PER_AUDIT > num_audits
             num_audits += is_audited
             with Blame(0, self._capabilities.sources):
@@ -158,9 +202,7 @@ class Replay:
                 return
 
     def _admit(self, name: str, line: Line) -> Request:
-        lengths = [BLOCK_TOKENS] * (len(line.hash_ids) - 1) + [(line.input_length - 1) % BLOCK_TOKENS + 1]
-        prompt = tuple((f"block {block}", length) for block, length in zip(line.hash_ids, lengths, strict=True))
-        submit = Submit(id=name, prompt=prompt, max_new_tokens=line.output_length)
+        submit = self._edited.get(name) or _submit(name, line)
         case = replace(self.blank, steps=(Action(submit=submit),))
         live = self._live[submit.id] = LiveRequest(case, Oracle(case, "witness"))
         if self._follower:
@@ -202,9 +244,17 @@ class Replay:
         checked.withheld -= self._capabilities.not_shown.keys()
         answers = [Answer(name, run.outcomes[name].tokens, hits, length)]
         result = Result(case=live.case, model="witness", mode=plan.mode, answers=answers, **vars(checked))
-        self._report.count(result)
+        known = self._report.known
+        excuse_known(self._subject, result, [entry for entry in known if not entry.when], ())
+        unknown = [
+            each for each in result.findings if not any(result.meets(entry, each) for entry in known if entry.when)
+        ]
+        if result.findings and not unknown:
+            self.suspects.append(result)
+        else:
+            self._report.count(result)
         self._num_ended += 1
         bar = "#" * (BAR_WIDTH * self._num_ended // len(self.lines))
         self._show(f"{plan.mode} [{bar:.<{BAR_WIDTH}}] {self._num_ended} of {len(self.lines)} requests")
-        for finding in result.findings:
-            raise Stopped(finding)
+        if unknown:
+            raise Stopped(unknown[0])

@@ -11,6 +11,7 @@ from hybridcheck.schedule.files import CaseFile, bundled_cases, load_cases
 from hybridcheck.schedule.paths import PATHS
 from hybridcheck.schedule.validation import refuse_if_too_long
 from hybridcheck.subjects.base import Selection, Subject
+from hybridcheck.subjects.excuses import excuse_known
 from hybridcheck.subjects.golden import orphans
 from hybridcheck.subjects.results import LooseFinding, Report, Result
 
@@ -75,6 +76,7 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
             result.name, result.file = file.name, file.path
             result.seconds, started = report.seconds - started, report.seconds
             report.results.append(result)
+            excuse_known(subject, result, report.known, selection.overrides)
             report.count(result)
             report.doubts += [f"{file.name}: {doubt}" for doubt in result.doubts]
             taken += result.paths

@@ -19,6 +19,10 @@ class UsageError(Exception):
         self.details = details  # lines to show below it
 
 
+class MachineFault(UsageError):
+    """The machine failed a run, as a full disk does. It says nothing about the target, so nothing may catch it."""
+
+
 class Undrivable(UsageError):
     """One part of a target, such as a mode, cannot be run. Runs that need it are inconclusive, and the rest go on."""
 

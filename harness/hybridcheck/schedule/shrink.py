@@ -9,7 +9,7 @@ from hybridcheck.schedule.case import Action, Case, Segment, Step, Submit, Verba
 
 
 def simpler(case: Case) -> Iterator[Case]:
-    """With fewer steps, then with fewer options and config keys, then with shorter prompts. Not all are valid."""
+    """With fewer steps, then with fewer options and config keys, then with shorter prompts. Not all may run."""
     return chain(_fewer_steps(case), _simplifications(case), _shorter(case))
 
 

@@ -1,73 +1,143 @@
-"""A case with one feature turned off at a time."""
+"""The conditions that a failure may need, and a case with one taken away. `bisect` and `when:` share them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
-from hybridcheck.schedule.case import Case, Step, prompt_length, with_submits
+from hybridcheck.schedule.case import Action, Case, Step, prompt_length, with_submits
+from hybridcheck.schedule.generate.configs import roomy_pools
 from hybridcheck.schedule.shrink import without_media
 from hybridcheck_reference.config.base import STATE_SHAPE_KEYS
 
+PD = "pd"  # the one condition that belongs to a run, and not to its case
 STORAGE_KEYS = ("enable_disk_cache", "hicache_storage_backend")
-REQUEST_KEYS = {"adapters": ("lora", ""), "priorities": ("priority", 0), "sessions": ("session", "")}
+POOL_LIMITS = ("window_tokens", "num_gpu_blocks_override")  # left out, they follow from `device_tokens`
 
 
-def variants(case: Case) -> Iterator[tuple[str, Case | None]]:
-    """None where the case does not use the feature."""
-    config, submits = case.settings(), case.submits()
-    longest = max(case.request_lengths())
-    yield "reuse", without_reuse(case)
-    no_storage = _without_storage(case)
-    yield "the host tier", _configured(no_storage, host_pages=0) if config.host_pages else None
-    yield "the storage tier", no_storage if config.has_storage else None
-    whole = _configured(case, chunked_prefill_size=longest, batch_max_tokens=None)
-    yield "chunking", whole if config.chunked_prefill_size < longest else None
-    yield (
-        "batching",
-        _configured(case, running_max_req_size=1) if min(len(submits), config.running_max_req_size) > 1 else None,
-    )
-    plain = with_submits(case, [replace(submit, accept=()) for submit in submits.values()])
-    yield "speculation", _configured(plain, mtp_step=0) if config.mtp_step else None
-    if max(config.tp, config.tp_of("decode"), config.dp) > 1:
-        yield "TP and DP", _configured(case, tp=1, decode_tp=None, dp=1)
-    if config.overlap_schedule:
-        yield "overlap scheduling", _configured(case, overlap_schedule=False)
-    if config.has_other_state_shapes:
-        yield (
-            "its state's shape",
-            replace(case, config={k: v for k, v in case.config.items() if k not in STATE_SHAPE_KEYS}),
-        )
-    if any(submit.has_media for submit in submits.values()):
-        yield "media", without_media(case)
-    if any(submit.stop_at for submit in submits.values()):
-        unstopped = (replace(each, max_new_tokens=each.num_output_tokens, stop_at=None) for each in submits.values())
-        yield "early stops", with_submits(case, unstopped)
-    for feature, (key, unset) in REQUEST_KEYS.items():
-        if any(getattr(submit, key) for submit in submits.values()):
-            kept = tuple(step for step in case.steps if key != "session" or not getattr(step, "close_session", None))
-            yield (
-                feature,
-                with_submits(replace(case, steps=kept), [replace(each, **{key: unset}) for each in submits.values()]),
-            )
+@dataclass(frozen=True)
+class Condition:
+    label: str  # as in "passes without ..."
+    remove: Callable[[Case], Case]  # returns an equal case if this one does not have the condition
+    is_always_listed: bool = False  # by `bisect`, even where it is not in use
 
 
-def without_reuse(case: Case) -> Case | None:
+def configured(case: Case, **keys: object) -> Case:
+    """Only the keys that get another value are written."""
+    settings = case.settings()
+    changed = {key: value for key, value in keys.items() if getattr(settings, key) != value}
+    return replace(case, config=case.config | settings.spelled(changed))
+
+
+def _without_keys(case: Case, keys: tuple[str, ...]) -> Case:
+    return replace(case, config={key: value for key, value in case.config.items() if key not in keys or not value})
+
+
+def _without_steps(case: Case, verbs: tuple[str, ...]) -> Case:
+    kept = (step for step in case.steps if all(getattr(step, verb, None) is None for verb in verbs))
+    return replace(case, steps=tuple(kept))
+
+
+def _with_each_request(case: Case, **keys: Any) -> Case:
+    return with_submits(case, [replace(submit, **keys) for submit in case.submits().values()])
+
+
+def _without_reuse(case: Case) -> Case:
     submits = case.submits()
     strangers = [
         replace(submit, prompt=((f"only {name}", prompt_length(submit, submits)),)) for name, submit in submits.items()
     ]
-    return with_submits(case, strangers) if len(submits) > 1 else None
-
-
-def _configured(case: Case, **keys: object) -> Case:
-    return replace(case, config=case.config | case.settings().spelled(keys))
+    return with_submits(case, strangers) if len(submits) > 1 else case
 
 
 def _without_storage(case: Case) -> Case:
-    def needs_it(step: Step) -> bool:
-        return step != "drain" and (
-            step.evict == "storage" or step.damage_storage is not None or bool(step.lose_storage)
-        )
+    if not case.settings().has_storage:
+        return case
+    plain = _without_steps(_without_keys(case, STORAGE_KEYS), ("damage_storage", "lose_storage"))
+    return replace(plain, steps=tuple(step for step in plain.steps if step != Action(evict="storage")))
 
-    config = {key: value for key, value in case.config.items() if key not in STORAGE_KEYS}
-    return replace(case, config=config, steps=tuple(step for step in case.steps if not needs_it(step)))
+
+def _without_chunking(case: Case) -> Case:
+    config, longest = case.settings(), max(case.request_lengths())
+    if 0 < getattr(config, "long_prefill_token_threshold", 0) < longest:
+        case = configured(case, long_prefill_token_threshold=0)
+    if config.chunked_prefill_size < longest:
+        case = configured(case, chunked_prefill_size=longest, batch_max_tokens=None)
+    return case
+
+
+def _without_batching(case: Case) -> Case:
+    return configured(case, running_max_req_size=1) if len(case.submits()) > 1 else case
+
+
+def _without_concurrency(case: Case) -> Case:
+    steps: list[Step] = []
+    is_busy = False
+    for step in case.steps:
+        if step == "drain":
+            is_busy = False
+        elif step.submit:
+            if is_busy:
+                steps.append("drain")
+            is_busy = True
+        steps.append(step)
+    return replace(case, steps=tuple(steps))
+
+
+def _without_stops(case: Case) -> Case:
+    submits = case.submits().values()
+    return with_submits(case, [replace(each, max_new_tokens=each.num_output_tokens, stop_at=None) for each in submits])
+
+
+def _without_other_shapes(case: Case) -> Case:
+    return _without_keys(case, STATE_SHAPE_KEYS) if case.settings().has_other_state_shapes else case
+
+
+def _larger_pools(case: Case) -> dict[str, int]:
+    """For twice the requests, since an engine keeps more in reserve than it uses."""
+    config = case.settings()
+    sizes = roomy_pools(config, 2 * case.request_lengths())
+    return {key: size for key, size in sizes.items() if size > getattr(config, key)}
+
+
+def _without_full_pool(case: Case) -> Case:
+    sizes = {key: size for key, size in _larger_pools(case).items() if key != "host_pages"}
+    return configured(_without_keys(case, POOL_LIMITS), **sizes)
+
+
+def _without_full_host(case: Case) -> Case:
+    return configured(case, host_pages=_larger_pools(case).get("host_pages", case.settings().host_pages))
+
+
+CONDITIONS = {
+    "reuse": Condition("reuse", _without_reuse, True),
+    "host": Condition("the host tier", lambda case: configured(_without_storage(case), host_pages=0), True),
+    "storage": Condition("the storage tier", _without_storage, True),
+    "chunking": Condition("chunking", _without_chunking, True),
+    "batching": Condition("batching", _without_batching, True),
+    "drafts": Condition("speculation", lambda case: configured(_with_each_request(case, accept=()), mtp_step=0), True),
+    "concurrency": Condition("concurrency", _without_concurrency),
+    "overlap": Condition("overlap scheduling", partial(configured, overlap_schedule=False)),
+    "ranks": Condition("TP and DP", partial(configured, tp=1, decode_tp=None, dp=1)),
+    "full-pool": Condition("a full pool", _without_full_pool),
+    "full-host": Condition("a full host tier", _without_full_host),
+    "slow-transfers": Condition("slow transfers", partial(_with_each_request, delay={})),
+    "failed-transfers": Condition("failed transfers", partial(_with_each_request, fail={})),
+    "pauses": Condition("pauses", partial(_without_steps, verbs=("pause",))),
+    "rewinds": Condition("rewinds", partial(_without_steps, verbs=("rewind",))),
+    "aborts": Condition("aborts", partial(_without_steps, verbs=("abort",))),
+    "evictions": Condition("evictions and flushes", partial(_without_steps, verbs=("evict", "flush"))),
+    "damage": Condition("damage to storage", partial(_without_steps, verbs=("damage_storage", "lose_storage"))),
+    "slot-restores": Condition("slot restore", partial(_without_steps, verbs=("restore_slot",))),
+    "state-shapes": Condition("its state's shape", _without_other_shapes),
+    "media": Condition("media", without_media),
+    "stops": Condition("early stops", _without_stops),
+    "lora": Condition("adapters", partial(_with_each_request, lora="")),
+    "namespaces": Condition("namespaces", partial(_with_each_request, namespace="")),
+    "priorities": Condition("priorities", partial(_with_each_request, priority=0)),
+    "sessions": Condition(
+        "sessions", lambda case: _with_each_request(_without_steps(case, ("close_session",)), session="")
+    ),
+}

@@ -20,7 +20,7 @@ from hybridcheck.servers.player import Player, requests_hash
 from hybridcheck.servers.replies import Reply, ServerError
 from hybridcheck.servers.server import Server
 from hybridcheck.servers.strategies import ServerGenerator
-from hybridcheck.servers.variants import in_turn, server_variants
+from hybridcheck.servers.variants import SERVER_CONDITIONS, in_turn
 from hybridcheck.servers.verdicts import agreement, disagreement
 from hybridcheck.subjects.base import Subject, attribute
 from hybridcheck.subjects.results import Report, Result
@@ -39,6 +39,7 @@ class ServerSubject(Subject):
     """What one server and two have in common. A case's family and config are a server's own business, and ignored."""
 
     required_paths = ("cold", "cache hit")
+    conditions = SERVER_CONDITIONS
 
     def __init__(self, servers: list[Server], description: str) -> None:
         self.servers, self.server = servers, servers[-1]
@@ -69,9 +70,6 @@ class ServerSubject(Subject):
     def possible_paths(self, family: str, modes: tuple[Mode, ...]) -> list[str]:
         paths = ["cold", "cache hit", "hit against a cold run", "concurrency", "abort"]
         return [*paths, "slot restore"] if self.server.can_save_slots else paths
-
-    def variants(self, case: Case) -> Iterator[tuple[str, Case | None]]:
-        return server_variants(case)
 
     def simpler(self, case: Case) -> Iterator[Case]:
         """Requests that overlap race each other, so they do so only if the finding needs it."""

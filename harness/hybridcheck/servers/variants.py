@@ -1,22 +1,9 @@
-"""A server's case with one feature taken out, for `bisect` and for shrinking."""
-
-from collections.abc import Iterator
+"""The conditions that can be taken out of a server's case, for `bisect`, `when:` and shrinking."""
 
 from msgspec.structs import replace
 
 from hybridcheck.schedule.case import Case, Step
-from hybridcheck.schedule.variants import without_reuse
-
-VERBS = {"disconnects": "abort", "eviction": "evict", "slot restore": "restore_slot"}
-
-
-def server_variants(case: Case) -> Iterator[tuple[str, Case | None]]:
-    """None for a feature that the case does not use."""
-    yield "reuse", without_reuse(case)
-    yield "concurrency", in_turn(case) if in_turn(case) != case else None
-    for feature, verb in VERBS.items():
-        steps = tuple(step for step in case.steps if not getattr(step, verb, None))
-        yield feature, replace(case, steps=steps) if steps != case.steps else None
+from hybridcheck.schedule.variants import CONDITIONS, Condition
 
 
 def in_turn(case: Case) -> Case:
@@ -32,3 +19,13 @@ def in_turn(case: Case) -> Case:
             is_busy = False
         steps.append(step)
     return replace(case, steps=tuple(steps))
+
+
+SERVER_CONDITIONS = {
+    "reuse": CONDITIONS["reuse"],
+    "concurrency": Condition("concurrency", in_turn, True),
+    "aborts": Condition("disconnects", CONDITIONS["aborts"].remove, True),
+    "evictions": Condition("eviction", CONDITIONS["evictions"].remove, True),
+    "slot-restores": Condition("slot restore", CONDITIONS["slot-restores"].remove, True),
+    "namespaces": CONDITIONS["namespaces"],
+}

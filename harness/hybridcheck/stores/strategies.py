@@ -86,7 +86,10 @@ def _some(random: Random, options: Sequence[object], least: int) -> list[Any]:
 
 
 def simpler(case: StoreCase) -> Iterator[StoreCase]:
-    """The case less one step, one of a step's blocks or options, or one key of the geometry, if that still loads."""
+    """The case less one step, one of a step's blocks or options, or one key of the geometry, if that still loads.
+
+    The store's own options stay, since without them it may fall back on a folder or a server that is not ours.
+    """
     return (candidate for candidate in _with_less(case) if candidate.steps and not any(problems(candidate)))
 
 
@@ -99,8 +102,6 @@ def _with_less(case: StoreCase) -> Iterator[StoreCase]:
     for name in Shape.__struct_fields__:
         if getattr(case.geometry, name) is not None:
             yield replace(case, geometry=replace(case.geometry, **{name: None}))
-    if case.variant:
-        yield replace(case, variant={})
 
 
 def _plainer(step: Step) -> Iterator[Step]:

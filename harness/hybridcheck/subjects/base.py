@@ -13,6 +13,7 @@ from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.schedule.case import Case, Mode
 from hybridcheck.schedule.files import CaseFile
 from hybridcheck.schedule.generate import Generator
+from hybridcheck.schedule.variants import CONDITIONS, Condition
 from hybridcheck.subjects.results import Report, Result
 from hybridcheck_reference.config import ModelName
 
@@ -25,6 +26,7 @@ class Subject(ABC):
     uses_policy = True  # if not, a target is held only to what any cache owes
     uses_goldens = False  # those of the reference
     required_paths: Sequence[str]  # of a search
+    conditions: Mapping[str, Condition] = CONDITIONS  # those that can be taken out of its cases
 
     @abstractmethod
     def check(
@@ -49,10 +51,6 @@ class Subject(ABC):
     @abstractmethod
     def simpler(self, case: Case) -> Iterator[Case]:
         """For shrinking."""
-
-    @abstractmethod
-    def variants(self, case: Case) -> Iterator[tuple[str, Case | None]]:
-        """For `bisect`: each feature, with the case that has it off. None if the case does not use it."""
 
     def is_held_to(self, case: Case) -> bool:
         """Whether the case's `expect` and `requires` describe it."""

@@ -1,25 +1,65 @@
-"""Findings that the user has accepted, so that CI gates on new ones only."""
+"""The file of findings that the user has accepted, so that CI gates on new ones only."""
 
 from pathlib import Path
 from typing import Annotated
 
-from msgspec import Meta
+import msgspec
+from msgspec import UNSET, Meta, UnsetType
 
 from hybridcheck.core.documents import load_file
+from hybridcheck.core.errors import suggest
 from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.case import Strict
+from hybridcheck.schedule.variants import CONDITIONS, PD
+from hybridcheck_reference.config import CONFIGS
+from hybridcheck_reference.families import FAMILIES
 
 FORMAT = 1
 
 Text = Annotated[str, Meta(min_length=1)]
+Value = bool | int | str | None
+
+
+class Need(Strict, frozen=True, kw_only=True):
+    """A condition that has no name: a config key's, or several of which any one will do."""
+
+    key: Text | None = None
+    without: Value | UnsetType = UNSET  # the value that takes the condition away
+    value: Value | UnsetType = UNSET  # the one that the defect needs, if not every other will do
+    any: tuple["str | Need", ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.any and (self.key, self.without, self.value) == (None, UNSET, UNSET):
+            _check_names(self.any)
+        elif self.key and self.without is not UNSET and self.without != self.value and not self.any:
+            _check_values(self.key, [each for each in (self.without, self.value) if each is not UNSET])
+        else:
+            forms = "{key: K, without: V}, {key: K, value: V, without: another} or {any: [...]}"
+            raise ValueError(f"this is no condition; write a name, {forms}")
+
+    def __str__(self) -> str:
+        if self.any:
+            return " or ".join(map(str, self.any))
+        if self.value is UNSET:
+            return f"{self.key} other than {msgspec.json.encode(self.without).decode()}"
+        return f"{self.key} {msgspec.json.encode(self.value).decode()}"
 
 
 class Known(Strict, frozen=True, kw_only=True):
     signature: Text  # exact: a pattern would also take in findings that nobody has seen yet
     reason: Text
     case: Text | None = None  # a case's name, after as many of its folders as tell it from others
+    families: tuple[str, ...] = ()  # empty means all
+    when: tuple[str | Need, ...] = ()  # all that the defect needs
+
+    def __post_init__(self) -> None:
+        _check_names(self.when)
+        for family in self.families:
+            if family not in FAMILIES:
+                raise ValueError(f"`{family}` is not a known family; {suggest(family, FAMILIES)}")
 
     def covers(self, finding: Finding, case_name: str, file: Path | None) -> bool:
+        """Whether the entry is about this finding. It takes `excuse_known` to tell whether it is an excuse."""
         if finding.signature != self.signature or self.case in (None, case_name):
             return finding.signature == self.signature
         paths = (file.absolute().with_name(case_name), file.absolute()) if file else ()
@@ -34,3 +74,21 @@ class KnownFile(Strict, frozen=True, kw_only=True):
 
 def load_known(path: Path) -> list[Known]:
     return load_file(path, KnownFile, FORMAT).known
+
+
+def _check_names(needs: tuple[str | Need, ...]) -> None:
+    names = [PD, *CONDITIONS]
+    for need in needs:
+        if isinstance(need, str) and need not in names:
+            raise ValueError(f"`{need}` is not a known condition; {suggest(need, names)}")
+
+
+def _check_values(key: str, values: list[Value]) -> None:
+    types = {field.encode_name: field.type for kind in CONFIGS.values() for field in msgspec.structs.fields(kind)}
+    if key not in types:
+        raise ValueError(f"`{key}` is not a config key; {suggest(key, types)}")
+    for value in values:
+        try:
+            msgspec.convert(value, types[key])
+        except msgspec.ValidationError:
+            raise ValueError(f"`{key}` cannot be {msgspec.json.encode(value).decode()}; see docs/cases.md") from None

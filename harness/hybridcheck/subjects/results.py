@@ -27,7 +27,7 @@ from hybridcheck_reference.events import Hits
 
 LABELS = {"pd": "PD mode", "mtp": "MTP", "tp": "TP", "dp": "DP", "host": "the host tier", "storage": "the storage tier"}
 LABELS |= {"hits_owed": "lost hits", "pd_pages": "PD pages", "expect": "`expect`", "policy": "the policy"}
-LABELS |= {"age_of_defects": "whether the change brought the excused defects"}
+LABELS |= {"age_of_defects": "whether the change brought the excused defects", "known_defects": "an excuse"}
 Verdict = Literal["pass", "fail", "inconclusive"]
 
 
@@ -55,6 +55,7 @@ class Result(Checked):
     shrunk_from_steps: int | None = None
     replays: tuple[int, int] | None = None  # of a failure that comes and goes: in how many it showed, of how many
     excused: list[tuple[Finding, str]] = field(default_factory=list)
+    refuted: set[tuple[Known, int]] = field(default_factory=set)  # entries that do not excuse their finding at a step
     run: Run | None = None  # kept if it failed, for the reports that draw it
     # From a server: what became of its requests, and how many of them and of their tokens equal the other side's.
     outcomes: Counter[str] = field(default_factory=Counter)
@@ -76,11 +77,6 @@ class Result(Checked):
 
     def meets(self, entry: Known, finding: Finding) -> bool:
         return entry.covers(finding, self.name, self.file)
-
-    def excuse(self, known: list[Known]) -> None:
-        for entry in known:
-            self.excused += [(finding, entry.reason) for finding in self.findings if self.meets(entry, finding)]
-            self.findings = [finding for finding in self.findings if not self.meets(entry, finding)]
 
 
 @dataclass(frozen=True)
@@ -148,8 +144,7 @@ class Report:
     num_prompt_tokens: int = 0
 
     def count(self, result: Result) -> None:
-        """Takes the known findings out of the result, and adds the rest of it to the totals."""
-        result.excuse(self.known)
+        """Adds it to the totals, once `excuse_known` has taken the known findings out."""
         for finding, reason in result.excused:
             self.excused.setdefault(finding.signature, (finding, reason))
             self.num_excused[finding.signature] += 1

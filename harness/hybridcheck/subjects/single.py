@@ -13,10 +13,10 @@ from hybridcheck.checks.run import Run
 from hybridcheck.execution.target import Target
 from hybridcheck.schedule.case import Case, Mode, under_policy, without_expectations
 from hybridcheck.schedule.files import CaseFile, bundled_cases
+from hybridcheck.schedule.fixed import connector_of
 from hybridcheck.schedule.generate import FamilyGenerator, Generator
 from hybridcheck.schedule.paths import REQUIRED
 from hybridcheck.schedule.shrink import simpler
-from hybridcheck.schedule.variants import variants
 from hybridcheck.subjects.base import Subject
 from hybridcheck.subjects.golden import check_golden
 from hybridcheck.subjects.results import Answer, Result
@@ -29,7 +29,11 @@ class TracedSubject(Subject):
     required_paths = REQUIRED
 
     def lacks(self, case: Case) -> list[str]:
-        return sorted({need for target in self.targets for need in target.capabilities.lacks(case)})
+        needs = {need for target in self.targets for need in target.capabilities.lacks(case)}
+        policies = {target.capabilities.policies.get(case.family) for target in self.targets}
+        if connector_of(case.config) and policies - {case.policy}:
+            needs.add("a vLLM connector")  # another policy would run a host tier of its own in that one's place
+        return sorted(needs)
 
     def own_cases(self) -> Path:
         return bundled_cases()
@@ -48,9 +52,6 @@ class TracedSubject(Subject):
 
     def simpler(self, case: Case) -> Iterator[Case]:
         return simpler(case)
-
-    def variants(self, case: Case) -> Iterator[tuple[str, Case | None]]:
-        return variants(case)
 
 
 class SingleTarget(TracedSubject):

@@ -1,6 +1,5 @@
 """`bisect`: from a failing case to the cell, the steps, the features and the commit."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,13 +26,13 @@ def bisect_report(subject: Subject, path: Path, selection: Selection, report: Re
     if not (failure := next((result for result in report.results if result.findings), None)):
         return None
     report.results = [failure]  # which is what an interruption leaves
-    report.results = [bisect(subject, failure, report.known, folder, selection.on_progress)]
+    report.results = [bisect(subject, failure, report.known, folder, selection)]
     return report.results[0]
 
 
-def bisect(subject: Subject, failure: Result, known: list[Known], folder: Path, show: Callable[[str], None]) -> Result:
+def bisect(subject: Subject, failure: Result, known: list[Known], folder: Path, selection: Selection) -> Result:
     """The failure shrunk and saved in `folder`, with what the other axes found as its diagnosis."""
-    finding = by_nearness(failure.findings)[0]
+    finding, show = by_nearness(failure.findings)[0], selection.on_progress
     if rests_on_the_case(finding):
         failure.diagnosis = [
             "Not shrunk: only the case's own `expect` or golden is unmet, and each step bears on that."
@@ -42,7 +41,7 @@ def bisect(subject: Subject, failure: Result, known: list[Known], folder: Path, 
 
     show("shrinking")
     trial = replace(trial_of(failure), case=without_expectations(failure.case))
-    shrinker = Shrinker(CaseReplayer(subject, known), trial, finding.signature)
+    shrinker = Shrinker(CaseReplayer(subject, known, selection.overrides), trial, finding.signature)
     if not shrinker.repeats():
         failure.replays, failure.diagnosis = shrinker.failure.replays, ["Not shrunk, since it comes and goes."]
         return failure
@@ -53,7 +52,7 @@ def bisect(subject: Subject, failure: Result, known: list[Known], folder: Path, 
     if subject.targets and (origin := find_origin(subject.targets[0], best)):
         best.origin, best.diagnosis = origin, origin.describe()
     show("turning features off")
-    best.experiments = list(experiments(subject, best, finding.signature, known))
+    best.experiments = list(experiments(subject, best, finding.signature, known, selection.overrides))
     for outcome in dict.fromkeys(experiment.outcome for experiment in best.experiments):
         features = ", ".join(experiment.feature for experiment in best.experiments if experiment.outcome == outcome)
         best.diagnosis.append(f"{outcome[0].upper()}{outcome[1:]}: {features}.")

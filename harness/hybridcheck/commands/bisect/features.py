@@ -1,35 +1,41 @@
 """The feature axis: the same case with one thing turned off at a time."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
 
-from hybridcheck.schedule.case import Case
+from hybridcheck.schedule.variants import PD
 from hybridcheck.subjects.base import Subject
 from hybridcheck.subjects.diagnosis import Experiment
+from hybridcheck.subjects.excuses import excuse_known
+from hybridcheck.subjects.experiments import CannotReplay, Experiments, Variant
 from hybridcheck.subjects.known import Known
 from hybridcheck.subjects.results import Result
 from hybridcheck.subjects.single import SingleTarget
 
 
-def experiments(subject: Subject, failure: Result, signature: str, known: list[Known]) -> Iterator[Experiment]:
-    def attempt(feature: str, subject: Subject, case: Case, mode: Any = failure.mode) -> Experiment:
-        if subject.lacks(case) or mode not in subject.capabilities.modes:
-            return Experiment(feature, "cannot be turned off on this target", None)
-        [result] = subject.check(case, failure.model, (mode,))
-        result.excuse(known)
-        if not result.findings:
-            return Experiment(feature, "passes without", True)
+def experiments(
+    subject: Subject, failure: Result, signature: str, known: list[Known], set_keys: Collection[str]
+) -> Iterator[Experiment]:
+    def attempt(feature: str, subject: Subject, variant: Variant | None) -> Experiment:
+        if not variant:
+            return Experiment(feature, "not needed, as it is not in use", False)
+        try:
+            result = Experiments(subject, failure, set_keys).run(variant)
+        except CannotReplay as reason:
+            return Experiment(feature, f"cannot be turned off ({reason})", None)
+        excuse_known(subject, result, known, set_keys)
         if any(finding.signature == signature for finding in result.findings):
             return Experiment(feature, "still fails without", False)
-        return Experiment(feature, f"fails in another way ({result.findings[0].signature}) without", None)
+        if result.findings:
+            return Experiment(feature, f"fails in another way ({result.findings[0].signature}) without", None)
+        if result.is_cut_short or result.withheld - failure.withheld:
+            return Experiment(feature, "is inconclusive without", None)
+        return Experiment(feature, "passes without", True)
 
-    for feature, case in subject.variants(failure.case):
-        yield attempt(feature, subject, case) if case else Experiment(feature, "not needed, as it is not in use", False)
-    if failure.mode == "pd":
-        yield attempt("PD", subject, failure.case, "normal")
-    else:
-        yield Experiment("PD", "not needed, as it is not in use", False)
-    for feature, plainer in (
-        pair for target in subject.targets for pair in target.plainer(failure.case.family, failure.model)
-    ):
-        yield attempt(feature, SingleTarget(plainer, subject.uses_policy), failure.case)
+    own = Experiments(subject, failure, set_keys)
+    for name, condition in subject.conditions.items():
+        if (variant := own.without(name)) or condition.is_always_listed:
+            yield attempt(condition.label, subject, variant)
+    yield attempt("PD", subject, own.without(PD))
+    for target in subject.targets:
+        for feature, plainer in target.plainer(failure.case.family, failure.model):
+            yield attempt(feature, SingleTarget(plainer, subject.uses_policy), Variant(failure.case, failure.mode))

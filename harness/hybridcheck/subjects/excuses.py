@@ -1,0 +1,94 @@
+"""Whether a finding is the known defect with its signature: it must go away with each thing that the defect needs."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
+
+from hybridcheck.core.findings import Finding, rests_on_the_case
+from hybridcheck.subjects.base import Subject
+from hybridcheck.subjects.experiments import CannotReplay, Experiments, Play, Variant
+from hybridcheck.subjects.known import Known
+from hybridcheck.subjects.results import Result
+
+
+@dataclass(frozen=True)
+class Ruling:
+    entry: Known
+    outcome: Literal["known", "unconfirmed", "new"]
+    why: str = ""
+
+
+def excuse_known(
+    subject: Subject, result: Result, known: Iterable[Known], set_keys: Collection[str], play: Play | None = None
+) -> None:
+    """Moves the known defects from the result's findings to `excused`. A second call replays nothing.
+
+    `set_keys` are those that `--set` gives, which no replay changes. An entry's `case:` is matched with the result's
+    `name` and `file`. Where a replay gives no evidence the finding is set aside, and the result is inconclusive.
+    """
+    experiments, findings = Experiments(subject, result, set_keys, play), list[Finding]()
+    replays: list[tuple[Variant, Result]] = []  # one defect often gives several findings
+    for finding in result.findings:
+        rulings = []
+        for entry in known:
+            if result.meets(entry, finding) and (entry, finding.step) not in result.refuted:
+                rulings.append(_rule(experiments, entry, finding, replays))
+                if rulings[-1].outcome == "known":
+                    break
+        if excuses := [ruling for ruling in rulings if ruling.outcome != "new"]:
+            _set_aside(result, finding, excuses[-1])
+        else:
+            result.refuted.update((ruling.entry, finding.step) for ruling in rulings)
+            reasons = [f"This is not the known defect with that signature, {ruling.why}." for ruling in rulings]
+            findings.append(replace(finding, details=(*finding.details, *dict.fromkeys(reasons))))
+    result.findings = findings
+
+
+def _set_aside(result: Result, finding: Finding, ruling: Ruling) -> None:
+    result.excused.append((finding, ruling.entry.reason))
+    if ruling.outcome == "unconfirmed":
+        result.withhold("known_defects", f"{finding.signature} may be the known defect or a new one, {ruling.why}")
+
+
+def _rule(experiments: Experiments, entry: Known, finding: Finding, replays: list[tuple[Variant, Result]]) -> Ruling:
+    if entry.families and experiments.failure.case.family not in entry.families:
+        return Ruling(entry, "new", f"which is only in {' and '.join(entry.families)}")
+    variants, doubts = {}, []
+    for need in entry.when:
+        try:
+            if not (variant := experiments.without(need)):
+                return Ruling(entry, "new", f"which needs `{need}`: this run does not have that")
+            variants[need] = variant
+        except CannotReplay as reason:
+            doubts.append(f"since it could not be replayed without `{need}`: {reason}")
+    for need, variant in variants.items():
+        try:
+            if _persists(experiments, finding, variant, replays):
+                return Ruling(entry, "new", f"which needs `{need}`: this one persists without that")
+        except CannotReplay as reason:
+            doubts.append(f"since it could not be replayed without `{need}`: {reason}")
+    return Ruling(entry, "unconfirmed", doubts[0]) if doubts else Ruling(entry, "known")
+
+
+def _persists(
+    experiments: Experiments, finding: Finding, variant: Variant, replays: list[tuple[Variant, Result]]
+) -> bool:
+    """Raises CannotReplay if the replay had no chance to show it."""
+    if rests_on_the_case(finding):
+        raise CannotReplay("the case's `expect` and its golden describe no other run")
+    if not (replay := next((result for each, result in replays if each == variant), None)):
+        replays.append((variant, replay := experiments.run(variant)))
+    # Two targets that are compared excuse what both have, which is still to show it.
+    shown = [*replay.findings, *(each for each, _ in replay.excused)]
+    if any(each.signature == finding.signature for each in shown):
+        return True
+    if replay.is_cut_short:
+        ending = next((each.signature for each in shown if each.kind in ("crash", "hang")), "a crash or a hang")
+        raise CannotReplay(f"that run ended early, in {ending}")
+    if withheld := replay.withheld - experiments.failure.withheld:
+        raise CannotReplay(f"that run was inconclusive: {replay.not_checked[min(withheld)]}")
+    if replay.doubts and not experiments.failure.doubts:
+        raise CannotReplay(f"that run was inconclusive: {replay.doubts[0]}")
+    return False

@@ -1,0 +1,98 @@
+"""A failing run once more, with something taken away."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import msgspec
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from hybridcheck.core.documents import Invalid
+from hybridcheck.core.errors import MachineFault, UsageError
+from hybridcheck.schedule.case import Case, Mode, under_policy, without_expectations
+from hybridcheck.schedule.fixed import fixed_keys_changed
+from hybridcheck.schedule.validation import validate
+from hybridcheck.schedule.variants import CONDITIONS, PD
+from hybridcheck.subjects.base import Subject
+from hybridcheck.subjects.known import Need
+from hybridcheck.subjects.results import Result
+from hybridcheck_reference.families import SERVER
+
+Play = Callable[[Case, Mode], Result]
+INVALID = (Invalid, ValueError, msgspec.ValidationError)  # the last two from a config, as it is read or translated
+
+
+class CannotReplay(Exception):
+    """The message says why."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    case: Case
+    mode: Mode
+
+
+@dataclass(frozen=True)
+class Experiments:
+    """Nothing that is run here is counted in a report."""
+
+    subject: Subject
+    failure: Result
+    set_keys: Collection[str]  # those that `--set` gives
+    play: Play | None = None  # for a case that is too large for the subject's `check`
+
+    def without(self, need: str | Need) -> Variant | None:
+        """None if the failing run does not have that condition. Raises CannotReplay."""
+        whole = Variant(without_expectations(self.failure.case), self.failure.mode)
+        try:
+            variant = self._remove(need, whole)
+        except INVALID as invalid:
+            raise CannotReplay(f"the case would be invalid: {invalid}") from None
+        return None if variant == whole else variant
+
+    def run(self, variant: Variant) -> Result:
+        """With the failure's model. Raises CannotReplay."""
+        case, subject = variant.case, self.subject
+        try:
+            if keys := fixed_keys_changed(self.failure.case, case, self.set_keys):
+                raise CannotReplay(f"that would change {' and '.join(keys)}, which you have set")
+            if not self.play:
+                validate(case)
+            lacking = subject.lacks(case)
+        except INVALID as invalid:
+            raise CannotReplay(f"the case would be invalid: {invalid}") from None
+        if lacking or variant.mode not in subject.capabilities.modes:
+            raise CannotReplay(f"the target lacks {', '.join(lacking) or f'{variant.mode} mode'}")
+        try:
+            if self.play:
+                return self.play(case, variant.mode)
+            [result] = subject.check(case, self.failure.model, (variant.mode,))
+        except MachineFault:
+            raise
+        except UsageError as error:
+            raise CannotReplay(f"the target refuses it: {error}") from None
+        return result
+
+    def _remove(self, need: str | Need, variant: Variant) -> Variant:
+        if need == PD:
+            return Variant(variant.case, "normal")
+        if isinstance(need, str):
+            if need not in self.subject.conditions:
+                raise CannotReplay(f"this target has no way to do without {CONDITIONS[need].label}")
+            return Variant(self.subject.conditions[need].remove(variant.case), variant.mode)
+        if need.key:
+            return Variant(self._with_key_changed(need, variant.case), variant.mode)
+        # A key's new value may leave a config that no other condition can read, so the named ones go first.
+        for each in sorted(need.any, key=lambda each: isinstance(each, Need)):
+            variant = self._remove(each, variant)
+        return variant
+
+    def _with_key_changed(self, need: Need, case: Case) -> Case:
+        """The key is one of those that the target reads."""
+        if SERVER.name in self.subject.capabilities.families:
+            raise CannotReplay("a live server's options cannot be changed")
+        own = under_policy(case, self.subject.capabilities.policies.get(case.family))
+        value = msgspec.to_builtins(own.settings()).get(need.key, need.without)
+        if value == need.without or need.value not in (UNSET, value):
+            return case
+        return replace(own, config=own.config | {str(need.key): need.without})
