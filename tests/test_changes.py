@@ -1,15 +1,20 @@
-"""What counts as a changed line, a moved one and a rename."""
+"""What counts as a change, and what a run must do to have run it."""
 
 import ast
+import sys
 from textwrap import dedent
+from types import ModuleType
 
 import pytest
 
-from hybridcheck.changes import repository
-from hybridcheck.changes.change import Change, Scope
+from hybridcheck.changes.change import Change
+from hybridcheck.changes.marks import Mark
+from hybridcheck.changes.scope import Scope
 from hybridcheck.changes.slips import slips_in
 from hybridcheck.changes.statements import Module
-from support import commit_all
+from hybridcheck.changes.tally import tally
+from hybridcheck.targets.instrument import Marks
+from hybridcheck.targets.spec import KINDS
 
 POOL = dedent("""\
     class Pool:
@@ -35,21 +40,27 @@ def change(tmp_path):
                 (tmp_path / side / name).parent.mkdir(parents=True, exist_ok=True)
                 (tmp_path / side / name).write_bytes(text.encode())
         paths = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
-        return Change(tmp_path / "old", Scope(tmp_path / "new", ("*",)), paths, sorted(new), "base")
+        return Change(tmp_path / "old", Scope(tmp_path / "new", included=("*",)), paths, sorted(new), "base")
 
     return make
 
 
+def unrun(change):
+    return tally(change, {"tree": set(), "base": set()}, ())
+
+
 def never_ran(change):
-    return {file.path: file.never_ran for file in change.tally({}, ()).files if file.total}
+    """A line of the base is negative."""
+    files = (file for file in unrun(change).files if file.total)
+    return {file.path: [*file.never_ran, *(-line for line in file.deleted_never_ran)] for file in files}
 
 
 @pytest.mark.parametrize(
     ("old", "new", "lines"),
     [
         ("count > len", "count >= len", [6]),
-        ("        del self.free[:count]\n", "", [9]),  # by the statement in its place
-        ("        taken = self", "            taken = self", [8]),
+        ("        del self.free[:count]\n", "", [-9]),
+        ("        taken = self", "            taken = self", [8, -8]),
         ("return None", "return None  # no room", []),
         ("class Pool:", 'class Pool:\n    """Slots."""', []),
         ("list(range(size))", "list(\n            range(size),\n        )", []),
@@ -75,7 +86,7 @@ def test_a_move_with_renames_is_counted_apart(change):
 
     moved = change({"slots.py": respelled(POOL), "user.py": respelled(USER)})
     assert moved.renames.items() >= {"Pool": "Slots", "free": "spare"}.items()
-    assert (moved.tally({}, ()).total, moved.tally({}, ()).moved) == (0, 11)
+    assert (unrun(moved).total, unrun(moved).moved) == (0, 11)
 
 
 def test_a_use_that_a_rename_missed_is_changed(change):
@@ -104,13 +115,13 @@ RARE = dedent("""\
     ("old", "new", "lines"),
     [
         ("import time\n", "\n", {"a.py": [12]}),
-        ("def wait():\n    return 1", "\n", {"a.py": [12]}),
+        ("def wait():\n    return 1", "\n", {"a.py": [12, -3, -4]}),
         ("def wait", "def pause", {"a.py": [12]}),
-        ("    def size(self):\n        return 2", "\n", {"a.py": [13]}),  # and not a library's `size`
-        ("    def last_slot(self):\n        return 3", "\n", {"b.py": [2]}),
-        ("from slow.", "from fast.", {"a.py": [2]}),
-        ("            self.size()\n", "", {"a.py": [12]}),  # and not the statement after the branch
-        ("time.sleep(wait())\n            self.size()", "pass", {"a.py": [12]}),
+        ("    def size(self):\n        return 2", "\n", {"a.py": [13, -6, -7]}),  # and not a library's `size`
+        ("    def last_slot(self):\n        return 3", "\n", {"a.py": [-8, -9], "b.py": [2]}),
+        ("from slow.", "from fast.", {"a.py": [2, 14]}),
+        ("            self.size()\n", "", {"a.py": [-13]}),
+        ("time.sleep(wait())\n            self.size()", "pass", {"a.py": [-12, -13]}),
     ],
 )
 def test_what_is_taken_away_counts_where_it_is_missed(change, old, new, lines):
@@ -127,53 +138,222 @@ def test_native_code_is_never_taken_to_have_run(change):
     assert never_ran(change(OLD | {"copy.cu": "int a;\n\nint b;\n"})) == {"copy.cu": [1, 3]}
 
 
-def test_an_import_alone_runs_nothing_and_a_stand_in_is_told_apart(change):
-    made = change(OLD | {"pool.py": "LIMIT = 4\n" + POOL.replace("count >", "count >=")})
-    place, imported = made.scope.place("pool.py"), {1, 2, 3, 6}
-    assert made.tally({place: imported}, ()).ran == 0
-    [file] = made.tally({place: imported | {4}}, [(place, "take")]).files
-    assert (file.ran, file.never_ran, file.stand_in) == ([1], [], [7])
+def test_a_stand_in_is_told_apart(change):
+    made = change(OLD | {"pool.py": POOL.replace("count >", "count >=")})
+    [file] = tally(made, {"tree": set(), "base": set()}, [(made.scope.place("pool.py"), "take")]).files
+    assert (file.never_ran, file.stand_in) == ([], [6])
+
+
+UNRUN = dedent("""\
+    import os
+    from dataclasses import dataclass
+    TRIMS = 0
+    if os.name == "posix":
+        LIMIT = 1
+    else:
+        LIMIT = 2
+    @dataclass
+    class Span:
+        start: int
+        end: int
+    class Base:
+        margin = 0
+        def finish(self, request):
+            return self.margin
+    class Window(Base):
+        margin = 4
+        def trim(self, request, keep=1):
+            global TRIMS
+            TRIMS += 1
+            return Span(0, keep + LIMIT)
+        def finish(self, request):
+            return self.trim(request, keep=2)
+        def forward(self, rows):
+            return getattr(self, "trim")(rows)
+    def helper(window):
+        return window.trim(0)
+    """)
+CLIENT = "from cache import helper\ndef use(window):\n    return helper(window), window.trim(1, 3)\n"
+FINISH = "    def finish(self, request):\n        return self.trim(request, keep=2)\n"
+
+
+def edited(*edits, text=UNRUN):
+    for old, new in edits:
+        assert old in text
+        text = text.replace(old, new)
+    return text
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        [(FINISH, "")],
+        [("    start: int\n    end: int", "    end: int\n    start: int")],
+        [("        global TRIMS\n", "")],
+        [("keep=1", "hold=1"), ("keep + ", "hold + ")],
+        [("    margin = 4\n", "")],
+        [(FINISH, ""), ("def helper", f"{dedent(FINISH)}def helper")],
+        [("LIMIT = 1", "LIMIT = x"), ("LIMIT = 2", "LIMIT = 1"), ("LIMIT = x", "LIMIT = 2")],
+        [(FINISH, FINISH.replace("finish", "end"))],
+        [("def forward", "def apply")],
+        [("trim(", "cut(")],
+        [("def helper", "def aid")],
+        [("request, keep=1", "keep=1, request=None")],
+        [("class Window(Base)", "class Window")],
+        [("    def forward", "    @staticmethod\n    def forward")],
+        [("def helper", "async def helper")],
+        [("def helper", "def getattr(*_):\n    pass\ndef helper")],
+        [("import os\n", "import os\nimport absent\n")],
+        [("import os\n", "import os\nfrom typing import Lst\n")],
+        [("helper(window)", "helper(window: Nowhere)")],
+        [("    end: int", "    end: str")],
+        [("    return window.trim(0)", "    logger.debug('x')\n    return window.trim(0)")],
+        [("    return window.trim(0)", "    print(window.trim(0))\n    return window.trim(0)")],
+        [("    return window.trim(0)", "    raise ValueError\n    return window.trim(0)")],
+    ],
+    ids=lambda edits: edits[0][1].strip()[:30] or f"no {edits[0][0].strip()[:30]}",
+)
+def test_what_cannot_be_shown_to_be_harmless_is_a_change(change, edits):
+    old = {"cache.py": UNRUN, "client.py": CLIENT}
+    client = CLIENT.replace("trim(", "cut(") if edits == [("trim(", "cut(")] else CLIENT
+    assert never_ran(change({"cache.py": edited(*edits), "client.py": client}, old))
+
+
+LOGGING = "import os\nimport logging\nlogger = logging.getLogger(__name__)\n"
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        [("trim", "cut")],
+        [("keep", "hold")],
+        [("TRIMS", "NUM_TRIMS"), ("Span", "Range"), ("helper", "aid"), ("margin", "slack")],
+        [("helper(window):", "helper(window: Window) -> Optional[Span]:"), ("import os", "from typing import Optional\nimport os")],
+        [("    margin = 4", "    margin = 4"), ("TRIMS = 0", "TRIMS: int = 0")],
+        [("def helper(window):", "Pair = tuple[int, int]\ndef helper(window) -> Pair:")],
+        [("import os\n", LOGGING), ("    return window", "    if window.margin:\n        logger.info('%d', len(window))\n    return window")],
+        [("import os\n", "import os as system\n"), ("os.name", "system.name")],
+    ],
+    ids=["method", "parameter", "many names", "hints", "a constant's hint", "alias", "logging", "import as"],
+)  # fmt: skip
+def test_harmless_changes_need_no_run(change, edits):
+    client = CLIENT
+    for old, new in edits:
+        client = client.replace(old, new) if old.isidentifier() else client
+    assert (
+        never_ran(change({"cache.py": edited(*edits), "client.py": client}, {"cache.py": UNRUN, "client.py": CLIENT}))
+        == {}
+    )
+
+
+@pytest.mark.parametrize(
+    ("head", "is_harmless"), [("from cache import LIMIT\n", True), ("", False), ("LIMIT = 3\n", False)]
+)
+def test_a_split_is_harmless_if_what_moved_still_means_the_same(change, head, is_harmless):
+    moved = "def room():\n    return LIMIT\n"
+    old = {"cache.py": f"LIMIT = 1\n{moved}", "client.py": "from cache import room\ndef use():\n    room()\n"}
+    new = {"cache.py": "LIMIT = 1\n", "rooms.py": head + moved, "client.py": old["client.py"].replace("cache", "rooms")}
+    assert (never_ran(change(new, old)) == {}) == is_harmless
+    assert "client.py" in never_ran(change(new | {"client.py": old["client.py"]}, old))
+
+
+def test_a_moved_module_is_missed_by_a_registry_that_names_it(change):
+    old = {"pkg/pool.py": POOL, "registry.py": "def load():\n    return __import__('pkg.pool')\n"}
+    assert never_ran(change({"pkg/slots.py": POOL, "registry.py": old["registry.py"]}, old)) == {"registry.py": [2]}
+
+
+RUN = dedent("""\
+    from dataclasses import dataclass
+    SPARE = 1
+    DOUBLE = 2 * SPARE
+    @dataclass
+    class Options:
+        size: int = 4
+    class Other:
+        size = 9
+        def __init__(self):
+            self.floor = 0
+    def doubled():
+        return DOUBLE
+    def admit(count, salt=""):
+        if count > 100:
+            count -= 1
+        return count
+    """)
+
+
+@pytest.fixture
+def gaps_after(change, monkeypatch):
+    """Runs a script on both sides of an edit, and gives the reasons for what is still not verified."""
+
+    def run(old, new, script):
+        made, reached = change({"cache.py": edited((old, new), text=RUN)}, {"cache.py": RUN}), {}
+        for side, text in zip(("base", "tree"), made.texts["cache.py"], strict=True):
+            marks, module = Marks(made.marks[side]), ModuleType("cache")
+            monkeypatch.setitem(sys.modules, "cache", module)
+            for path, source in (("cache.py", text), ("client.py", f"def main():\n    {script}\nmain()")):
+                exec(compile(marks.plant(path, ast.parse(source)), path, "exec"), vars(module))
+            reached[side] = {Mark("cache.py", "file"), *(made.marks[side][index] for index in marks.reached)}
+        return [gap.reason for gap in tally(made, reached, ()).not_run]
+
+    return run
+
+
+RETURN = "    return count\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "too_little", "reason", "enough"),
+    [
+        ("SPARE = 1", "SPARE = 5", "admit(1)", "nothing read `SPARE`", "doubled()"),
+        ("SPARE = 1", "SPARE = 5", "print(SPARE)", "nothing read `SPARE`", "SPARE + 1"),
+        ("size: int = 4", "size: int = 5", "Other().size, Options(6).size", "nothing read `size`", "Options().size"),
+        ("self.floor = 0", "self.floor = -1", "Other()", "nothing read `floor`", "Other().floor"),
+        ('salt=""', "salt=None", "admit(1, None)", "no call took the default of `salt`", "admit(1)"),
+        ("> 100", ">= 100", "admit(1)", "`count >= 100` was never true", "admit(1), admit(200)"),
+        ("> 100", "> 100 or count < 0", "admit(1), admit(200)", "`count < 0` was never true", "admit(1), admit(200), admit(-1)"),
+        (RETURN, "    return count if count < 9 else 0\n", "admit(1)", "`count < 9` was never false", "admit(1), admit(10)"),
+        (RETURN, "    return count or 7\n", "admit(1)", "`count` was never false", "admit(1), admit(0)"),
+        (RETURN, "    return [-each for each in range(count)]\n", "admit(0)", "`-each` was never evaluated", "admit(1)"),
+        (RETURN, "    return lambda: count\n", "admit(1)", "`count` was never evaluated", "callable(made := admit(1)) and made()"),
+        (RETURN, f"    if count == 7: return 0\n{RETURN}", "admit(1)", "`count == 7` was never true", "admit(1), admit(7)"),
+        (RETURN, f"    try:\n        1 / count\n    except ZeroDivisionError:\n        pass\n{RETURN}", "admit(1)", "never ran", "admit(0)"),
+        ("        count -= 1\n", "        pass\n", "admit(1)", "never ran", "admit(200)"),
+        (RETURN, f"    if count < 0:\n        raise ValueError(count)\n{RETURN}", "pass", "never ran", "admit(1)"),
+    ],
+)  # fmt: skip
+def test_a_change_has_run_when_each_of_its_branches_has(gaps_after, old, new, too_little, reason, enough):
+    assert gaps_after(old, new, too_little)[:1] == [reason]
+    assert gaps_after(old, new, enough) == []
+
+
+@pytest.mark.parametrize(
+    ("engine", "path", "is_in"),
+    [
+        ("vllm", "vllm/distributed/kv_transfer/kv_connector/v1/mooncake/mooncake_connector.py", True),
+        ("vllm", "vllm/distributed/kv_transfer/kv_connector/v1/multi_connector.py", True),
+        ("vllm", "vllm/v1/engine/core.py", True),
+        ("vllm", "vllm/v1/a_new_folder/anything.py", True),
+        ("vllm", "csrc/cache_kernels.cu", True),
+        ("vllm", "vllm/model_executor/models/llama_eagle.py", True),
+        ("vllm", "vllm/model_executor/models/llama.py", False),
+        ("vllm", "tests/v1/core/test_prefix_caching.py", False),
+        ("sglang:scheduler", "python/sglang/srt/speculative/eagle_worker.py", True),
+        ("sglang:scheduler", "rust/tree/src/lib.rs", True),
+        ("sglang:scheduler", ".github/workflows/lint.yml", False),
+        ("lightllm", "lightllm/common/basemodel/basemodel.py", True),
+        ("lightllm", "lightllm/server/api_openai.py", False),
+    ],
+)
+def test_all_of_an_engine_is_in_the_scope_unless_it_is_unrelated_and_not_imported(tmp_path, engine, path, is_in):
+    scope = Scope(tmp_path, KINDS[engine].package, unrelated=KINDS[engine].unrelated)
+    assert (scope.holds(path, set()), scope.holds(path, {path})) == (is_in, True)
 
 
 def test_each_slip_is_valid_and_differs():
-    module, source = Module(text := POOL + "        logger.info('é', 1 + 2)\n        a = ('é', b * 2 - 1)\n"), text
+    source = POOL + "        logger.info('é', 1 + 2)\n        a = ('é', b * 2 - 1)\n"
+    module = Module(ast.parse(source))
     slips = [*slips_in("pool.py", source, module, {*module.statements()})]
     assert {slip.line for slip in slips} == {3, 6, 9, 12}
     for slip in slips:
         assert ast.dump(ast.parse(source.replace(slip.before, slip.after))) != ast.dump(module.tree)
-
-
-def test_changed_files_are_those_whose_contents_differ(tmp_path):
-    for name in ("touched.py", "édité.py", "gone.py", ".gitignore"):
-        (tmp_path / name).write_text("ignored\n")
-    commit_all(tmp_path, "start")
-    (tmp_path / "touched.py").chmod(0o755), (tmp_path / "gone.py").unlink()
-    for name in ("édité.py", "a\tnew file.py", "ignored"):
-        (tmp_path / name).write_text("other\n")
-    assert repository.changed_files(tmp_path, "HEAD") == ["a\tnew file.py", "gone.py", "édité.py"]
-
-
-def test_the_base_is_the_commits_files_with_what_a_build_left(tmp_path):
-    (top := tmp_path / "top").mkdir()
-    for name in ("pool.py", "_core.so", "run.log"):
-        (top / name).write_text("old")
-    (top / ".gitignore").write_text("*.so\n*.log\n")
-    commit_all(top, "start")
-    (top / "pool.py").write_text("new")
-    base = repository.unpack(top, "HEAD", tmp_path)
-    assert {path.name: path.read_text() for path in base.glob("*.*") if path.suffix} == {
-        "pool.py": "old",
-        "_core.so": "old",
-    }
-
-
-def test_a_submodule_is_part_of_the_tree(tmp_path):
-    (inner := tmp_path / "top/dep").mkdir(parents=True)
-    (inner / "pool.py").write_text("old")
-    commit_all(inner, "start"), commit_all(top := inner.parent, "start")
-    assert repository.changed_files(top, "HEAD") == []
-    (inner / "pool.py").write_text("new")
-    assert repository.changed_files(top, "HEAD") == ["dep/pool.py"]
-    commit_all(inner, "a change"), commit_all(top, "a bump")
-    assert repository.changed_files(top, "HEAD^") == ["dep/pool.py"]
-    assert (repository.unpack(top, "HEAD^", tmp_path) / "dep/pool.py").read_text() == "old"

@@ -1,6 +1,7 @@
 """`check`, on a repository that has the example block cache in it."""
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,6 +12,8 @@ from support import EXAMPLE, commit_all, read_report
 
 TARGET = ("--target", "block_adapter:BlockAdapter", "--json", "../r.json")
 SHORT = ("--schedules", 20)
+HASH = "repr((hashes[-1], tokens"
+ADMIT = "        for block_hash in self._hashes(tokens[:-1], salt):"
 SLOT = "        return self.tables[request].blocks[index].id * self.block_size + offset\n"
 REWRITTEN = "        block = self.tables[request].blocks[index]\n        return offset + self.block_size * block.id\n"
 UNUSED = "\n    def usage(self):\n        free = len(self.free)\n        return 1 - free / len(self.blocks)\n"
@@ -40,11 +43,12 @@ def state_of_repository():
 
 
 def test_a_harmless_rewrite_passes_and_each_reader_is_told_which_lines_ran(check, tmp_path, monkeypatch):
-    edit(SLOT, REWRITTEN + "        print('</td>')\n")
+    edit(SLOT, REWRITTEN + "        '</td>'.lower()\n")
     Path("notes.md").write_text("new")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary.md"))
+    readers = ("--lcov", "../lines.info", "--html", "../r.html")
     before, first = state_of_repository(), line_of("block = self.tables")
-    status, output = check(*SHORT, "--annotations", "--lcov", "../lines.info", "--html", "../r.html", "--mutants", 2)
+    status, output = check(*SHORT, "--min-changed", 60, "--mutants", 2, "--verbose", "--annotations", *readers)
     assert (status, state_of_repository()) == (0, before), output
     report = read_report("../r.json")
     [file] = report["changed_lines"]["files"]
@@ -57,11 +61,11 @@ def test_a_harmless_rewrite_passes_and_each_reader_is_told_which_lines_ran(check
     assert f"UNNOTICED block_cache.py:{first + 1}: " in output
     for text in (output, (tmp_path / "summary.md").read_text()):
         assert f"2 of 3    block_cache.py; never ran: {first + 2}" in text
+        assert f"Accepted by --min-changed 60: 1 changed line did not run (block_cache.py:{first + 2})" in text
         assert "outside the scope, and not accounted for: notes.md." in text
     assert f"::warning file=block_cache.py,line={first + 2},endLine={first + 2}," in output
     assert f"DA:{first + 1},1\nDA:{first + 2},0\n" in (tmp_path / "lines.info").read_text()
-    assert "never ran</th><td>        print(&#39;&lt;/td&gt;&#39;)" in (tmp_path / "r.html").read_text()
-    assert [*Path(".hybridcheck/corpus").rglob("*.json")]
+    assert "never ran</th><td>        &#39;&lt;/td&gt;&#39;.lower()" in (tmp_path / "r.html").read_text()
 
 
 def test_a_slip_fails_once_names_its_line_and_replays(check, cli):
@@ -69,6 +73,7 @@ def test_a_slip_fails_once_names_its_line_and_replays(check, cli):
     commit_all(Path(), "slip", branch="topic")
     status, output = check(*SHORT, "--jobs", 2)
     assert (status, output.count("Replay:")) == (1, 1), output
+    assert output.startswith("FAIL: ") and output.index("most likely at fault") < output.index("Schedule")
     assert f"block_cache.py:{line_of('index // 2')}: block = self.tables[request].blocks[index // 2]" in output
     assert cli(*output.partition("Replay: hybridcheck ")[2].partition("\n")[0].split())[0] == 1
 
@@ -76,14 +81,15 @@ def test_a_slip_fails_once_names_its_line_and_replays(check, cli):
 def test_a_change_that_did_not_run_is_inconclusive(check):
     edit(SLOT, SLOT + UNUSED)
     status, output = check(*SHORT)
-    assert (status, "only 0 of the 3 changed lines ran" in output) == (3, True), output
+    assert (status, output.startswith("INCONCLUSIVE: only 0 of the 3 changed lines ran")) == (3, True), output
+    assert f"block_cache.py:{line_of('free = len')}: never ran" in output and "--min-changed 0" in output
 
 
 def test_a_change_to_prose_runs_nothing(check, monkeypatch):
     Path("README.md").write_text("words")
-    monkeypatch.setattr("hybridcheck.cli.judging.run_jobs", None)
+    monkeypatch.setattr("hybridcheck.cli.judging.invoke", None)
     status, output = check()
-    assert (status, "No cache code changed" in output) == (0, True), output
+    assert (status, "no cache code changed" in output) == (0, True), output
 
 
 def test_a_data_file_can_fail(check):
@@ -123,9 +129,8 @@ def test_a_defect_that_the_base_has_too_is_listed_and_fails_nothing(check):
     edit("        self.free[block] = None", "        self.free.update({block: None} if block.id != 1 else {})")
     commit_all(Path(), "a leak")
     edit(SLOT, REWRITTEN)
-    status, output = check(*SHORT, "--html", "../r.html")
+    status, output = check(*SHORT, "--verbose")
     assert (status, "there before, and fail nothing: accounting.leak" in output) == (0, True), output
-    assert "only excused findings" in Path("../r.html").read_text()
 
 
 def test_a_new_crash_is_not_taken_for_one_of_the_same_type_that_the_base_has(check):
@@ -136,9 +141,9 @@ def test_a_new_crash_is_not_taken_for_one_of_the_same_type_that_the_base_has(che
     assert (status, "block_cache.py:admit" in output, "there before" in output) == (1, True, False), output
 
 
-def written(*submits):
+def written(*submits, device_tokens=128):
     steps = [step for submit in submits for step in ({"submit": {"max_new_tokens": 1, **submit}}, "drain")]
-    case = {"format": 1, "family": "full", "config": {"device_tokens": 128}, "steps": steps}
+    case = {"format": 1, "family": "full", "config": {"device_tokens": device_tokens}, "steps": steps}
     Path("../case.json").write_text(json.dumps(case))
     return "--case", "../case.json"
 
@@ -149,6 +154,7 @@ def test_a_new_policy_fails_as_a_refactor_and_is_listed_when_it_is_meant(check, 
     case = written(*({"id": name, "prompt": prompt} for name, prompt in prompts.items()))
     status, output = check(*depth(case, ("--schedules", 60)))
     assert (status, "differs.hits" in output, "where your tree has" in output) == (1, True, True), output
+    assert "run `check` with --allow-change" in output and "config: {" in output
     status, output = check(*depth(case, ("--case", ".hybridcheck/failures")), "--allow-change")
     assert (status, "DIFFERS in" in output, "tokens won and" in output) == (0, True, True), output
 
@@ -159,10 +165,186 @@ def test_a_new_policy_may_still_not_give_wrong_state(check, depth):
     assert check(*depth(case, ("--schedules", 60)), "--allow-change")[0] == 1
 
 
-def test_a_syntax_error_is_no_pass(check):
-    edit(SLOT, "        return (\n")
+@pytest.mark.parametrize(
+    ("new", "error"), [("        return (\n", "SyntaxError"), (f"{SLOT}\n    LIMIT = 1 / 0\n", "ZeroDivisionError")]
+)
+def test_a_tree_that_does_not_start_is_a_finding_if_its_base_does(check, new, error):
+    edit(SLOT, new)
     status, output = check()
-    assert (status, "SyntaxError" in output) == (2, True), output
+    assert (status, read_report("../r.json")["signatures"]) == (1, [f"crash.start.{error}"]), output
+    assert "block_cache.py:" in output
+    commit_all(Path(), "broken")
+    edit("import hashlib", "import hashlib  # still")
+    assert check()[0] == 2
+
+
+def test_deleting_an_empty_module_that_is_imported_is_a_finding(check):
+    Path("plugins.py").touch()
+    edit("import hashlib", "import hashlib\nimport plugins")
+    commit_all(Path(), "plugins")
+    Path("plugins.py").unlink()
+    assert check()[0] == 1
+
+
+def test_a_pass_is_short_and_a_default_check_plays_a_hundred_schedules(check):
+    edit(SLOT, REWRITTEN + "\n")
+    edit(ADMIT, f"        if not tokens:\n            raise ValueError(request)\n{ADMIT}")
+    Path("venv").mkdir(), Path("venv/deep.py").write_text("X = " + " + ".join(["1"] * 400))
+    Path(os.fsdecode(b"caf\xe9.md")).touch()
+    status, output = check("--jobs", 2, "--mode", "normal")
+    assert (status, output.startswith("PASS"), len(output.splitlines()) <= 5) == (0, True, True), output
+    report = read_report("../r.json")
+    assert report["stats"]["schedules"] - report["stats"]["cases"] == 100 and report["stats"]["cases"] > 0
+    assert [each["text"] for each in report["changed_lines"]["not_required"]] == ["raise ValueError(request)"]
+
+
+@pytest.mark.parametrize("new", [HASH, "repr((hashes[-1] if len(hashes) < 9 else 0, tokens"], ids=["sound", "faulty"])
+def test_the_number_of_jobs_changes_neither_the_verdict_nor_the_work(check, monkeypatch, new):
+    monkeypatch.setattr("hybridcheck.commands.check.PART_SCHEDULES", 4)
+    edit(HASH, new), edit(SLOT, REWRITTEN)
+
+    def outcome(jobs):
+        status, _ = check("--schedules", 16, "--jobs", jobs)
+        stats = read_report("../r.json")["stats"]
+        return status, stats["cases"], stats["schedules"], stats["requests"]
+
+    assert outcome(1) == outcome(3)
+
+
+def test_a_budget_that_ends_before_the_work_is_done_is_no_pass(check):
+    edit(SLOT, REWRITTEN)
+    status, output = check("--budget", "0.001s")
+    assert (status, "--budget ended before" in output) == (3, True), output
+
+
+def test_a_condition_has_not_run_until_its_body_has_and_a_case_of_the_project_can_run_it(check):
+    edit(ADMIT, f"        if len(tokens) == 9001:\n            salt += ''\n{ADMIT}")
+    status, output = check("--schedules", 2)
+    assert (status, "`len(tokens) == 9001` was never true" in output) == (3, True), output
+    steps = [{"submit": {"id": "a", "prompt": [["A", 9001]], "max_new_tokens": 1}}]
+    Path("long.json").write_text(json.dumps({"format": 1, "family": "full", "models": ["witness"], "steps": steps}))
+    Path("hybridcheck.yaml").write_text("format: 1\ncases: [long.json]\n")
+    status, output = check(*SHORT)
+    assert status == 0, output
+
+
+def test_a_deleted_branch_must_have_run_in_the_base(check):
+    rare, common = (
+        "        if len(tokens) > 32768:\n            return 0\n",
+        "        if salt:\n            salt += ''\n",
+    )
+    edit(ADMIT, rare + common + ADMIT)
+    commit_all(Path(), "two branches")
+    edit(common, "")
+    assert check(*SHORT)[0] == 0
+    edit(rare, "")
+    status, output = check(*SHORT)
+    assert (status, "(deleted): `len(tokens) > 32768` was never true in the base" in output) == (3, True), output
+
+
+def test_a_base_that_is_head_itself_is_no_pass(check):
+    edit(HASH, "repr((0, tokens")
+    commit_all(Path(), "a bug on main")
+    status, output = check()
+    assert (status, "the base is HEAD itself" in output) == (3, True), output
+
+
+def test_the_project_file_of_a_subfolder_is_read(check, monkeypatch):
+    Path("cache").mkdir()
+    for path in Path().glob("*.py"):
+        path.rename("cache" / path)
+    Path("cache/eviction.py").write_text("def evict(blocks):\n    return blocks[:1]\n")
+    Path("cache/hybridcheck.yaml").write_text("format: 1\nscope: [eviction.py, absent.py]\n")
+    commit_all(Path(), "a folder")
+    monkeypatch.chdir("cache")
+    edit("[:1]", "[1 / 0]", "eviction.py")
+    status, output = check("--schedules", 2)
+    assert (status, "cache/eviction.py:2: never ran" in output, "absent.py, in the scope" in output) == (3, True, True)
+
+
+@pytest.mark.parametrize(("before", "after"), [("scope: [extra.py]", ""), ("scope: [extra.py]", "exclude: [extra.py]")])
+def test_a_change_cannot_narrow_its_own_scope(check, before, after):
+    Path("extra.py").write_text("def size():\n    return 1\n")
+    Path("hybridcheck.yaml").write_text(f"format: 1\n{before}\n")
+    commit_all(Path(), "a scope")
+    Path("hybridcheck.yaml").write_text(f"format: 1\n{after}\n")
+    edit("1", "2", "extra.py")
+    assert "extra.py:2: never ran" in check("--schedules", 1)[1]
+
+
+LEAK = "        self.free.update({block: None} if block.id not in LOST else {})"
+
+
+def test_a_change_cannot_bring_its_own_excuse(check):
+    Path("known.yaml").write_text("format: 1\nknown: [{signature: accounting.leak.blocks, reason: flaky}]\n")
+    Path("hybridcheck.yaml").write_text("format: 1\nknown: known.yaml\n")
+    edit("        self.free[block] = None", LEAK.replace("LOST", "[1]"))
+    status, output = check(*written({"id": "a", "prompt": [["A", 40]]}))
+    assert (status, "This change adds the known finding accounting.leak.blocks" in output) == (1, True), output
+
+
+def test_a_small_defect_of_the_base_does_not_excuse_a_larger_one(check):
+    edit("        self.free[block] = None", LEAK.replace("LOST", "[0]"))
+    commit_all(Path(), "a leak")
+    edit("not in [0]", "not in [0, 4]")
+    status, output = check(*written({"id": "a", "prompt": [["A", 40]]}, {"id": "b", "prompt": [["B", 40]]}))
+    assert (status, "but a smaller one" in output) == (1, True), output
+
+
+def test_a_new_policy_may_not_lose_more_owed_hits_than_its_base(check):
+    edit("(tokens[:-1], salt):", "(tokens[:-1], salt)[:-1]:")
+    commit_all(Path(), "it loses a block")
+    edit("salt)[:-1]:", "salt)[:1]:")
+    case = written(*({"id": name, "prompt": [["A", 60]]} for name in "ab"), device_tokens=512)
+    status, output = check(*case, "--allow-change")
+    assert (status, read_report("../r.json")["signatures"]) == (1, ["hit.lost.device"]), output
+
+
+def test_a_feature_that_the_tree_no_longer_declares_is_not_verified(cli, tmp_path):
+    shutil.copytree(EXAMPLE.with_name("hybrid_cache"), tmp_path, dirs_exist_ok=True)
+    commit_all(Path(), "start")
+    edit('"overlap", "lora", "media"', '"overlap", "media"', "serving_adapter.py")
+    status, output = cli("check", "--target", "serving_adapter:ServingAdapter", "--schedules", 1)
+    assert (status, "the base has lora, and your tree no longer declares that" in output) == (3, True), output
+
+
+def test_a_base_that_differs_from_itself_blames_no_change(check):
+    edit(
+        "import hashlib",
+        "import hashlib\nimport itertools\nimport os\n\nRUNS = itertools.count('my cache' in os.getcwd())",
+    )
+    edit(
+        "        self.block_size = block_size",
+        "        self.block_size, self.order = block_size, (reversed, list)[next(RUNS) % 2]",
+    )
+    edit("in reversed(self.tables", "in self.order(self.tables")
+    commit_all(Path(), "it frees in either order")
+    edit("import hashlib", "import hashlib  # a comment")
+    prompts = {"a": [["A", 100]], "b": [["B", 70]], "c": [["A", 100]]}
+    status, output = check(*written(*({"id": name, "prompt": prompt} for name, prompt in prompts.items())))
+    assert (status, "the base differs from itself" in output) == (3, True), output
+
+
+@pytest.mark.parametrize(("test", "is_fixed"), [("True", True), ("len(self.free) != 7", False)])
+def test_a_defect_that_has_only_moved_off_its_edge_is_not_fixed(check, test, is_fixed):
+    edit(ADMIT, f"        assert len(self.free) != 9\n{ADMIT}")
+    commit_all(Path(), "it crashes with a pool of nine")
+    edit("len(self.free) != 9", test)
+    status, output = check(*written({"id": "a", "prompt": [["A", 40]]}))
+    assert (status, "FIXED crash.AssertionError" in output) == (0, is_fixed), output
+
+
+def test_a_crash_leads_its_report_once_and_its_page_too(check):
+    edit("import hashlib", "import hashlib\nimport json")
+    edit(SLOT, REWRITTEN)
+    edit("block.ref_count -= 1", "block.ref_count -= json")
+    status, output = check(*SHORT, "--html", "../r.html")
+    assert (status, output.startswith("FAIL: TypeError in block_cache.py:finish")) == (1, True), output
+    assert output.count("unsupported operand") == 1
+    suspects = [each["text"] for each in read_report("../r.json")["suspects"]]
+    assert suspects[0] == "block.ref_count -= json" and "import json" not in suspects
+    page = Path("../r.html").read_text()
+    assert page.index("<h3>Schedule") < page.index('<table class="diff">')
 
 
 @pytest.mark.parametrize(

@@ -1,110 +1,80 @@
-"""A change to a target's sources, and how much of it some runs have reached."""
+"""A change to a target's sources, and what the runs must do to have run it."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
-from fnmatch import fnmatch
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
+from pathlib import Path
 
-from msgspec import Struct
+from hybridcheck.changes.diff import NEVER_IMPORTED, Diff
+from hybridcheck.changes.fates import Fates
+from hybridcheck.changes.marks import Mark
+from hybridcheck.changes.needs import Need, Side
+from hybridcheck.changes.renames import find_renames
+from hybridcheck.changes.scope import Scope
+from hybridcheck.changes.sources import SourceTree, read_source
+from hybridcheck.changes.statements import Module
 
-from hybridcheck.changes.diff import FileDiff, diff_trees
-from hybridcheck.changes.statements import Statement
-
-PROSE = (".md", ".rst", ".png", ".jpg", ".svg")  # which cannot matter to a run
-Lines = Mapping[str, Set[int]]  # by absolute path
-Replaced = Sequence[tuple[str, str]]  # functions that stand-ins take the place of, each after its absolute path
-
-
-class FileLines(Struct):
-    path: str
-    ran: list[int]
-    never_ran: list[int]
-    stand_in: list[int]
-    moved: list[int]
-
-    @property
-    def total(self) -> int:
-        return len(self.ran) + len(self.never_ran) + len(self.stand_in)
-
-
-class ChangedLines(Struct):
-    ran: int
-    total: int
-    moved: int  # or renamed. They are not in the total
-    files: list[FileLines]
-    outside: list[str]  # the changed files that are not in the scope
-
-
-@dataclass(frozen=True)
-class Scope:
-    root: Path
-    entries: tuple[str, ...]  # folders, files and patterns, from the root
-    takes_loaded: bool = False  # an adapter's has each file that it loads too, and the rest of that file's package
-
-    def holds(self, path: str, lines: Lines) -> bool:
-        if any(fnmatch(path, entry) or fnmatch(path, f"{entry.rstrip('/')}/*") for entry in self.entries):
-            return True
-        if not self.takes_loaded:
-            return False
-        packages = (self.root / parent for parent in PurePosixPath(path).parents[:-1])
-        inner = next((folder for folder in packages if (folder / "__init__.py").exists()), None)
-        return self.place(path) in lines or bool(inner and any(Path(each).parent == inner for each in lines))
-
-    def may_read(self, path: str) -> bool:
-        """Nothing shows which files are read as data."""
-        tops = (entry.partition("/")[0] for entry in self.entries)
-        return self.takes_loaded or any(fnmatch(path.partition("/")[0], top) for top in tops)
-
-    def place(self, path: str) -> str:
-        """As a tracer names it."""
-        return str((self.root / path).resolve())
+NATIVE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".go", ".h", ".hip", ".hpp", ".mm", ".pyx", ".rs")
 
 
 class Change:
     def __init__(self, old: Path, scope: Scope, paths: Sequence[str], sources: Sequence[str], base: str) -> None:
         """`paths` are the files that differ, and `sources` all the Python files that the new tree has."""
         self.scope, self.paths, self.base = scope, paths, base
-        self.files, self.renames = diff_trees(old, scope.root, paths, sorted({*sources} - {*paths}))
-        self._places = {file.path: scope.place(file.path) for file in self.files}
-
-    @property
-    def needs_runs(self) -> bool:
-        return bool(self.files) or any(self.scope.may_read(path) for path in self.paths if not path.endswith(PROSE))
-
-    def ran(self, lines: Lines) -> Iterator[tuple[FileDiff, Statement]]:
-        for file in self.files:
-            if file.module and file.changed and (own := lines.get(self._places[file.path])):
-                ran = file.module.ran(own)
-                yield from ((file, statement) for statement in file.changed if statement in ran)
-
-    def surroundings(self) -> dict[str, set[int]]:
-        """The lines of each function that has a changed one."""
-        return {
-            self._places[file.path]: {
-                line
-                for block in file.module.blocks
-                if block.is_function and not {*file.changed}.isdisjoint(block.statements)
-                for line in block.statements[0].proof
-            }
-            for file in self.files
-            if file.module and file.changed
+        relevant = [path for path in paths if scope.may_matter(path)]
+        self.needs_runs = bool(relevant)
+        python = {path for path in relevant if path.endswith(".py")}
+        before, after = (SourceTree(root, scope.import_folders, python) for root in (old, scope.root))
+        parsed = sorted(path for path in python if before[path].tree and after[path].tree)
+        old_modules, new_modules = (
+            {path: Module(tree) for path in parsed if side[path].text and (tree := side[path].tree)}
+            for side in (before, after)
+        )
+        self.renames = find_renames(old_modules, new_modules)
+        others = [path for path in sources if path not in python and scope.may_matter(path)] if parsed else []
+        fates = Fates(before, after, parsed, others, self.renames)
+        needs = [*Diff(before, after, parsed, fates).needs()]
+        for path in relevant:
+            if path not in python or not (before[path].tree and after[path].tree):
+                needs += _by_line(old, scope.root, path)
+            elif not (scope.root / path).exists() and path not in fates.moves and not before[path].definitions:
+                needs.append(Need("base", path, 1, (Mark(path, "file"),), NEVER_IMPORTED))
+        self.needs = sorted(dict.fromkeys(needs), key=lambda need: (need.path, need.side, need.line))
+        shown = {*parsed, *(need.path for need in needs)}
+        # The base is removed before the report is written.
+        self.texts = {path: (_text(old, path), _text(scope.root, path)) for path in sorted(shown)}
+        self.moved = {path: _respelled(old_modules.get(path), module) for path, module in new_modules.items()}
+        self.marks: dict[Side, list[Mark]] = {
+            side: [*dict.fromkeys(proof for need in self.needs if need.side == side for proof in need.proofs)]
+            for side in ("tree", "base")
         }
 
-    def tally(self, lines: Lines, replaced: Replaced) -> ChangedLines:
-        reached, files = {(file.path, statement.line) for file, statement in self.ran(lines)}, []
-        for file in (file for file in self.files if self.scope.holds(file.path, lines)):
-            changed = {statement.line for statement in file.changed}
-            ran = {line for line in changed if (file.path, line) in reached}
-            stand_in = changed.intersection(self._lines_of(file, replaced)) - ran
-            groups = ran, changed - ran - stand_in, stand_in, {statement.line for statement in file.moved} - changed
-            files += [FileLines(file.path, *map(sorted, groups))] * any(groups)
-        num_ran, num_moved = sum(len(each.ran) for each in files), sum(len(each.moved) for each in files)
-        # What is left of a deleted module is its uses, which are counted.
-        deleted = {file.path for file in self.files if self.scope.takes_loaded and not file.new_text}
-        outside = [path for path in self.paths if not (self.scope.holds(path, lines) or path in deleted)]
-        return ChangedLines(num_ran, sum(each.total for each in files), num_moved, files, outside)
+    def line(self, side: Side, path: str, number: int) -> str:
+        lines = self.texts[path][side == "tree"].split("\n")
+        return lines[number - 1].strip() if number <= len(lines) else ""
 
-    def _lines_of(self, file: FileDiff, replaced: Replaced) -> Iterator[int]:
-        for block in file.module.blocks if file.module else ():
-            if any((self._places[file.path], name) in replaced for name in block.name.split(".")):
-                yield from (statement.line for statement in block.statements)
+
+def _text(root: Path, path: str) -> str:
+    return read_source(root / path) if path.endswith((".py", *NATIVE)) else ""
+
+
+def _respelled(old: Module | None, new: Module) -> set[int]:
+    """The lines of the statements that the file did not have in just these words."""
+    known = {statement.text for statement in old.statements()} if old else set()
+    return {statement.line for statement in new.statements() if statement.text not in known}
+
+
+def _by_line(old: Path, new: Path, path: str) -> Iterator[Need]:
+    if not path.endswith((".py", *NATIVE)):
+        side: Side = "tree" if (new / path).exists() else "base"
+        yield Need(side, path, 1, (Mark(path, "file"),), "no run read this file")
+        return
+    shortfall = "it cannot be parsed" if path.endswith(".py") else "native code is not built here"
+    before, after = (read_source(root / path).split("\n") for root in (old, new))
+    for tag, first, end, start, stop in SequenceMatcher(None, before, after).get_opcodes():
+        if tag == "equal":
+            continue
+        added = [index for index in range(start, stop) if after[index].strip()]
+        yield from (Need("tree", path, index + 1, (), shortfall) for index in added)
+        if not added:
+            removed = (index for index in range(first, end) if before[index].strip())
+            yield from (Need("base", path, index + 1, (), shortfall) for index in removed)

@@ -1,4 +1,4 @@
-"""Which names became which others. One must have lost a definition and the other gained one, so a slip is no rename."""
+"""Which names may have become which others. One must have lost a definition and the other gained one."""
 
 import ast
 import re
@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
-from hybridcheck.changes.statements import Function, Module
+from hybridcheck.changes.statements import Module
 
 WORD = re.compile(r"[^\W\d]\w*")
 Modules = Mapping[str, Module]  # by path
@@ -16,39 +16,32 @@ def find_renames(old: Modules, new: Modules) -> dict[str, str]:
     """Statements that are alike but for such names vote on how they pair up."""
     before, after = _definitions(old), _definitions(new)
     lost, gained = set(before - after), set(after - before)
+    blanks = dict.fromkeys(lost | gained, "?")
     texts = [[statement.text for module in side.values() for statement in module.statements()] for side in (old, new)]
     kept = Counter(texts[0]) & Counter(texts[1])
     shapes: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, own in enumerate(texts):
         for text in (text for text in own if text not in kept):
-            shapes[respell(text, dict.fromkeys(set(WORD.findall(text)) & (lost | gained), "?"))][side].append(text)
+            shapes[respell(text, blanks)][side].append(text)
     votes: Counter[tuple[str, str]] = Counter()
     for removed, added in shapes.values():
-        for pair in zip(removed, added, strict=True) if len(removed) == len(added) else ():
+        if len(removed) != len(added):
+            continue
+        for pair in zip(removed, added, strict=True):
             for was, now in zip(*map(WORD.findall, pair), strict=True):
-                # One statement alone with its shape is better evidence than many, which may have changed places.
-                votes[was, now] += (was in lost and now in gained and was != now) * (1 + 2 * (len(added) == 1))
-    renames: dict[str, str] = {}
-    for (was, now), _ in (+votes).most_common():
-        if was not in renames and now not in renames.values():
+                if was in lost and now in gained:
+                    # One statement alone with its shape is better evidence than many, which may have changed places.
+                    votes[was, now] += 3 if len(added) == 1 else 1
+    renames, taken = dict[str, str](), set[str]()
+    for (was, now), _ in votes.most_common():
+        if was not in renames and now not in taken:
             renames[was] = now
+            taken.add(now)
     return renames
 
 
 def respell(text: str, names: Mapping[str, str]) -> str:
     return WORD.sub(lambda word: names.get(word[0], word[0]), text) if names else text
-
-
-def members(module: Module) -> set[str]:
-    """The names that it defines and that another file could use."""
-    return {name for scope, name in _defined(module.tree, module.tree) if not isinstance(scope, Function)}
-
-
-def bound(module: Module, anywhere: bool) -> set[str]:
-    """The names that it defines or imports, at its top or anywhere."""
-    own = {name for scope, name in _defined(module.tree, module.tree) if anywhere or scope is module.tree}
-    aliases = (node for node in ast.walk(module.tree) if isinstance(node, ast.alias))
-    return own | {alias.asname or alias.name.partition(".")[0] for alias in aliases}
 
 
 def _definitions(modules: Modules) -> Counter[str]:

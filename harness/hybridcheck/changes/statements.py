@@ -17,9 +17,7 @@ class Statement:
     line: int
     last_line: int
     text: str
-    nesting: tuple[str, ...]  # the suites that it is in, within its block
     proof: range  # it has run if one of these lines has. For a `def`, they are those of its body
-    source: str = ""  # the module that it imports from. The text has only its last part, so that it may move
 
 
 @dataclass
@@ -32,10 +30,9 @@ class Block:
 
 
 class Module:
-    def __init__(self, source: str) -> None:
-        """Raises SyntaxError."""
-        self.tree, self.blocks = ast.parse(source), [Block("", False)]
-        self._read(self.tree.body, self.blocks[0], ())
+    def __init__(self, tree: ast.Module) -> None:
+        self.tree, self.blocks = tree, [Block("", False)]
+        self._read(self.tree.body, self.blocks[0])
 
     def statements(self) -> Iterator[Statement]:
         return (statement for block in self.blocks for statement in block.statements)
@@ -47,21 +44,18 @@ class Module:
             return set()
         return {statement for statement in self.statements() if not lines.isdisjoint(statement.proof)}
 
-    def _read(self, nodes: list[ast.AST] | list[ast.stmt], block: Block, nesting: tuple[str, ...]) -> None:
+    def _read(self, nodes: list[ast.AST] | list[ast.stmt], block: Block) -> None:
         for node in nodes:
-            if _leaves_no_trace(node, block) or (header := _header(node, nesting)).text in NEVER_IN_A_SERVER:
+            if _leaves_no_trace(node, block) or (header := _header(node)).text in NEVER_IN_A_SERVER:
                 continue
             if isinstance(node, Function | ast.ClassDef):
                 own = Block(f"{block.name}.{node.name}".lstrip("."), isinstance(node, Function), [header])
                 self.blocks.append(own)
-                self._read(node.body, own, ())
+                self._read(node.body, own)
                 continue
             block.statements += [header] * (not isinstance(node, ast.Try | ast.TryStar))
             for name in SUITES:
-                suite = getattr(node, name, [])
-                is_elif = name == "orelse" and len(suite) == 1 and suite[0].col_offset == node.col_offset  # type: ignore[attr-defined]
-                inner = (*nesting, f"{type(node).__name__}.{name}")
-                self._read(suite, block, nesting if is_elif else inner)
+                self._read(getattr(node, name, []), block)
 
 
 def _leaves_no_trace(node: ast.AST, block: Block) -> bool:
@@ -75,20 +69,16 @@ def _leaves_no_trace(node: ast.AST, block: Block) -> bool:
     return False
 
 
-def _header(node: ast.AST, nesting: tuple[str, ...]) -> Statement:
+def _header(node: ast.AST) -> Statement:
     first, end = _lines(node)
     children = [child for name in SUITES for child in getattr(node, name, ())]
     last = max(first, _lines(children[0])[0] - 1) if children else end
     vars(bare := copy(node)).update({name: [] for name in SUITES if hasattr(node, name)})
-    source = ""
-    if isinstance(bare, ast.ImportFrom):
-        source = "." * bare.level + (bare.module or "")
+    if isinstance(bare, ast.ImportFrom):  # only the last part of its module, so that that may move
         bare.module, bare.level = (bare.module or "").rpartition(".")[2], 1
     text = ast.unparse(bare).strip()
-    if isinstance(node, ast.If) and node.orelse and node.orelse[0].col_offset == node.col_offset:
-        text += " (with elif)"
     proof = range(last + 1, end + 1) if isinstance(node, Function) and end > last else range(first, last + 1)
-    return Statement(first, last, text, nesting, proof, source)
+    return Statement(first, last, text, proof)
 
 
 def _lines(node: ast.AST) -> tuple[int, int]:

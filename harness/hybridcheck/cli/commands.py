@@ -64,10 +64,13 @@ def check(
     *,
     path: Annotated[Path, Argument(help="A folder of your repository.")] = Path(),
     target: Annotated[str | None, Option(help="Your adapter, as module:factory. Default: the engine there.")] = None,
-    base: Annotated[str | None, Option(metavar="REV", help="Default: the remote's default branch.")] = None,
+    base: Annotated[str | None, Option(metavar="REV", help="Default: upstream's main branch, or origin's.")] = None,
     min_changed: Annotated[
-        float, Option(min=0, max=100, metavar="PERCENT", help="Inconclusive if fewer of the changed lines ran.")
-    ] = 50,
+        float,
+        Option(
+            min=0, max=100, metavar="PERCENT", help="Of the changed lines that must run, each with all its branches."
+        ),
+    ] = 100,
     allow_change: Annotated[
         bool, Option("--allow-change", help="List differences in behaviour, and fail only on what no cache may do.")
     ] = False,
@@ -75,6 +78,7 @@ def check(
     annotations: Annotated[bool, Option("--annotations", help="Mark the lines in a GitHub pull request.")] = False,
     lcov: Annotated[Path | None, Option(help="Also write the lines that ran as LCOV.")] = None,
     cases: Annotated[list[Path] | None, Option("--case", help="Run only this file or folder. Repeatable.")] = None,
+    verbose: Annotated[bool, Option("--verbose", help="Also list all that the JSON report has.")] = False,
     jobs: Jobs = 1,
     search: SearchOptions,
     options: RunOptions,
@@ -83,7 +87,7 @@ def check(
     """Judge your working tree against its merge base, and say which changed lines ran."""
     from hybridcheck.cli.judging import CheckOptions, check
 
-    own = CheckOptions(path, target, base, min_changed, allow_change, mutants, annotations, lcov, cases or [])
+    own = CheckOptions(path, target, base, min_changed, allow_change, mutants, annotations, lcov, cases or [], verbose)
     check(own, search, options, files, jobs)
 
 

@@ -12,24 +12,27 @@ import typer
 from hybridcheck.changes.repository import top_of
 from hybridcheck.changes.slips import Slip
 from hybridcheck.cli.options import CORPUS, FAILURES, ReportOptions, RunOptions, SearchOptions
-from hybridcheck.cli.running import Invocation, finish_runs, progress, replay_of, run_jobs
+from hybridcheck.cli.running import Invocation, finish, finish_runs, invoke, progress, replay_of, run_jobs
+from hybridcheck.commands.check import Failures, merge_shares, play_share
 from hybridcheck.commands.fuzz import Search, fuzz
 from hybridcheck.commands.mutants import choose_sites, plant
+from hybridcheck.commands.opening import OnlyTheBaseStarts
 from hybridcheck.commands.sides import Sides, against_base, alone, as_installed, target_in
 from hybridcheck.commands.verify import verify
 from hybridcheck.core.documents import check_writable, write_atomically
+from hybridcheck.core.errors import CannotStart
+from hybridcheck.core.findings import Finding
 from hybridcheck.core.jobs import in_processes
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.reports.changes import annotations, render_lcov
-from hybridcheck.schedule.files import known_defects
-from hybridcheck.subjects.results import Mutant, Report
+from hybridcheck.reports.runs import check_output
+from hybridcheck.schedule.files import bundled_cases, known_defects
+from hybridcheck.subjects.results import LooseFinding, Mutant, Report
 from hybridcheck.targets import open_target
-from hybridcheck.targets.project import load_project
-from hybridcheck.targets.spec import parse_target
+from hybridcheck.targets.spec import TargetSpec, parse_target
 
-CHECK_BUDGET = "75s"
-CASES_SHARE = 0.6  # of a budget, at most. They take a tenth of it unless kernels have to be interpreted
 SURVEY_SCHEDULES = 120
+FRAMES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -43,36 +46,38 @@ class CheckOptions:
     annotations: bool
     lcov: Path | None
     cases: list[Path]
+    is_verbose: bool
 
 
 def check(own: CheckOptions, wanted: SearchOptions, options: RunOptions, files: ReportOptions, jobs: int) -> NoReturn:
     """The seed is fixed unless one is given, so that a required check gives one change one verdict."""
     top = Path(os.path.relpath(top_of(own.path)))
-    spec = target_in(top, parse_target(own.target) if own.target else None, options.python)
+    spec = target_in(top, parse_target(own.target) if own.target else None)
     if own.lcov:
         check_writable(own.lcov)
     failures = top / FAILURES if wanted.failures == FAILURES else wanted.failures
-    budget = wanted.budget or (None if wanted.schedules else CHECK_BUDGET)
-    search = replace(wanted, seed=wanted.seed or 0, budget=budget, failures=failures, stop_at_first=True).search()
-    search = replace(search, corpus=top / CORPUS, resumes=wanted.seed is None)
-    known = options.known or (top / name if (name := load_project(top).known) else None)
-    running = replace(options, known=known, no_policy=options.no_policy or own.allow_change)
-    with against_base(spec, top.resolve(), own.base, bool(own.cases), bool(own.target)) as sides:
-        sides.reach.least_percent, sides.reach.keeps_visits = own.min_changed * (not own.cases), own.mutants > 0
-        sides.reach.stops_early = not (wanted.budget or wanted.schedules)
+    search = replace(wanted, seed=wanted.seed or 0, failures=failures).search()
+    search = replace(search, num_schedules=wanted.schedules, corpus=top / CORPUS, resumes=wanted.seed is None)
+    running = replace(options, no_policy=options.no_policy or own.allow_change)
+    with against_base(spec, own.path, own.base, options.known, bool(own.cases), bool(own.lcov or own.mutants)) as sides:
+        sides.reach.least_percent, sides.reach.keeps_visits = None if own.cases else own.min_changed, own.mutants > 0
         sides = replace(sides, purpose="new policy" if own.allow_change else "refactor")
-        report = _judge(sides, own.cases, search, running, jobs)
+        report = _judge(sides, own, search, running, jobs)
+    report.notes += sides.notes
     if own.mutants:
         _add_mutants(report, sides, own.mutants, search.seed, options.python, jobs)
     assert report.reach and report.reach.change
     if own.lcov:
         write_atomically(own.lcov, render_lcov(report.reach))
-    for line in annotations(report) if own.annotations else ():
-        typer.echo(line)
     words = ["check", *[str(own.path)] * (own.path != Path()), *["--target", str(own.target)] * bool(own.target)]
     words += ["--base", report.reach.change.base, *["--allow-change"] * own.allow_change]
-    replay = replay_of(["bundled"], options, words)
-    finish_runs(report, replace(replay, before_file=["--case"]), files)
+    replay = replace(replay_of(["bundled"], options, words), before_file=["--case"])
+    try:
+        finish(report, check_output(report, replay, own.allow_change, own.is_verbose), files)
+    except typer.Exit:
+        if own.annotations:
+            typer.echo("".join(f"{line}\n" for line in annotations(report)), nl=False)
+        raise
 
 
 def score_slips(
@@ -80,36 +85,68 @@ def score_slips(
 ) -> NoReturn:
     """A survey first finds which runs go through which lines. The code's own defects are set aside."""
     spec = as_installed(target_in(Path(), parse_target(target)), options.python)
-    sides = alone(spec, spec.checkout or Path())
+    sides = replace(alone(spec, spec.checkout or Path()), purpose="survey")
     sides.reach.keeps_visits = True
     schedules = wanted.schedules or (None if wanted.budget else SURVEY_SCHEDULES)
     search = replace(replace(wanted, schedules=schedules).search(), corpus=None, replays=False)
-    report = _judge(replace(sides, purpose="survey"), (), search, options, jobs)
+
+    def survey(job: Invocation) -> None:
+        verify(job.subject, _bundled_for(spec), job.selection, job.report)
+        if not job.report.is_interrupted:
+            fuzz(job.subject, search, job.selection, job.report)
+
+    report = run_jobs([str(spec)], options, jobs, survey, sides)
     _add_mutants(report, sides, count, search.seed, options.python, jobs)
     finish_runs(report, replay_of([target], options), files)
 
 
-def _judge(sides: Sides, cases: Sequence[Path], search: Search, options: RunOptions, jobs: int) -> Report:
-    """The cases, or else the bundled ones and a search."""
-    change = sides.reach.change
-    if change and not (change.needs_runs or cases):
-        nothing = Capabilities("no cache code changed, so nothing was run", (), (), (), frozenset())
-        return Report(nothing, needs_tokens=False, reach=sides.reach)
+def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions, jobs: int) -> Report:
+    """The cases that were named, or else all that there are and a search."""
+    assert sides.reach.change
+    if not (sides.reach.change.needs_runs or own.cases):
+        return _without_runs(sides, "no cache code changed, so nothing was run")
+    cases = own.cases or [*_bundled_for(sides.specs[-1]), *sides.cases]
+    try:
+        report = _play(sides, cases, None if own.cases else search, options, jobs)
+        deeper = None if own.target else sides.deeper()
+        if deeper and not (report.has_findings or report.is_interrupted):  # which is too slow for a search
+            report.absorb(other := _play(deeper, cases, None, options, jobs))
+            description = f"{report.target.description}; then the cases on {other.target.description}"
+            report.target = msgspec.structs.replace(other.target, description=description)
+    except OnlyTheBaseStarts as error:
+        report = _without_runs(sides, "the base starts, and your tree does not")
+        if isinstance(cause := error.cause, CannotStart):
+            frames = [
+                f"{path}:{line}" for path, line in cause.frames if Path(path).is_relative_to(sides.reach.scope.root)
+            ]
+            message = f"your tree does not start, and the base does: {cause.summary}"
+            finding = Finding("crash", f"crash.start.{cause.exception}", message, 0, tuple(frames[-FRAMES_SHOWN:]))
+            report.loose_findings.append(LooseFinding("start", None, finding))
+        elif cause:
+            report.doubts.append(f"hybridcheck can drive the base, and not your tree: {cause}")
+            report.notes += cause.details
+    return report
 
-    def work(job: Invocation) -> None:
-        if cases:
-            verify(job.subject, [*cases], job.selection, job.report)
-            return
-        # Each job's base must have shown the engine's known defects before any is laid to the change.
-        if name := sides.specs[-1].kind.findings:
-            verify(job.subject, [known_defects() / name], replace(job.selection, job=0, num_jobs=1), job.report)
-        seconds = search.budget_seconds
-        verify(job.subject, [], job.selection, job.report, seconds and seconds * CASES_SHARE)
-        if not (job.report.is_interrupted or job.report.has_findings):
-            left = seconds and max(seconds - job.report.seconds, seconds * (1 - CASES_SHARE))
-            fuzz(job.subject, replace(search, budget_seconds=left), job.selection, job.report)
 
-    return run_jobs([*map(str, sides.specs)], options, jobs, work, sides)
+def _bundled_for(spec: TargetSpec) -> list[Path]:
+    if name := spec.kind.findings:
+        return [bundled_cases(), known_defects() / name]
+    return [bundled_cases()]
+
+
+def _without_runs(sides: Sides, reason: str) -> Report:
+    return Report(Capabilities(reason, (), (), (), frozenset()), needs_tokens=False, reach=sides.reach)
+
+
+def _play(sides: Sides, cases: Sequence[Path], search: Search | None, options: RunOptions, jobs: int) -> Report:
+    failures = Failures()
+
+    def share(index: int) -> dict[int, Report]:
+        with invoke(sides.specs, options, False, index > 0, sides) as job:
+            selection = replace(job.selection, job=index, num_jobs=jobs)
+            return play_share(job.subject, cases, search, selection, job.report, failures)
+
+    return merge_shares(in_processes(share, jobs), search)
 
 
 def _add_mutants(report: Report, sides: Sides, count: int, seed: int, python: str | None, jobs: int) -> None:

@@ -109,7 +109,9 @@ class SearchOptions:
         None
     )
     seed: Seed = None
-    schedules: Annotated[int | None, Option(min=1, help=f"For each family. Default: {DEFAULT_SCHEDULES}.")] = None
+    schedules: Annotated[
+        int | None, Option(min=1, help=f"For each family. Default: {DEFAULT_SCHEDULES}; for check, 100 in all.")
+    ] = None
     budget: Annotated[str | None, Option(help="Search for this long instead, such as 60s, 5m or 2h.")] = None
     failures: Annotated[Path, Option(help="Shrunk cases go here, and replay first.")] = FAILURES
     stop_at_first: Annotated[bool, Option("--stop-at-first", help="End the search at its first new finding.")] = False

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
-import msgspec
 import typer
 from rich.console import Console
 from rich.text import Text
@@ -74,7 +73,10 @@ def invoke(
         _refuse(options, FOR_SERVERS, "is for a live server; name one with --target URL or --launch")
     overrides = parse_settings(options.settings)
     store = {key.removeprefix(STORE_PREFIX): overrides.pop(key) for key in [*overrides] if key.startswith(STORE_PREFIX)}
-    known = load_known(path) if (path := options.known or known_file(specs)) else []
+    if sides and sides.known is not None:
+        known = sides.known
+    else:
+        known = load_known(path) if (path := options.known or known_file(specs)) else []
     engine = EngineOptions(options.device, options.ops, options.pd_processes, options.store, store)
     server = ServerOptions(
         options.api,
@@ -88,9 +90,9 @@ def invoke(
     )
     with progress(is_quiet) as show:
         setup = Setup(options.python, engine, not options.no_policy, server, options.golden, records, show)
-        setup = replace(setup, probes=sides.probes, purpose=sides.purpose) if sides else setup
+        setup = replace(setup, probes=sides.probes, purpose=sides.purpose, set_keys=(*overrides,)) if sides else setup
         with open_subject(specs, setup) as subject, _seldom_collecting():
-            reach = replace(sides.reach, replaced=subject.capabilities.replaced) if sides else None
+            reach = replace(sides.reach.fresh(), replaced=subject.capabilities.replaced) if sides else None
             report = Report(subject.capabilities, known, reach=reach)
             yield Invocation(subject, Selection(options.model, options.mode, overrides, show), report)
             subject.conclude(report)
@@ -131,10 +133,6 @@ def run_jobs(
     report, *others = in_processes(share, num_jobs)
     for other in others:
         report.absorb(other)
-    for result in report.results if report.reach else ():
-        if result.findings and result.branches and report.reach:
-            first, suspects = result.findings[0], report.reach.suspects(result.branches)
-            result.findings[0] = msgspec.structs.replace(first, details=(*first.details, *suspects))
     return report
 
 

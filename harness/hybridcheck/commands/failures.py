@@ -66,11 +66,12 @@ def replay_saved(subject: Subject, file: CaseFile, selection: Selection, report:
         yield result
 
 
-def trial_of(result: Result) -> Trial[Case, Result]:
+def trial_of(result: Result, is_guided: bool = True) -> Trial[Case, Result]:
     """Its marks are the pairs of paths that it took together, and each branch of the target's, if it was traced."""
     signatures = [finding.signature for finding in by_nearness(result.findings)]
     pairs = ((result.mode, pair) for pair in combinations_with_replacement(sorted(+result.paths), 2))
-    marks = frozenset([*pairs, *((path, *step) for path, steps in (result.branches or {}).items() for step in steps)])
+    branches = result.reached.branches if result.reached and is_guided else {}
+    marks = frozenset([*pairs, *((path, *step) for path, steps in branches.items() for step in steps)])
     return Trial(result.case, len(result.case.steps), result, signatures, marks, SILENT in signatures)
 
 

@@ -42,7 +42,7 @@ class Search:
     resumes: bool = False  # whether it begins with those
 
 
-def fuzz(subject: Subject, search: Search, selection: Selection, report: Report) -> None:
+def families_of(subject: Subject, search: Search, selection: Selection) -> tuple[str, ...]:
     supported = subject.capabilities.families
     for family in search.families:
         if family not in supported:
@@ -50,7 +50,11 @@ def fuzz(subject: Subject, search: Search, selection: Selection, report: Report)
         if selection.model == "real" and not FAMILIES[family].has_real_model:
             raise UsageError(f"only the witness has --family {family}; drop --model")
     has_model = (family for family in supported if selection.model != "real" or FAMILIES[family].has_real_model)
-    families, random = search.families or tuple(has_model), Random(search.seed + (selection.job << 32))
+    return search.families or tuple(has_model)
+
+
+def fuzz(subject: Subject, search: Search, selection: Selection, report: Report) -> None:
+    families, random = families_of(subject, search, selection), Random(search.seed + (selection.job << 32))
     report.required_paths = subject.required_paths
     report.seed = search.seed
     with report.until_stopped():
@@ -58,7 +62,7 @@ def fuzz(subject: Subject, search: Search, selection: Selection, report: Report)
         subject.prepare()
         started = report.seconds
         if search.replays and not selection.job:
-            _replay_saved(subject, families, search, selection, report)
+            replay_failures(subject, families, search, selection, report)
         for index, space in enumerate(spaces, 1):
             paths = subject.possible_paths(space.family, space.modes)
             report.possible_paths.update(path for path in paths if not PATHS[path] & space.switched_off)
@@ -66,7 +70,7 @@ def fuzz(subject: Subject, search: Search, selection: Selection, report: Report)
             Loop(space, random, selection.on_progress).explore(space.is_over)
 
 
-def _replay_saved(
+def replay_failures(
     subject: Subject, families: tuple[str, ...], search: Search, selection: Selection, report: Report
 ) -> None:
     for file in load_cases(files_in(search.failures)):
@@ -106,13 +110,7 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         is_late = self.deadline_seconds is not None and self.report.seconds >= self.deadline_seconds
         share = range(job.job, search.num_schedules, job.num_jobs) if search.num_schedules else None
         is_done = share is not None and self._num_run >= len(share)
-        is_dry = self.report.reach and self.report.reach.stops_early and self._guide.has_run_dry()
-        return (
-            is_late
-            or is_done
-            or bool(is_dry)
-            or bool(search.found_one and search.found_one.update(self.report.has_findings))
-        )
+        return is_late or is_done or bool(search.found_one and search.found_one.update(self.report.has_findings))
 
     def build(self, recipe: Recipe) -> Case:
         return self._generator.build(recipe)
@@ -143,7 +141,7 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
             report.doubts += result.doubts[: max(0, MAX_DOUBTS - len(report.doubts))]
             if result.findings:
                 report.first_finding = report.first_finding or (report.num_schedules, report.seconds)
-            self._num_hangs += (trial := trial_of(result)).has_hung
+            self._num_hangs += (trial := trial_of(result, self.search.is_guided)).has_hung
             yield trial
 
     def is_new(self, signature: str) -> bool:

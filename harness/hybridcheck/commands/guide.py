@@ -1,4 +1,4 @@
-"""What the target's own branches tell a search: which schedules to keep, and when there is no more to find."""
+"""What the target's own branches tell a search: which schedules to keep."""
 
 from collections.abc import Hashable, Set
 from contextlib import suppress
@@ -12,12 +12,11 @@ from hybridcheck.core.documents import write_atomically
 from hybridcheck.schedule.generate.recipe import Recipe, is_whole
 from hybridcheck.subjects.reach import Reach
 
-# Tracing doubles a run's cost. With no change to account for, one schedule in so many is traced: the first
+# Tracing doubles a run's cost. So one schedule in so many is traced: the first
 # number while that finds new branches, and up to the second while it does not.
 LEAST_GAP, MOST_GAP = 4, 16
-NEAR_WEIGHT = 10  # of a schedule that is the first to take a branch of a changed function
+NEAR_WEIGHT = 10  # of a schedule that is the first to take a branch of a changed file
 LATE_WEIGHT, LATE_SCHEDULES = 5, 40  # of any other: the later a branch is first taken, the rarer it is
-QUIET_SCHEDULES = 30
 MAX_KEPT, MAX_REPLAYED = 200, 15
 
 
@@ -28,9 +27,9 @@ class Kept(Struct):
 
 class Guide:
     def __init__(self, reach: Reach | None, folder: Path | None) -> None:
-        self._reach, self._folder = reach, folder
-        self._near = reach.change.surroundings() if reach and reach.change else {}
-        self._gap, self._num_untraced, self._num_quiet, self._num_run = LEAST_GAP, LEAST_GAP, 0, 0
+        self._folder = folder
+        self._near = {reach.scope.place(path) for path in reach.change.texts} if reach and reach.change else set()
+        self._gap, self._num_untraced, self._num_run = LEAST_GAP, LEAST_GAP, 0
 
     def stored(self) -> list[Recipe]:
         """The newest of those that earlier searches kept, after all that bear on the changed files."""
@@ -43,7 +42,6 @@ class Guide:
 
     def traces_next(self) -> bool:
         self._num_run += 1
-        self._num_quiet += 1
         self._num_untraced += 1
         if self._num_untraced < self._gap:
             return False
@@ -56,14 +54,9 @@ class Guide:
             return 1
         self._gap = LEAST_GAP
         self._store(Kept(recipe, sorted({Path(path).name for path, *_ in branches})))
-        if not any(end in self._near.get(path, ()) for path, _, end in branches):
+        if not any(path in self._near for path, *_ in branches):
             return max(1, LATE_WEIGHT * min(1, self._num_run / LATE_SCHEDULES))
-        self._num_quiet = 0
         return NEAR_WEIGHT
-
-    def has_run_dry(self) -> bool:
-        tally = self._reach.tally() if self._reach and self._num_quiet >= QUIET_SCHEDULES else None
-        return bool(tally and not any(file.never_ran for file in tally.files))
 
     def _store(self, kept: Kept) -> None:
         if self._folder:

@@ -26,7 +26,7 @@ def start_repository(
     folder: Path, target: str | None, python: str | None, source: str | None, show: Callable[[str], None]
 ) -> str:
     """Returns what to tell the user."""
-    target = target or str(target_in(folder, None, python) if recognise(folder) else BUNDLED)
+    target = target or str(target_in(folder, None) if recognise(folder) else BUNDLED)
     case, golden, workflow = paths = [
         folder / name for name in ("cases/first.yaml", "golden/first.json", ".github/workflows/hybridcheck.yml")
     ]

@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
-from pathlib import Path
 from random import Random
 
-from hybridcheck.changes.diff import parse_all, read_source
 from hybridcheck.changes.slips import Slip, slips_in
+from hybridcheck.changes.sources import read_source
 from hybridcheck.changes.statements import Statement
 from hybridcheck.core.errors import AdapterFault, UsageError
 from hybridcheck.execution.runner import Session
@@ -33,15 +32,13 @@ class Site:
 def choose_sites(reach: Reach, count: int, seed: int) -> list[Site]:
     """Evenly over the statements that ran and are changed, or with no change all that ran in the scope."""
     scope, random, pools = reach.scope, Random(seed), []
-    changed = {file.path: {*file.changed} for file in reach.change.files} if reach.change else None
-    inside = (Path(place).relative_to(scope.root) for place in reach.lines if Path(place).is_relative_to(scope.root))
-    texts = {
-        str(path): read_source(scope.root / path) for path in sorted(inside) if scope.holds(str(path), reach.lines)
-    }
-    for path, module in parse_all(texts).items():
-        ran = module.ran(reach.lines[place := scope.place(path)])
-        ran = ran if changed is None else ran & changed.get(path, set())
-        slips = [*slips_in(place, texts[path], module, ran)]
+    tally = reach.tally()
+    changed = {file.path: {*file.ran} for file in tally.files} if tally else None
+    for path, module in reach.modules().items():
+        ran = module.ran(reach.lines.get(place := scope.place(path), set()))
+        if changed is not None:
+            ran = {statement for statement in ran if statement.line in changed.get(path, ())}
+        slips = [*slips_in(place, read_source(scope.root / path), module, ran)]
         for each in sorted(ran, key=lambda statement: statement.line):
             pools.append([Site(path, each, slip) for slip in slips if each.line <= slip.line <= each.last_line])
     for pool in pools:

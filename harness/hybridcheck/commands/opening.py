@@ -3,23 +3,30 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import zip_longest
 from pathlib import Path
 
 from hybridcheck.core.documents import check_writable
-from hybridcheck.core.errors import UsageError, redact
+from hybridcheck.core.errors import CannotStart, Undrivable, UsageError, redact
 from hybridcheck.execution.target import Target
+from hybridcheck.schedule.files import known_defects, load_cases
 from hybridcheck.servers.options import ServerOptions
 from hybridcheck.subjects.base import Subject
 from hybridcheck.subjects.comparison import Comparison
 from hybridcheck.subjects.golden import Unfinished
-from hybridcheck.subjects.review import Purpose, Review, Survey
+from hybridcheck.subjects.known import load_known
+from hybridcheck.subjects.review import Purpose, Review, ShippedDefects, Survey
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import EngineOptions, open_target
 from hybridcheck.targets.probe import Probe
 from hybridcheck.targets.spec import TargetSpec
 
 NO_BASE = "the working tree loads but its base does not, so name a later --base, or use `verify` and `fuzz`"
+
+
+class OnlyTheBaseStarts(UsageError):
+    def __init__(self, *arguments: object, cause: CannotStart | Undrivable | None = None) -> None:
+        super().__init__(*arguments)
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,7 @@ class Setup:
     show: Callable[[str], None] = lambda message: None
     probes: Sequence[Probe] = ()  # one for each target, if any
     purpose: Purpose | None = None
+    set_keys: Sequence[str] = ()  # those of `--set`
 
 
 @contextmanager
@@ -46,22 +54,42 @@ def open_subject(specs: Sequence[TargetSpec], setup: Setup) -> Iterator[Subject]
                 raise UsageError(redact(str(error))) from None
             yield subject
             return
-        targets = list[Target]()
-        # The working tree goes before its base, which is then blamed only for what is its own.
-        for spec, probe in reversed([*zip_longest(specs, setup.probes)]):
-            try:
-                targets.insert(0, stack.enter_context(closing(open_target(spec, setup.python, setup.engine, probe))))
-            except UsageError as error:
-                if not (setup.purpose and targets):
-                    raise
-                raise UsageError(f"{NO_BASE}. In the base, {error}") from None
+        targets = _open_targets(specs, setup, stack)
         first, *others = (SingleTarget(target, setup.uses_policy) for target in targets)
         if setup.purpose == "survey":
             yield Survey(first.target, setup.uses_policy)
         elif setup.purpose:
-            yield Review(first, others[0], allows_change=setup.purpose == "new policy")
+            yield Review(first, others[0], setup.purpose == "new policy", _shipped_defects(specs[-1]), setup.set_keys)
         else:
             yield Comparison(first, *others) if others else first
+
+
+def _open_targets(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -> list[Target]:
+    def start(index: int) -> Target:
+        probe = setup.probes[index] if setup.probes else None
+        return stack.enter_context(closing(open_target(specs[index], setup.python, setup.engine, probe)))
+
+    if setup.purpose not in ("refactor", "new policy"):
+        return [*map(start, range(len(specs)))]
+    try:
+        tree = start(1)
+    except (CannotStart, Undrivable) as error:
+        try:
+            start(0)
+        except UsageError:
+            raise error from None  # it is not the change that keeps it from starting
+        raise OnlyTheBaseStarts(cause=error) from None
+    try:
+        return [start(0), tree]
+    except UsageError as error:
+        raise UsageError(f"{NO_BASE}. In the base, {error}") from None
+
+
+def _shipped_defects(spec: TargetSpec) -> ShippedDefects:
+    if not (name := spec.kind.findings):
+        return ShippedDefects()
+    known = load_known(known_defects().with_name("examples") / f"{name}_known.yaml")
+    return ShippedDefects(known, load_cases([known_defects() / name]))
 
 
 def _open_servers(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -> Subject:

@@ -14,18 +14,19 @@ from pathlib import Path
 import msgspec
 
 from hybridcheck.changes import repository
-from hybridcheck.changes.change import PROSE, Change, Scope
-from hybridcheck.changes.diff import read_source
+from hybridcheck.changes.change import Change
 from hybridcheck.changes.renames import respell
+from hybridcheck.changes.scope import Scope, matches
+from hybridcheck.changes.sources import read_source
+from hybridcheck.commands.settings import Settings, settings_of, settings_of_both
 from hybridcheck.core.errors import UsageError
 from hybridcheck.core.processes import Guard
+from hybridcheck.subjects.known import Known
 from hybridcheck.subjects.reach import Reach
 from hybridcheck.subjects.review import Purpose
 from hybridcheck.targets.probe import Probe
-from hybridcheck.targets.project import load_project
-from hybridcheck.targets.spec import KINDS, TargetSpec, parse_target, recognise
-
-MAX_OFF_LIMITS = 300  # files, which go in a child's environment
+from hybridcheck.targets.project import FILE_NAME, load_project
+from hybridcheck.targets.spec import TargetSpec, recognise
 
 
 @dataclass(frozen=True)
@@ -36,17 +37,25 @@ class Sides:
     probes: tuple[Probe, ...]
     reach: Reach
     purpose: Purpose | None = None
+    known: list[Known] | None = None  # in place of the file that the options name
+    cases: tuple[Path, ...] = ()  # the project's own
+    notes: tuple[str, ...] = ()
+
+    def deeper(self) -> "Sides | None":
+        """The same trees under a slower target, if only that runs some of the change."""
+        deeper, change = self.specs[-1].kind.deeper, self.reach.change
+        if not (deeper and change and any(matches(need.path, deeper[1]) for need in change.needs)):
+            return None
+        return replace(self, specs=[replace(spec, head=deeper[0]) for spec in self.specs])
 
 
-def target_in(top: Path, named: TargetSpec | None, python: str | None = None) -> TargetSpec:
+def target_in(top: Path, named: TargetSpec | None) -> TargetSpec:
     if not (spec := named or recognise(top)):
         raise UsageError(
             f"{top} is no checkout of LightLLM, SGLang or vLLM; name an adapter with --target module:factory"
         )
     if spec.kind.place != "child":
         raise UsageError(f"the target {spec} runs none of your sources; name a checkout, or an adapter")
-    if not named and (needs := spec.kind.needs) and spec.kind is KINDS[spec.head] and not _home_of(needs[0], python):
-        return parse_target(needs[1])
     return spec
 
 
@@ -68,11 +77,9 @@ def _home_of(package: str, python: str | None) -> str:
 
 
 def alone(spec: TargetSpec, top: Path) -> Sides:
-    own = load_project(top).scope or ()
-    scope = Scope(top.resolve(), (*spec.kind.scope, *map(os.path.normpath, own)), takes_loaded=not spec.kind.scope)
-    patterns = [f"{scope.root / entry}{end}" for entry in own for end in ("", "/*")] if spec.kind.scope else []
-    imports = (str(scope.root / spec.kind.package_folder),) * bool(spec.kind.package_folder)
-    return Sides([spec], (Probe(imports=imports, always_traces=True, scope=tuple(patterns)),), Reach(scope))
+    """With every run traced."""
+    scope = _scope(spec, top.resolve(), settings_of(top.resolve(), ["."]))
+    return Sides([spec], (_probe(spec, scope, always_traces=True),), Reach(scope))
 
 
 def of_checkouts(specs: list[TargetSpec]) -> Sides | None:
@@ -80,43 +87,97 @@ def of_checkouts(specs: list[TargetSpec]) -> Sides | None:
     old, new = (spec.checkout for spec in specs)
     if not (old and new and specs[0].kind == specs[1].kind and all(recognise(top) for top in (old, new))):
         return None
-    package = specs[1].kind.marker.rpartition("/")[0]
+    package = specs[1].kind.package
     before, after = ({str(path.relative_to(top)) for path in (top / package).rglob("*.py")} for top in (old, new))
     same = filecmp.cmpfiles(old, new, before & after, shallow=False)[0]
-    tree = alone(specs[1], new)
-    tree.reach.change = Change(old, tree.reach.scope, sorted((before | after) - {*same}), sorted(after), str(old))
-    return Sides(specs, (Probe(), _told_of(tree.reach.change, tree.probes[0])), tree.reach)
+    scope = _scope(specs[1], new.resolve(), settings_of(new.resolve(), ["."]))
+    change = Change(old, scope, sorted((before | after) - {*same}), sorted(after), str(old))
+    probes = (
+        Probe(root=str(old.resolve()), marks=tuple(change.marks["base"])),
+        _told_of(change, _probe(specs[1], scope)),
+    )
+    return Sides(specs, probes, Reach(scope, change))
 
 
 @contextmanager
 def against_base(
-    spec: TargetSpec, top: Path, revision: str | None, runs_anyway: bool, is_named: bool
+    spec: TargetSpec, folder: Path, revision: str | None, known: Path | None, runs_anyway: bool, traces: bool
 ) -> Iterator[Sides]:
-    commit, tree = repository.merge_base(top, revision), alone(spec, top)
-    paths = [path for path in repository.changed_files(top, commit) if ".hybridcheck" not in Path(path).parts]
-    if (deeper := spec.kind.deeper) and not is_named and any(Scope(top, deeper[1]).holds(path, {}) for path in paths):
-        spec = replace(spec, head=deeper[0])
+    """`folder` is where the user is. With `traces`, the runs say which of all its lines they ran."""
+    top = repository.top_of(folder).resolve()
+    commit = repository.merge_base(top, revision)
+    places = [*dict.fromkeys([".", *(str(each.relative_to(top)) for each in _folders_in(top, folder, spec))])]
     with closing(Guard()) as guard:
-        base = guard.folder.resolve() / "base"
-        if runs_anyway or not all(path.endswith(PROSE) for path in paths):
-            repository.unpack(top, commit, guard.folder.resolve())
-        folders = _import_folders(top, tree.probes[0])
+        snapshot, base = (
+            repository.Snapshot(top, commit, guard.folder.resolve() / "git"),
+            guard.folder.resolve() / "base",
+        )
+        paths = [path for path in snapshot.changed_files() if ".hybridcheck" not in Path(path).parts]
+        untracked = frozenset(repository.untracked_files(top))
+        scope = replace(_scope(spec, top, settings_of(top, places)), untracked=untracked)
+        if runs_anyway or any(scope.may_matter(path) or Path(path).name == FILE_NAME for path in paths):
+            snapshot.unpack(base)
+        files = repository.files_of(top)
+        settings = settings_of_both(base, top, places, files | {*paths}, known, untracked)
+        folders = _import_folders(top, _probe(spec, scope))
+        scope = replace(scope, included=settings.scope, excluded=settings.exclude)
+        scope = replace(scope, import_folders=tuple(str(each.relative_to(top)) for each in folders))
         may_have_moved = any(path.endswith(".py") and not (top / path).exists() for path in paths)
-        if not (spec.kind.scope or may_have_moved):
+        if not (spec.kind.factory or may_have_moved):
             _lend_adapter(spec, folders, top, base)
-        sources = sorted(path for path in repository.files_of(top) if path.endswith(".py"))
-        tree.reach.change = change = Change(base, tree.reach.scope, paths, sources, commit[:9])
+        change = Change(base, scope, paths, sorted(path for path in files if path.endswith(".py")), commit[:9])
         old = replace(spec, argument=str(repository.moved(spec.checkout, top, base))) if spec.checkout else spec
-        if not spec.kind.scope:
+        if not spec.kind.factory:
             old = replace(spec, argument=respell(spec.argument, {now: was for was, now in change.renames.items()}))
-        probes = _base_probe(folders, top, base, change), _told_of(change, tree.probes[0])
-        yield Sides([old, spec], probes, tree.reach)
+        probes = _base_probe(folders, top, base, change), _told_of(change, _probe(spec, scope, traces))
+        reach = Reach(scope, change, base_is_head=commit == repository.commit_of(top, "HEAD"))
+        yield Sides([old, spec], probes, reach, None, settings.known, settings.cases, settings.notes)
+
+
+def _folders_in(top: Path, folder: Path, spec: TargetSpec) -> list[Path]:
+    """Those, beside the top, that may have a hybridcheck.yaml."""
+    folders = (each.resolve() for each in (folder, spec.checkout) if each)
+    return [each for each in folders if each.is_relative_to(top)]
+
+
+def _scope(spec: TargetSpec, top: Path, settings: Settings) -> Scope:
+    """An engine that is not in this repository is to it as an adapter's libraries are."""
+    scope = Scope(top, included=settings.scope, excluded=settings.exclude)
+    home = (spec.checkout or top).resolve()
+    kind = spec.kind.in_folder(home)
+    if not (kind.marker and home.is_relative_to(top) and (home / kind.marker).is_dir()):
+        return scope
+
+    def from_top(*entries: str) -> tuple[str, ...]:
+        return tuple(os.path.normpath(home.relative_to(top) / entry) for entry in entries)
+
+    scope = replace(scope, traced=(*from_top(*kind.cache), *settings.scope))
+    folders = from_top(kind.package_folder)
+    return replace(
+        scope, package=from_top(kind.package)[0], unrelated=from_top(*kind.unrelated), import_folders=folders
+    )
+
+
+def _probe(spec: TargetSpec, scope: Scope, always_traces: bool = False) -> Probe:
+    probe = Probe(always_traces=always_traces)
+    if spec.kind.cache:  # or all is traced that is no library's
+        patterns = tuple(f"{scope.root / entry}{end}" for entry in scope.included for end in ("", "/*"))
+        probe = msgspec.structs.replace(probe, scope=patterns)
+    if scope.package and spec.kind.package_folder:
+        probe = msgspec.structs.replace(probe, imports=(str((scope.root / scope.package).parent),))
+    return probe
 
 
 def _told_of(change: Change, probe: Probe) -> Probe:
-    files = (file for file in change.files if file.changed and "triton.jit" in file.new_text)
-    kernels = tuple(change.scope.place(file.path) for file in files)
-    return msgspec.structs.replace(probe, names=change.renames, kernels=kernels)
+    files = {change.scope.place(path): new for path, (_, new) in change.texts.items()}
+    return msgspec.structs.replace(
+        probe,
+        names=change.renames,
+        scope=(*probe.scope, *files) if change.scope.package else probe.scope,
+        kernels=tuple(place for place, text in files.items() if "triton.jit" in text),
+        root=str(change.scope.root),
+        marks=tuple(change.marks["tree"]),
+    )
 
 
 def _import_folders(top: Path, tree: Probe) -> list[Path]:
@@ -140,5 +201,6 @@ def _base_probe(folders: list[Path], top: Path, base: Path, change: Change) -> P
     """All that the working tree's side imports from the repository, this one must import from its copy."""
     imports = tuple(str(copy) for folder in folders if (copy := repository.moved(folder, top, base)).is_dir())
     here = repository.moved(".", top, base)
-    off_limits = tuple(change.scope.place(file.path) for file in change.files[:MAX_OFF_LIMITS])
-    return Probe(str(here if here.is_dir() else base), imports, off_limits, load_project(top).names or {})
+    off_limits = frozenset(change.scope.place(path) for path in change.paths if path in change.texts)
+    folder, names = str(here if here.is_dir() else base), load_project(top).names or {}
+    return Probe(folder, imports, off_limits, names, root=str(base), marks=tuple(change.marks["base"]))

@@ -19,14 +19,14 @@ from hybridcheck.subjects.results import LooseFinding, Report, Result
 def verify(
     subject: Subject, paths: list[Path], selection: Selection, report: Report, deadline_seconds: float | None = None
 ) -> None:
-    """With no paths, the bundled cases, less those that the target cannot run. With a deadline, the smallest first."""
+    """With no paths, the bundled cases, less those that the target cannot run."""
     folders = paths or [subject.own_cases()]
     files = load_cases(folders, selection.overrides)
-    files = sorted(files, key=_size) if deadline_seconds else files
     with report.until_stopped():
-        for file in files[selection.job :: selection.num_jobs] if deadline_seconds else _share(files, selection):
+        for file in _share(files, selection):
             if deadline_seconds and report.seconds > deadline_seconds and not subject.lacks(file.case):
                 report.skipped.append((file.name, "needs a longer --budget"))
+                report.doubts.append("--budget ended before all the cases had run; give more, or leave it out")
             else:
                 verify_case(subject, file, selection, report, is_named=file.path in paths)
     for path in orphans(folders) if subject.uses_goldens else ():
@@ -67,6 +67,7 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
 
     refuse_if_too_long(case, models, file.path)
     report.num_schedules += 1
+    report.num_cases += 1
     report.possible_paths.update(subject.possible_paths(case.family, modes))
     taken: Counter[str] = Counter()
     first, started = len(report.results), report.seconds
@@ -80,7 +81,8 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
             report.count(result)
             report.doubts += [f"{file.name}: {doubt}" for doubt in result.doubts]
             taken += result.paths
-            result.branches = result.branches if result.findings else None
+            if not result.findings:
+                result.reached = result.base_reached = None
     missed = [path for path in case.requires if not taken[path]]
     if unowed := [path for path in missed if _is_beyond(subject, file, path, report.results[first:])]:
         missed = [path for path in missed if path not in unowed]

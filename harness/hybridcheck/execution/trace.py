@@ -48,17 +48,25 @@ class Branches(dict[str, list[tuple[int, int]]]):
         return {path: {end for _, end in steps if end > 0} for path, steps in self.items()}
 
 
+class Reached(Struct, frozen=True):
+    """What a run reached of the target's own code."""
+
+    branches: Branches  # empty unless it was traced
+    marks: frozenset[int] = frozenset()  # of a change, by their places in its probe
+    files: frozenset[str] = frozenset()  # those of its side of the change that it imported or opened
+
+
 class Frames(list[Frame]):
     """Several that cross a pipe together."""
 
-    branches: Branches | None = None  # with the last of a run that was traced
+    reached: Reached | None = None  # with the last of a run
 
 
 class Trace(Struct):
     frames: list[Frame] = []
     failure: Finding | None = None  # the crash or hang that cut the run short
     undriven: tuple[str, str] | None = None  # the part of the target that could not be run, and why
-    branches: Branches | None = None
+    reached: Reached | None = None
 
     def __iter__(self) -> Iterator[tuple[int, Event]]:
         return ((frame.step, event) for frame in self.frames for event in frame.events)

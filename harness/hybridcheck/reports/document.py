@@ -1,5 +1,6 @@
 """The report for programs. Every command writes this one document, and some add a section."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,14 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict, replace
 
-from hybridcheck.changes.change import ChangedLines
+from hybridcheck.changes.tally import ChangedLines
 from hybridcheck.checks.checked import EXAMINED
 from hybridcheck.core.documents import MAX_RECORDED_BYTES, load_file
 from hybridcheck.core.findings import Finding
 from hybridcheck.core.merging import add_fields
+from hybridcheck.reports.causes import suspects_of
 from hybridcheck.schedule.case import Mode
+from hybridcheck.subjects.reach import Suspect
 from hybridcheck.subjects.results import Answer, Mutant, Report, Result, Verdict
 
 FORMAT = 1
@@ -48,8 +51,10 @@ class Document(Essentials):
     hit_tokens: dict[Mode, dict[str, int]]
     outcomes: dict[str, int]
     matches: dict[str, int]
+    handled: dict[str, str] = {}
     faults: Rows | UnsetType = UNSET
     changed_lines: ChangedLines | UnsetType = UNSET
+    suspects: list[Suspect] | UnsetType = UNSET
     base: str | UnsetType = UNSET
     renames: dict[str, str] | UnsetType = UNSET
     fixed: dict[str, str] | UnsetType = UNSET
@@ -62,7 +67,9 @@ class Document(Essentials):
     seeds: list[int] | UnsetType = UNSET
 
     def encode(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self)).decode() + "\n"
+        """msgspec's own encoder refuses a file's name that is not UTF-8."""
+        text = json.dumps(msgspec.to_builtins(self, str_keys=True), indent=2, ensure_ascii=False)
+        return text.encode(errors="replace").decode() + "\n"
 
 
 def load_report(path: str | Path) -> dict[str, Any]:
@@ -106,11 +113,13 @@ def document_of(report: Report) -> Document:
         skipped=[f"{name} ({reason})" for name, reason in report.skipped],
         hit_tokens=report.hit_tokens,
         notes=report.notes,
+        handled=report.handled,
         outcomes=report.outcomes,
         matches=report.matches,
         paths=report.path_counts,
         stats={
             "schedules": report.num_schedules,
+            "cases": report.num_cases,
             "requests": report.num_requests,
             "prompt_tokens": report.num_prompt_tokens,
             "output_tokens": report.num_tokens,
@@ -158,7 +167,8 @@ def _change(report: Report) -> dict[str, Any]:
         "changed_lines": report.reach.tally(),
         "base": report.reach.change.base,
         "renames": report.target.renamed,
-        "fixed": report.mended,
+        "suspects": suspects_of(report),
+        "fixed": report.fixed,
         "differences": differences,
         "hit_changes": {way: report.hit_changes[way] for way in ("won", "lost")},
     }

@@ -8,7 +8,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hybridcheck.checks.run import Run, who
 from hybridcheck.checks.state import first_wrong_cells
-from hybridcheck.reports.changes import change_lines, marked_diffs
+from hybridcheck.reports.causes import groups_of
+from hybridcheck.reports.changes import marked_diffs
+from hybridcheck.reports.failures import suspect_lines
 from hybridcheck.reports.output import Output, printable
 from hybridcheck.schedule.files import format_step
 from hybridcheck.subjects.results import Answer, Result
@@ -36,13 +38,19 @@ def render_html(output: Output) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value.split("\n")) if type(value) is str else value,
     )
-    results = sorted(output.results, key=lambda result: not result.findings)
-    sections = [*map(_section, results[:MAX_RUNS])]
     report = output.report
+    results = sorted(output.results, key=lambda result: not result.findings)
+    change = report.reach.change if report and report.reach else None
+    if report and change:  # where many runs fail for one cause, and those that pass are of no interest
+        results = [group[0] for group in groups_of(report)]
+    tally = report.reach.tally() if report and report.reach else None
+    sections = [*map(_section, results[:MAX_RUNS])]
     return environment.get_template("report.html.j2").render(
         history=report.history.describe() if report and report.history else [],
-        change=[*change_lines(report, 0)] if report else [],
-        diffs=[*marked_diffs(report.reach)] if report and report.reach else [],
+        suspects=[*suspect_lines(report)] if report else [],
+        diffs=[*marked_diffs(change, tally)] if change and tally else [],
+        gaps=tally.not_run if tally and output.verdict != "fail" else [],
+        only_moved=[file.path for file in tally.files if not file.total] if tally else [],
         output=output,
         sections=sections,
         num_left_out=len(results) - len(sections),

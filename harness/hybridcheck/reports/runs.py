@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from hybridcheck.reports.causes import Group
 from hybridcheck.reports.document import document_of
+from hybridcheck.reports.failures import failure_lines, loose_lines
 from hybridcheck.reports.output import Check, Output, Replay, printable
-from hybridcheck.reports.terminal import failure_lines, headline, loose_lines, render_text
+from hybridcheck.reports.terminal import headline, render_text
+from hybridcheck.reports.verdict import render_check
 from hybridcheck.subjects.results import Report
 
 
@@ -13,6 +16,12 @@ def runs_output(report: Report, replay: Replay) -> Output:
     text, checks = render_text(report, replay), [*_checks(report, replay)]
     summary = render_text(report, replay, files_shown=None) if report.reach else ""
     return Output(printable([headline(report)]), text, document_of(report), checks, report.results, report, summary)
+
+
+def check_output(report: Report, replay: Replay, allows_change: bool, is_verbose: bool) -> Output:
+    text, whole = (render_check(report, replay, allows_change, each) for each in (is_verbose, True))
+    checks, answer = [*_checks(report, replay)], text.partition("\n")[0]
+    return Output(answer, text, document_of(report), checks, report.results, report, whole)
 
 
 def _checks(report: Report, replay: Replay) -> Iterator[Check]:
@@ -23,7 +32,7 @@ def _checks(report: Report, replay: Replay) -> Iterator[Check]:
         check = replace(check, seconds=result.seconds)
         doubts = [*result.doubts, *map(report.unchecked, sorted(result.withheld))]
         if result.findings:
-            details = printable([*failure_lines(result, [], replay)])
+            details = printable([*failure_lines(Group([result]), replay)])
             yield replace(check, status="failed", message=result.findings[0].message, details=details)
         elif doubts:
             placed.update(doubts, (f"{result.name}: {doubt}" for doubt in doubts))
@@ -34,7 +43,7 @@ def _checks(report: Report, replay: Replay) -> Iterator[Check]:
             yield check
     for loose in report.loose_findings:
         details = printable([*loose_lines(loose, replay)])
-        yield Check(loose.group, str(loose.path), "failed", loose.finding.message, details)
+        yield Check(loose.group, str(loose.path or "your tree"), "failed", loose.finding.message, details)
     whole = Check("run", "as a whole", "passed")
     if is_search := report.seed is not None:
         seconds = report.seconds - sum(result.seconds or 0 for result in report.results)

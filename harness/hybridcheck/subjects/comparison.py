@@ -45,6 +45,7 @@ class Comparison(TracedSubject):
             plans = [replace(oracle.plan(mode), with_pages=has_one_layout) for oracle in oracles]
             traces = self._run_both(*plans)
             result = self.weigh(case, *(Run(oracles[at].case, plans[at], oracles[at], traces[at]) for at in (0, 1)))
+            result.base_reached = traces[0].reached
             if not has_one_layout:
                 result.not_checked["page_bytes"] = "the two targets lay their pages out differently"
             yield result

@@ -1,14 +1,26 @@
-"""Which of the target's own lines the runs have reached, and what that says of a change."""
+"""What the runs have reached of the target's own code, and what that says of a change."""
 
+import re
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from hybridcheck.changes.change import Change, ChangedLines, Replaced, Scope
+from msgspec import Struct
+
+from hybridcheck.changes.change import Change
+from hybridcheck.changes.marks import Mark
+from hybridcheck.changes.needs import Need, Side
+from hybridcheck.changes.scope import Scope, matches
+from hybridcheck.changes.sources import Source, read_source
+from hybridcheck.changes.statements import Module
+from hybridcheck.changes.tally import ChangedLines, Replaced, tally
+from hybridcheck.core.findings import Finding
 from hybridcheck.core.merging import add_fields
-from hybridcheck.execution.trace import Branches
+from hybridcheck.execution.trace import Reached
 from hybridcheck.schedule.case import Case, Mode
 
-LINES_NAMED = 4
+FRAME = re.compile(r"(/.+?):(\d+)\b")  # in a finding's details
 
 
 @dataclass(frozen=True)
@@ -18,42 +30,111 @@ class Visit:
     lines: dict[str, set[int]]
 
 
+class Suspect(Struct, frozen=True):
+    path: str
+    line: int
+    deleted: bool  # then `line` is the base's
+    text: str
+
+
 @dataclass
 class Reach:
     scope: Scope
     change: Change | None = None
-    least_percent: float = 0
-    stops_early: bool = False  # whether a search ends once all changed lines have run and nothing new appears
+    base_is_head: bool = False
+    least_percent: float | None = None  # of the changed lines. None if the runs were not meant to reach them
     keeps_visits: bool = False  # for planting slips
     replaced: Replaced = ()
     # These add up across jobs.
-    lines: dict[str, set[int]] = field(default_factory=dict)
-    passes: Counter[tuple[str, int]] = field(default_factory=Counter)  # by changed line, the passing runs that ran it
+    lines: dict[str, set[int]] = field(default_factory=dict)  # by absolute path, in the runs that were traced
+    passes: Counter[tuple[Side, Mark]] = field(default_factory=Counter)  # how many passing runs reached each
+    failures: Counter[tuple[Side, Mark]] = field(default_factory=Counter)
     visits: list[Visit] = field(default_factory=list)
 
-    def count(self, case: Case, mode: Mode, branches: Branches, has_passed: bool) -> None:
-        lines = branches.lines()
-        for path, own in lines.items():
-            self.lines.setdefault(path, set()).update(own)
-        if self.change and has_passed:
-            self.passes.update((file.path, statement.line) for file, statement in self.change.ran(lines))
-        self.visits += [Visit(case, mode, lines)] * self.keeps_visits
+    def fresh(self) -> "Reach":
+        return replace(self, lines={}, passes=Counter(), failures=Counter(), visits=[])
+
+    def count(self, case: Case, mode: Mode, tree: Reached | None, base: Reached | None, has_passed: bool) -> None:
+        (self.passes if has_passed else self.failures).update(self._marks(tree, base))
+        if tree and (lines := tree.branches.lines()):
+            for path, own in lines.items():
+                self.lines.setdefault(path, set()).update(own)
+            if self.keeps_visits:
+                self.visits.append(Visit(case, mode, lines))
 
     def absorb(self, other: "Reach") -> None:
-        add_fields(self, other, ("lines", "passes", "visits"))
+        add_fields(self, other, ("lines", "passes", "failures", "visits"))
 
     def tally(self) -> ChangedLines | None:
-        return self.change.tally(self.lines, self.replaced) if self.change else None
+        if not self.change:
+            return None
+        reached: dict[Side, set[Mark]] = {"tree": set(), "base": set()}
+        for side, mark in (*self.passes, *self.failures):
+            reached[side].add(mark)
+        return tally(self.change, reached, self.replaced)
 
     def doubts(self) -> list[str]:
-        if not (tally := self.tally()) or 100 * tally.ran >= self.least_percent * tally.total:
+        if self.least_percent is None or not (self.change and (lines := self.tally())):
             return []
-        return [f"only {tally.ran} of the {tally.total} changed lines ran; --min-changed is {self.least_percent:g}%"]
+        if self.base_is_head and not self.change.paths:
+            return ["the base is HEAD itself, so there is no change to judge; name what you merge into with --base"]
+        if 100 * lines.ran >= self.least_percent * lines.total:
+            return []
+        return [f"only {lines.ran} of the {lines.total} changed lines ran"]
 
-    def suspects(self, branches: Branches) -> list[str]:
-        """The changed lines that a failing run went through. Those that passing runs seldom do come first."""
-        ran = self.change.ran(branches.lines()) if self.change else ()
-        ranked = sorted(ran, key=lambda each: self.passes[each[0].path, each[1].line])
-        named = [f"{file.path}:{each.line}: {file.line(each.line).strip()}" for file, each in ranked[:LINES_NAMED]]
-        more = [f"and {len(ranked) - LINES_NAMED} more"] * (len(ranked) > LINES_NAMED)
-        return ["Changed lines on its path:", *(f"  {line}" for line in (*named, *more))] if named else []
+    def modules(self) -> dict[str, Module]:
+        """The files of the scope that runs are traced in, whether or not they were loaded."""
+        root = self.scope.root
+        loaded = {str(Path(place).relative_to(root)) for place in self.lines if Path(place).is_relative_to(root)}
+        if self.scope.package:
+            files = (str(path.relative_to(root)) for path in (root / self.scope.package).rglob("*.py"))
+            paths = sorted({*loaded, *(path for path in files if matches(path, self.scope.traced))})
+        else:
+            folders = {(root / path).parent for path in loaded}
+            paths = sorted(str(path.relative_to(root)) for folder in folders for path in folder.glob("*.py"))
+        sources = (Source(path, read_source(root / path)) for path in paths if self.scope.holds(path, loaded))
+        return {source.path: Module(source.tree) for source in sources if source.tree}
+
+    def suspects(self, findings: Sequence[Finding], tree: Reached | None, base: Reached | None) -> list[Suspect]:
+        """The changed lines that a failing run went through, the likeliest first.
+
+        Those in a traceback lead. Then come those that most failing runs took, and fewest passing ones.
+        """
+        if not (change := self.change):
+            return []
+        marks = self._marks(tree, base)
+        frames = [found.groups() for each in findings for line in each.details if (found := FRAME.match(line))]
+        depths = {(str(Path(place).resolve()), int(line)): depth for depth, (place, line) in enumerate(frames, 1)}
+        ranks: dict[Suspect, tuple[float, ...]] = {}
+        for need in change.needs:
+            taken = [(need.side, proof) for proof in need.proofs if (need.side, proof) in marks]
+            depth = self._depth(need, depths) if depths else 0
+            if depth or (taken and need.is_required and not need.is_import):
+                text = change.line(need.side, need.path, need.line)
+                suspect = Suspect(need.path, need.line, need.side == "base", text)
+                failed = max((self.failures[each] for each in taken), default=0)
+                passed = min((self.passes[each] for each in taken), default=0)
+                is_header = text.startswith(("def ", "async def ", "class "))
+                rank = (-depth, is_header, -(failed**2) / (failed + passed or 1))
+                ranks[suspect] = min(rank, ranks.get(suspect, rank))
+        return sorted(ranks, key=ranks.__getitem__)
+
+    def _depth(self, need: Need, depths: dict[tuple[str, int], int]) -> int:
+        """Of the innermost frame that is in the statement."""
+        if need.side == "base":
+            return 0
+        assert self.change
+        lines, place = {need.line}, self.scope.place(need.path)
+        for proof in need.proofs:
+            if proof.kind != "call" and not self.change.line("tree", need.path, need.line).endswith(":"):
+                lines.update(range(proof.position[0], proof.position[2] + 1))
+        return max(depths.get((place, line), 0) for line in lines)
+
+    def _marks(self, tree: Reached | None, base: Reached | None) -> set[tuple[Side, Mark]]:
+        marks: set[tuple[Side, Mark]] = set()
+        sides: dict[Side, Reached | None] = {"tree": tree, "base": base}
+        for side, reached in sides.items():
+            if reached and self.change:
+                marks.update((side, self.change.marks[side][index]) for index in reached.marks)
+                marks.update((side, Mark(path, "file")) for path in reached.files)
+        return marks

@@ -15,7 +15,7 @@ from hybridcheck.core.errors import AdapterFault, TargetGone, UsageError
 from hybridcheck.core.findings import Finding
 from hybridcheck.core.merging import add_fields
 from hybridcheck.execution.target import Capabilities
-from hybridcheck.execution.trace import Branches
+from hybridcheck.execution.trace import Reached
 from hybridcheck.schedule.case import Case, Mode
 from hybridcheck.schedule.paths import PATHS
 from hybridcheck.stores.case import StoreCase
@@ -27,6 +27,7 @@ from hybridcheck_reference.events import Hits
 
 LABELS = {"pd": "PD mode", "mtp": "MTP", "tp": "TP", "dp": "DP", "host": "the host tier", "storage": "the storage tier"}
 LABELS |= {"hits_owed": "lost hits", "pd_pages": "PD pages", "expect": "`expect`", "policy": "the policy"}
+LABELS |= {"evidence": "what the base shows"}
 LABELS |= {"age_of_defects": "whether the change brought the excused defects", "known_defects": "an excuse"}
 Verdict = Literal["pass", "fail", "inconclusive"]
 
@@ -61,7 +62,8 @@ class Result(Checked):
     outcomes: Counter[str] = field(default_factory=Counter)
     matches: Counter[str] = field(default_factory=Counter)
     met_old_prompts: bool = False
-    branches: Branches | None = None
+    reached: Reached | None = None
+    base_reached: Reached | None = None  # of two sides, the first's
     # Against a base: its findings that are gone, allowed differences by aspect, and the tokens of hits won and lost.
     mended: dict[str, str] = field(default_factory=dict)
     differences: dict[str, list[str]] = field(default_factory=dict)
@@ -83,7 +85,7 @@ class Result(Checked):
 class LooseFinding:
     """One that is about a file, and not about a run of a case."""
 
-    group: Literal["golden", "trace", "store"]
+    group: Literal["golden", "trace", "store", "start"]
     path: Path | None
     finding: Finding
     mode: Mode | None = None
@@ -127,6 +129,7 @@ class Report:
     outcomes: Counter[str] = field(default_factory=Counter)
     matches: Counter[str] = field(default_factory=Counter)
     hit_tokens: dict[Mode, dict[str, int]] = field(default_factory=dict)  # of a trace's prompts, by their source
+    handled: dict[str, str] = field(default_factory=dict)
     mended: dict[str, str] = field(default_factory=dict)
     differences: dict[str, list[str]] = field(default_factory=dict)
     hit_changes: Counter[str] = field(default_factory=Counter)
@@ -136,12 +139,17 @@ class Report:
     is_interrupted: bool = False
     error: UsageError | AdapterFault | None = None  # what ended the work early
     num_schedules: int = 0
+    num_cases: int = 0  # the written ones among those
     num_passed: int = 0
     num_failed: int = 0
     num_cut_short: int = 0  # by a crash or a hang that was excused
     num_requests: int = 0
     num_tokens: int = 0
     num_prompt_tokens: int = 0
+
+    def fresh(self) -> "Report":
+        """An empty one for the same target, to be absorbed."""
+        return Report(self.target, self.known, reach=self.reach and self.reach.fresh())
 
     def count(self, result: Result) -> None:
         """Adds it to the totals, once `excuse_known` has taken the known findings out."""
@@ -151,9 +159,10 @@ class Report:
             for entry in (entry for entry in self.known if result.meets(entry, finding)):
                 self.fired.setdefault(entry, set()).add(result.file)
         add_fields(self, result, ("paths", "outcomes", "matches", "examined", "withheld"))
-        add_fields(self, result, (name for name in ("mended", "differences", "hit_changes") if getattr(result, name)))
-        if self.reach and result.branches:
-            self.reach.count(result.case, result.mode, result.branches, not result.findings)
+        seldom = ("handled", "mended", "differences", "hit_changes")
+        add_fields(self, result, (name for name in seldom if getattr(result, name)))
+        if self.reach:
+            self.reach.count(result.case, result.mode, result.reached, result.base_reached, not result.findings)
         # What a failure kept from being checked goes without saying.
         self.gaps = (result.not_checked if not result.findings or result.withheld else {}) | self.gaps
         self.tokens_by_mode[result.mode] += result.examined["tokens"]
@@ -206,6 +215,13 @@ class Report:
         return {finding.signature for finding in (*findings, *(loose.finding for loose in self.loose_findings))}
 
     @property
+    def fixed(self) -> dict[str, str]:
+        """The base's defects that no run of the tree has. A change that breaks something may only have hidden them."""
+        if self.has_findings:
+            return {}
+        return {signature: message for signature, message in self.mended.items() if signature not in self.excused}
+
+    @property
     def has_findings(self) -> bool:
         return bool(self.history or self.signatures)
 
@@ -219,7 +235,7 @@ class Report:
     @property
     def all_doubts(self) -> list[str]:
         """With those that can be told only when all jobs have ended."""
-        doubts = list(self.doubts)
+        doubts = [*dict.fromkeys(self.doubts)]
         missed = [path for path in self.required_paths if self.path_counts.get(path) == 0]
         if missed and not self.has_findings:
             doubts.append(f"the search never reached {', '.join(missed)}; give it more schedules, if it can take them")

@@ -95,5 +95,5 @@ class SingleTarget(TracedSubject):
         ]
         kept = run if checked.findings else None
         result = Result(case=case, model=plan.model, mode=plan.mode, answers=answers, run=kept, **vars(checked))
-        result.branches = run.trace.branches
+        result.reached = run.trace.reached
         return result

@@ -79,6 +79,10 @@ class Child(Target):
     def trace_lines(self, is_wanted: bool) -> None:
         self._traces_lines = is_wanted or self._probe.always_traces
 
+    def restart(self) -> None:
+        """The next run has a fresh process."""
+        self._child.stop()
+
     def interrupt(self) -> None:
         """Ends a run that another thread is waiting for."""
         self._child.interrupt()
@@ -95,7 +99,7 @@ class Child(Target):
             self._child.send(request)
             while isinstance(message := self._receive(), Frames):
                 trace.frames += map(entries.share, message)
-                trace.branches = message.branches
+                trace.reached = message.reached
         except (EOFError, OSError) as error:
             message = self._ending(isinstance(error, TimeoutError), trace.frames[-1].step if trace.frames else 0)
         except Undrivable:

@@ -1,11 +1,12 @@
-"""What a child process is asked beyond running its target: where to import from, what to trace, and a slip to plant."""
+"""What a child process is asked beyond running its target: where to import from, what to trace, and what to plant."""
 
+import ast
 import linecache
 import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.util import decode_source, find_spec
@@ -15,23 +16,28 @@ from typing import Any, cast
 import msgspec
 from msgspec import Struct
 
+from hybridcheck.changes.marks import Mark
 from hybridcheck.changes.slips import Slip
 from hybridcheck.core.child_process import PACKAGES, folder_of
 from hybridcheck.core.errors import UsageError
 from hybridcheck.execution.trace import Branches
+from hybridcheck.targets.instrument import Marks
 
 VARIABLE = "HYBRIDCHECK_PROBE"
+TRITON_INTERPRETER = "triton.runtime.interpreter"
 
 
 class Probe(Struct, frozen=True):
     folder: str | None = None  # to run in
     imports: tuple[str, ...] = ()  # go before all else on its path
-    off_limits: tuple[str, ...] = ()  # the other side's files. With one of them, a tree would be compared with itself
+    off_limits: frozenset[str] = frozenset()  # the other side's files, with which a tree would be compared with itself
     names: dict[str, str] = {}  # renames, beyond those of its own hybridcheck.yaml
     always_traces: bool = False  # every run, and its imports
     scope: tuple[str, ...] = ()  # patterns of the files to trace, beyond the target's own
     kernels: tuple[str, ...] = ()  # the files whose Triton kernels are traced too, which is slow
     slip: Slip | None = None
+    root: str | None = None  # of a side of a change. Each run then says which of its files and marks it reached
+    marks: tuple[Mark, ...] = ()
 
 
 @cache
@@ -40,22 +46,67 @@ def given() -> Probe:
     return msgspec.json.decode(Path(path).read_bytes(), type=Probe) if path else Probe()
 
 
-def watch_imports(probe: Probe) -> None:
-    """The slip is never written anywhere. Triton and the twins read a kernel's source through `linecache`."""
-    get_code, slip = SourceFileLoader.get_code, probe.slip
+class Loader:
+    """Takes part in each import of a source file. What it plants is never written anywhere."""
 
-    def watched(loader: Any, name: str) -> Any:
-        if (path := os.path.realpath(loader.path)) in probe.off_limits:
+    def __init__(self, probe: Probe) -> None:
+        self._probe, self._get_code = probe, SourceFileLoader.get_code
+        self._marks, self._files = Marks(probe.marks), set[str]()
+        if probe.slip or probe.root:
+            SourceFileLoader.get_code = lambda loader, name: self._code(loader, name)  # type: ignore[method-assign,assignment]
+        if probe.root:
+            sys.addaudithook(self._on_event)
+
+    def take(self) -> tuple[frozenset[int], frozenset[str]]:
+        """The marks and the files that have been reached since the last call."""
+        taken = frozenset(self._marks.reached), frozenset(self._files)
+        self._marks.reached.clear()
+        self._files.clear()
+        return taken
+
+    def _code(self, loader: Any, name: str) -> Any:
+        path, slip = os.path.realpath(loader.path), self._probe.slip
+        if path in self._probe.off_limits:
             raise UsageError(f"the base imports {path} from the working tree; put its package's folder on PYTHONPATH")
-        if not slip or path != slip.path:
-            return get_code(loader, name)
-        lines = decode_source(loader.get_data(loader.path)).splitlines(keepends=True)
-        lines[slip.line - 1] = f"{slip.after}\n"
-        linecache.cache[loader.path] = (0, None, lines, loader.path)
-        return loader.source_to_code("".join(lines), loader.path)
+        own = self._inside(path)
+        if not own and not (slip and path == slip.path):
+            if name == TRITON_INTERPRETER and self._probe.marks and name in sys.modules:
+                vars(sys.modules[name])["compile"] = self._compile_kernel
+            return self._get_code(loader, name)
+        source = decode_source(loader.get_data(loader.path))
+        if slip and path == slip.path:
+            lines = source.splitlines(keepends=True)
+            lines[slip.line - 1] = f"{slip.after}\n"
+            source = "".join(lines)
+            linecache.cache[loader.path] = (0, None, lines, loader.path)  # where Triton and the twins read a kernel
+        try:
+            if own:
+                self._files.add(own)
+                if self._marks.concern(own, source):
+                    with suppress(RecursionError):
+                        return loader.source_to_code(self._marks.plant(own, ast.parse(source, path)), loader.path)
+            return loader.source_to_code(source, loader.path)
+        except SyntaxError as error:  # which is raised from that file, so that it is not taken for ours
+            raising = "\n" * ((error.lineno or 1) - 1) + f"raise SyntaxError({error.msg!r}, {error.args[1]!r})"
+            return loader.source_to_code(raising, loader.path)
 
-    if slip or probe.off_limits:
-        SourceFileLoader.get_code = watched  # type: ignore[method-assign,assignment]
+    def _compile_kernel(self, tree: Any, filename: str, *arguments: Any, **keywords: Any) -> Any:
+        """Triton's interpreter parses a kernel's source again, and gives the tree to `compile`."""
+        if isinstance(tree, ast.Module) and (own := self._inside(os.path.realpath(filename))):
+            tree = self._marks.plant(own, tree)
+        return compile(tree, filename, *arguments, **keywords)
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], str | os.PathLike):
+            path = os.path.abspath(os.fsdecode(arguments[0]))  # noqa: PTH100 (pathlib is slow for every open)
+            if not path.endswith((".py", ".pyc")) and (own := self._inside(path)):
+                self._files.add(own)
+
+    def _inside(self, path: str) -> str | None:
+        """Its path from the root, unless it is in an environment that only lies there."""
+        prefix = f"{self._probe.root}/"
+        own = path.removeprefix(prefix)
+        return own if path.startswith(prefix) and "/site-packages/" not in own else None
 
 
 class Tracer:
@@ -75,9 +126,9 @@ class Tracer:
         with self._coverage.collect() if self._coverage else nullcontext():
             yield
 
-    def take(self) -> Branches | None:
+    def take(self) -> Branches:
         if not self._coverage:
-            return None
+            return Branches()
         data = self._coverage.get_data()
         branches = Branches({path: arcs for path in data.measured_files() if (arcs := data.arcs(path))})
         data.erase()

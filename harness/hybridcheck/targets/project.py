@@ -16,6 +16,8 @@ class Project(Strict, frozen=True, kw_only=True):
     format: int
     names: dict[str, str] | None = field(default_factory=dict)  # ours: theirs
     scope: list[str] | None = None  # added to the target's own
+    exclude: list[str] | None = None  # taken out of it
+    cases: list[str] | None = None  # which `check` plays beside the bundled ones
     known: str | None = None  # the default for --known, relative to this file
 
 

@@ -9,14 +9,14 @@ from pkgutil import resolve_name
 from typing import Any
 
 from hybridcheck.core.child_process import run_as_child
-from hybridcheck.core.errors import AdapterFault, Undrivable, UsageError
+from hybridcheck.core.errors import AdapterFault, CannotStart, Undrivable, UsageError
 from hybridcheck.execution.adapter import Adapter
 from hybridcheck.execution.audits import Condenser
 from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.runner import run_plan
 from hybridcheck.execution.target import Target
-from hybridcheck.execution.trace import Frame, Frames
-from hybridcheck.targets.probe import Tracer, given, watch_imports
+from hybridcheck.execution.trace import Branches, Frame, Frames, Reached
+from hybridcheck.targets.probe import Loader, Tracer, given
 from hybridcheck.targets.spec import parse_target
 
 FRAMES_AT_ONCE = 16
@@ -29,9 +29,12 @@ def load(name: str) -> Target:
         return ours
     try:
         made = getattr(import_module(spec.head), spec.argument)()
+    except UsageError:
+        raise
     except Exception as error:
         fix = "name a module that can be imported from here, and a factory in it that takes no arguments"
-        raise UsageError(f"the target {name} cannot be loaded ({type(error).__name__}: {error}); {fix}") from None
+        message = f"the target {name} cannot be loaded ({type(error).__name__}: {error}); {fix}"
+        raise CannotStart(message, cause=error) from None
     if isinstance(made, Adapter):
         from hybridcheck.targets.adapted import Adapted
 
@@ -44,7 +47,7 @@ def load(name: str) -> Target:
 def serve(pipe: "Connection[Any, Any]", name: str) -> None:
     try:
         gc.set_threshold(50_000)
-        watch_imports(probe := given())
+        loader = Loader(probe := given())
         tracer = Tracer((*parse_target(name).kind.traced, *probe.scope))
         with tracer.tracing() if probe.always_traces else nullcontext():
             target = load(name)
@@ -56,7 +59,7 @@ def serve(pipe: "Connection[Any, Any]", name: str) -> None:
             except EOFError:
                 return target.close()
             try:
-                pipe.send(_answer(pipe, target, request, tracer))
+                pipe.send(_answer(pipe, target, request, tracer, loader))
             except Undrivable as error:
                 pipe.send(error)
     except UsageError as error:
@@ -65,7 +68,9 @@ def serve(pipe: "Connection[Any, Any]", name: str) -> None:
         pipe.send(AdapterFault(traceback.format_exc()))
 
 
-def _answer(pipe: "Connection[Any, Any]", target: Target, request: tuple[str, Any, Any], tracer: Tracer) -> object:
+def _answer(
+    pipe: "Connection[Any, Any]", target: Target, request: tuple[str, Any, Any], tracer: Tracer, loader: Loader
+) -> object:
     if request[0] == "plainer":
         return [(feature, other.capabilities) for feature, other in target.plainer(*request[1:])]
     verb, variant, plan = request
@@ -84,7 +89,7 @@ def _answer(pipe: "Connection[Any, Any]", target: Target, request: tuple[str, An
         with tracer.tracing() if verb == "trace" else nullcontext():
             failure = run_plan(plan, target.open, record, sources)
         last = Frames(unsent)
-        last.branches = tracer.take() if verb == "trace" else None
+        last.reached = Reached(tracer.take() if verb == "trace" else Branches(), *loader.take())
         pipe.send(last)
         return failure
     try:

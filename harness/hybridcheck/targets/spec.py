@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from hybridcheck.core.errors import UsageError
+from hybridcheck.targets import scopes
 
 Place = Literal["here", "child", "remote"]
 
@@ -28,9 +29,9 @@ class Kind:
     package_folder: str = ""  # where its repository keeps the package, if not at the top
     extra: str = ""  # of ours, that installs what it needs
     marker: str = ""  # a folder by which a checkout of it is known
-    scope: tuple[str, ...] = ()  # its cache, scheduler and PD code, whether or not it can run here
+    cache: tuple[str, ...] = ()  # the files whose branches guide a search, and in which mutants are planted
+    unrelated: tuple[str, ...] = ()  # those that `check` leaves out of its scope
     findings: str = ""  # the folder of cases that show its known defects
-    needs: tuple[str, str] | None = None  # a package, and the target that `check` runs where that is not installed
     server: Server | None = None
     deeper: tuple[str, tuple[str, ...]] | None = None  # a slower target, and the files that only it runs
 
@@ -39,58 +40,38 @@ class Kind:
         prefix = f"{self.package_folder}/"
         if not self.package_folder or not (top / self.marker.removeprefix(prefix)).is_dir():
             return self
-        scope = tuple(entry.removeprefix(prefix) for entry in self.scope)
-        return replace(self, package_folder=".", marker=self.marker.removeprefix(prefix), scope=scope)
+        cache, unrelated = (
+            tuple(entry.removeprefix(prefix) for entry in each) for each in (self.cache, self.unrelated)
+        )
+        marker = self.marker.removeprefix(prefix)
+        return replace(self, package_folder=".", marker=marker, cache=cache, unrelated=unrelated)
+
+    @property
+    def package(self) -> str:
+        """The folder of its Python package, in a checkout."""
+        return self.marker.rpartition("/")[0]
 
     @property
     def traced(self) -> tuple[str, ...]:
-        """The scope, wherever it is installed."""
-        entries = (entry.removeprefix(f"{self.package_folder}/") for entry in self.scope)
+        """Its cache's files, wherever it is installed."""
+        entries = (entry.removeprefix(f"{self.package_folder}/") for entry in self.cache)
         return tuple(f"*/{entry}{end}" for entry in entries for end in ("", "/*"))
 
 
-def _under(folder: str, names: str) -> tuple[str, ...]:
-    return tuple(f"{folder}/{name}" for name in names.split())
-
-
-LIGHTLLM_SCOPE = (
-    *_under(
-        "lightllm/server", "router multi_level_kv_cache httpserver_for_pd_master httpserver/pd_loop.py pd_io_struct.py"
-    ),
-    *_under(
-        "lightllm/server/core/objs", "req.py shm_req_manager.py shm_objs_io_buffer.py token_chunck_hash_list.py pd_*"
-    ),
-    *_under("lightllm/common", "*cache* kv_trans_kernel req_manager* basemodel/attention/linear"),
-    *_under("lightllm/common/basemodel/triton_kernel", "*copy* *kv_cache* kv_move.py mtp_utils.py gen_mtp*"),
-    "lightllm/utils/kv_cache_utils.py",
-)
 LIGHTLLM_SIZES = {"device_tokens": 8192, "linear_att_hash_page_size": 64, "linear_att_page_block_num": 4}
 SGLANG_DEFAULTS = {"device_tokens": 8192, "disaggregation_decode_enable_radix_cache": False}
 SGLANG_FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full")
-SGLANG_SCOPE = (
-    *_under("python/sglang/srt", "mem_cache disaggregation model_executor/pool_configurator.py"),
-    *_under("python/sglang/srt/managers", "cache_controller.py req.py schedule*"),
-    "python/sglang/srt/layers/attention/hybrid_linear_attn_backend.py",  # which plans the snapshots
-)
 VLLM_FAMILIES = ("linear_full", "window_full", "linear_window_full", "deepseek_v4", "full")
-VLLM_GPU_SCOPE = (
-    *_under("vllm/v1/worker/gpu", "model_runner.py block_table.py input_batch.py states.py model_states/mamba*"),
-    "vllm/v1/worker/mamba_utils.py",
-)
-VLLM_SCOPE = (
-    *_under("vllm/v1", "core kv_cache_interface.py request.py kv_offload attention/backends/gdn_attn.py"),
-    *_under("vllm/v1/worker/cpu", "standalone_model_runner.py block_table.py model_states/mamba*"),
-    *_under("vllm/distributed/kv_transfer/kv_connector/v1", "offloading offloading_connector.py nixl/*scheduler.py"),
-)
 VLLM = Kind(
     "child",
     "hybridcheck.targets.vllm:at_cpu_runner",
     stands_alone=True,
     takes_checkout=True,
     marker="vllm/v1",
-    scope=(*VLLM_SCOPE, *VLLM_GPU_SCOPE),
+    cache=(*scopes.VLLM_CACHE, *scopes.VLLM_GPU_RUNNER),
+    unrelated=scopes.VLLM_UNRELATED,
     findings="vllm",
-    deeper=("vllm:gpu-runner", VLLM_GPU_SCOPE),
+    deeper=("vllm:gpu-runner", scopes.VLLM_GPU_RUNNER),
     server=Server("hybridcheck.targets.vllm.server", "vllm", VLLM_FAMILIES, {"device_tokens": 8192}),
 )
 
@@ -103,7 +84,8 @@ KINDS = {
         takes_checkout=True,
         extra="[lightllm]",
         marker="lightllm/server",
-        scope=LIGHTLLM_SCOPE,
+        cache=scopes.LIGHTLLM_CACHE,
+        unrelated=scopes.LIGHTLLM_UNRELATED,
         findings="lightllm",
         server=Server("hybridcheck.targets.lightllm.server", "lightllm", ("linear_full",), LIGHTLLM_SIZES),
     ),
@@ -113,7 +95,8 @@ KINDS = {
         stands_alone=True,
         package_folder="python",
         marker="python/sglang/srt",
-        scope=SGLANG_SCOPE,
+        cache=scopes.SGLANG_CACHE,
+        unrelated=scopes.SGLANG_UNRELATED,
         findings="sglang",
     ),
     "sglang:scheduler": Kind(
@@ -123,9 +106,9 @@ KINDS = {
         takes_checkout=True,
         package_folder="python",
         marker="python/sglang/srt",
-        scope=SGLANG_SCOPE,
+        cache=scopes.SGLANG_CACHE,
+        unrelated=scopes.SGLANG_UNRELATED,
         findings="sglang_scheduler",
-        needs=("greenlet", "sglang:python"),
         server=Server("hybridcheck.targets.sglang_scheduler.server", "sglang", SGLANG_FAMILIES, SGLANG_DEFAULTS),
     ),
     "vllm": VLLM,

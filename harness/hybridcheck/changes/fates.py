@@ -1,0 +1,227 @@
+"""What became of each definition of the base: where it moved, what it is now called, and how it is now called."""
+
+import ast
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from threading import Thread
+from typing import Any
+
+import numpy as np
+
+from hybridcheck.changes.renames import WORD
+from hybridcheck.changes.sources import Source, SourceTree, read_source
+from hybridcheck.changes.statements import Function
+
+# After a dot these may be a library's, and a class may have one because a library calls it.
+LIBRARY_NAMES = {
+    *(name for kind in (list, dict, set, str, deque, Thread, np.ndarray) for name in dir(kind)),
+    *("clone", "cpu", "cuda", "dim", "forward", "numel", "put", "recv", "release", "send", "to", "wait"),
+}
+
+
+@dataclass(frozen=True)
+class MemberFate:
+    """Of a name that some classes have lost."""
+
+    classes: frozenset[str]  # those, and all that are related to them by inheritance
+    new_name: str | None  # None if it is gone
+    is_unique: bool  # whether nothing else has a member of that name, so that every use of it was a use of theirs
+
+
+@dataclass(frozen=True)
+class Signature:
+    positional: tuple[str, ...]
+    keywords: frozenset[str]
+    required: frozenset[str]
+    takes_any: bool
+
+    def bind(self, num_positional: int, keywords: Sequence[str]) -> tuple[str, ...] | None:
+        """The parameters that a call's positional arguments go to, or None if it does not fit."""
+        given = self.positional[:num_positional]
+        fits = self.takes_any or (len(given) == num_positional and self.keywords.issuperset(keywords))
+        return given if fits and self.required <= {*given, *keywords} else None
+
+
+class Fates:
+    def __init__(
+        self, old: SourceTree, new: SourceTree, paths: Sequence[str], others: Sequence[str], renames: Mapping[str, str]
+    ) -> None:
+        """`paths` are the Python files that differ, and `others` the rest of those that could use them."""
+        self._old, self._new, self._paths, self.renames = old, new, paths, renames
+        self._words = {path: set(WORD.findall(read_source(new.root / path))) for path in others}
+        self.moves = self._find_moves()  # origins in the base, and in the tree
+        self._parents: dict[str, set[str]] = defaultdict(set)
+        self._children: dict[str, set[str]] = defaultdict(set)
+        self.members = self._find_members()
+        self.signatures = self._find_signatures()  # by the name that calls it in the base
+        # Of all but local variables and parameters.
+        self.public_renames = {name: fate.new_name for name, fate in self.members.items() if fate.new_name}
+        for names in ((was.partition(":")[2], now.partition(":")[2]) for was, now in self.moves.items()):
+            if names[0] != names[1]:
+                self.public_renames[names[0]] = names[1]
+
+    def users(self) -> list[str]:
+        """The unchanged files that may use something that is no longer as it was."""
+        lost: dict[str, set[str]] = defaultdict(set)  # by a module's last name
+        for path in self._paths:
+            stem = _stem(path)
+            if not (self._new.root / path).exists():
+                lost[stem].add(stem)
+            lost[stem].update(self.rebound(path))
+        anywhere = {*self.members, *self.signatures, *self.public_renames} - {"__init__"}
+        return [
+            path
+            for path, words in self._words.items()
+            if not words.isdisjoint(anywhere) or any(not words.isdisjoint(lost[stem]) for stem in lost.keys() & words)
+        ]
+
+    def rebound(self, path: str) -> set[str]:
+        """The names at the top of a file that no longer refer to the same thing."""
+        names = self._old[path].bindings.keys() | self._new[path].bindings.keys()
+        return {name for name in names if self.moved(self._old.origin(path, name)) != self._new.origin(path, name)}
+
+    def moved(self, origin: str | None) -> str | None:
+        return origin and self.moves.get(origin, origin)
+
+    def kin(self, classes: Iterable[str]) -> frozenset[str]:
+        """With their descendants, and the ancestors of all of those."""
+        return frozenset(_closure(_closure(classes, self._children), self._parents))
+
+    def _find_moves(self) -> dict[str, str]:
+        old, new = self._old, self._new
+        arrivals: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for path in self._paths:
+            if not (old.root / path).exists():
+                for key in self._file_keys(new[path], _stem(path)):
+                    arrivals[key].append(path)
+            for name in filter(new[path].defines, new[path].bindings):
+                if not old[path].defines(name):
+                    for key in self._name_keys(new[path], name, name, path):
+                        arrivals[key].append(f"{path}:{name}")
+        moves, taken = dict[str, str](), set[str]()
+
+        def pair(origin: str, keys: list[tuple[str, ...]]) -> None:
+            for key in keys:
+                while arrivals[key]:
+                    if (arrival := arrivals[key].pop()) not in taken:
+                        moves[origin] = arrival
+                        taken.add(arrival)
+                        return
+
+        for path in self._paths:
+            if not (new.root / path).exists():
+                pair(path, self._file_keys(old[path], self.renames.get(_stem(path), _stem(path))))
+        for path in self._paths:
+            for name in filter(old[path].defines, old[path].bindings):
+                if not new[path].defines(name):
+                    spellings = dict.fromkeys([name, self.renames.get(name, name)])
+                    keys = (self._name_keys(old[path], name, each, moves.get(path, path)) for each in spellings)
+                    pair(f"{path}:{name}", [key for alike in zip(*keys, strict=True) for key in alike])
+        return moves
+
+    @staticmethod
+    def _file_keys(source: Source, stem: str) -> list[tuple[str, ...]]:
+        """What a file may be recognised by, the best evidence first."""
+        return [("file", stem, source.text), ("file", "", source.text), ("file", stem)]
+
+    @staticmethod
+    def _name_keys(source: Source, name: str, spelling: str, path: str) -> list[tuple[str, ...]]:
+        text = source.segment(source.bindings[name][-1].node)
+        return [("in", path, spelling), ("text", spelling, text), ("name", spelling)]
+
+    def _find_members(self) -> dict[str, MemberFate]:
+        losers: dict[str, set[str]] = defaultdict(set)
+        gains: dict[tuple[str, str], bool] = {}
+        for path in self._paths:
+            for owner, names in self._old[path].members.items():
+                place, _, successor = str(self.moved(f"{path}:{owner}")).rpartition(":")
+                now = self._new[place].members.get(successor, set())
+                for name in names - now - {""}:
+                    losers[name].update([owner, successor])
+                    gains[name, owner] = gains[name, successor] = self.renames.get(name) in now - names
+        wanted = losers.keys() | {self.renames[name] for name in losers if name in self.renames}
+        mentioning = [path for path, words in self._words.items() if not wanted.isdisjoint(words)]
+        before, after = (self._owners(tree, [*self._paths, *mentioning]) for tree in (self._old, self._new))
+        fates = {}
+        for name, classes in losers.items():
+            if name.startswith("__") and name.endswith("__"):
+                continue
+            kin, new_name = self.kin(classes), self.renames.get(name, "")
+            if not kin.isdisjoint(after[name]):  # a relative still has it, so only the definition has changed
+                continue
+            is_override = name in LIBRARY_NAMES and any(self._parents[each] for each in classes)
+            is_rename = all(gains[name, each] for each in classes) and kin.isdisjoint(before[new_name])
+            is_unique = not after[name] and name not in LIBRARY_NAMES
+            fates[name] = MemberFate(kin, new_name if is_rename and not is_override else None, is_unique)
+        return fates
+
+    def _owners(self, tree: SourceTree, paths: Sequence[str]) -> dict[str, set[str]]:
+        """The classes that have each member. It notes their bases on the way."""
+        owners: dict[str, set[str]] = defaultdict(set)
+        for source in map(tree.__getitem__, paths):
+            for owner, names in source.members.items():
+                for name in names:
+                    owners[name].add(owner)
+            for each in source.definitions:
+                for base in getattr(each.node, "bases", ()):
+                    parent = ast.unparse(base).partition("[")[0].rpartition(".")[2]
+                    self._parents[each.name].add(parent)
+                    self._children[parent].add(each.name)
+        return owners
+
+    def _find_signatures(self) -> dict[str, list[tuple[str, Signature, Signature]]]:
+        """Each that has changed, with its class."""
+        now = {(path, *key): each for path in self._paths for key, each in _signatures(self._new[path]).items()}
+        changed: dict[str, list[tuple[str, Signature, Signature]]] = defaultdict(list)
+        for path in self._paths:
+            for (owner, name), before in _signatures(self._old[path]).items():
+                place, _, top = str(self.moved(f"{path}:{owner or name}")).rpartition(":")
+                keys = [(place, top, name), (place, top, self.renames.get(name, ""))] if owner else [(place, "", top)]
+                after = next((now[key] for key in keys if key in now), before)
+                if after != before:
+                    callers = {name, *_closure([owner], self._children)} if name == "__init__" else {name}
+                    for caller in callers:
+                        changed[caller].append((owner, before, after))
+        return changed
+
+
+def _stem(path: str) -> str:
+    place = PurePosixPath(path)
+    return place.parent.name if place.stem == "__init__" else place.stem
+
+
+def _closure(names: Iterable[str], links: Mapping[str, set[str]]) -> set[str]:
+    found = set(pending := list(names))
+    while pending:
+        new = links.get(pending.pop(), set()) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _signatures(source: Source) -> dict[tuple[str, str], Signature]:
+    """By class and name. A class with fields and no `__init__` is called with those."""
+    signatures: dict[tuple[str, str], Signature] = {}
+    fields: dict[str, list[Any]] = defaultdict(list)
+    for each in source.definitions:
+        if isinstance(each.node, Function):
+            arguments = each.node.args
+            is_bound = bool(each.owner) and "staticmethod" not in map(ast.unparse, each.node.decorator_list)
+            positional = [one.arg for one in (*arguments.posonlyargs, *arguments.args)][is_bound:]
+            required = positional[: len(positional) - len(arguments.defaults)]
+            named = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+            signatures[each.owner, each.name] = Signature(
+                tuple(positional),
+                frozenset([*positional, *(one.arg for one in arguments.kwonlyargs)]),
+                frozenset([*required, *(one.arg for one, default in named if not default)]),
+                bool(arguments.vararg or arguments.kwarg),
+            )
+        elif isinstance(each.node, ast.AnnAssign) and each.owner:
+            fields[each.owner].append(each)
+    for owner, own in fields.items():
+        names = tuple(each.name for each in own)
+        required = [each.name for each in own if not each.node.value]
+        signatures.setdefault((owner, "__init__"), Signature(names, frozenset(names), frozenset(required), True))
+    return signatures

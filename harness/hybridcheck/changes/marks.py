@@ -1,0 +1,23 @@
+"""Marks: the places in a changed file at which a run says that it has been. `targets/instrument` plants them."""
+
+import ast
+from typing import Literal, NamedTuple
+
+# file: it was imported, or opened as data. statement, value: that statement or expression was reached.
+# true, false: that expression came out so. call: that function was called. default: that default was taken.
+# read: a function read `name` and got the value that is assigned there. use: a function read `name`, whatever it held.
+# local: the function that assigns `name` there read it.
+Kind = Literal["file", "statement", "value", "true", "false", "call", "default", "read", "use", "local"]
+Position = tuple[int, int, int, int]
+
+
+class Mark(NamedTuple):
+    path: str  # from the top of its tree
+    kind: Kind
+    position: Position = (0, 0, 0, 0)
+    name: str = ""
+
+
+def position_of(node: ast.AST) -> Position:
+    fields = vars(node.pattern if isinstance(node, ast.match_case) else node)
+    return fields["lineno"], fields["col_offset"], fields["end_lineno"], fields["end_col_offset"]

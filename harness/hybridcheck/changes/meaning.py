@@ -1,0 +1,213 @@
+"""What code says, apart from how it is spelled and where it stands. Code whose meaning is equal is unchanged.
+
+The base's code is read as it should be in the tree: with each name moved and renamed as its definition was. So a use
+that a rename or a move has missed differs from it, as does a use of something that is gone.
+"""
+
+import ast
+import re
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+
+from hybridcheck.changes.fates import Fates, Signature
+from hybridcheck.changes.logs import callee, only_logs
+from hybridcheck.changes.renames import WORD, respell
+from hybridcheck.changes.sources import Definition, Source, SourceTree, bound_by, local_names
+from hybridcheck.changes.statements import SUITES, Function
+
+DOTTED = re.compile(r"[\w.:]{1,200}")
+IGNORED = {"ctx", "type_comment", "kind", "simple", "type_params", *SUITES}
+# Any other decorator may read a function's annotations, as Triton's and FastAPI's do.
+PLAIN_DECORATORS = re.compile(
+    r"(\w+\.)*(staticmethod|classmethod|(cached_)?property|setter|abstractmethod|override|(lru_)?cache|contextmanager"
+    r"|no_grad|inference_mode)(\(.*\))?"
+)
+UNPROVEN = "may no longer fit"  # only the base's code can mean this, so it equals nothing
+
+
+class Reader:
+    """Of one definition in the tree."""
+
+    def __init__(self, tree: SourceTree, source: Source, definition: Definition, fates: Fates) -> None:
+        self.source, self.definition, self._tree, self._fates = source, definition, tree, fates
+        self._owner = definition.owner.rpartition(".")[2]
+        self._meanings: dict[ast.AST, Hashable] = {}
+
+    @cached_property
+    def locals(self) -> set[str]:
+        node = self.definition.node
+        if isinstance(node, Function):
+            return local_names(node)
+        return set() if isinstance(node, ast.ClassDef) else local_names(node) - self.source.bindings.keys()
+
+    @cached_property
+    def _keeps_annotations(self) -> bool:
+        decorators = map(ast.unparse, getattr(self.definition.node, "decorator_list", ()))
+        return not all(map(PLAIN_DECORATORS.fullmatch, decorators))
+
+    def __contains__(self, name: object) -> bool:
+        """Whether the name is bound here."""
+        return name in self.locals or name in self.source.bindings or name in ("__name__", "__file__")
+
+    def suite(self, nodes: list[ast.AST]) -> list[ast.AST]:
+        """Without the statements that do nothing, or only log."""
+        return [node for node in nodes if not (_is_inert(node) or only_logs(node, self))]
+
+    def guards(self) -> Hashable:
+        return tuple((header, self.meaning(tests)) for header, tests in self.definition.guards)
+
+    def whole(self, node: ast.AST) -> Hashable:
+        suites = (self.suite(getattr(node, name, [])) for name in SUITES)
+        return self.meaning(node), *(tuple(map(self.whole, suite)) for suite in suites)
+
+    def meaning(self, node: object) -> Hashable:
+        """Of a compound statement, only its header's."""
+        if isinstance(node, list):
+            return tuple(map(self.meaning, node))
+        if not isinstance(node, ast.AST):
+            return repr(node)
+        if node not in self._meanings:
+            self._meanings[node] = self._read(node)
+        return self._meanings[node]
+
+    def _read(self, node: ast.AST) -> Hashable:
+        match node:
+            case ast.Name() | ast.Attribute() if origin := self._origin(node):
+                return self._placed(origin)
+            case ast.Name(name):
+                return self.local(name) if name in self.locals else ("unbound", name)
+            case ast.Attribute(value, name):
+                return self.meaning(value), self.member(name, _is_self(value))
+            case ast.Constant(str(text)):
+                return "text", self._text(text)
+            case ast.arg(name, annotation):
+                return self.local(name), self._annotation(annotation)
+            case ast.AnnAssign(target, _, value):
+                return "Assign", (self.meaning(target),), self.meaning(value)
+            case ast.Import(aliases) | ast.ImportFrom(names=aliases):
+                origins = (self._placed(self._tree.imported(self.source.path, node, each)) for each in aliases)
+                return "import", *origins, *(self.local(bound_by(each)) for each in aliases)
+            case ast.Call(function, arguments, keywords):
+                named = zip(self._keywords(node), (self.meaning(each.value) for each in keywords), strict=True)
+                return "call", self.meaning(function), self.meaning(arguments), *named, self._fit(node)
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
+                name = "" if node is self.definition.node else self.local(node.name)
+                parts = self.meaning([node.args, node.decorator_list]), self._annotation(node.returns)
+                return type(node).__name__, name, *parts
+            case ast.ClassDef():
+                name = "" if node is self.definition.node else self.local(node.name)
+                return "class", name, self.meaning([node.bases, node.keywords, node.decorator_list])
+            case ast.ExceptHandler(caught, name):
+                return "except", self.meaning(caught), name and self.local(name)
+        is_expression = isinstance(node, ast.expr)  # whose `body` and `orelse` are no suites
+        fields = (
+            value for name, value in ast.iter_fields(node) if name not in IGNORED or (is_expression and name in SUITES)
+        )
+        return type(node).__name__, *map(self.meaning, fields)
+
+    def _origin(self, node: ast.expr) -> str | None:
+        match node:
+            case ast.Name(name) if name not in self.locals:
+                return self._tree.origin(self.source.path, name)
+            case ast.Attribute(value, name) if (module := self._origin(value)) and ":" not in module:
+                return self._tree.member(module, name)
+        return None
+
+    def _annotation(self, annotation: ast.expr | None) -> Hashable:
+        return self.meaning(annotation) if self._keeps_annotations else None
+
+    def member(self, name: str, is_own: bool) -> str:
+        return name
+
+    def _placed(self, origin: str) -> str:
+        return origin
+
+    def local(self, name: str) -> str:
+        return name
+
+    def _text(self, text: str) -> str:
+        if DOTTED.fullmatch(text):
+            return self._tree.module(self.source.path, text) if "." in text.strip(".") else text
+        return respell(text, self._fates.renames)  # a message may or may not follow a rename
+
+    def _keywords(self, call: ast.Call) -> list[str | None]:
+        return [each.arg for each in call.keywords]
+
+    def _fit(self, call: ast.Call) -> str | None:
+        return None
+
+
+class BaseReader(Reader):
+    """Of one in the base."""
+
+    _renamed: Mapping[str, str] = {}
+
+    def expect(self, successor: Reader) -> None:
+        """A local variable has been renamed if the one name has taken the place of the other in all of the function."""
+        lost, gained = self.locals - successor.locals, successor.locals - self.locals
+        self._renamed = {name: self._fates.renames[name] for name in lost if self._fates.renames.get(name) in gained}
+
+    def member(self, name: str, is_own: bool) -> str:
+        if not (fate := self._fates.members.get(name)):
+            return name
+        if fate.is_unique or (is_own and self._owner in fate.classes):
+            return fate.new_name or UNPROVEN
+        return UNPROVEN if fate.new_name and not is_own else name
+
+    def _placed(self, origin: str) -> str:
+        return self._fates.moves.get(origin, origin)
+
+    def local(self, name: str) -> str:
+        return self._renamed.get(name, name)
+
+    def _text(self, text: str) -> str:
+        """One that is a name or a dotted path may be given to `getattr` or to an import."""
+        meaning = super()._text(text)
+        if not DOTTED.fullmatch(text):
+            return meaning
+        if meaning != text:
+            return self._placed(meaning)
+        return WORD.sub(lambda word: self._fates.public_renames.get(word[0], word[0]), text)
+
+    def _keywords(self, call: ast.Call) -> list[str | None]:
+        renames, names = self._fates.renames, super()._keywords(call)
+        lost = {name for before, after in self._signatures(call) for name in before.keywords - after.keywords}
+        return [renames.get(name, name) if name and name in lost else name for name in names]
+
+    def _fit(self, call: ast.Call) -> str | None:
+        """Whether its arguments still go to the same parameters."""
+        keywords = [each.arg for each in call.keywords]
+        for before, after in self._signatures(call):
+            if None in keywords or any(isinstance(each, ast.Starred) for each in call.args):
+                if before.positional != after.positional[: len(before.positional)] or after.required - before.required:
+                    return UNPROVEN
+            elif (given := before.bind(len(call.args), [*map(str, keywords)])) is not None:
+                due = tuple(name if name in after.keywords else self._fates.renames.get(name, name) for name in given)
+                if after.bind(len(call.args), [*map(str, self._keywords(call))]) != due:
+                    return UNPROVEN
+        return None
+
+    def _signatures(self, call: ast.Call) -> list[tuple[Signature, Signature]]:
+        """The changed ones that it may be a call of."""
+        name = "__init__" if callee(call) == "cls" else callee(call)
+        changed = self._fates.signatures.get(name, [])
+        if isinstance(call.func, ast.Attribute) and (origin := self._origin(call.func)) and ":" not in origin:
+            return []  # a library's
+        if name == "__init__" or _is_self(getattr(call.func, "value", None)):
+            return [(before, after) for owner, before, after in changed if self._owner in self._fates.kin([owner])]
+        return [(before, after) for _, before, after in changed]
+
+
+def _is_self(node: ast.AST | None) -> bool:
+    match node:
+        case ast.Name("self" | "cls") | ast.Call(ast.Name("super")):
+            return True
+    return False
+
+
+def _is_inert(node: ast.AST) -> bool:
+    """`global` shows in what the names refer to."""
+    match node:
+        case ast.Expr(ast.Constant()) | ast.Pass() | ast.Global() | ast.AnnAssign(value=None):
+            return True
+    return False

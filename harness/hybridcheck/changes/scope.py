@@ -1,0 +1,58 @@
+"""Which files of a repository are the code under test."""
+
+import re
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path, PurePosixPath
+
+PROSE = (".md", ".mdx", ".rst", ".png", ".jpg", ".jpeg", ".gif", ".svg", ".pdf")  # which cannot matter to a run
+ENVIRONMENTS = {"site-packages", "node_modules", ".hybridcheck"}  # which are nobody's change, even if not ignored
+# A file of an engine's package whose path has one of these is its cache's, whatever folder it is in.
+CACHE_WORDS = re.compile(
+    r"cache|(?<![a-z])(kv|pd|mem|spec|mtp)(?![a-z])|sched|runner|draft|eagle|nextn|connector|disagg"
+)
+
+
+def matches(path: str, entries: Sequence[str]) -> bool:
+    """Entries are folders, files and patterns."""
+    return any(fnmatch(path, entry) or fnmatch(path, f"{entry.rstrip('/')}/*") for entry in entries)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A file that a run loads is always in it, unless the user has excluded it."""
+
+    root: Path
+    package: str = ""  # the folder of an engine's Python package. An adapter has none
+    traced: tuple[str, ...] = ()  # the heart of its cache, for which LCOV is written and in which mutants are planted
+    unrelated: tuple[str, ...] = ()  # what is known to be no part of that engine's cache
+    included: tuple[str, ...] = ()  # by hybridcheck.yaml, as is the next
+    excluded: tuple[str, ...] = ()
+    import_folders: tuple[str, ...] = (".",)
+    untracked: frozenset[str] = frozenset()
+
+    def holds(self, path: str, loaded: Set[str]) -> bool:
+        if matches(path, self.excluded) or path.endswith(PROSE):
+            return False
+        if path in loaded or matches(path, self.included):
+            return True
+        if self.package:
+            is_related = not matches(path, self.unrelated)
+            if matches(path, [self.package]):
+                return is_related or bool(CACHE_WORDS.search(path) and "test" not in path)
+            return is_related and "/" in path and path not in self.untracked
+        packages = [
+            folder for folder in PurePosixPath(path).parents[:-1] if (self.root / folder / "__init__.py").exists()
+        ]
+        return bool(packages) and any(each.startswith(f"{packages[-1]}/") for each in loaded)
+
+    def may_matter(self, path: str) -> bool:
+        """Whether it may turn out to be in the scope, once the runs have shown what they load."""
+        if path.endswith(PROSE) or not ENVIRONMENTS.isdisjoint(PurePosixPath(path).parts):
+            return False
+        return not self.package or matches(path, [self.package]) or self.holds(path, frozenset())
+
+    def place(self, path: str) -> str:
+        """As a tracer names it."""
+        return str((self.root / path).resolve())

@@ -1,0 +1,176 @@
+"""The report of `check`: its answer, the lines at fault, and what was not verified."""
+
+from collections.abc import Iterator
+
+from hybridcheck.changes.tally import ChangedLines, Gap
+from hybridcheck.reports.causes import Group, groups_of
+from hybridcheck.reports.changes import allowed_lines, change_lines, clipped, mutant_lines, place_of
+from hybridcheck.reports.failures import cause_lines, story_lines, suspect_lines
+from hybridcheck.reports.output import Replay, counted, printable
+from hybridcheck.reports.terminal import detail_lines
+from hybridcheck.subjects.results import Report
+
+GAPS_SHOWN, OTHERS_SHOWN, NAMES_SHOWN = 10, 3, 3
+
+
+def render_check(report: Report, replay: Replay, allows_change: bool, is_verbose: bool) -> str:
+    assert report.reach
+    lines = report.reach.tally()
+    assert lines
+    if report.verdict == "fail":
+        text = [*_failure(report, replay, allows_change, is_verbose), *report.notes]
+    elif report.verdict == "inconclusive":
+        text = [*_doubts(report, lines, is_verbose), *report.notes]
+    else:
+        text = [_pass(report, lines)]
+    text += _work(report)
+    if allows_change:
+        text.append(_allowed(report))
+    if report.verdict == "pass":
+        text += _accepted(report, lines)
+    if is_verbose:
+        text += _everything(report, lines)
+    else:
+        text += _the_rest(report, lines)
+    if report.mutants is not None:
+        text += mutant_lines(report)
+    return printable(text)
+
+
+def _since(report: Report) -> str:
+    assert report.reach and report.reach.change
+    base = report.reach.change.base
+    return f"since {base} (the base is HEAD itself)" if report.reach.base_is_head else f"since {base}"
+
+
+def _pass(report: Report, lines: ChangedLines) -> str:
+    if not report.target.families:
+        return f"PASS: no cache code changed {_since(report)}, so nothing was run."
+    if not lines.total:
+        return f"PASS: nothing is newly wrong {_since(report)}, and no cache code changed in substance."
+    return (
+        f"PASS: nothing is newly wrong {_since(report)}, and {lines.ran} of {counted(lines.total, 'changed line')} ran."
+    )
+
+
+def _failure(report: Report, replay: Replay, allows_change: bool, is_verbose: bool) -> Iterator[str]:
+    groups = groups_of(report)
+    if groups:
+        yield from cause_lines(groups[0], "FAIL")
+        yield f"  {_where(groups[0])}"
+    for loose in report.loose_findings:
+        yield f"FAIL: {loose.finding.message}"
+        yield from (f"    {line}" for line in loose.finding.details)
+    yield ""
+    yield from suspect_lines(report)
+    if not groups:
+        return
+    yield from story_lines(groups[0][0], replay)
+    shown = {finding.signature for finding in groups[0][0].findings}
+    others = [group for group in groups[1:] if group.lead.signature not in shown]
+    for group in others[: None if is_verbose else OTHERS_SHOWN]:
+        yield f"Also, in {counted(len(group), 'run')} such as {group[0].name} ({group[0].mode}): {group.lead.message}"
+    if not allows_change and all(signature.startswith("differs.") for signature in report.signatures):
+        yield "Your tree behaves differently, and nothing that it does is wrong in itself. If you mean to change what"
+        yield "is cached or when, run `check` with --allow-change."
+    yield ""
+
+
+def _where(group: Group) -> str:
+    first, names = group[0], {result.name for result in group}
+    source = "a generated schedule" if first.is_from_search else f"the case {first.name}"
+    others = f", and in {counted(len(names) - 1, 'other case')}" if len(names) > 1 else ""
+    return f"It shows in {source}, in {first.mode} mode{others}."
+
+
+def _doubts(report: Report, lines: ChangedLines, is_verbose: bool) -> Iterator[str]:
+    first, *others = report.all_doubts
+    yield f"INCONCLUSIVE: {first}."
+    yield from (f"  Also, {doubt}." for doubt in others[: None if is_verbose else GAPS_SHOWN])
+    if not (lines.not_run and report.target.families):
+        return
+    yield from ("", f"Not verified, {_since(report)}:")
+    yield from _gaps(lines.not_run[: None if is_verbose else GAPS_SHOWN])
+    if len(lines.not_run) > GAPS_SHOWN and not is_verbose:
+        yield f"  and {counted(len(lines.not_run) - GAPS_SHOWN, 'more line')}, which --verbose lists"
+    yield ""
+    yield "To run them, write a case that reaches them and name it under `cases:` in hybridcheck.yaml, or try more"
+    yield "--schedules. If they cannot run here, accept them with --min-changed 0, or `exclude:` their file for good."
+    yield ""
+
+
+def _gaps(gaps: list[Gap]) -> Iterator[str]:
+    for gap in gaps:
+        yield f"  {place_of(gap)}: {gap.reason}{' in the base' if gap.deleted else ''}"
+        if gap.text:
+            yield f"      {clipped(gap.text)}"
+
+
+def _work(report: Report) -> Iterator[str]:
+    if report.target.families:
+        work = counted(report.num_cases, "written case")
+        if report.seed is not None:
+            work += (
+                f" and {counted(report.num_schedules - report.num_cases, 'generated schedule')} (seed {report.seed})"
+            )
+        yield f"Played {work} in {report.seconds:.0f} s, on {report.target.description}."
+
+
+def _allowed(report: Report) -> str:
+    if not report.differences:
+        return "--allow-change was given, and the two sides did not differ."
+    aspects = ", ".join(aspect.replace("-", " ") for aspect in report.differences)
+    hits = "{:,} tokens won and {:,} lost".format(*(report.hit_changes[way] for way in ("won", "lost")))
+    return f"Allowed by --allow-change: your tree DIFFERS in {aspects}. Hits: {hits}."
+
+
+def _accepted(report: Report, lines: ChangedLines) -> Iterator[str]:
+    assert report.reach
+    if lines.not_run:
+        least = report.reach.least_percent
+        how = "Not required with --case" if least is None else f"Accepted by --min-changed {least:g}"
+        places = _first_few([*map(place_of, lines.not_run)])
+        yield f"{how}: {counted(len(lines.not_run), 'changed line')} did not run ({places})."
+
+
+def _the_rest(report: Report, lines: ChangedLines) -> Iterator[str]:
+    """In one line."""
+    facts = []
+    if report.fixed:
+        facts.append(f"FIXED {_first_few([*report.fixed])}")
+    if report.target.renamed:
+        facts.append("renames that hybridcheck.yaml needs for later runs")
+    if report.notes and report.verdict == "pass":
+        facts.append(counted(len(report.notes), "note"))
+    if report.excused:
+        facts.append(f"{counted(len(report.excused), 'known defect')}, which this change did not bring")
+    if report.handled:
+        facts.append(f"{counted(len(report.handled), 'exception')} that the engine handled")
+    if lines.not_required and report.verdict != "fail":
+        facts.append(f"{counted(len(lines.not_required), 'line')} of logging or raising that did not run")
+    if lines.outside:
+        facts.append(f"{counted(len(lines.outside), 'changed file')} outside the scope")
+    if report.target.families:
+        facts.append("what was not checked")
+    if facts:
+        yield f"--verbose also lists: {'; '.join(facts)}."
+
+
+def _everything(report: Report, lines: ChangedLines) -> Iterator[str]:
+    yield ""
+    if report.verdict == "pass":
+        yield from report.notes
+    if report.verdict != "inconclusive" and lines.not_run:
+        yield "Changed lines that did not run:"
+        yield from _gaps(lines.not_run)
+    if lines.not_required:
+        yield "Changed lines that only log or raise, and did not run:"
+        yield from _gaps(lines.not_required)
+    yield from allowed_lines(report)
+    yield from change_lines(report, None)
+    yield from detail_lines(report)
+
+
+def _first_few(names: list[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more
