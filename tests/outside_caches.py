@@ -1,9 +1,11 @@
 """Targets that tests load as `module:factory`, in a child process."""
 
 import os
+import shutil
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 from block_adapter import BlockAdapter
@@ -66,6 +68,21 @@ class Dying(BlockAdapter):
     def flush(self):
         print("last words")
         os.kill(os.getpid(), signal.SIGSEGV)
+
+
+class FillsItsDisk(BlockAdapter):
+    def flush(self):
+        Path("/dev/full").write_text("a page")
+
+
+class LosesItsScratchFolder(BlockAdapter):
+    """As if someone had cleaned the temporary folder. It then fails as an engine would that had files there."""
+
+    def match(self, request, tokens, namespace):
+        scratch = Path(os.environ["TMPDIR"])
+        assert (scratch / "probe.json").exists()  # so it is the one that was made for this process
+        shutil.rmtree(scratch)
+        (scratch / "page").touch()
 
 
 class Leaving(BlockAdapter):

@@ -160,7 +160,7 @@ class TakesTheLeastOfEachPool(Plain):
 
 class Dies(Plain):
     def refuse(self, key):
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGSEGV)
 
 
 class DiesInAFork(Dies):

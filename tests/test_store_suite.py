@@ -61,7 +61,7 @@ def test_a_plain_sound_store_raises_no_alarm(store):
         ("WritesLate", "tasks.late-write"),
         ("StartsOnlyWhenEmpty", "tasks.restart"),
         ("FailsToClose", "tasks.OSError"),
-        ("Dies", "tasks.SIGKILL"),
+        ("Dies", "tasks.SIGSEGV"),
         ("TakesTheLeastOfEachPool", "hybrid.too-long"),
     ],
 )
@@ -93,7 +93,7 @@ def test_a_store_that_wears_its_process_out_gets_new_ones_and_its_death_is_still
     damaged = load_store_case(ROOT / "findings/stores/short_file.yaml", ())
     with closing(RemoteStores("outside_stores:DiesInAFork")) as stores:
         outcomes = [stores.play(case) for case in (HOLDS[0], HOLDS[0], damaged, HOLDS[0])]
-    assert [list(outcome.violations) for outcome in outcomes] == [[], [], ["tasks.SIGKILL"], []]
+    assert [list(outcome.violations) for outcome in outcomes] == [[], [], ["tasks.SIGSEGV"], []]
 
 
 @pytest.mark.parametrize(("mla", "signature"), [("true", "round-trip.wrong-bytes"), ("false", "identity.tp_rank")])

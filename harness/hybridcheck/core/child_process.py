@@ -1,5 +1,6 @@
 """A child process for outside code, so that its patches, imports and crashes cannot touch the harness."""
 
+import errno
 import faulthandler
 import os
 import signal
@@ -7,17 +8,20 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hybridcheck.core.errors import KEY_VARIABLE, AdapterFault, UsageError
-from hybridcheck.core.processes import Guard, Process, ending, last_lines, signal_group
+from hybridcheck.core.errors import KEY_VARIABLE, AdapterFault, MachineFault, UsageError
+from hybridcheck.core.pipe import Pipe, open_pipe
+from hybridcheck.core.processes import Guard, Process, check_scratch_folders, ending, last_lines, signal_group
+from hybridcheck.core.watchdog import wait_for
 
 PACKAGES = ("hybridcheck", "hybridcheck_engine", "hybridcheck_kernels", "hybridcheck_reference")
-START_SECONDS = 300
+START_SECONDS, EXIT_SECONDS = 300, 1  # as the watchdog counts them
+KILLS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)  # that come from outside, and not of a fault in the process
 LOG_LINES = 20
 
 
@@ -51,6 +55,7 @@ class ChildProcess:
         self._guard = Guard()
         self._folder = str(self._guard.folder)
         self._process: Process | None = None
+        self.slowest_seconds = 0.0  # of its answers since its first message, as the watchdog counts them
         self._log = Path(self._folder, "output.log")
 
     @property
@@ -71,7 +76,8 @@ class ChildProcess:
 
     def start(self) -> Any:
         """Returns the child's first message."""
-        self._pipe, theirs = Pipe()
+        check_scratch_folders()
+        self._pipe, theirs = open_pipe()
         python = str(Path(self.python).absolute()) if os.sep in self.python else self.python
         command = [python, "-u", "-m", self.module, str(theirs.fileno()), self.name]
         environment = environment_for(self._guard.folder, self.imports) | self.variables
@@ -87,31 +93,57 @@ class ChildProcess:
                 )
         except OSError as error:
             raise UsageError(f"--python {self.python} cannot be run ({error.strerror}); name an interpreter") from None
+        slowest_seconds = self.slowest_seconds
         try:
             return self.receive(START_SECONDS)
+        except TimeoutError:
+            self.stop()
+            last = "".join(f" ({line})" for line in self.last_output()[-1:])
+            raise UsageError(f"{self.name} hung as it started{last}; see whether {self.python} can import it") from None
         except (EOFError, OSError):
-            cause = "".join([self.stop(), *(f", {line}" for line in self.last_output()[-1:])])
+            cause = "".join([self.cause_of_death(), *(f", {line}" for line in self.last_output()[-1:])])
             fix = f"it needs Python 3.11 or later, {self.needs}"
             raise UsageError(f"{self.name} did not start under {self.python} ({cause}); {fix}") from None
+        finally:
+            self.slowest_seconds = slowest_seconds
 
-    def receive(self, timeout_seconds: float) -> Any:
-        if not self._pipe.poll(timeout_seconds):
-            raise TimeoutError
-        if isinstance(message := self._pipe.recv(), UsageError | AdapterFault):
+    def receive(self, allowance_seconds: float) -> Any:
+        """Raises TimeoutError once the watchdog has counted that long. A MachineFault comes before all else."""
+        assert self._process
+        try:
+            seconds = wait_for(self._pipe.poll, self._process.pid, allowance_seconds)
+            message = self._pipe.recv()
+        finally:
+            check_scratch_folders()
+        self.slowest_seconds = max(self.slowest_seconds, seconds)
+        if isinstance(message, UsageError | AdapterFault):
+            refuse_if_disk_is_full(str(message))
             raise message
         return message
 
-    def stop(self) -> str:
-        """Says how the process ended."""
-        process, self._process = self._process, None
-        if not process:
-            return ""
-        self._pipe.close()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(1)  # one that is already on its way out has its own status to give
+    def cause_of_death(self) -> str:
+        """For when its pipe has closed. Raises MachineFault if it was killed."""
+        process = self._process
+        assert process
+        with suppress(TimeoutError):
+            wait_for(partial(_has_ended, process), process.pid, EXIT_SECONDS)
         status = process.poll()
-        self._guard.kill(process)
-        return "a closed pipe" if status is None else ending(status)
+        self.stop()
+        check_scratch_folders()
+        if status is None:
+            return "a closed pipe"
+        if -status in KILLS:
+            fix = "if memory ran out, lower --jobs or use a larger machine"
+            raise MachineFault(f"the process of {self.name} was killed by {ending(status)}; {fix}")
+        refuse_if_disk_is_full("".join(self.last_output()[-1:]))
+        return ending(status)
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            self._pipe.close()
+            _has_ended(process, EXIT_SECONDS)  # one that is idle closes its target and leaves
+            self._guard.kill(process)
 
     def interrupt(self) -> None:
         """Wakes another thread that waits in `receive`."""
@@ -122,10 +154,22 @@ class ChildProcess:
         return last_lines(self._log, LOG_LINES)
 
 
+def refuse_if_disk_is_full(error: str) -> None:
+    """For what a child says. It may write to other disks than that of the scratch folder."""
+    if any(f"[Errno {number}]" in error for number in (errno.ENOSPC, errno.EDQUOT)):
+        raise MachineFault(f"a disk is full ({error.strip().splitlines()[-1]}); make room on it")
+
+
+def _has_ended(process: Process, timeout_seconds: float) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(timeout_seconds)
+    return process.returncode is not None
+
+
 def run_as_child(serve: Callable[["Connection[Any, Any]", str], int | None]) -> NoReturn:
     """Leaves at once, since outside code's threads and exit hooks may take long, and would hide how it ended."""
     faulthandler.enable(all_threads=False)
-    pipe = Connection(int(sys.argv[1]))
+    pipe = Pipe(int(sys.argv[1]))
     try:
         status: object = serve(pipe, sys.argv[2])
     except SystemExit as stop:

@@ -8,12 +8,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
-from hybridcheck.core.errors import clip
+from hybridcheck.core.errors import MachineFault, clip
 
 Process = subprocess.Popen[Any]
 SHORT_GRACE_SECONDS = 2
 LOG_TAIL_BYTES = 1 << 16
+LEAST_FREE_BYTES, LEAST_FREE_FILES = 4 << 20, 16  # a write that fails often gives back a little
+MARKER = ".in-use"  # a target may make its scratch folder anew, and would not make this
 # Each line of its input lists the groups that are running. The input ends when we do, even by SIGKILL.
 WATCH = f"""
 while read -r line && [ "$line" != end ]; do groups=$line; done
@@ -36,6 +39,8 @@ class Guard:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+        (self.folder / MARKER).touch()
+        _open_guards.add(self)
 
     def start(self, command: Sequence[str], **options: Any) -> Process:
         """In a session of its own: Ctrl-C is ours to handle, and one signal reaches all that it starts."""
@@ -54,6 +59,7 @@ class Guard:
         self._tell()
 
     def close(self) -> None:
+        _open_guards.discard(self)
         for process in self._running[::-1]:
             self.kill(process)
         assert self._watcher.stdin
@@ -70,6 +76,23 @@ class Guard:
         assert self._watcher.stdin
         with suppress(BrokenPipeError):
             self._watcher.stdin.write(f"{line}\n".encode())
+
+
+_open_guards = WeakSet[Guard]()
+
+
+def check_scratch_folders() -> None:
+    """Raises MachineFault if one is gone or full, since whatever ran meanwhile may have failed for that alone."""
+    for folder in [guard.folder for guard in _open_guards]:
+        try:
+            disk = os.statvfs(folder / MARKER)
+        except OSError:
+            fix = "run it again, with TMPDIR set to a folder that nothing cleans"
+            raise MachineFault(f"the scratch folder {folder} was removed during the run; {fix}") from None
+        # A file system that does not count its blocks or its files says that it has none.
+        has_no_bytes = disk.f_blocks and disk.f_bavail * disk.f_frsize < LEAST_FREE_BYTES
+        if has_no_bytes or (disk.f_files and disk.f_favail < LEAST_FREE_FILES):
+            raise MachineFault(f"the disk of {folder.parent} is full; make room, or set TMPDIR to another")
 
 
 def signal_group(process: Process, number: int) -> None:

@@ -36,9 +36,10 @@ def on_stop(handle: Callable[[int], None], numbers: Sequence[int] = (signal.SIGI
 
 
 def _is_in_a_collection(frame: FrameType | None) -> bool:
-    """A signal during a collection is handled in Hypothesis's callback, and Python drops what that raises."""
+    """A signal during a collection is handled in Hypothesis's callback or a `__del__`, where Python drops errors."""
     callbacks = [getattr(callback, "__code__", None) for callback in gc.callbacks]
-    return any(each.f_code in callbacks for each, _ in traceback.walk_stack(frame))
+    codes = (each.f_code for each, _ in traceback.walk_stack(frame))
+    return any(code in callbacks or code.co_name == "__del__" for code in codes)
 
 
 def interrupt(_: int) -> None:

@@ -1,6 +1,5 @@
 """Draws recipes and mutates those that reached something new. Each distinct failure is shrunk and kept once."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from random import Random
@@ -14,8 +13,7 @@ from hybridcheck.search.shrink import Shrinker
 from hybridcheck.search.space import C, R, Space, T
 
 # Hypothesis brings the sizes down first and then polishes for minutes, where our own shrinker takes seconds.
-SHRINK_RUNS = 30
-SHRINK_SECONDS = 2
+SHRINK_RUNS = 20
 # A search is made of many rounds. Hypothesis spends a tenth of its part of each on tiny examples, all at its start.
 FRESH_PER_ROUND = 100
 SETTINGS = hypothesis.settings(
@@ -77,13 +75,13 @@ class Loop(Generic[R, C, T]):
 
     def _draw(self, is_over: Callable[[], bool]) -> None:
         """Until the first new failure, whose recipe Hypothesis then shrinks."""
-        runs_left, deadline = SHRINK_RUNS, 0.0
+        runs_left = SHRINK_RUNS
 
         def fails(recipe: R) -> bool:
-            nonlocal runs_left, deadline
+            nonlocal runs_left
             try:
                 if self._shrinker:
-                    if not runs_left or time.monotonic() > deadline:
+                    if not runs_left:
                         raise _Leave
                     runs_left -= 1
                     return self._shrinker.fails(self._space.build(recipe), may_grow=False)
@@ -94,7 +92,6 @@ class Loop(Generic[R, C, T]):
                 raise _Leave from error
             if self._shrinker and not has_failed:
                 raise _Leave
-            deadline = time.monotonic() + SHRINK_SECONDS
             return has_failed
 
         try:

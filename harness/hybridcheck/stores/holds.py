@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
+from hybridcheck.core.watchdog import wait_for
 from hybridcheck.stores.invariants import WATCHDOG_SECONDS, Broken
 from hybridcheck.stores.pages import key_of
 from hybridcheck.stores.player import Player
@@ -37,12 +38,20 @@ def hold(player: Player, held: str, at: str, other: str) -> None:
                 player.outcome.not_promised.add("serialisation")
                 return
             second = threads.submit(call, "other", other)
-            is_stalled = not wait([second], WATCHDOG_SECONDS).done
+            is_stalled = _stalls(second)
         first.result(), second.result()
     player.model.count("serialisation")
     if is_stalled:
         message = f"a {other} ended only after the {held} of another block, held at its {at}, was let go"
         raise Broken("serialisation.stalled", message)
+
+
+def _stalls(call: Future[Any]) -> bool:
+    try:
+        wait_for(lambda seconds: wait([call], seconds).done, os.getpid(), WATCHDOG_SECONDS)
+    except TimeoutError:
+        return True
+    return False
 
 
 def _comes_to_be_held(call: Future[Any], is_held: IsHeld) -> bool:

@@ -35,6 +35,7 @@ CLAIMS: dict[Invariant, str] = {
     "serialisation": "a slow copy holds up nothing else",
 }
 # Only ever turns what would be a hang into a failure. No check passes because time has run out.
+# They are counted by `core.watchdog`, so a busy machine does not use them up.
 WATCHDOG_SECONDS = 10
 FAILURES = (OSError, RuntimeError)  # how a store says that a call failed. Anything else is a crash
 

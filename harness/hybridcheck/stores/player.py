@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hybridcheck.core.errors import UsageError
+from hybridcheck.core.watchdog import wait_for
 from hybridcheck.stores.invariants import FAILURES, WATCHDOG_SECONDS, Broken, Outcome, Refused
 from hybridcheck.stores.model import Model
 from hybridcheck.stores.pages import DESTINATION_GUARD, SOURCE_GUARD, Arena, Geometry, key_of
@@ -31,9 +32,25 @@ def open_store(factory: Callable[[StoreSpec], Store], spec: StoreSpec) -> Store:
 
 def await_hit(store: Store, key: bytes) -> None:
     """For a store whose dumps show only some time after they have returned."""
-    deadline = time.monotonic() + WATCHDOG_SECONDS
-    while time.monotonic() < deadline and not any(store.lookup([key])):
-        time.sleep(0.001)
+    _await(lambda: any(store.lookup([key])), os.getpid())
+
+
+def _await(has_happened: Callable[[], object], pid: int) -> bool:
+    """False if the watchdog's time ran out first."""
+
+    def poll(seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not has_happened():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.001)
+        return True
+
+    try:
+        wait_for(poll, pid, WATCHDOG_SECONDS)
+    except TimeoutError:
+        return False
+    return True
 
 
 class Player:
@@ -292,7 +309,6 @@ class Player:
     def _kill_writer(self, blocks: Sequence[str], numbers: Sequence[int]) -> str:
         if not (pid := os.fork()):
             try:
-                signal.alarm(WATCHDOG_SECONDS)
                 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
                 self.restart()
                 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -300,5 +316,7 @@ class Player:
                 self.write(blocks, numbers)
             finally:
                 os._exit(0)
-        os.waitpid(pid, 0)
+        if not _await(lambda: os.waitpid(pid, os.WNOHANG)[0], pid):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
         return "the writer was killed"

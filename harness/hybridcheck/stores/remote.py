@@ -76,9 +76,11 @@ class RemoteStores:
             return self._child.receive(SILENCE_SECONDS)
         except TimeoutError:
             self._child.stop()
-            raise TargetFault("silent", f"the store has not answered for {SILENCE_SECONDS} s") from None
+            raise TargetFault(
+                "silent", f"the store has spun or slept for {SILENCE_SECONDS} s without an answer"
+            ) from None
         except (EOFError, OSError):
-            ending = self._child.stop()
+            ending = self._child.cause_of_death()
             raise TargetFault(ending.replace(" ", "-"), f"the store's process ended with {ending}") from None
         except BaseException:
             self._child.stop()

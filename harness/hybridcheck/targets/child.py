@@ -1,6 +1,5 @@
 """A target that runs in a child process."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -10,7 +9,7 @@ from typing import Any, cast
 
 import msgspec
 
-from hybridcheck.core.child_process import ChildProcess
+from hybridcheck.core.child_process import ChildProcess, refuse_if_disk_is_full
 from hybridcheck.core.errors import Undrivable
 from hybridcheck.core.findings import SILENT, Finding
 from hybridcheck.execution.audits import SharedEntries
@@ -22,9 +21,9 @@ from hybridcheck.targets.probe import VARIABLE, Probe
 from hybridcheck.targets.spec import TargetSpec
 from hybridcheck_reference.config import ModelName
 
-SILENCE_SECONDS = 120
+SILENCE_SECONDS = 120  # as the watchdog counts them, so no load on the machine adds to them
 # A target that has hung once is given this, or ten times its slowest answer. Shrinking a hang would take hours.
-LEAST_SILENCE_SECONDS = 5
+LEAST_SILENCE_SECONDS = 20
 CALLS = [name for name in dir(FullSession) if not name.startswith("_")]
 
 
@@ -37,7 +36,7 @@ class Child(Target):
         self._child.imports, self._child.working_folder = [*probe.imports], probe.folder
         self._probe, self._traces_lines = probe, probe.always_traces
         self._variant: tuple[str, ModelName, str] | None = None  # what `plainer` was asked, and which answer this is
-        self._slowest_seconds, self._has_hung = 0.0, False
+        self._has_hung = False
         try:
             self.capabilities = self._child.start()
         except BaseException:
@@ -97,7 +96,7 @@ class Child(Target):
         entries, trace = SharedEntries(), trace or Trace()
         try:
             self._child.send(request)
-            while isinstance(message := self._receive(), Frames):
+            while isinstance(message := self._child.receive(self._patience_seconds), Frames):
                 trace.frames += map(entries.share, message)
                 trace.reached = message.reached
         except (EOFError, OSError) as error:
@@ -108,24 +107,23 @@ class Child(Target):
             self._child.stop()  # or the rest of this run would be read as the next one's
             raise
         if isinstance(message, Finding):
+            refuse_if_disk_is_full(message.message)
             raise Stopped(message)
         return message
 
     @property
     def _patience_seconds(self) -> float:
-        hurried = max(LEAST_SILENCE_SECONDS, 10 * self._slowest_seconds)
+        hurried = max(LEAST_SILENCE_SECONDS, 10 * self._child.slowest_seconds)
         return min(SILENCE_SECONDS, hurried) if self._has_hung or self._probe.slip else SILENCE_SECONDS
 
-    def _receive(self) -> Any:
-        started = time.monotonic()
-        message = self._child.receive(self._patience_seconds)
-        self._slowest_seconds = max(self._slowest_seconds, time.monotonic() - started)
-        return message
-
     def _ending(self, is_silent: bool, step: int) -> Finding:
-        waited, ending, output = self._patience_seconds, self._child.stop(), self._child.last_output()
         if is_silent:
-            earlier, self._has_hung = f", and once before for {SILENCE_SECONDS} s" * self._has_hung, True
-            return Finding("hang", SILENT, f"the target has not answered for {waited:.0f} s{earlier}", step, output)
+            message = f"the target has spun or slept for {self._patience_seconds:.0f} s without an answer"
+            if self._has_hung:
+                message += f", and once before for {SILENCE_SECONDS} s"
+            self._child.stop()
+            self._has_hung = True
+            return Finding("hang", SILENT, message, step, self._child.last_output())
+        ending, output = self._child.cause_of_death(), self._child.last_output()
         signature = f"crash.{ending}".replace(" ", "-")
         return Finding("crash", signature, f"the target's process ended with {ending}", step, output)

@@ -18,7 +18,6 @@ from hybridcheck.subjects.diagnosis import History
 from hybridcheck.targets.project import FILE_NAME
 from hybridcheck.targets.spec import TargetSpec
 
-RUN_SECONDS = 1800
 NO_TOKENS = f"no token was examined: {EXAMINED['tokens']}"
 
 
@@ -47,10 +46,7 @@ class Worktree:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(imports + outside), "PYTHONDONTWRITEBYTECODE": "1"}
         environment.pop("GITHUB_STEP_SUMMARY", None)
         arguments = ["verify", *self._arguments, "--target", target, "--json", str(report)]
-        try:
-            status, output, errors = _hybridcheck(arguments, here if here.is_dir() else self.folder, environment)
-        except subprocess.TimeoutExpired:
-            return f"it ran for over {RUN_SECONDS} s"
+        status, output, errors = _hybridcheck(arguments, here if here.is_dir() else self.folder, environment)
         document = json.loads(report.read_text()) if report.exists() else {}
         # A case whose requests are all aborted is no pass, and still tells a commit with a finding from one without.
         is_tokenless = status == 3 and document.get("inconclusive") == [NO_TOKENS]
@@ -69,7 +65,7 @@ def _hybridcheck(arguments: list[str], folder: Path, environment: dict[str, str]
     with closing(Guard()) as guard:
         process = guard.start(command, cwd=folder, env=environment, stdout=pipe, stderr=pipe, text=True)
         try:
-            output, errors = process.communicate(timeout=RUN_SECONDS)
+            output, errors = process.communicate()
         except BaseException:
             process.terminate()
             process.communicate()
