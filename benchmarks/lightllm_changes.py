@@ -1,4 +1,4 @@
-"""`check` on each commit that touches the scope, against its parent: python benchmarks/lightllm_changes.py CLONE."""
+"""`check` on each commit that touches the cache, against its parent: python benchmarks/lightllm_changes.py CLONE."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from hybridcheck.changes.repository import git
-from hybridcheck.targets.spec import LIGHTLLM_SCOPE
+from hybridcheck.targets.scopes import LIGHTLLM_CACHE
 
 COMMITS, AT_ONCE, REPORTS = "8196f35d4^..87881ae7", 2, Path(".hybridcheck/changes").absolute()
 
@@ -38,7 +38,7 @@ def row(clone, commit):
 
 def main(clone, commits):
     REPORTS.mkdir(parents=True, exist_ok=True)
-    commits = commits or git(clone, "log", "--reverse", "--format=%h", COMMITS, "--", *LIGHTLLM_SCOPE).split()
+    commits = commits or git(clone, "log", "--reverse", "--format=%h", COMMITS, "--", *LIGHTLLM_CACHE).split()
     with ThreadPoolExecutor(AT_ONCE) as pool:
         list(pool.map(partial(row, clone), commits))
 

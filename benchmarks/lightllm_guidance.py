@@ -46,8 +46,8 @@ def search(spec, scope, seed, is_guided):
         target.trace_lines(True)
         for case, mode in subject.runs:
             [result] = Survey(target).check(case, "witness", (mode,))
-            reach.count(case, mode, result.branches, True)
-            branches.update((path, *step) for path, steps in result.branches.items() for step in steps)
+            reach.count(case, mode, result.reached, None, True)
+            branches.update((path, *step) for path, steps in result.reached.branches.items() for step in steps)
     os.sched_setaffinity(0, CORES)
     return reach, branches, report.num_schedules
 

@@ -27,7 +27,7 @@ def test_the_refactor_schedule_gives_608_identical_token_ids_per_model(tmp_path)
         ROOT / "cases/linear_full/checkpoint_refactor.yaml",
     ]
     done = subprocess.run([*command, "--json", "report.json"], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, len(done.stdout.splitlines()), done.stderr) == (0, 3, "")
+    assert (done.returncode, done.stdout.startswith("PASS: "), done.stderr) == (0, True, "")
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["verdict"], report["findings"], report["stats"]["requests"]) == ("pass", [], 76)
     for model in ("witness", "real"):

@@ -100,7 +100,7 @@ def test_an_empty_audit_passes_only_if_the_adapter_owns_up_to_it(run):
     status, output, report = run("verify", ONE, "--target", "slips:EmptyAudit")
     assert (status, report["not_checked"]["slots"], "0 runs passed" in output) == (3, "the audit is empty", True)
     status, output, _ = run("verify", ONE, "--target", "slips:AdmitsEmptyAudit")
-    assert (status, "Not checked: slots (the allocator is in C)" in output) == (0, True)
+    assert (status, "Not checked:\n  slots (the allocator is in C)" in output) == (0, True)
 
 
 def test_an_engine_that_hides_its_leak_does_not_pass(run):

@@ -44,7 +44,7 @@ def test_a_known_finding_is_shown_with_its_reason_and_fails_nothing(verify, monk
     assert verify()[0] == 1
     status, output = verify(AFTER_PAUSE)
     assert status == 0
-    assert output.startswith("EXCUSED hit.reported.device.after-pause, in 1 run: tracked upstream\n")
+    assert "\nEXCUSED hit.reported.device.after-pause, in 1 run: tracked upstream\n" in output
 
 
 def test_it_does_not_mask_another_miscount_of_the_same_tier(verify, monkeypatch):
@@ -60,7 +60,7 @@ def test_it_can_be_limited_to_one_case(verify, monkeypatch):
 def test_an_entry_that_no_longer_fires_is_reported(verify):
     status, output = verify(AFTER_PAUSE)
     assert status == 0
-    assert output.startswith("NOT SEEN hit.reported.device.after-pause ")
+    assert "\nNOT SEEN hit.reported.device.after-pause " in output
 
 
 def test_an_entry_needs_a_reason(verify):

@@ -24,7 +24,7 @@ def test_a_slip_is_not_credited_to_a_defect_that_the_code_has_without_it(monkeyp
         target.run = crashing if slip.after == "crash" else run
         return target
 
-    sites = [Site("a.py", Statement(1, 1, "", (), range(1, 2)), Slip("a.py", 1, "", each)) for each in ("crash", "")]
+    sites = [Site("a.py", Statement(1, 1, "", range(1, 2)), Slip("a.py", 1, "", each)) for each in ("crash", "")]
     visits = [Visit(bundled_case("tiers"), "normal", {"a.py": {1}})]
     crashed, harmless = plant(sites, visits, lambda slip: start(slip or sites[1].slip), print)
     assert crashed.by.startswith("crash.") and not harmless.noticed
