@@ -65,12 +65,17 @@ def _table(change: Change, tally: ChangedLines, files_shown: int | None) -> Iter
 def mutant_lines(report: Report) -> Iterator[str]:
     mutants = report.mutants or []
     assert report.reach
-    yield from (f"UNNOTICED {each.path}:{each.line}: {each.change}" for each in mutants if not each.noticed)
+    judged = [each for each in mutants if not each.inconclusive]
+    yield from (f"UNNOTICED {each.path}:{each.line}: {each.change}" for each in judged if not each.noticed)
+    for each in mutants:
+        if each.inconclusive:
+            yield f"INCONCLUSIVE {each.path}:{each.line}: {each.change}; {each.inconclusive}"
     where = "changed lines that ran"
     if not report.reach.change:
         hits = [was_run for _, lines in _executable(report.reach) for was_run in lines.values()]
         where = f"the {sum(hits):,} lines that ran, of the scope's {len(hits):,}"
-    yield f"Slips: {sum(each.noticed for each in mutants)} of {len(mutants)} noticed, planted in {where}."
+    apart = f", and {len(mutants) - len(judged)} inconclusive" if judged != mutants else ""
+    yield f"Slips: {sum(each.noticed for each in mutants)} of {len(mutants)} noticed{apart}, planted in {where}."
 
 
 def marked_diffs(change: Change, tally: ChangedLines) -> Iterator[tuple[FileLines, list[Row]]]:
@@ -110,7 +115,7 @@ def annotations(report: Report) -> Iterator[str]:
             yield _annotation("warning", gap.path, 1, message)
         else:
             yield _annotation("warning", gap.path, gap.line, f"This change was not verified: {gap.reason}.")
-    for each in (each for each in report.mutants or () if not each.noticed):
+    for each in (each for each in report.mutants or () if not (each.noticed or each.inconclusive)):
         yield _annotation("warning", each.path, each.line, f"Nothing noticed this slip: {each.change}")
 
 

@@ -99,6 +99,7 @@ class Mutant:
     change: str
     noticed: bool
     by: str  # the signature of what noticed it
+    inconclusive: str = ""  # why it can be called neither noticed nor unnoticed
 
 
 @dataclass
