@@ -85,6 +85,8 @@ class Retains(Event, frozen=True):
     decode_every_tokens: int | None = None  # a point at the last multiple of this that decoding reached
     pins_sessions: bool = True  # if not, a session's state is evicted last, and is owed like any other
     shares_loads: bool = True  # if not, a request may recompute what lies below pages that another is loading
+    fills_on_eviction: bool = False  # whether it is written to as a nearer tier evicts, and not only as requests run
+    variant: str = ""  # of its policy. It ends the signature of a departure that loses a hit, as a route does a cell's
 
 
 class Arrived(RequestEvent, frozen=True):
@@ -111,6 +113,7 @@ class Reserved(RequestEvent, frozen=True):
     """The decode worker set aside slots for the rest of the prompt."""
 
     promised: int | None = None  # `decode_prefix_len`, where it can be more than the device hit
+    from_storage: int | None = None  # how many of those are still to be read from storage, if the target says
 
 
 class Received(RequestEvent, frozen=True):

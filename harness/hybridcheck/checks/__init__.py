@@ -9,19 +9,21 @@ from hybridcheck.checks.lockstep import check_policy
 from hybridcheck.checks.paths import count_paths
 from hybridcheck.checks.progress import check_endings, check_handoffs, check_steps_in_flight
 from hybridcheck.checks.run import Run
-from hybridcheck.checks.state import DAMAGE_SERVED, check_copies, check_coverage, check_state
+from hybridcheck.checks.state import check_copies, check_coverage, check_state
+from hybridcheck.checks.taints import Taints, more_of
 from hybridcheck.checks.tokens import check_tokens
-from hybridcheck.core.findings import first_of_each
+from hybridcheck.core.findings import Finding, first_of_each, victim_name
 from hybridcheck.execution.target import Capabilities
 
 
 def check_run(run: Run, capabilities: Capabilities) -> Checked:
-    """With the first finding of each signature, earliest first."""
+    """With the first finding of each signature, earliest first, and in each the harm that it did in the whole run."""
+    wrong_cells = Taints(run)
     checked = together(
         [
             Checked(paths=count_paths(run)),
-            state := check_state(run),
-            Checked() if state.findings and not state.spoiled else check_contents(run, state.spoiled),
+            state := check_state(run, wrong_cells),
+            check_contents(run, wrong_cells),
             check_copies(run),
             check_coverage(run),
             check_tokens(run, state.spoiled),
@@ -35,22 +37,35 @@ def check_run(run: Run, capabilities: Capabilities) -> Checked:
             check_endings(run),
         ]
     )
-    findings = first_of_each(sorted(checked.findings, key=lambda finding: finding.step))
-    if any(finding.signature == DAMAGE_SERVED for finding in findings):
-        # Wrong tokens follow from it, and accepting their signature as known would hide every other wrong token.
-        findings = [finding for finding in findings if finding.signature != "token.reference"]
-    checked.findings = findings
+    checked.findings = first_of_each(sorted(checked.findings, key=lambda finding: finding.step))
     checked.not_checked |= capabilities.not_shown
     checked.withheld -= capabilities.not_shown.keys()
     return checked
 
 
 def _check_hits(run: Run, capabilities: Capabilities) -> Checked:
+    departures = Taints(run)
     if capabilities.follows_policy:
-        return check_policy(run)
-    parts = [check_hit_bounds(run)]
+        checked = check_policy(run, departures)
+        if checked.findings:  # the policy says nothing of what follows, but any cache's bounds still hold
+            checked.findings += _beside(checked.findings, check_hit_bounds(run).findings, run, departures)
+        return checked
+    parts = [bounds := check_hit_bounds(run)]
     if run.case.family in capabilities.follows_until_eviction:
-        parts.append(check_policy(run, until_eviction=True))
+        parts.append(policy := check_policy(run, departures, until_eviction=True))
+        policy.findings = _beside(bounds.findings, policy.findings, run, Taints(run))
     checked = together(parts)
     checked.examined["hits_owed"] = max(part.examined["hits_owed"] for part in parts)  # mostly the same admissions
     return checked
+
+
+def _beside(found: list[Finding], more: list[Finding], run: Run, causes: Taints) -> list[Finding]:
+    """Of two checks of the same hits: leaves out what both saw, and puts what has a cause down to that."""
+    seen = {(finding.signature, victim) for finding in found for victim, _ in finding.harm}
+    by_victim = {victim_name(name): causes.cause(name, len(each.prompt)) for name, each in run.plan.requests.items()}
+    return [
+        more_of(by_victim.get(victim) or finding, ((victim, amount),))
+        for finding in more
+        for victim, amount in finding.harm
+        if (finding.signature, victim) not in seen
+    ]

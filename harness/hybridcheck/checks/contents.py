@@ -1,15 +1,15 @@
 """What is cached must be right whether or not anyone reads it again."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from hybridcheck.checks.checked import Checked
-from hybridcheck.checks.history import History
 from hybridcheck.checks.run import Run, who
 from hybridcheck.checks.state import FILLERS, LATE_CELLS, cell_name
-from hybridcheck.core.findings import Finding
+from hybridcheck.checks.taints import Taints, more_of
+from hybridcheck.core.findings import Finding, harm_to
 from hybridcheck_reference.events import Held
 from hybridcheck_reference.model import Array
 
@@ -24,15 +24,11 @@ class Missing(NamedTuple):
     holds: str | None  # instead
 
 
-def check_contents(run: Run, spoiled: Collection[str] = ()) -> Checked:
-    """Reports the first wrong page only, beside those that a hazard accounts for.
-
-    One that follows from a wrong cell would say the same again, so those that a `spoiled` request could share are left.
-    """
-    history = History(run) if spoiled else None
-    checked, seen = Checked(), set[object]()
+def check_contents(run: Run, wrong_cells: Taints) -> Checked:
+    """A page that follows from a wrong cell would say the same again, and is left out."""
+    checked, seen, wrong_pages = Checked(), set[object](), Taints(run)
     for step, page in run.events:
-        if not isinstance(page, Held) or (history and any(history.shares(page.request, each, 1) for each in spoiled)):
+        if not isinstance(page, Held) or wrong_cells.cause(page.request, page.end):
             continue
         if (key := (page.request, page.page_kind, page.start, page.end, page.words.tobytes())) in seen:
             continue
@@ -44,16 +40,20 @@ def check_contents(run: Run, spoiled: Collection[str] = ()) -> Checked:
             checked.not_checked["late_cells"] = LATE_CELLS
             continue
         checked.examined["cached_pages"] += 1
-        for cell in missing_cells(run, page):
-            subject = who(page.request, page.worker)
-            message = f"the {page.tier} tier holds wrong {cell.name}, layer {cell.layer}, of {subject}"
-            details = (f"The page holds {cell.holds}.",) * bool(cell.holds)
-            signature = f"state.{page.hazard or f'cached.{cell.component}'}"
-            checked.findings.append(Finding("state", signature, message, step, details))
-            if not page.hazard:
-                return checked
-            break
+        if not (cell := next(missing_cells(run, page), None)):
+            continue
+        finding = _finding(page, cell, step)
+        if not page.hazard:  # which speaks for this page alone
+            finding = wrong_pages.cause(page.request, page.end) or finding
+            wrong_pages.add(page.request, min(page.start, page.end - 1), finding)
+        checked.findings.append(more_of(finding, harm_to(page.request)))
     return checked
+
+
+def _finding(page: Held, cell: Missing, step: int) -> Finding:
+    message = f"the {page.tier} tier holds wrong {cell.name}, layer {cell.layer}, of {who(page.request, page.worker)}"
+    details = (f"The page holds {cell.holds}.",) if cell.holds else ()
+    return Finding("state", f"state.{page.hazard or f'cached.{cell.component}'}", message, step, details)
 
 
 def missing_cells(run: Run, page: Held) -> Iterator[Missing]:

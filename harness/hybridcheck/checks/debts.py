@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.history import History
 from hybridcheck.checks.run import who
-from hybridcheck.core.findings import Finding
+from hybridcheck.core.findings import Finding, harm_to
 from hybridcheck_reference import events
 from hybridcheck_reference.events import Event, Retains, Role, Tier
 
@@ -223,4 +223,4 @@ class Debts:
         if due - position >= max(1, least):
             message = f"the {tier} tier resumes {who(name, self.role)} at {position}, and {due} is due"
             details = (f"{reason[0].upper()}{reason[1:]}.", *self._ledgers[tier].describe())
-            yield Finding("hit", f"hit.lost.{tier}", message, step, details)
+            yield Finding("hit", f"hit.lost.{tier}", message, step, details, harm_to(name, due - position))

@@ -8,7 +8,7 @@ from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.debts import Debts
 from hybridcheck.checks.history import History
 from hybridcheck.checks.run import Run, who
-from hybridcheck.core.findings import Finding
+from hybridcheck.core.findings import Finding, harm_to
 from hybridcheck_reference import events
 from hybridcheck_reference.events import Event, Retains, Role, Tier
 
@@ -114,8 +114,9 @@ class Limits:
             return
         start = f"the {tier} tier resumes {who(name, self.role)} at {position}"
         if has(self._ever):
-            yield Finding("hit", f"hit.flushed.{tier}", f"{start}, from what a flush should have dropped", step)
+            message = f"{start}, from what a flush should have dropped"
+            yield Finding("hit", f"hit.flushed.{tier}", message, step, harm=harm_to(name, position))
         else:
             limit = max((min(end, self.history.shared(name, other)) for other, end in self._ever.items()), default=0)
             message = f"{start}, but only {limit} of its tokens were ever computed"
-            yield Finding("hit", f"hit.undue.{tier}", message, step)
+            yield Finding("hit", f"hit.undue.{tier}", message, step, harm=harm_to(name, position - limit))

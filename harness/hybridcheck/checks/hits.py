@@ -1,14 +1,28 @@
 """Hits must be those that the case expects, and those that the target reports."""
 
 from collections.abc import Collection
+from itertools import takewhile
 from typing import get_args
 
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.history import History
 from hybridcheck.checks.run import Run, WorkerStay, who
-from hybridcheck.core.findings import Finding
+from hybridcheck.core.findings import Finding, harm_to
 from hybridcheck.schedule.case import Expect
-from hybridcheck_reference.events import PAGE_KINDS, Arrived, Finished, Flushed, Hits, Lost, Ran, Retains, Role, Tier
+from hybridcheck_reference.events import (
+    PAGE_KINDS,
+    Arrived,
+    Evicted,
+    Finished,
+    Flushed,
+    Hits,
+    Lost,
+    Matched,
+    Ran,
+    Retains,
+    Role,
+    Tier,
+)
 
 TIERS: tuple[Tier, ...] = get_args(Tier)
 NO_DECODE_CACHE, NO_PINS = "expect_decode", "expect_in_sessions"  # keys of `not_checked`
@@ -17,12 +31,14 @@ NO_DECODE_CACHE, NO_PINS = "expect_decode", "expect_in_sessions"  # keys of `not
 def check_expectations(run: Run, spoiled: Collection[str] = ()) -> Checked:
     checked = Checked()
     for request, submit in run.case.submits().items():
+        if spoiled and _rests_on(run, request, spoiled):
+            continue
         outcome = run.outcomes[request]
-        for role in run.plan.roles if request not in spoiled else ():
+        for role in run.plan.roles:
             if not (expect := submit.expect_decode if role == "decode" else submit.expect):
                 continue
-            if excuse := _excuse(run, request, role, expect):
-                checked.not_checked.update([excuse])
+            if lack := _declared_lack(run, request, role, expect):
+                checked.not_checked.update([lack])
                 continue
             if not (stay := outcome.stays.get(role)):
                 checked.not_checked["expect"] = f"the {role} worker said nothing of a request that has one"
@@ -36,11 +52,19 @@ def check_expectations(run: Run, spoiled: Collection[str] = ()) -> Checked:
                         f"{who(request, role)} reused {reused} tokens from {tier}, and the case expects {expected}"
                     )
                     step = stay.admitted_step or stay.finished_step
-                    checked.findings.append(Finding("hit", f"hit.expect.{tier}", message, step))
+                    harm = harm_to(request, abs(reused - expected))
+                    checked.findings.append(Finding("hit", f"hit.expect.{tier}", message, step, harm=harm))
     return checked
 
 
-def _excuse(run: Run, request: str, role: Role, expect: Expect) -> tuple[str, str] | None:
+def _rests_on(run: Run, request: str, spoiled: Collection[str]) -> bool:
+    """Whether it is spoiled, or its prompt goes on with the output that a spoiled request should have had."""
+    history = History(run)
+    shorter = (other for other in spoiled if history.length(other) < history.length(request))
+    return request in spoiled or any(history.shares(request, other, history.length(other)) for other in shorter)
+
+
+def _declared_lack(run: Run, request: str, role: Role, expect: Expect) -> tuple[str, str] | None:
     """A case counts on the tiers of its config, and on sessions being pinned. A worker may say that it has neither."""
     declared = [event for _, event in run.decisions if isinstance(event, Retains) and event.worker == role]
     for each in declared if role == "decode" else ():
@@ -48,8 +72,9 @@ def _excuse(run: Run, request: str, role: Role, expect: Expect) -> tuple[str, st
         if each.capacity_tokens == 0 and each.tier in run.plan.config.tiers and counts_on_it:
             return NO_DECODE_CACHE, f"the decode worker has no cache in its {each.tier} tier for this model"
     if not all(each.pins_sessions for each in declared):
-        turns, history = (name for name, each in run.plan.requests.items() if each.session), History(run)
-        if any(history.shares(request, turn, 1) for turn in turns):
+        history, num_tokens = History(run), expect.device or run.plan.config.page_tokens
+        earlier = takewhile(lambda each: each.id != request, run.plan.requests.values())
+        if any(turn.session and history.shares(request, turn.id, num_tokens) for turn in earlier):
             return NO_PINS, "the target does not pin sessions"
     return None
 
@@ -69,27 +94,32 @@ def check_reported_hits(run: Run) -> Checked:
                     cause, details = _explain(stay, reported, tier)
                     message = f"{who(request, role)} reports {describe(reported)}, but reused {describe(stay.reused)}"
                     signature = f"hit.reported.{tier}.{cause}"
-                    checked.findings.append(Finding("hit", signature, message, stay.finished_step, details))
+                    harm = harm_to(request, abs(getattr(reported, tier) - getattr(stay.reused, tier)))
+                    checked.findings.append(Finding("hit", signature, message, stay.finished_step, details, harm))
     return checked
 
 
 def check_promises(run: Run) -> Checked:
     """A prefill worker does not send what a decode worker says it has, so storage must count only whole pages."""
-    writes_on_eviction = getattr(run.plan.config, "hicache_write_policy", None) == "write_back"
-    checked = Checked()
+    checked, fills_on_eviction = Checked(), False
     lacking = ""  # what no page in storage has, for as long as nothing can have been stored since
     for step, event in run.decisions:
         match event:
-            case Lost(component=component) if PAGE_KINDS[component] == "kv" and not writes_on_eviction:
+            case Retains(tier="storage"):
+                fills_on_eviction = event.fills_on_eviction
+            case Lost(component=component) if PAGE_KINDS[component] == "kv":
                 lacking = f"its {component} file"
-            case Flushed(tier="storage") if not writes_on_eviction:
+            case Flushed(tier="storage"):
                 lacking = "any file"
             case Ran() | Finished():
+                lacking = ""
+            case Flushed() | Evicted() | Matched() if fills_on_eviction:
                 lacking = ""
             case Arrived(request=request, promised=promised) if promised and lacking:
                 message = f"storage promises {who(request, event.worker)} {promised} tokens, and can restore none"
                 details = (f"No stored page has {lacking}.",)
-                checked.findings.append(Finding("hit", "hit.over-promise", message, step, details))
+                harm = harm_to(request, promised)
+                checked.findings.append(Finding("hit", "hit.over-promise", message, step, details, harm))
     return checked
 
 

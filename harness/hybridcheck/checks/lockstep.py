@@ -8,7 +8,8 @@ from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.hits import describe
 from hybridcheck.checks.policies import POLICIES
 from hybridcheck.checks.run import Run, who
-from hybridcheck.core.findings import Finding
+from hybridcheck.checks.taints import Taints
+from hybridcheck.core.findings import Finding, harm_to
 from hybridcheck.execution.trace import Plan
 from hybridcheck_reference import events
 from hybridcheck_reference.config import Config
@@ -20,12 +21,15 @@ PAGE_NAMES = {"swa": "window page", "linear_att_state": "checkpoint"}
 
 
 class Departure(Exception):
-    def __init__(self, name: str, message: str) -> None:
+    """It concerns the request's first `end` tokens, or else all of its prompt."""
+
+    def __init__(self, name: str, message: str, request: str, end: int | None = None, amount: int = 1) -> None:
         super().__init__(message)
-        self.name = name
+        self.name, self.request, self.end, self.amount = name, request, end, amount
 
 
-def check_policy(run: Run, until_eviction: bool = False) -> Checked:
+def check_policy(run: Run, taints: Taints, until_eviction: bool = False) -> Checked:
+    """Adds its first departure from the policy to `taints`."""
     config, checked = run.plan.config, Checked()
     if not POLICIES[config.policy].has_rules(config):
         checked.withhold("policy", f"{config.policy}'s has no rules for {run.case.family}; set follows_policy=False")
@@ -35,6 +39,9 @@ def check_policy(run: Run, until_eviction: bool = False) -> Checked:
         follower.see(step, event)
     if not run.trace.failure and not checked.findings:
         checked.findings += follower.unfinished(run.events[-1][0] if run.events else 0)
+    if departure := follower.departure:
+        end = departure.end or len(run.plan.requests[departure.request].prompt)
+        taints.add(departure.request, end - 1, checked.findings[0])
     if checked.findings:
         checked.paths.clear()
         checked.not_checked["policy"] = "what followed the first departure from it"
@@ -48,6 +55,7 @@ class Follower:
         kind = AmpleLockstep if until_eviction else Lockstep
         self._workers = {role: kind(plan, role, prompts, checked) for role in plan.roles}
         self._checked = checked
+        self.departure: Departure | None = None
 
     def see(self, step: int, event: Event) -> None:
         if findings := self._checked.findings:
@@ -55,26 +63,26 @@ class Follower:
         try:
             self._workers[event.worker].follow(event)
         except Departure as departure:
-            findings.append(Finding("hit", f"hit.{departure.name}", str(departure), step))
+            self.departure, harm = departure, harm_to(departure.request, departure.amount)
+            findings.append(Finding("hit", f"hit.{departure.name}", str(departure), step, harm=harm))
         except Impossible as impossible:
-            findings.append(Finding("accounting", "accounting.overcommitted", f"the scheduler {impossible}", step))
+            message, harm = f"the scheduler {impossible}", ((f"the {event.worker} worker", 1),)
+            findings.append(Finding("accounting", "accounting.overcommitted", message, step, harm=harm))
 
     def unfinished(self, step: int) -> Iterator[Finding]:
         for role, worker in self._workers.items():
             for request, link, _ in worker.rules.host.in_flight:
                 message = f"the {link} that {who(request, role)} was due never happened"
-                yield Finding("hit", f"hit.missing-{link}", message, step)
-                return
+                yield Finding("hit", f"hit.missing-{link}", message, step, harm=harm_to(request))
 
 
 class Lockstep:
-    host_variant = ""
-
     def __init__(self, plan: Plan, role: Role, prompts: Prompts, checked: Checked) -> None:
         self.requests, self.role, self.prompts, self.checked = plan.requests, role, prompts, checked
         self.policy = POLICIES[plan.config.policy]
         self.rules = self.policy.rules(self._config(plan.config), role, prompts, checked.paths)
         self._owed: set[str] = set()
+        self._variants: dict[Tier, str] = {}
         self._from_storage: dict[str, int] = {}  # where the target shows it, and does not only report it
         self._planned: dict[str, events.Chunk] = {}
         self._residents, self._loaded, self._closed = set[str](), set[str](), {""}
@@ -84,6 +92,8 @@ class Lockstep:
         match event:
             case events.Cells() | events.Held():
                 pass
+            case events.Retains(tier=tier, variant=variant):
+                self._variants[tier] = variant
             case events.Audit():
                 self._compare_contents(event)
             case events.Planned():
@@ -113,7 +123,7 @@ class Lockstep:
             case events.Reserved(request=request):
                 if event.promised not in (None, due := rules.reserve(request)):
                     message = f"{who(request, self.role)} is promised {event.promised} tokens, and {due} are due"
-                    raise Departure("promise", message)
+                    raise Departure("promise", message, request)
             case events.Received(request=request):
                 rules.receive(request)
             case events.Discarded(request=request):
@@ -144,8 +154,9 @@ class Lockstep:
             self.checked.examined["hits_owed"] += 1
         if event.position != due:
             message = f"the {tier} tier resumes {who(event.request, self.role)} at {event.position}, and {due} is due"
-            lost = f"lost.{tier}{self.host_variant * (tier == 'host')}"
-            raise Departure(lost if event.position < due else f"undue.{tier}", message)
+            lost = f"lost.{tier}.{self._variants.get(tier, '')}".rstrip(".")
+            name = lost if event.position < due else f"undue.{tier}"
+            raise Departure(name, message, event.request, max(event.position, due), abs(due - event.position))
 
     def _allocate(self, batch: events.Planned | events.Ran) -> None:
         rules = self.rules
@@ -156,7 +167,8 @@ class Lockstep:
             end = chunk.end if batch.phase == "decode" else planned.end if planned else rules.chunk_end(chunk.request)
             if (chunk.start, chunk.end) != (start, end):
                 subject = who(chunk.request, self.role)
-                raise Departure("chunk", f"{subject} ran [{chunk.start}, {chunk.end}), and [{start}, {end}) is due")
+                message = f"{subject} ran [{chunk.start}, {chunk.end}), and [{start}, {end}) is due"
+                raise Departure("chunk", message, chunk.request, min(chunk.end, end))
             if not planned:
                 rules.allocate(chunk.request, chunk.num_slots)
 
@@ -171,27 +183,28 @@ class Lockstep:
                 took, wanted = (f"a {size}" if size else "no" for size in (chunk.checkpoint, due))
                 subject = who(chunk.request, self.role)
                 message = f"{subject} took {took} checkpoint at {chunk.end}, and {wanted} checkpoint is due"
-                raise Departure("checkpoint", message)
+                raise Departure("checkpoint", message, chunk.request, chunk.end)
 
     def _settle(self, moved: events.Moved) -> None:
         subject = f"the {moved.link} of {who(moved.request, self.role)}"
         if (transfer := (moved.request, moved.link, moved.ordinal)) not in self.rules.host.in_flight:
-            raise Departure(f"undue-{moved.link}", f"{subject} was not due")
+            raise Departure(f"undue-{moved.link}", f"{subject} was not due", moved.request)
         if sorted(moved.order) == [*range(len(keys := self.rules.host.in_flight[transfer]))]:
             keys[:] = [keys[index] for index in moved.order]
         due = self.rules.settle(transfer, self.requests[moved.request].fail.get(moved.link) != moved.ordinal)
         if moved.ok != due:
             verdict = "succeeded, although it was made to fail" if moved.ok else "failed for no reason in the schedule"
-            raise Departure(f"{moved.link}-verdict", f"{subject} {verdict}")
+            raise Departure(f"{moved.link}-verdict", f"{subject} {verdict}", moved.request)
 
     def _finish_request(self, event: events.Finished) -> None:
         subject = who(event.request, self.role)
         if self.policy.holds_until_offloaded and (event.request, "offload", 0) in self.rules.host.in_flight:
-            raise Departure("unfinished-offload", f"{subject} gave up its memory with its offload still due")
+            message = f"{subject} gave up its memory with its offload still due"
+            raise Departure("unfinished-offload", message, event.request)
         due = self.rules.hits.get(event.request, events.Hits())
         hits = replace(event.hits, storage=self._from_storage.pop(event.request, event.hits.storage))
         if hits.storage != due.storage:
-            raise Departure("split", f"{subject} reports {describe(hits)}, and {describe(due)} is due")
+            raise Departure("split", f"{subject} reports {describe(hits)}, and {describe(due)} is due", event.request)
         self.rules.release(event.request, is_complete := event.reason in events.COMPLETE)
         if is_complete and (session := self.requests[event.request].session) not in self._closed:
             self.rules.keep(event.request, session)
@@ -212,11 +225,14 @@ class Lockstep:
         page = f"request {request}'s {PAGE_NAMES.get(kind, 'page')} that ends at {end}"
         where = f"the {tier} tier" if self.role == "main" else f"the {self.role} worker's {tier} tier"
         if key not in held:
-            raise Departure(f"dropped.{tier}", f"{where} lacks {page}, which the policy keeps")
+            raise Departure(f"dropped.{tier}", f"{where} lacks {page}, which the policy keeps", request, end)
         if key not in due:
-            raise Departure(f"kept.{tier}", f"{where} has {page}, which the policy evicts or never inserts")
+            raise Departure(
+                f"kept.{tier}", f"{where} has {page}, which the policy evicts or never inserts", request, end
+            )
         can, should = ("can", "should not") if held[key] else ("cannot", "should")
-        raise Departure(f"resumable.{tier}", f"{where} {can} resume from {page}, and by the policy it {should}")
+        message = f"{where} {can} resume from {page}, and by the policy it {should}"
+        raise Departure(f"resumable.{tier}", message, request, end)
 
     def _prefix(self, entry: events.Entry) -> Prefix:
         prefix = self.prompts[entry.request].prefixes.get(entry.end)
@@ -224,7 +240,7 @@ class Lockstep:
             message = (
                 f"the {entry.tier} tier has a page of request {entry.request} that ends at {entry.end}, where none can"
             )
-            raise Departure(f"misplaced.{entry.tier}", message)
+            raise Departure(f"misplaced.{entry.tier}", message, entry.request, entry.end)
         return prefix
 
 
@@ -248,5 +264,4 @@ class AmpleLockstep(Lockstep):
         return not isinstance(event, events.Evicted | events.Damaged | events.Lost)
 
     def _config(self, config: Config) -> Config:
-        self.host_variant = self.policy.host_variant(config)
         return self.policy.ample(config)

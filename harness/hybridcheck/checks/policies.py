@@ -48,10 +48,6 @@ class Policy(ABC):
         sizes = {"chunked_prefill_size": config.chunk_tokens, "max_req_total_len": config.max_request_tokens}
         return replace(config, device_tokens=MAX_TOKENS, host_pages=max(host_pages, config.host_pages), **sizes)
 
-    def host_variant(self, config: Config) -> str:
-        """Ends the signature of a lost host hit, so that accepting it under one option does not hide the others'."""
-        return ""
-
 
 class LightLLMPolicy(Policy):
     traits, caches_output, holds_until_offloaded = frozenset({"big pages"}), False, True
@@ -82,10 +78,6 @@ class SGLangPolicy(Policy):
     def ample(self, config: Config) -> Config:
         ample = super().ample(config)
         return replace(ample, window_tokens=None) if isinstance(config, WindowConfig) else ample
-
-    def host_variant(self, config: Config) -> str:
-        assert isinstance(config, SGLangConfig)
-        return ".selective" * (config.hicache_write_policy == "write_through_selective")
 
 
 class VllmPolicy(Policy):

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.policies import POLICIES, Span
 from hybridcheck.checks.run import Run, WorkerStay, who
-from hybridcheck.core.findings import Finding
-from hybridcheck.schedule.case import Action
+from hybridcheck.core.findings import Finding, harm_to
 from hybridcheck_reference.events import (
+    COMPLETE,
     OVER_PROMISE,
     UNKEPT_PROMISE,
     Chunk,
@@ -19,72 +21,87 @@ from hybridcheck_reference.events import (
     Paused,
     Planned,
     Ran,
+    Reason,
     Received,
+    Request,
     Reserved,
     Rewound,
 )
 
 
 def check_endings(run: Run) -> Checked:
-    if failure := run.trace.failure:
-        return Checked([failure], not_checked={"rest_of_run": f"what would have followed a {failure.kind}"})
-    checked = Checked()
-    checked.findings += _wrong_endings(run, checked)
+    checked, failure = Checked(), run.trace.failure
+    victims = [("the run", 1)]
+    for name in run.plan.requests:
+        stay = run.outcomes[name].stays.get(run.plan.decode_role, WorkerStay())
+        finding = _wrong_ending(run, name, stay, checked)
+        if finding and failure and finding.step >= failure.step:
+            victims += harm_to(name)
+        elif finding:
+            checked.findings.append(replace(finding, harm=harm_to(name)))
+    if failure:
+        checked.findings.append(replace(failure, harm=tuple(victims)))
+        checked.not_checked["rest_of_run"] = f"what would have followed a {failure.kind}"
     return checked
 
 
-def _wrong_endings(run: Run, checked: Checked) -> Iterator[Finding]:
-    aborted = {step.abort for step in run.case.steps if isinstance(step, Action)}
-    failed = {
-        event.request for _, event in run.decisions if isinstance(event, Moved) and event.link == "pd" and not event.ok
-    }
-    for name, request in run.plan.requests.items():
-        count = len(run.outcomes[name].tokens)
-        stay = run.outcomes[name].stays.get(run.plan.decode_role, WorkerStay())
-        if not stay.finished:
-            yield Finding(
-                "hang", "hang.lost", f"the target is idle, but request {name} never ended", len(run.case.steps) + 1
-            )
-            continue
-        reason, step = stay.finished.reason, stay.finished_step
-        cause, told = stay.finished.cause, (stay.finished.message,) * bool(stay.finished.message)
-        late = ".on-abort" * (
-            reason == "abort" and bool(told)
-        )  # a target that gives no message has the older signatures
-        if cause in (OVER_PROMISE, UNKEPT_PROMISE):
-            if _was_robbed(run, name):
-                checked.not_checked["failed_restores"] = "a request failed after the case took away what was promised"
-            else:
-                message = f"request {name} failed, because the decode worker promised a prefix that it did not restore"
-                yield Finding("hit", f"hit.{cause}", message, step, told)
-        elif (reason == "abort" and name not in aborted) or (reason == "error" and name not in failed):
-            signature = f"crash.ended.{reason}.{cause}".rstrip(".")
-            yield Finding("crash", signature, f"request {name} ended with `{reason}` for no cause", step, told)
-        elif request.stop_token is not None and request.stop_token in (tokens := run.outcomes[name].tokens)[:-1]:
-            message = (
-                f"request {name} got {count - 1 - tokens.index(request.stop_token)} more tokens after its stop token"
-            )
-            yield Finding("token", f"token.past-stop{late}", message, step)
-        elif reason == "stop" and tokens[-1:] != [request.stop_token]:
-            yield Finding("token", "token.no-stop", f"request {name} stopped, and did not get its stop token", step)
-        elif count > request.max_new_tokens or (reason == "length" and count < request.max_new_tokens):
-            yield Finding(
-                "token", f"token.count{late}", f"request {name} got {count} tokens of {request.max_new_tokens}", step
-            )
+def _wrong_ending(run: Run, name: str, stay: WorkerStay, checked: Checked) -> Finding | None:
+    if not (finished := stay.finished):
+        message = f"the target is idle, but request {name} never ended"
+        return Finding("hang", "hang.lost", message, len(run.case.steps) + 1)
+    reason, cause, step = finished.reason, finished.cause, stay.finished_step
+    told = (finished.message,) if finished.message else ()
+    if cause in (OVER_PROMISE, UNKEPT_PROMISE):
+        if _promised_prefix_was_removed(run, name):
+            checked.not_checked["failed_restores"] = "a request failed after the case took away what was promised"
+            return None
+        message = f"request {name} failed, because the decode worker promised a prefix that it did not restore"
+        return Finding("hit", f"hit.{cause}", message, step, told)
+    if reason not in COMPLETE and not _schedule_ends(run, name, reason):
+        signature = f"crash.ended.{reason}.{cause}".rstrip(".")
+        return Finding("crash", signature, f"request {name} ended with `{reason}` for no cause", step, told)
+    return _wrong_length(run.plan.requests[name], run.outcomes[name].tokens, reason, step)
 
 
-def _was_robbed(run: Run, name: str) -> bool:
-    """Whether the schedule took away what had been promised, between the promise and the request's end."""
-    is_promised = False
+def _schedule_ends(run: Run, name: str, reason: Reason) -> bool:
+    if reason == "abort":
+        return any(action.abort == name for action in run.case.actions())
+    moves = (event for _, event in run.decisions if isinstance(event, Moved) and event.request == name)
+    return any(move.link == "pd" and not move.ok for move in moves)
+
+
+def _wrong_length(request: Request, tokens: list[int], reason: Reason, step: int) -> Finding | None:
+    name, count, stop = request.id, len(tokens), request.stop_token
+    when = ".on-abort" if reason == "abort" else ""
+    if stop is not None and stop in tokens[:-1]:
+        message = f"request {name} got {count - 1 - tokens.index(stop)} more tokens after its stop token"
+        return Finding("token", f"token.past-stop{when}", message, step)
+    if reason == "stop" and tokens[-1:] != [stop]:
+        return Finding("token", "token.no-stop", f"request {name} stopped, and did not get its stop token", step)
+    if count > request.max_new_tokens or (reason == "length" and count < request.max_new_tokens):
+        message = f"request {name} got {count} tokens of {request.max_new_tokens}"
+        return Finding("token", f"token.count{when}", message, step)
+    return None
+
+
+def _promised_prefix_was_removed(run: Run, name: str) -> bool:
+    """Whether the schedule took away what this request had been promised, before it was restored."""
+    is_waiting = needs_storage = False
     for _, event in run.decisions:
+        if event.worker != "decode":
+            continue
         match event:
-            case Reserved(request=request) | Finished(worker="decode", request=request) if request == name:
-                is_promised = isinstance(event, Reserved)
-            case Flushed(tier="host" | "storage") | Lost() | Moved(link="prefetch", ok=False) if (
-                is_promised and event.worker == "decode"
-            ):
+            case Reserved(request=request, from_storage=from_storage) if request == name:
+                is_waiting, needs_storage = True, from_storage != 0
+            case Moved(request=request, link="prefetch" | "load", ok=False) if request == name:
                 return True
-            case Moved(worker="decode", request=request, link="load", ok=False) if request == name:
+            case Moved(request=request, link="prefetch") if request == name:
+                needs_storage = False
+            case Finished(request=request) if request == name:
+                return False
+            case Flushed(tier="host") if is_waiting:
+                return True
+            case Flushed(tier="storage") | Lost() if needs_storage:
                 return True
     return False
 
@@ -102,8 +119,7 @@ def check_steps_in_flight(run: Run) -> Checked:
         elif isinstance(event, Paused | Finished | Rewound) and (chunk := planned.get((event.worker, event.request))):
             subject = who(event.request, event.worker)
             message = f"{subject} gave up its memory while its step [{chunk.start}, {chunk.end}) was in flight"
-            checked.findings.append(Finding("accounting", "accounting.freed-in-flight", message, step))
-            break
+            checked.findings.append(_misaccounted("freed-in-flight", event.request, message, step))
     return checked
 
 
@@ -123,10 +139,10 @@ def check_handoffs(run: Run, is_exact: bool) -> Checked:
             checked.examined["pd_pages"] += 1
             if event.request in released:
                 message = f"a page of request {event.request} landed after the decode worker had freed its slots"
-                checked.findings.append(Finding("accounting", "accounting.late-page", message, step))
+                checked.findings.append(_misaccounted("late-page", event.request, message, step))
             if event.page_kind == "kv" and event.start < promised.get(event.request, 0) and event.end:
                 message = f"request {event.request} was sent [{event.start}, {event.end}), which decode had promised"
-                checked.findings.append(Finding("accounting", "accounting.sent-again", message, step))
+                checked.findings.append(_misaccounted("sent-again", event.request, message, step))
             landed.setdefault(event.request, []).append((event.page_kind, event.start, event.end))
         elif isinstance(event, Received):
             received.add(event.request)
@@ -151,4 +167,8 @@ def _wrong_pages(run: Run, received: Received, pages: list[Span], is_exact: bool
     if covered < length or due not in (None, pages):
         message = f"request {request} began to decode on other pages than its prompt needs"
         details = (f"due     {due or f'[{first}, {length})'}", f"landed  {pages}")
-        yield Finding("accounting", "accounting.handoff", message, step, details)
+        yield _misaccounted("handoff", request, message, step, details)
+
+
+def _misaccounted(name: str, request: str, message: str, step: int, details: tuple[str, ...] = ()) -> Finding:
+    return Finding("accounting", f"accounting.{name}", message, step, details, harm_to(request))

@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import dropwhile, islice, takewhile
+from itertools import dropwhile, islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hybridcheck.checks.checked import Checked
-from hybridcheck.checks.history import History
 from hybridcheck.checks.run import Run, who
-from hybridcheck.core.findings import Finding
+from hybridcheck.checks.taints import Taints, more_of
+from hybridcheck.core.findings import Finding, harm_to
 from hybridcheck_reference.config import FREED, TORN, UNWRITTEN
-from hybridcheck_reference.events import Cells, Damaged, Event, Finished, Paused, Ran
+from hybridcheck_reference.events import Cells, Damaged, Event, Paused, Ran
 from hybridcheck_reference.model import Array, Pass
 
 FILLERS = {
@@ -38,46 +38,51 @@ class WrongCells:
     due: Array
     reference: Pass
 
+    @property
+    def position(self) -> int:
+        """Of the first token whose row is wrong."""
+        stride = self.reference.strides.get(self.component, 1)
+        row = int(self.is_wrong.any((1, 2)).argmax())
+        return max(0, self.event.end // stride - len(self.due) + row) * stride
+
     def name(self, row: int) -> str:
         return cell_name(self.reference, self.component, self.event.end, len(self.due) - row)
 
 
-def check_state(run: Run) -> Checked:
-    """Reports the first wrong cell only, since the others may follow from it.
+def check_state(run: Run, taints: Taints | None = None) -> Checked:
+    """Each request is followed to its first wrong cell, since its others follow from that.
 
-    One with a route has a signature that is worth accepting, so the requests that cannot share it are still checked.
+    A wrong cell that it was handed by another request adds to the harm of that request's finding.
     """
-    checked = Checked()
+    checked, taints = Checked(), taints or Taints(run)
+    harmed: set[str] = set()
+    named: set[str] = set()  # the signatures that say how the state came to be wrong
     for step, event in run.events:
-        if not isinstance(event, Cells) or event.request in checked.spoiled:
+        if not isinstance(event, Cells) or event.request in harmed:
             continue
         if event.end > run.reference(event.request).num_tokens:
             checked.not_checked["late_cells"] = LATE_CELLS
             continue
         checked.examined["cells"] += sum(words.shape[0] * words.shape[1] for words in event.components.values())
-        if (wrong := wrong_cells(run, step, event)) and not _is_undone(run, event):
-            checked.findings.append(_finding(run, wrong))
-            if not (event.route or event.hazard):
-                break
-            checked.spoiled |= _exposed(run, event)
-            checked.not_checked["spoiled_requests"] = (
-                "their cells, tokens and `expect`, once a prefix of theirs is wrong"
-            )
+        if not (wrong := wrong_cells(run, step, event)) or _is_undone(run, event):
+            continue
+        finding = taints.cause(event.request, event.end)
+        if not finding or event.origin == "written":  # all that it began from was right
+            finding = _finding(run, wrong)
+            if event.route or event.hazard or finding.signature == DAMAGE_SERVED:
+                named.add(finding.signature)
+        harmed.add(event.request)
+        taints.add(event.request, wrong.position, finding)
+        checked.findings.append(more_of(finding, harm_to(event.request)))
+        # Its wrong tokens follow. To accept them too as known would be to accept every wrong token.
+        if finding.signature in named:
+            checked.spoiled.add(event.request)
+            checked.not_checked["spoiled_requests"] = "their cells, tokens and `expect`, once a cell of theirs is wrong"
     return checked
 
 
 def _after(run: Run, event: Event) -> Iterator[tuple[int, Event]]:
     return islice(dropwhile(lambda each: each[1] is not event, run.events), 1, None)
-
-
-def _exposed(run: Run, wrong: Cells) -> set[str]:
-    """The requests that could yet be given the same state."""
-    earlier = takewhile(lambda each: each is not wrong, (event for _, event in run.events))
-    ended = {each.request for each in earlier if isinstance(each, Finished) and each.worker == run.plan.decode_role}
-    history = History(run)
-    return {wrong.request} | {
-        name for name in run.plan.requests.keys() - ended if history.shares(name, wrong.request, 1)
-    }
 
 
 def _is_undone(run: Run, written: Cells) -> bool:
@@ -146,7 +151,7 @@ def check_copies(run: Run) -> Checked:
     """A bound would hide a lossy copy, so each row that a request resumes from must be one that was written."""
     if not run.oracle.model.bounds:
         return Checked()
-    written: set[int] = set()
+    checked, written = Checked(), set[int]()
     for step, event in run.events:
         if not isinstance(event, Cells) or not event.end:
             continue
@@ -161,8 +166,10 @@ def check_copies(run: Run) -> Checked:
                 reference = run.reference(event.request)
                 subject, cell = who(event.request, event.worker), cell_name(reference, component, event.end, back)
                 message = f"{subject} resumed from {cell} whose bytes no forward pass wrote, so a copy changed them"
-                return Checked([Finding("state", f"state.copied.{component}", message, step)])
-    return Checked()
+                harm = harm_to(event.request)
+                checked.findings.append(Finding("state", f"state.copied.{component}", message, step, harm=harm))
+                break
+    return checked
 
 
 def _finding(run: Run, found: WrongCells) -> Finding:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run
-from hybridcheck.core.findings import Finding
+from hybridcheck.core.findings import Finding, harm_to
 from hybridcheck_reference.events import Cells
 
 CONTEXT_TOKENS = 6
@@ -31,13 +31,12 @@ def check_tokens(run: Run, spoiled: Collection[str] = ()) -> Checked:
                     checked.doubts.append(f"{message}, {tie}")
                     continue
                 details += (f"The reference's token leads by {lead:.2g}, so this is not a near-tie.",)
+            signature = "token.reference"
             if index == 0 and _prefill_token(run, request) == due[0]:
+                signature = "token.first-token-handoff"
                 details += ("The prefill worker computed the right token, so it changed on its way to decode.",)
-                handoff = Finding("token", "token.first-token-handoff", message, outcome.token_steps[0], details)
-                checked.findings.append(handoff)
-                continue
-            checked.findings.append(Finding("token", "token.reference", message, outcome.token_steps[index], details))
-            return checked
+            step = outcome.token_steps[index]
+            checked.findings.append(Finding("token", signature, message, step, details, harm_to(request)))
     return checked
 
 

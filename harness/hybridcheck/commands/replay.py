@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from hybridcheck.checks.accounting import audit_findings, left_with_requests
+from hybridcheck.checks.accounting import Auditor, left_with_requests
 from hybridcheck.checks.checked import Checked, together
 from hybridcheck.checks.hits import TIERS, check_reported_hits
 from hybridcheck.checks.lockstep import Follower
@@ -143,7 +143,7 @@ class Replay:
         # A request's pages are named as it arrives, so the rules cannot follow a policy that caches output too.
         self._prompts = Prompts(self.config, lambda page: blake2b(page, digest_size=16).digest())
         self._prompts.update({name: Prompt(line.input_length, 0, 0, {}) for name, line in lines.items()})
-        self._checked, self._follower = Checked(), None
+        self._checked, self._auditor, self._follower = Checked(), Auditor(), None
         if self._capabilities.follows_policy and not POLICIES[self.config.policy].caches_output:
             self._follower = Follower(self.plan, self._prompts, self._checked)
         else:
@@ -177,6 +177,13 @@ class Replay:
 
     def _play(self, session: Session) -> None:
         waiting, num_audits, quiet_steps = iter(self.lines.items()), 0, 0
+        with Blame(0, self._capabilities.sources):
+            session.audit()
+            events = session.take_events()
+        for event in events:
+            if isinstance(event, Audit):
+                self._auditor.reserve(event)
+            self._see(event)
         while True:
             arrivals = [self._admit(name, line) for name, line in islice(waiting, self._concurrency - len(self._live))]
             is_audited = not self._live or self._num_ended // REQUESTS_PER_AUDIT > num_audits
@@ -214,7 +221,8 @@ class Replay:
             self._follower.see(0, event)
         if isinstance(event, Audit):
             self._checked.examined["slots"] += sum(pool.capacity for pool in event.pools)
-            self._checked.findings += audit_findings(event, 0)
+            self._auditor.see(event, 0)
+            self._checked.findings += self._auditor.findings
         if self._checked.findings:
             raise Stopped(self._checked.findings[0])
         for chunk in event.chunks if isinstance(event, Ran) else ():

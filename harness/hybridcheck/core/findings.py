@@ -1,11 +1,14 @@
 """What a check returns."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Kind = Literal["token", "state", "hit", "accounting", "crash", "hang"]
+Harm = tuple[tuple[str, int], ...]
 SILENT = "hang.silent"  # each run that has this waits for a watchdog
 
 
@@ -17,11 +20,19 @@ class Finding(Struct, frozen=True):
     step: int = 0
     details: tuple[str, ...] = ()
     # Each request or pool that it harmed in the whole run, and by how many tokens, slots or occurrences.
-    harm: tuple[tuple[str, int], ...] = ()
+    harm: Harm = ()
 
     def is_no_worse_than(self, other: "Finding") -> bool:
         theirs = dict(other.harm)
         return all(amount <= theirs.get(victim, 0) for victim, amount in self.harm)
+
+
+def victim_name(request: str) -> str:
+    return f"request {request}"
+
+
+def harm_to(request: str, amount: int = 1) -> Harm:
+    return ((victim_name(request), amount),)
 
 
 def by_nearness(findings: Sequence[Finding]) -> list[Finding]:
@@ -34,8 +45,11 @@ def rests_on_the_case(finding: Finding) -> bool:
 
 
 def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
-    """One for each signature, in order."""
+    """One for each signature, in order, with the harm of all that have it added up."""
     firsts: dict[str, Finding] = {}
+    harms: dict[str, Counter[str]] = defaultdict(Counter)
     for finding in findings:
         firsts.setdefault(finding.signature, finding)
-    return list(firsts.values())
+        for victim, amount in finding.harm:
+            harms[finding.signature][victim] += amount
+    return [replace(first, harm=tuple(sorted(harms[first.signature].items()))) for first in firsts.values()]

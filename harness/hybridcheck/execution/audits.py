@@ -1,7 +1,8 @@
 """A run has an audit for each step, and each names every slot. What is in order is kept only as counts."""
 
+from collections import Counter
 from itertools import chain
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,17 +16,40 @@ FEW_SLOTS = 64  # Python sorts these sooner than NumPy takes them in
 
 
 class CountedPool(Pool, frozen=True):
-    """One in which each slot had exactly one owner. An owner's range says only how many it held."""
+    """One in which no slot had two owners or a stale reader. An owner's range says only how many it held."""
 
 
-def owned_slots(pool: Pool) -> NDArray[np.int64]:
-    """In order, and each as often as it is owned."""
-    return np.sort(_joined(pool.owners))
+class Misuse(NamedTuple):
+    """What is wrong with a pool, other than that some of its slots have no owner."""
+
+    kind: Literal["range", "two-owners", "stale-read"]
+    slot: int  # the first that shows it
+    num_slots: int
 
 
-def is_partition(pool: Pool) -> bool:
+def num_unowned(pool: Pool) -> int:
+    """For a pool with no slot out of range or owned twice."""
+    return pool.capacity - sum(map(len, pool.owners.values()))
+
+
+def misuse_of(pool: Pool) -> Misuse | None:
     if isinstance(pool, CountedPool):
-        return True
+        return None
+    if _is_partition(pool):
+        return _stale_read(pool)
+    owned = np.sort(_joined(pool.owners))
+    is_outside = (owned < 0) | (owned >= pool.capacity)
+    num_owners = np.bincount(owned[~is_outside], minlength=pool.capacity)
+    # The slots that went missing count too, since a slot is often freed in another's place.
+    num_slots = int(is_outside.sum() + np.abs(num_owners - 1).sum())
+    if is_outside.any():
+        return Misuse("range", int(owned[is_outside][0]), num_slots)
+    if (num_owners > 1).any():
+        return Misuse("two-owners", int((num_owners > 1).argmax()), num_slots)
+    return _stale_read(pool)
+
+
+def _is_partition(pool: Pool) -> bool:
     if pool.capacity <= FEW_SLOTS:
         return sorted(chain.from_iterable(pool.owners.values())) == [*range(pool.capacity)]
     owned, is_owned = _joined(pool.owners), np.zeros(pool.capacity, bool)
@@ -39,18 +63,14 @@ def unheld_slots(pool: Pool) -> dict[str, Any]:
     return {owner: slots for owner, slots in pool.owners.items() if str(owner).lower().startswith(NOBODY)}
 
 
-def stale_read(pool: Pool) -> tuple[str, int, str] | None:
-    """A reader, a slot that it will read, and the owner that shows that nobody holds it. For a partition."""
-    if not pool.readers or isinstance(pool, CountedPool):
+def _stale_read(pool: Pool) -> Misuse | None:
+    if not pool.readers:
         return None
-    unheld = unheld_slots(pool)
     is_unheld = np.zeros(pool.capacity + 2, bool)  # the two ends stand for what lies outside, such as padding
-    is_unheld[1:][_joined(unheld)] = True
+    is_unheld[1:][_joined(unheld_slots(pool))] = True
     if not np.count_nonzero(is_stale := is_unheld.take((read := _joined(pool.readers)) + 1, mode="clip")):
         return None
-    slot = int(read[is_stale][0])
-    reader, owner = (next(name for name, slots in each.items() if slot in slots) for each in (pool.readers, unheld))
-    return reader, slot, owner
+    return Misuse("stale-read", int(read[is_stale][0]), len(np.unique(read[is_stale])))
 
 
 def _joined(lists: dict[str, Any]) -> NDArray[np.int64]:
@@ -59,31 +79,25 @@ def _joined(lists: dict[str, Any]) -> NDArray[np.int64]:
 
 
 class Condenser:
-    """The first audit that is out of order is left whole, and it is the only one that is reported."""
+    """A misused pool is left whole if it is worse than it has been, and else left out."""
 
     def __init__(self) -> None:
-        self._has_failed = False
+        self._worst = Counter[tuple[Role, str, str]]()
 
     def condense(self, frame: Frame) -> Frame:
         return Frame(frame.step, [self._audit(each) if isinstance(each, Audit) else each for each in frame.events])
 
     def _audit(self, audit: Audit) -> Audit:
-        if self._has_failed:
-            return replace(audit, pools=[], tallies=[])
-        is_miscounted = any(tally.recorded != tally.counted for tally in audit.tallies)
-        if is_miscounted or not all(map(is_partition, audit.pools)) or any(map(stale_read, audit.pools)):
-            self._has_failed = True
-            return audit
-        pools: list[Pool] = [
-            CountedPool(
-                pool.name,
-                pool.capacity,
-                {owner: range(len(slots)) for owner, slots in pool.owners.items()},
-                dict.fromkeys([*pool.readers][:1], ()),
-            )
-            for pool in audit.pools
-        ]
-        return replace(audit, pools=pools, tallies=audit.tallies[:1])
+        pools: list[Pool] = []
+        for pool in audit.pools:
+            if not (misuse := misuse_of(pool)):
+                counts = {owner: range(len(slots)) for owner, slots in pool.owners.items()}
+                pools.append(CountedPool(pool.name, pool.capacity, counts, dict.fromkeys([*pool.readers][:1], ())))
+            elif misuse.num_slots > self._worst[key := (audit.worker, pool.name, misuse.kind)]:
+                self._worst[key] = misuse.num_slots
+                pools.append(pool)
+        miscounted = [tally for tally in audit.tallies if tally.recorded != tally.counted]
+        return replace(audit, pools=pools, tallies=miscounted or audit.tallies[:1])
 
 
 class SharedEntries:

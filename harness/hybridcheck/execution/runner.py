@@ -105,6 +105,7 @@ class Runner:
     def play(self, session: Session) -> None:
         steps: list[Step] = [*self.plan.steps, "drain"]
         full = cast(FullSession, session)
+        self._call(session, session.audit)  # of what it has reserved
         for self._step, step in enumerate(steps, 1):
             self._record(Frame(self._step, []))  # so that the step is known even if the target's process dies
             match step:

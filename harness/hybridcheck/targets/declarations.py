@@ -53,7 +53,10 @@ def _sglang(config: SGLangConfig, role: Role) -> Iterator[Retains]:
             )
     host = replace(device, tier="host", capacity_tokens=config.host_pages * page)
     if config.hicache_write_policy == "write_through_selective":  # which keeps only what was hit
-        host = Retains(role, "host")
-    storage = replace(host, tier="storage", min_tokens=config.prefetch_threshold)
-    is_awaited = config.hicache_storage_prefetch_policy != "best_effort"
-    yield from (device, host, storage if is_awaited else Retains(role, "storage"))
+        host = Retains(role, "host", variant="selective")
+    storage = replace(host, tier="storage", min_tokens=config.prefetch_threshold, variant="")
+    if config.hicache_storage_prefetch_policy == "best_effort":  # which does not wait for it
+        storage = Retains(role, "storage")
+    yield device
+    for outer in (host, storage):
+        yield replace(outer, fills_on_eviction=config.hicache_write_policy == "write_back")
