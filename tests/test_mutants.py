@@ -1,12 +1,17 @@
 """What a planted slip is said to have been noticed by."""
 
+import pytest
+
 from hybridcheck.changes.slips import Slip
 from hybridcheck.changes.statements import Statement
 from hybridcheck.commands.mutants import Site, plant
+from hybridcheck.core.errors import AdapterFault, CannotStart, MachineFault, UsageError
+from hybridcheck.execution.trace import Trace
+from hybridcheck.schedule.files import with_config
 from hybridcheck.subjects.reach import Visit
 from hybridcheck.targets import open_target
 from hybridcheck_engine.worker import Worker
-from support import bundled_case
+from support import bundled_case, make_case, submit
 
 DEFECTIVE = "fault:storage-restores-kv-only"
 
@@ -28,3 +33,48 @@ def test_a_slip_is_not_credited_to_a_defect_that_the_code_has_without_it(monkeyp
     visits = [Visit(bundled_case("tiers"), "normal", {"a.py": {1}})]
     crashed, harmless = plant(sites, visits, lambda slip: start(slip or sites[1].slip), print)
     assert crashed.by.startswith("crash.") and not harmless.noticed
+
+
+def planted(run, case=None):
+    """One slip, whose target does `run` in place of each run."""
+
+    def start(slip):
+        target = open_target("bundled")
+        if slip:
+            target.run = run
+        return target
+
+    site = Site("a.py", Statement(1, 1, "", (), range(1, 2)), Slip("a.py", 1, "", ""))
+    visits = [Visit(case or make_case(submit("a", 9)), "normal", {"a.py": {1}})]
+    [mutant] = plant([site], visits, start, print)
+    return mutant
+
+
+def raising(error):
+    def run(plan):
+        raise error
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "run", [raising(AdapterFault("why")), raising(UsageError("why")), lambda plan: Trace(undriven=("mode", "why"))]
+)
+def test_our_own_error_or_an_inconclusive_run_notices_nothing_and_is_told_apart(run):
+    mutant = planted(run)
+    assert (mutant.noticed, mutant.by, mutant.inconclusive.endswith(": why")) == (False, "", True)
+
+
+def test_a_slip_that_stops_the_engine_from_starting_is_noticed():
+    mutant = planted(raising(CannotStart("no", cause=NameError("x"))))
+    assert (mutant.noticed, mutant.by, mutant.inconclusive) == (True, "crash.start.NameError", "")
+
+
+def test_a_fault_of_the_machine_is_no_result():
+    with pytest.raises(MachineFault):
+        planted(raising(MachineFault("full")))
+
+
+def test_no_slip_runs_beside_a_connector():
+    case = with_config(make_case(submit("a", 9)), {"kv_connector": "mine:Connector"})
+    assert "connector" in planted(raising(AssertionError("it ran")), case).inconclusive

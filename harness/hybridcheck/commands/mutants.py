@@ -1,7 +1,6 @@
 """Plants one-line slips in the target's own code, in memory, and sees whether any run notices."""
 
 import pickle
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
@@ -10,16 +9,17 @@ from random import Random
 from hybridcheck.changes.slips import Slip, slips_in
 from hybridcheck.changes.sources import read_source
 from hybridcheck.changes.statements import Statement
-from hybridcheck.core.errors import AdapterFault, UsageError
+from hybridcheck.core.errors import AdapterFault, CannotStart, MachineFault, UsageError
 from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Plan, Trace
+from hybridcheck.schedule.fixed import connector_of
 from hybridcheck.subjects.comparison import Comparison
 from hybridcheck.subjects.reach import Reach, Visit
 from hybridcheck.subjects.results import Mutant
 from hybridcheck.subjects.single import SingleTarget
 
-MAX_RUNS, MAX_SECONDS = 80, 40  # for each slip
+MAX_RUNS = 80  # for each slip
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,25 @@ def plant(
     sites: Sequence[Site], visits: Sequence[Visit], start: Callable[[Slip | None], Target], show: Callable[[str], None]
 ) -> Iterator[Mutant]:
     """Each is compared with the code as it is, on runs that are known to go through its line."""
+    # A slip can make a connector ignore its options, and so use a default folder or server.
+    visits = [visit for visit in visits if not connector_of(visit.case.config)]
     with closing(start(None)) as target:
         sound = SingleTarget(_Remembered(target), uses_policy=False)
         control = Comparison(sound, SingleTarget(target, uses_policy=False))
         for index, site in enumerate(sites, 1):
             show(f"slip {index} of {len(sites)}, at {site.path}:{site.slip.line}")
+            by = doubt = ""
             try:
                 with closing(start(site.slip)) as mutant:
                     comparison = Comparison(sound, SingleTarget(mutant, uses_policy=False))
-                    by = _notice(comparison, control, _through(site, visits))
+                    by, doubt = _notice(comparison, control, _through(site, visits))
+            except MachineFault:
+                raise
+            except CannotStart as error:
+                by = f"crash.start.{error.exception}"
             except (UsageError, AdapterFault) as error:
-                by = f"an error, and no finding: {str(error).strip().splitlines()[-1]}"
-            yield Mutant(site.path, site.slip.line, site.slip.change, bool(by), by)
+                doubt = f"an error ended its runs: {str(error).strip().splitlines()[-1]}"
+            yield Mutant(site.path, site.slip.line, site.slip.change, bool(by), by, doubt)
 
 
 def _through(site: Site, visits: Sequence[Visit]) -> list[Visit]:
@@ -73,21 +80,24 @@ def _through(site: Site, visits: Sequence[Visit]) -> list[Visit]:
     return (through if len(through) > 1 else through + in_file)[:MAX_RUNS]
 
 
-def _notice(comparison: Comparison, control: Comparison, visits: Sequence[Visit]) -> str:
-    """A run on which the code differs from itself is no evidence."""
-    deadline = time.monotonic() + MAX_SECONDS
+def _notice(comparison: Comparison, control: Comparison, visits: Sequence[Visit]) -> tuple[str, str]:
+    """What noticed it, or else why the runs cannot tell. Neither, if they can and it went unnoticed."""
+    doubt = "" if visits else "no run without a connector goes through it"
     for visit in visits:
-        for result in comparison.check(visit.case, "witness", (visit.mode,)):
-            if result.findings and not (sound := next(control.check(visit.case, "witness", (visit.mode,)))).findings:
-                # A slip that ends a run early also hides the code's own defects, which are then differences too.
-                own = {finding.signature for finding, _ in sound.excused}
-                new = [finding.signature for finding in result.findings if finding.signature not in own]
-                return new[-1] if new else f"the absence of {result.findings[-1].signature}"
-            if result.withheld:
-                return f"an inconclusive run, and no finding: {result.not_checked[min(result.withheld)]}"
-        if time.monotonic() > deadline:
-            break
-    return ""
+        [result] = comparison.check(visit.case, "witness", (visit.mode,))
+        if not (result.findings or result.withheld):
+            continue
+        [sound] = control.check(visit.case, "witness", (visit.mode,))
+        if sound.findings:
+            doubt = doubt or "the code differs from itself in a run"
+        elif result.findings:
+            # A slip that ends a run early also hides the code's own defects, which are then differences too.
+            own = {finding.signature for finding, _ in sound.excused}
+            new = [finding.signature for finding in result.findings if finding.signature not in own]
+            return new[-1] if new else f"the absence of {result.findings[-1].signature}", ""
+        elif withheld := result.withheld - sound.withheld:
+            doubt = doubt or f"a run was inconclusive: {result.not_checked[min(withheld)]}"
+    return "", doubt
 
 
 class _Remembered(Target):

@@ -27,6 +27,7 @@ from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.models import reference_model
 
 FORMAT = 1
+HEAD_BYTES = 4096
 CONFLICT = re.compile(r"^<{7}( |$)", re.MULTILINE)
 T = TypeVar("T")
 
@@ -143,8 +144,17 @@ def orphans(folders: Iterable[Path]) -> list[Path]:
     for folder in folders:
         if folder.is_dir() and (sample := golden_path(folder / "case.yaml")):
             wanted = {golden_path(path) for path in files_in(folder)}
-            found += [path for path in sorted(sample.parent.rglob("*.json")) if path not in wanted]
+            found += [path for path in sorted(sample.parent.rglob("*.json")) if path not in wanted and _is_ours(path)]
     return found
+
+
+def _is_ours(path: Path) -> bool:
+    """Other tools have folders called `golden` too. Ours begin with these keys, even in a merge conflict."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        head = file.read(HEAD_BYTES)
+    return all(key in head for key in (b'"recordings"', b'"requests_hash"', b'"weights_hash"'))
 
 
 def _hashes(case: Case, model: ModelName) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """A file is replaced whole or not at all."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from hybridcheck.core.errors import UsageError
@@ -15,7 +16,9 @@ def write_atomically(path: Path, text: str) -> None:
         real = path.resolve()
         real.parent.mkdir(parents=True, exist_ok=True)
         if own := next((folder for folder in real.parents if folder.name == ".hybridcheck"), None):
-            (own / ".gitignore").write_text("*\n")  # so that a run leaves `git status` as it was
+            # So that a run leaves `git status` as it was. One that is there already may be the user's.
+            with suppress(FileExistsError), (own / ".gitignore").open("x") as ignore:
+                ignore.write("*\n")
         scratch = real.with_name(f".hybridcheck-{os.getpid()}.tmp")
         try:
             scratch.write_bytes(content)
