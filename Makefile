@@ -9,6 +9,8 @@ BIN := .venv/bin
 READY := .venv/ready
 KERNEL_TESTS := tests/test_kernels.py tests/test_model_kernels.py tests/test_batches.py
 
+# The engines' packages for a CPU. `hybridcheck init` gives a user's workflow the same lists.
+LISTS := harness/hybridcheck/commands/templates/requirements
 SGLANG := .venv-sglang
 # Unpacked wheels of SGLang's earlier releases, which run in the same environment.
 OLD_SGLANGS := $(addprefix $(SGLANG)/releases/,0.5.20 0.5.21 0.5.22 0.5.23)
@@ -92,20 +94,20 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 # SGLang's own pins ask for CUDA builds, which its cache classes do not need.
-$(SGLANG)/ready: tests/sglang/requirements.txt tests/sglang/no-deps.txt
+$(SGLANG)/ready: $(LISTS)/sglang.txt $(LISTS)/sglang-no-deps.txt tests/sglang/release.txt
 	$(PYTHON) -m venv $(SGLANG)
-	$(SGLANG)/bin/pip install --quiet --requirement tests/sglang/requirements.txt
-	$(SGLANG)/bin/pip install --quiet --no-deps --requirement tests/sglang/no-deps.txt
+	$(SGLANG)/bin/pip install --quiet --requirement $(LISTS)/sglang.txt
+	$(SGLANG)/bin/pip install --quiet --no-deps --requirement $(LISTS)/sglang-no-deps.txt --requirement tests/sglang/release.txt
 	touch $@
 
 $(SGLANG)/releases/%: | $(SGLANG)/ready
 	$(SGLANG)/bin/pip install --quiet --no-deps --target $@ sglang==$*
 
 # So do vLLM's.
-$(VLLM)/ready: tests/vllm/requirements.txt tests/vllm/no-deps.txt
+$(VLLM)/ready: $(LISTS)/vllm.txt $(LISTS)/vllm-no-deps.txt tests/vllm/release.txt
 	$(PYTHON) -m venv $(VLLM)
-	$(VLLM)/bin/pip install --quiet --requirement tests/vllm/requirements.txt
-	$(VLLM)/bin/pip install --quiet --no-deps --requirement tests/vllm/no-deps.txt
+	$(VLLM)/bin/pip install --quiet --requirement $(LISTS)/vllm.txt
+	$(VLLM)/bin/pip install --quiet --no-deps --requirement $(LISTS)/vllm-no-deps.txt --requirement tests/vllm/release.txt
 	touch $@
 
 $(UCM)/ready: tests/ucm/requirements.txt

@@ -44,7 +44,7 @@ def planted(run, case=None):
             target.run = run
         return target
 
-    site = Site("a.py", Statement(1, 1, "", (), range(1, 2)), Slip("a.py", 1, "", ""))
+    site = Site("a.py", Statement(1, 1, "", range(1, 2)), Slip("a.py", 1, "", ""))
     visits = [Visit(case or make_case(submit("a", 9)), "normal", {"a.py": {1}})]
     [mutant] = plant([site], visits, start, print)
     return mutant

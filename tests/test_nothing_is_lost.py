@@ -99,7 +99,8 @@ def test_a_signal_during_a_collection_is_not_lost():
 
 def test_a_gitignore_of_the_users_is_kept(tmp_path):
     write_atomically(tmp_path / ".hybridcheck/failures/a.yaml", "")
-    assert (ignore := tmp_path / ".hybridcheck/.gitignore").read_text() == "*\n"
+    ignore = tmp_path / ".hybridcheck/.gitignore"
+    assert ignore.read_text() == "*\n"
     ignore.write_text("corpus/\n")
     write_atomically(tmp_path / ".hybridcheck/report.json", "")
     assert ignore.read_text() == "corpus/\n"

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import distribution
@@ -13,77 +13,148 @@ import jinja2
 import msgspec
 
 from hybridcheck.commands.golden import propose
-from hybridcheck.commands.sides import target_in
 from hybridcheck.core.documents import check_writable, write_atomically
 from hybridcheck.core.errors import UsageError
-from hybridcheck.execution.target import Capabilities
+from hybridcheck.schedule.files import files_in
 from hybridcheck.targets import open_target
-from hybridcheck.targets.spec import BUNDLED, parse_target, recognise
+from hybridcheck.targets.project import FILE_NAME, FORMAT
+from hybridcheck.targets.spec import BUNDLED, TargetSpec, parse_target, recognise
 from hybridcheck_reference.config import LinearFullConfig, config_class
+
+TEMPLATES = Path(__file__).with_name("templates")
+CASE, GOLDEN, WORKFLOW = "cases/first.yaml", "golden/first.json", ".github/workflows/hybridcheck.yml"
+REQUIREMENTS, NO_DEPS = ".github/hybridcheck/requirements.txt", ".github/hybridcheck/no-deps.txt"
+ALLOW_CHANGE, ALLOW_UNRUN = "hybridcheck-allow-change", "hybridcheck-allow-unrun"  # labels of a pull request
+TORCH = "2.13.0"  # where no list pins one
+# An engine's checkout is not asked for its tiers, since its packages may be installed only in CI.
+ENGINE_TIERS = {"lightllm": ("host", "storage"), "sglang": ("host", "storage"), "vllm": ("host",)}
 
 
 def start_repository(
     folder: Path, target: str | None, python: str | None, source: str | None, show: Callable[[str], None]
 ) -> str:
     """Returns what to tell the user."""
-    target = target or str(target_in(folder, None) if recognise(folder) else BUNDLED)
-    case, golden, workflow = paths = [
-        folder / name for name in ("cases/first.yaml", "golden/first.json", ".github/workflows/hybridcheck.yml")
-    ]
+    spec = parse_target(target) if target else recognise(folder) or BUNDLED
+    if spec.is_server:
+        raise UsageError("a live server needs no case of yours to begin with; run `hybridcheck golden record` on it")
+    source = _installed_from() if source is None else source
+    if "${{" in f"{spec}{source}":
+        raise UsageError("GitHub would evaluate `${{` in the workflow; write the target and --source without it")
+    if _has_password(source):
+        raise UsageError("--source would be committed with the workflow, so it may have no password or token")
+
+    # A folder of that name may be another tool's.
+    cases = CASE if files_in(folder / "cases") else "cases"
+    texts = _requirements(spec)
+    texts[WORKFLOW] = _workflow(spec, folder, source, cases)
+    has_project = (folder / FILE_NAME).exists()
+    if _has_sources(spec) and not has_project:
+        texts[FILE_NAME] = f"format: {FORMAT}\ncases: [{cases}]  # `check` plays these beside the bundled ones\n"
+    paths = [folder / name for name in (CASE, GOLDEN, *texts)]
     for path in paths:
         if path.exists() or path.is_symlink():
             raise UsageError(f"{path} is already there, so nothing was written; move it, or name another folder")
         check_writable(path)
-    if (spec := parse_target(target)).is_server:
-        raise UsageError("a live server needs no case of yours to begin with; run `hybridcheck golden record` on it")
-    source = _installed_from() if source is None else source
-    if "${{" in target + source:
-        raise UsageError("GitHub would evaluate `${{` in the workflow; write the target and --source without it")
-    if _has_password(source):
-        raise UsageError("--source would be committed with the workflow, so it may have no password or token")
-    show(f"asking {target} for its family")
-    with closing(open_target(target, python)) as opened:
-        first = _first_case(opened.capabilities)
 
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("hybridcheck.commands"), keep_trailing_newline=True)
-    write_atomically(case, templates.get_template("first.yaml.j2").render(first))
+    texts[CASE] = _first_case(spec, python, show)
+    for name, text in texts.items():
+        write_atomically(folder / name, text)
     with closing(open_target(BUNDLED)) as drafter:
-        for change in propose([case], drafter, show):
+        for change in propose([folder / CASE], drafter, show):
             change.apply()
-    advice = [f"Set SOURCE in {workflow} to where pip gets hybridcheck, as it says there."] * (not source)
-    if spec.checkout and (checkout := spec.checkout.expanduser().resolve()).is_relative_to(folder.resolve()):
-        spec_in_ci = replace(spec, argument=str(checkout.relative_to(folder.resolve())))
-    else:
-        spec_in_ci = spec
-        advice += [f"{spec.checkout} is outside the repository; make the workflow check it out."] * bool(spec.checkout)
-    advice += ["The workflow does not use --python; install there what the target imports."] * bool(python)
-    advice += ["The case may meet a known defect of the engine; see docs/findings.md, and --known."] * bool(
-        spec.kind.findings
+
+    lines = [f"Wrote {', '.join(map(str, paths[:-1]))} and {paths[-1]}. Next:"]
+    lines += [f"  {shlex.join(['hybridcheck', *words])}" for words in _next_commands(spec, folder, python, cases)]
+    if not source:
+        lines.append(f"Set SOURCE in {folder / WORKFLOW} to where pip gets hybridcheck, as it says there.")
+    if _has_sources(spec):
+        lines.append(f"Create the labels {ALLOW_CHANGE} and {ALLOW_UNRUN}, which a pull request can be given.")
+    if _has_sources(spec) and has_project:
+        lines.append(f"Add `cases: [{cases}]` to {folder / FILE_NAME}, so that `check` plays your cases.")
+    if spec.checkout and not _place_in(folder, spec):
+        lines.append(f"{spec.checkout} is outside the repository; make the workflow check it out.")
+    if python and not spec.checkout:
+        lines.append("The workflow does not use --python; install there what the target imports.")
+    return "\n".join(lines)
+
+
+def _has_sources(spec: TargetSpec) -> bool:
+    return spec.kind.place == "child"
+
+
+def _engine_of(spec: TargetSpec) -> str:
+    return Path(spec.kind.package).name
+
+
+def _place_in(folder: Path, spec: TargetSpec) -> str:
+    """Of its checkout in the repository, if it is there."""
+    if spec.checkout and spec.checkout.resolve().is_relative_to(folder.resolve()):
+        return str(spec.checkout.resolve().relative_to(folder.resolve()))
+    return ""
+
+
+def _is_recognised(spec: TargetSpec, folder: Path) -> bool:
+    """`check` then needs no --target, and without one it also chooses how deep to run the engine."""
+    found = recognise(folder)
+    return found is not None and found.kind == spec.kind and _place_in(folder, spec) == "."
+
+
+def _requirements(spec: TargetSpec) -> dict[str, str]:
+    """They are copied, so that a pull request can add the package that it begins to import."""
+    own = TEMPLATES / f"requirements/{_engine_of(spec)}.txt"
+    if not own.exists():
+        return {}
+    return {REQUIREMENTS: own.read_text(), NO_DEPS: own.with_stem(f"{own.stem}-no-deps").read_text()}
+
+
+def _workflow(spec: TargetSpec, folder: Path, source: str, cases: str) -> str:
+    target = replace(spec, argument=_place_in(folder, spec) or spec.argument)
+    return _render(
+        "workflow.yml.j2",
+        target="" if _is_recognised(spec, folder) else str(target),
+        source=source,
+        cases=cases,
+        has_sources=_has_sources(spec),
+        extra=spec.kind.extra,
+        torch=TORCH,
+        requirements=REQUIREMENTS if _requirements(spec) else "",
+        no_deps=NO_DEPS,
+        allow_change=ALLOW_CHANGE,
+        allow_unrun=ALLOW_UNRUN,
+        has_label="${{{{ contains(github.event.pull_request.labels.*.name, '{}') }}}}".format,
     )
-    has_sources = spec.kind.place == "child"
-    values = {"target": str(spec_in_ci), "source": source, "extra": spec.kind.extra, "has_sources": has_sources}
-    write_atomically(workflow, templates.get_template("workflow.yml.j2").render(values))
-
-    options = ["--target", target] * (spec != BUNDLED) + ["--python", str(python)] * bool(python)
-    commands = (["verify", str(case.parent)], ["check"] if has_sources else ["fuzz", "--budget", "60s"])
-    return "\n".join(
-        [
-            f"Wrote {case}, {golden} and {workflow}. Next:",
-            *(f"  {shlex.join(['hybridcheck', *command, *options])}" for command in commands),
-            *advice,
-        ]
-    )
 
 
-def _first_case(capabilities: Capabilities) -> dict[str, object]:
+def _next_commands(spec: TargetSpec, folder: Path, python: str | None, cases: str) -> list[list[str]]:
+    options = ["--python", python] if python else []
+    if _is_recognised(spec, folder):  # `verify` would fail on the engine's own defects, which `check` sets aside
+        return [["check", str(folder), *options]]
+    if spec != BUNDLED:
+        options += ["--target", str(spec)]
+    search = ["check"] if _has_sources(spec) else ["fuzz", "--budget", "60s"]
+    return [["verify", str(folder / cases), *options], [*search, *options]]
+
+
+def _first_case(spec: TargetSpec, python: str | None, show: Callable[[str], None]) -> str:
     """With each tier that the target has."""
-    features = capabilities.features_in(family := capabilities.families[0])
+    features: Collection[str]
+    if spec.checkout:
+        family, features = "linear_full", ENGINE_TIERS[_engine_of(spec)]
+    else:
+        show(f"asking {spec} for its family")
+        with closing(open_target(spec, python)) as opened:
+            features = opened.capabilities.features_in(family := opened.capabilities.families[0])
     config = (own := config_class(family, None))(device_tokens=8192)
     if "host" in features:
         sizes = LinearFullConfig(device_tokens=8192, linear_att_hash_page_size=256, linear_att_page_block_num=1)
         config = own.like(msgspec.structs.replace(sizes, host_pages=32, enable_disk_cache="storage" in features))
     keys = {key: value for key, value in msgspec.structs.asdict(config).items() if value != getattr(own(), key)}
-    return {"family": family, "config": keys, "tiers": config.tiers}
+    return _render("first.yaml.j2", family=family, config=keys, tiers=config.tiers)
+
+
+def _render(name: str, **values: object) -> str:
+    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(TEMPLATES), keep_trailing_newline=True)
+    return templates.get_template(name).render(values)
 
 
 def _installed_from() -> str:
