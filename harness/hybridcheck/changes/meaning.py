@@ -19,7 +19,7 @@ DOTTED = re.compile(r"[\w.:]{1,200}")
 IGNORED = {"ctx", "type_comment", "kind", "simple", "type_params", *SUITES}
 # Any other decorator may read a function's annotations, as Triton's and FastAPI's do.
 PLAIN_DECORATORS = re.compile(
-    r"(\w+\.)*(staticmethod|classmethod|(cached_)?property|setter|abstractmethod|override|(lru_)?cache|contextmanager"
+    r"(\w+\.)*(staticmethod|classmethod|(cached_)?property|setter|abstractmethod|override|overload|final|(lru_)?cache|contextmanager"
     r"|no_grad|inference_mode)(\(.*\))?"
 )
 UNPROVEN = "may no longer fit"  # only the base's code can mean this, so it equals nothing
