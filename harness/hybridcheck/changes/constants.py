@@ -11,7 +11,8 @@ from hybridcheck.changes.sources import Definition, Source
 from hybridcheck.changes.statements import Function
 
 PLAIN_BASES = re.compile(r"(\w+\.)*(object|ABC|Generic|Protocol|Module)(\[.*\])?")
-SPECIAL = re.compile(r"_.*_|model_config")  # Python or a library reads these by itself
+# Python, a library or hybridcheck reads these by itself.
+SPECIAL = re.compile(r"_.*_|model_config|family|features|not_shown|case_policy")
 TYPE_FACTORIES = {"TypeVar", "NewType", "ParamSpec"}
 
 

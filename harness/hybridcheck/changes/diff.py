@@ -30,10 +30,7 @@ class Diff:
         """`paths` are the Python files that differ, and that both sides can parse."""
         self._old, self._new, self._fates, self._changed = old, new, fates, {*paths}
         self._paths = [*paths, *fates.users()]
-        self._touched = {*fates.members, *fates.signatures, *fates.public_renames}
-        self._touched.update(word for origin in fates.moves for word in WORD.findall(origin))
-        self._touched.update(word for path in paths for word in (*fates.rebound(path), *WORD.findall(path)))
-        self._touched.difference_update({"py"})
+        self._touched = {path: fates.touched(path) for path in self._paths}
         self._known_before = {fates.moved(origin) for path in paths for origin in _origins(old, path)}
         self._known_after = {origin for path in paths for origin in _origins(new, path)}
 
@@ -109,7 +106,9 @@ class Diff:
         text = new[0].segment(new[1].node)
         if old[0].path != new[0].path or old[0].segment(old[1].node) != text:
             return False
-        return self._touched.isdisjoint(WORD.findall(text.replace("def __init__", "")))
+        words = WORD.findall(text)
+        may_construct = "__init__" in self._fates.signatures and ("cls" in words or ".__init__" in text)
+        return self._touched[new[0].path].isdisjoint(words) and not may_construct
 
     def _constant(self, base: Reader | None, tree: Reader | None, reader: Reader, side: Side) -> Iterator[Need]:
         source, definition = reader.source, reader.definition

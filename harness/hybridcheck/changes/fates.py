@@ -4,6 +4,7 @@ import ast
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePosixPath
 from threading import Thread
 from typing import Any
@@ -64,23 +65,40 @@ class Fates:
 
     def users(self) -> list[str]:
         """The unchanged files that may use something that is no longer as it was."""
-        lost: dict[str, set[str]] = defaultdict(set)  # by a module's last name
-        for path in self._paths:
-            stem = _stem(path)
-            if not (self._new.root / path).exists():
-                lost[stem].add(stem)
-            lost[stem].update(self.rebound(path))
-        anywhere = {*self.members, *self.signatures, *self.public_renames} - {"__init__"}
+        lost = self._lost
         return [
             path
             for path, words in self._words.items()
-            if not words.isdisjoint(anywhere) or any(not words.isdisjoint(lost[stem]) for stem in lost.keys() & words)
+            if not words.isdisjoint(self._lost_anywhere)
+            or any(not words.isdisjoint(lost[stem]) for stem in lost.keys() & words)
         ]
 
-    def rebound(self, path: str) -> set[str]:
+    def touched(self, path: str) -> set[str]:
+        """The words that may have come to mean something else in a file."""
+        words = set(WORD.findall(self._new[path].text))
+        through_modules = (self._lost[stem] for stem in self._lost.keys() & words)
+        return self._rebound(path).union(self._lost_anywhere & words, *through_modules)
+
+    @cached_property
+    def _lost(self) -> dict[str, set[str]]:
+        """By a module's last name: the names that it no longer has as it had them, and its own if it is gone."""
+        lost: dict[str, set[str]] = defaultdict(set)
+        for path in self._paths:
+            if not (self._new.root / path).exists():
+                lost[_stem(path)].add(_stem(path))
+            lost[_stem(path)].update(self._rebound(path) & self._old[path].bindings.keys())
+        return lost
+
+    @cached_property
+    def _lost_anywhere(self) -> set[str]:
+        return {*self.members, *self.signatures, *self.public_renames} - {"__init__"}
+
+    def _rebound(self, path: str) -> set[str]:
         """The names at the top of a file that no longer refer to the same thing."""
-        names = self._old[path].bindings.keys() | self._new[path].bindings.keys()
-        return {name for name in names if self.moved(self._old.origin(path, name)) != self._new.origin(path, name)}
+        old, new = self._old, self._new
+        is_starred = "*" in old[path].bindings or "*" in new[path].bindings
+        names = {*WORD.findall(new[path].text)} if is_starred else {*old[path].bindings, *new[path].bindings}
+        return {name for name in names if self.moved(old.origin(path, name)) != new.origin(path, name)}
 
     def moved(self, origin: str | None) -> str | None:
         return origin and self.moves.get(origin, origin)

@@ -18,9 +18,10 @@ def render_check(report: Report, replay: Replay, allows_change: bool, is_verbose
     lines = report.reach.tally()
     assert lines
     if report.verdict == "fail":
-        text = [*_failure(report, replay, allows_change, is_verbose), *report.notes]
+        text = [*_failure(report, replay, allows_change, is_verbose), *_not_verified(report, lines, is_verbose)]
+        text += report.notes
     elif report.verdict == "inconclusive":
-        text = [*_doubts(report, lines, is_verbose), *report.notes]
+        text = [*_doubts(report, is_verbose), *_not_verified(report, lines, is_verbose), *report.notes]
     else:
         text = [_pass(report, lines)]
     text += _work(report)
@@ -83,17 +84,25 @@ def _where(group: Group) -> str:
     return f"It shows in {source}, in {first.mode} mode{others}."
 
 
-def _doubts(report: Report, lines: ChangedLines, is_verbose: bool) -> Iterator[str]:
+def _doubts(report: Report, is_verbose: bool) -> Iterator[str]:
     first, *others = report.all_doubts
     yield f"INCONCLUSIVE: {first}."
     yield from (f"  Also, {doubt}." for doubt in others[: None if is_verbose else GAPS_SHOWN])
+    yield ""
+
+
+def _not_verified(report: Report, lines: ChangedLines, is_verbose: bool) -> Iterator[str]:
     if not (lines.not_run and report.target.families):
         return
-    yield from ("", f"Not verified, {_since(report)}:")
-    yield from _gaps(lines.not_run[: None if is_verbose else GAPS_SHOWN])
-    if len(lines.not_run) > GAPS_SHOWN and not is_verbose:
-        yield f"  and {counted(len(lines.not_run) - GAPS_SHOWN, 'more line')}, which --verbose lists"
+    num_shown = OTHERS_SHOWN if report.has_findings else GAPS_SHOWN
+    yield f"Not verified, {_since(report)}:"
+    yield from _gaps(lines.not_run[: None if is_verbose else num_shown])
+    if len(lines.not_run) > num_shown and not is_verbose:
+        yield f"  and {counted(len(lines.not_run) - num_shown, 'more line')}, which --verbose lists"
     yield ""
+    if report.has_findings:
+        yield from ("The search ends at a failure, so these may run once that is mended.", "")
+        return
     yield "To run them, write a case that reaches them and name it under `cases:` in hybridcheck.yaml, or try more"
     yield "--schedules. If they cannot run here, accept them with --min-changed 0, or `exclude:` their file for good."
     yield ""
@@ -160,7 +169,7 @@ def _everything(report: Report, lines: ChangedLines) -> Iterator[str]:
     yield ""
     if report.verdict == "pass":
         yield from report.notes
-    if report.verdict != "inconclusive" and lines.not_run:
+    if report.verdict == "pass" and lines.not_run:
         yield "Changed lines that did not run:"
         yield from _gaps(lines.not_run)
     if lines.not_required:
