@@ -66,6 +66,14 @@ def test_a_slightly_wrong_state_is_caught_under_equal_tokens(serve, run, calibra
     assert (status, report["signatures"], report["findings"][0]["kind"]) == (1, ["diverged.hit"], "state"), output
 
 
+@pytest.mark.parametrize(("when", "status"), [(["reuse"], 0), (["reuse", "aborts"], 1), (["reuse", "drafts"], 3)])
+def test_a_known_finding_is_replayed_as_far_as_a_server_allows(serve, run, calibrated, monkeypatch, when, status):
+    blur_restored_state(monkeypatch)
+    Path("known.yaml").write_text(f"format: 1\nknown: [{{signature: diverged.hit, reason: old, when: {when}}}]")
+    done, output, _ = run("verify", "case.yaml", "--target", serve(doubles.Vllm).url, "--known", "known.yaml")
+    assert done == status, output
+
+
 def test_a_request_that_was_cut_before_its_hit_was_told_is_not_said_to_have_had_none(serve, run, monkeypatch):
     blur_restored_state(monkeypatch)
     steps = [submit("a", 300), "drain", submit("b", 300, max_new_tokens=200), {"step": 1}, {"abort": "b"}]
