@@ -188,19 +188,19 @@ def test_a_departure_from_the_policy_hides_no_lost_hit_in_another_conversation(m
 
 
 @pytest.mark.parametrize(
-    ("from_storage", "loss", "is_excused"),
+    ("losses", "is_excused"),
     [
-        (8, events.Flushed("decode", "storage"), True),
-        (0, events.Flushed("decode", "storage"), False),
-        (0, events.Flushed("decode", "host"), True),
-        (8, events.Moved("decode", "b", "prefetch", False), True),
-        (8, events.Moved("decode", "a", "prefetch", False), False),
+        ([events.Flushed("decode", "storage"), events.Moved("decode", "b", "prefetch", True)], True),
+        ([events.Flushed("decode", "storage")], False),
+        ([events.Flushed("decode", "host")], True),
+        ([events.Moved("decode", "b", "prefetch", False)], True),
+        ([events.Moved("decode", "a", "prefetch", False)], False),
     ],
 )
-def test_a_failed_restore_is_excused_only_by_the_loss_of_its_own_prefix(from_storage, loss, is_excused):
+def test_a_failed_restore_is_excused_only_by_the_loss_of_its_own_prefix(losses, is_excused):
     def edit(event):
         if isinstance(event, events.Reserved) and event.request == "b":
-            return [replace(event, from_storage=from_storage), loss]
+            return [event, *losses]
         if isinstance(event, events.Finished) and (event.worker, event.request) == ("decode", "b"):
             return [replace(event, reason="error", cause=events.UNKEPT_PROMISE)]
         return [event]

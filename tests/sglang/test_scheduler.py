@@ -113,7 +113,8 @@ def test_decode_restores_what_it_promises_from_each_tier_and_is_sent_the_rest(sg
     case = make(family, *steps, *COLD_TIERS, submit("d", 45), **TIERS)
     run = play(case, mode="pd", target=sglang)
     assert [run.reused(name, "decode") for name in "bcd"] == [Hits(40), Hits(0, 40), Hits(0, 0, 40)]
-    assert [(each.start, each.end) for each in events_of(run, Moved) if each.request != "a"] == [(40, 45)] * 3
+    sent = [each for each in events_of(run, Moved) if each.link == "pd"]
+    assert [(each.start, each.end) for each in sent if each.request != "a"] == [(40, 45)] * 3
     assert signatures(case, mode="pd", target=sglang) == []
 
 

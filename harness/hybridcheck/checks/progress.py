@@ -86,23 +86,23 @@ def _wrong_length(request: Request, tokens: list[int], reason: Reason, step: int
 
 def _promised_prefix_was_removed(run: Run, name: str) -> bool:
     """Whether the schedule took away what this request had been promised, before it was restored."""
-    is_waiting = needs_storage = False
+    is_waiting = has_lost_files = False
     for _, event in run.decisions:
         if event.worker != "decode":
             continue
         match event:
-            case Reserved(request=request, from_storage=from_storage) if request == name:
-                is_waiting, needs_storage = True, from_storage != 0
-            case Moved(request=request, link="prefetch" | "load", ok=False) if request == name:
-                return True
-            case Moved(request=request, link="prefetch") if request == name:
-                needs_storage = False
-            case Finished(request=request) if request == name:
-                return False
+            case Reserved(request=request) if request == name:
+                is_waiting = True
             case Flushed(tier="host") if is_waiting:
                 return True
-            case Flushed(tier="storage") | Lost() if needs_storage:
+            case Flushed(tier="storage") | Lost() if is_waiting:
+                has_lost_files = True  # which matters only to a request that goes on to look for them
+            case Moved(request=request, link="prefetch") if request == name and has_lost_files:
                 return True
+            case Moved(request=request, link="prefetch" | "load", ok=False) if request == name:
+                return True
+            case Finished(request=request, cause=cause) if request == name:
+                return has_lost_files and cause == OVER_PROMISE
     return False
 
 

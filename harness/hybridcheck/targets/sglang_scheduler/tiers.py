@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from hybridcheck.core.errors import TargetFault
 from hybridcheck.targets.sglang_scheduler.requests import Tracked
 from hybridcheck.targets.toolkit.hooks import after, around
 from hybridcheck.targets.toolkit.names import spelling
@@ -79,7 +80,7 @@ class Tiers:
         around(tree, "init_load_back", lambda real, params: self._load(real, params, by_rid(params.req.rid).request))
         after(tree, "init_load_back", lambda loaded, params: _count(loaded, by_rid(params.req.rid)))
         if controller.enable_storage:
-            around(controller, "_page_transfer", lambda real, *more: self._store("prefetch", real, *more))
+            around(controller, "_page_transfer", lambda real, *more: self._prefetch(real, by_rid, *more))
             around(controller, "_page_backup", lambda real, *more: self._store("backup", real, *more))
 
     def carry(self, copy: Callable[[], None], is_load: bool) -> None:
@@ -111,7 +112,15 @@ class Tiers:
         finally:
             del self._controller.load
 
-    def _store(self, link: Link, real: Any, *arguments: object) -> Any:
+    def _prefetch(self, real: Any, by_rid: Callable[[str], Tracked], operation: Any) -> Any:
+        """This copy does have an owner, unless that has ended, and a lost file excuses only its failure."""
+        try:
+            owner = by_rid(getattr(operation, "handle", operation).rid).request
+        except TargetFault:
+            owner = None
+        return self._store("prefetch", real, operation, owner=owner)
+
+    def _store(self, link: Link, real: Any, *arguments: object, owner: Request | None = None) -> Any:
         request = self.newest
         assert request
         num_steps, fails = self._clock.draw(request, link)
@@ -120,7 +129,8 @@ class Tiers:
         method = spelling(backend, method) if hasattr(backend, method) else method[1:4]
         if fails:
             setattr(backend, method, lambda *_, **__: None if link == "prefetch" else False)
-            self._tell(Moved(self._role, request.id, link, False))
+        if fails or owner:
+            self._tell(Moved(self._role, (owner or request).id, link, not fails))
         try:
             return real(*arguments)
         finally:
