@@ -113,7 +113,6 @@ class Reserved(RequestEvent, frozen=True):
     """The decode worker set aside slots for the rest of the prompt."""
 
     promised: int | None = None  # `decode_prefix_len`, where it can be more than the device hit
-    from_storage: int | None = None  # how many of those are still to be read from storage, if the target says
 
 
 class Received(RequestEvent, frozen=True):
@@ -262,6 +261,14 @@ class Lost(Event, frozen=True):
     """Every file of the storage tier that held this component was deleted."""
 
     component: StoredComponent
+
+
+class Handled(Event, frozen=True):
+    """The target caught an exception of its own and logged it. The runner adds these, under the first worker's name."""
+
+    place: str
+    message: str
+    frames: tuple[str, ...]
 
 
 class Pool(Struct, frozen=True):

@@ -3,6 +3,7 @@
 from hybridcheck.checks.accounting import check_accounting
 from hybridcheck.checks.checked import Checked, together
 from hybridcheck.checks.contents import check_contents
+from hybridcheck.checks.handled import list_handled, with_likely_cause
 from hybridcheck.checks.hit_bounds import check_hit_bounds
 from hybridcheck.checks.hits import check_expectations, check_promises, check_reported_hits
 from hybridcheck.checks.lockstep import check_policy
@@ -12,6 +13,7 @@ from hybridcheck.checks.run import Run
 from hybridcheck.checks.state import check_copies, check_coverage, check_state
 from hybridcheck.checks.taints import Taints, more_of
 from hybridcheck.checks.tokens import check_tokens
+from hybridcheck.checks.unused import unused_keys
 from hybridcheck.core.findings import Finding, first_of_each, victim_name
 from hybridcheck.execution.target import Capabilities
 
@@ -21,7 +23,7 @@ def check_run(run: Run, capabilities: Capabilities) -> Checked:
     wrong_cells = Taints(run)
     checked = together(
         [
-            Checked(paths=count_paths(run)),
+            Checked(paths=count_paths(run), unused_keys=unused_keys(run)),
             state := check_state(run, wrong_cells),
             check_contents(run, wrong_cells),
             check_copies(run),
@@ -35,9 +37,11 @@ def check_run(run: Run, capabilities: Capabilities) -> Checked:
             check_handoffs(run, capabilities.follows_policy),
             check_steps_in_flight(run),
             check_endings(run),
+            list_handled(run),
         ]
     )
-    checked.findings = first_of_each(sorted(checked.findings, key=lambda finding: finding.step))
+    findings = first_of_each(sorted(checked.findings, key=lambda finding: finding.step))
+    checked.findings = [with_likely_cause(finding, run) for finding in findings]
     checked.not_checked |= capabilities.not_shown
     checked.withheld -= capabilities.not_shown.keys()
     return checked

@@ -28,6 +28,7 @@ class Checked:
     handled: dict[str, str] = field(default_factory=dict)  # exceptions that the target caught and logged, by place
     paths: Counter[str] = field(default_factory=Counter)
     spoiled: set[str] = field(default_factory=set)  # requests whose wrong tokens a state finding accounts for
+    unused_keys: set[str] = field(default_factory=set)  # of the case, which had no effect on this run
 
     def withhold(self, what: str, reason: str) -> None:
         self.not_checked.setdefault(what, reason)

@@ -83,6 +83,9 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
             taken += result.paths
             if not result.findings:
                 result.reached = result.base_reached = None
+    unused = set.intersection(*(result.unused_keys for result in report.results[first:]))
+    if unused and not file.path.resolve().is_relative_to(bundled_cases().resolve()):  # ours serve many targets
+        report.notes.append(f"UNUSED in {file.name}, in every run: {', '.join(sorted(unused))}.")
     missed = [path for path in case.requires if not taken[path]]
     if unowed := [path for path in missed if _is_beyond(subject, file, path, report.results[first:])]:
         missed = [path for path in missed if path not in unowed]

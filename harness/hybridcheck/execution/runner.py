@@ -1,8 +1,8 @@
 """Plays a schedule against a target and records what happens. It judges nothing but crashes and hangs."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -75,7 +75,7 @@ def run_plan(
     runner, failure = Runner(plan, record, sources), None
     try:
         with Blame(len(plan.steps) + 1, sources), ExitStack() as stack:  # closing may fail too
-            with Blame(0, sources):
+            with runner.blaming():
                 session = stack.enter_context(open_session(plan))
             try:
                 runner.play(session)
@@ -142,6 +142,16 @@ class Runner:
         self._call(session, session.audit)
         self._show_cache(full)
 
+    @contextmanager
+    def blaming(self) -> Iterator[None]:
+        blame = Blame(self._step, self._sources)
+        try:
+            with blame:
+                yield
+        finally:
+            if handled := blame.handled(self.plan.roles[0]):
+                self._record(Frame(self._step, [*handled]))
+
     def _show_cache(self, session: FullSession) -> None:
         """Only the witness's words can be told in any layout."""
         if self.plan.model == "witness" and self._has_run and hasattr(session, "show_cache"):
@@ -151,7 +161,7 @@ class Runner:
     def _call(self, session: Session, method: Callable[..., None], *arguments: Any) -> list[Event]:
         events: list[Event] = []
         try:
-            with Blame(self._step, self._sources):
+            with self.blaming():
                 try:
                     method(*arguments)
                 finally:
@@ -185,7 +195,7 @@ class Runner:
                 raise Stopped(Finding("hang", "hang.no-progress", message, self._step, tuple(details)))
 
     def _is_idle(self, session: Session) -> bool:
-        with Blame(self._step, self._sources):
+        with self.blaming():
             return session.is_idle()
 
     def _is_progress(self, event: Event) -> bool:

@@ -8,18 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hybridcheck.core.errors import AdapterFault, Undrivable, UsageError
-from hybridcheck.execution.blame import Blame, Stopped
+from hybridcheck.core.errors import AdapterFault, Undrivable
+from hybridcheck.execution.blame import Blame, Stopped, gaps_told_by
 from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.execution.trace import Plan
 from hybridcheck.schedule.features import Feature
 from hybridcheck.targets.lightllm import stand_ins
 from hybridcheck.targets.lightllm.checkout import Checkout
-from hybridcheck.targets.lightllm.pd import Pair
-from hybridcheck.targets.lightllm.worker import Worker
+from hybridcheck.targets.lightllm.start import start
 from hybridcheck.targets.toolkit.threads import world
-from hybridcheck.targets.toolkit.wants import cause_of, wants_a_gpu_or_a_package
+from hybridcheck.targets.toolkit.wants import cause_of, misuses_a_stand_in, wants_a_gpu_or_a_package
 
 ALWAYS: frozenset[Feature] = frozenset({"pause", "delay", "stop", "tp", "dp"})
 PARTS: dict[str, set[Feature]] = {
@@ -41,7 +40,7 @@ class LightLLM(Target):
             ("normal", "pd") if "pd" in self.checkout.parts else ("normal",),
             ALWAYS.union(*(PARTS[part] for part in self.checkout.parts)),
             untested=stand_ins.UNTESTED,
-            sources=(self.checkout.path / "lightllm",),
+            sources=self.checkout.sources,
             needs_draft_room=True,  # which its launcher sees to
             page_layout="lightllm",
             replaced=self.checkout.replaced,
@@ -51,41 +50,42 @@ class LightLLM(Target):
     @contextmanager
     def open(self, plan: Plan) -> Iterator[Session]:
         checkout, parts = self.checkout, _parts(plan)
+        part = parts[0] if parts and not checkout.failure else "LightLLM"
         try:
-            with Blame(0, self.capabilities.sources):
-                if checkout.failure:
-                    raise checkout.failure.with_traceback(checkout.failure_trace)
-                if lacking := [part for part in parts if part in PARTS and not checkout.names.has(part)]:
-                    raise Undrivable(checkout.names.in_one_line(), part=lacking[0])
-                session = Worker(checkout, plan, "main") if plan.mode == "normal" else Pair(checkout, plan)
-            yield session
+            with gaps_told_by(self._needs_more_of_us):
+                with Blame(0, self.capabilities.sources):
+                    if checkout.failure:
+                        raise checkout.failure.with_traceback(checkout.failure_trace)
+                    if lacking := [each for each in parts if each in PARTS and not checkout.names.has(each)]:
+                        raise Undrivable(checkout.names.in_one_line(), part=lacking[0])
+                    session = start(checkout, plan)
+                yield session
+        except Undrivable as error:
+            raise error if error.part else self._undrivable(str(error), part) from None
         except (Stopped, AdapterFault) as stop:
             if not (cause := stop.__cause__) or not (isinstance(stop, AdapterFault) or self._needs_more_of_us(cause)):
                 raise
-            message = f"the checkout at {checkout.path} cannot be driven ({cause_of(cause, 'lightllm')})"
-            message += "; see docs/lightllm.md for what is needed"
-            raise (
-                Undrivable(message, part=parts[0]) if parts and not checkout.failure else UsageError(message)
-            ) from None
+            raise self._undrivable(cause_of(cause, "lightllm"), part) from None
         finally:
             world.end()
 
+    def _undrivable(self, cause: str, part: str) -> Undrivable:
+        message = f"the checkout at {self.checkout.path} cannot be driven ({cause})"
+        return Undrivable(f"{message}; see docs/lightllm.md for what is needed", part=part)
+
     def _needs_more_of_us(self, error: BaseException) -> bool:
         """Whether the checkout's code failed only for want of a package, a GPU or something that a stand-in lacks."""
-        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         if isinstance(error, AttributeError) and error.name:
-            # The launcher and most of a model's set-up do not run, and would have set it.
-            is_partial = isinstance(
-                error.obj, stand_ins.Options | getattr(self.checkout.their, "TpPartBaseModel", Pair)
-            )
-            if is_partial:
+            if isinstance(error.obj, stand_ins.Options):  # most of the launcher does not run
                 return self.checkout.names.sources.mentions(f".{error.name} =")
-            return type(error.obj).__module__.startswith("hybridcheck.")
+            if isinstance(error.obj, getattr(self.checkout.their, "TpPartBaseModel", ())):
+                return self.checkout.would_have_set(error.obj, error.name)
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         if error is self.checkout.failure and not (
             isinstance(error, SyntaxError) or str(self.checkout.path) in files[-1]
         ):
             return not isinstance(error, ImportError)  # a library has failed as it was imported
-        return wants_a_gpu_or_a_package(error, "lightllm")
+        return misuses_a_stand_in(error) or wants_a_gpu_or_a_package(error, "lightllm")
 
 
 def _parts(plan: Plan) -> list[str]:

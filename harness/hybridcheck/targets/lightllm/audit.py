@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hybridcheck.core.errors import TargetFault
+from hybridcheck.core.errors import TargetFault, Undrivable
 from hybridcheck.targets.lightllm.node import Node, Rank
 from hybridcheck.targets.lightllm.requests import Requests
 from hybridcheck.targets.lightllm.tiers import Tiers
@@ -148,8 +148,10 @@ def _nodes(tree: Any) -> list[Any]:
 
 
 def _span(node: Any, requests: Requests) -> tuple[str, int, int]:
-    if not isinstance(slots := node.token_mem_index_value, torch.Tensor):
-        raise TargetFault("tree", f"a node of the tree has {slots!r:.60} for its slots")
+    if (slots := node.token_mem_index_value) is None:
+        raise TargetFault("tree", "a node of the tree has no slots")
+    if not isinstance(slots, torch.Tensor):
+        raise Undrivable(f"a node of the tree keeps its slots in a {type(slots).__name__}, and not in a tensor")
     end = int(node.node_prefix_total_len)
     return requests.prefix(node.page_hash, "a node of the tree")[0], end - slots.shape[0], end
 

@@ -9,19 +9,20 @@ from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
+from weakref import WeakSet
 
 import numpy as np
 import torch
 
-from hybridcheck.core.errors import UsageError
+from hybridcheck.core.errors import CannotStart, UsageError
 from hybridcheck.targets.lightllm import stand_ins
 from hybridcheck.targets.lightllm.options import Launcher
 from hybridcheck.targets.lightllm.pools import MODEL_CONFIG
 from hybridcheck.targets.probe import given
 from hybridcheck.targets.project import load_project
 from hybridcheck.targets.toolkit.concurrency import SharedMemory
-from hybridcheck.targets.toolkit.hooks import after, before, modules_of, replace_everywhere
+from hybridcheck.targets.toolkit.hooks import after, attributes_set_by, before, modules_of, replace_everywhere
 from hybridcheck.targets.toolkit.names import CORE, Names, spelling
 from hybridcheck.targets.toolkit.placeholders import Anything, any_class, install_placeholders
 from hybridcheck.targets.toolkit.threads import Process, world
@@ -29,6 +30,7 @@ from hybridcheck_reference.weights import VOCAB_SIZE
 
 OPTIONS = "api_cli.py"
 MODELS = ["TpPartBaseModel", "Qwen3_5TpPartModel", "Qwen3_5MTPModel"]
+SKIPPED_STEPS = ("_init_quant", "_init_weights")  # of a model's set-up, before its managers are made
 REPLACED = {"sample", "start_model_process", "start_up_kv_status_process", "create_or_attach"}
 
 
@@ -44,6 +46,7 @@ def _callback(name: str) -> Callable[..., Any]:
 class Checkout:
     def __init__(self, path: Path) -> None:
         self.path, self.their = path.resolve(), SimpleNamespace()
+        self.sources = (self.path / "lightllm",)
         if not (self.path / "lightllm/server").is_dir():
             raise UsageError(f"{path} has no lightllm/server folder; name the top of a LightLLM checkout")
         self.model_dir = tempfile.mkdtemp()
@@ -51,14 +54,17 @@ class Checkout:
         self.parts = {"host", "storage", "mtp", "pd"}
         self.renamed: dict[str, str] = {}
         self.replaced: tuple[tuple[str, str], ...] = ()
+        self._models_cut_short = WeakSet[Any]()
         self.failure: Exception | None = None  # of its own import, which is a finding in every run
         try:
             self._open(path)
         except ModuleNotFoundError as error:
             if not (error.name or "").startswith("lightllm"):
                 fix = f"install it, or hybridcheck's `lightllm` extra, for {sys.executable}"
-                raise UsageError(f"importing LightLLM needs the package `{error.name}`; {fix}") from None
+                raise CannotStart(f"importing LightLLM needs the package `{error.name}`; {fix}", cause=error) from None
             self.failure = error
+        except CannotStart as error:  # a file does not parse
+            self.failure = cast(SyntaxError, error.__context__)
         except UsageError:
             raise
         except Exception as error:
@@ -67,6 +73,12 @@ class Checkout:
 
     def options(self, values: dict[str, Any]) -> dict[str, Any]:
         return {self.names.spelled(OPTIONS, name): value for name, value in values.items()}
+
+    def would_have_set(self, model: object, name: str) -> bool:
+        """Whether the model may lack that attribute only because some of its set-up is not run."""
+        if model in self._models_cut_short:
+            return self.names.sources.mentions(f".{name} =")
+        return name in attributes_set_by(type(model), [spelling(model, step) for step in SKIPPED_STEPS])
 
     def _open(self, path: Path) -> None:
         renames = load_project(path).names or {}
@@ -138,11 +150,12 @@ class Checkout:
             raise _HasManagers
 
         def make_managers(model: Any, *arguments: object, **keywords: object) -> None:
-            steps = {"_init_quant": Anything, "_init_weights": Anything, "_check_mem_size": stop}
+            steps = dict.fromkeys(SKIPPED_STEPS, Anything) | {"_check_mem_size": stop}
             vars(model).update({spelling(model, name): step for name, step in steps.items()})
             try:
                 set_up(model, *arguments, **keywords)
             except _HasManagers:
+                self._models_cut_short.add(model)
                 model.vocab_size = VOCAB_SIZE
                 vars(model).update(dict.fromkeys(attention_backends))
 

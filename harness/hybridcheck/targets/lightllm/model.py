@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from hybridcheck.core.errors import TargetFault
+from hybridcheck.core.errors import TargetFault, Undrivable
 from hybridcheck.targets.lightllm.pools import Pools, Shard, Words
 from hybridcheck.targets.toolkit.threads import Process, world
 from hybridcheck.targets.toolkit.witness import PoolWitness
@@ -103,7 +103,10 @@ class Model:
             offsets = range(0, min(len(rows), len(ends)), size)
             forwards = [Forward(rows[at], ends[at] - 1, ends[at] - 1 + size, at) for at in offsets]
             due = [(each.row, each.start + 1 + index, index) for each in forwards for index in range(size)]
-            is_sound = due == [*zip(rows, ends, batch.b_mtp_index.tolist(), strict=False)]
+            given = [*zip(rows, ends, batch.b_mtp_index.tolist(), strict=False)]
+            is_sound = due == given
+            if not is_sound and len(given) == len(slots) and _has_fewer_drafts(given, size):
+                raise Undrivable(f"a request is run with fewer than its {size - 1} drafts", part="mtp")
         offset = 0
         for each in forwards:
             new = slots[offset : offset + each.end - each.start]
@@ -138,6 +141,15 @@ class Model:
         for shard in self.pools.shards:
             shard.poison_state(forward.row, UNWRITTEN)
         return [0] * (1 if batch.is_prefill else forward.end - forward.start)
+
+
+def _has_fewer_drafts(rows: list[tuple[int, int, int]], size: int) -> bool:
+    """Whether a decode batch is sound but for that. A row has a request, a length and the index of a draft."""
+    firsts = [row for row, _, index in rows if index == 0]
+    for previous, (row, end, index) in zip([None, *rows], rows, strict=False):
+        if index >= size or (index and previous != (row, end - 1, index - 1)):
+            return False
+    return len(firsts) == len(set(firsts))
 
 
 def _check_bounds(batch: Any, forwards: list[Forward]) -> None:

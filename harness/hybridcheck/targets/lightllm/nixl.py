@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hybridcheck.core.errors import TargetFault
+from hybridcheck.execution.blame import LibraryError
 from hybridcheck.targets.toolkit.threads import world
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Agent:
     ) -> Write:
         pages = self._page(own, own_indexes), self._page(other, other_indexes)
         if len(pages[0]) != len(pages[1]):
-            raise TargetFault("transport", f"a page of {len(pages[0])} bytes is sent to one of {len(pages[1])}")
+            raise LibraryError("transport", f"a page of {len(pages[0])} bytes is sent to one of {len(pages[1])}")
         return Write(*pages) if verb == "WRITE" else Write(*pages[::-1])
 
     def transfer(self, write: Write, *arguments: object, **keywords: object) -> None:
@@ -101,7 +101,7 @@ class Agent:
 
     def _agent(self, name: str) -> "Agent":
         if name not in self._peers & self._agents.keys():
-            raise TargetFault("transport", f"no agent called {name!r} has been added")
+            raise LibraryError("transport", f"no agent called {name!r} has been added")
         return self._agents[name]
 
     def _page(self, pages: Pages, indexes: list[int]) -> NDArray[np.uint8]:
@@ -110,10 +110,10 @@ class Agent:
             for base, region in self._agent(name or self._name)._regions.items():
                 if 0 <= (start := spans[index][0] - base) <= len(region) - spans[index][1]:
                     return region[start : start + spans[index][1]]
-        raise TargetFault("transport", f"page {index} of a transfer lies outside the memory that was registered")
+        raise LibraryError("transport", f"page {index} of a transfer lies outside the memory that was registered")
 
 
 def _checked(value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
-        raise TargetFault("transport", f"it was given {value!r:.60} in place of a {kind.__name__}")
+        raise LibraryError("transport", f"it was given {value!r:.60} in place of a {kind.__name__}")
     return value

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hybridcheck.core.errors import TargetFault
+from hybridcheck.core.errors import TargetFault, Undrivable
 from hybridcheck.execution.trace import Plan
 from hybridcheck.targets.lightllm.checkout import Checkout
 from hybridcheck.targets.lightllm.model import Model, Watcher
@@ -60,7 +60,7 @@ class Rank:
         setattr(model, spelling(model, "forward"), self._model.forward)
         for draft in self.backend.draft_models if self._has_drafts else ():
             if not isinstance(draft, their.Qwen3_5MTPModel):
-                raise TargetFault("draft-model", "the draft model that it made is not Qwen3.5's")
+                raise Undrivable(f"its draft model is a {type(draft).__name__}, and only Qwen3.5's has a stand-in")
             setattr(draft, spelling(draft, "forward"), self._model.forward_draft)
         after(self.allocator, "free", self._poison_slots)
         after(self.rows, "free", lambda _, row, *__: self.shard.poison_state(row))

@@ -6,23 +6,25 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hybridcheck.core.errors import TargetFault
+from hybridcheck.core.errors import Undrivable
 from hybridcheck.execution.trace import Plan
 from hybridcheck.targets.lightllm.checkout import Checkout
 from hybridcheck.targets.lightllm.worker import Worker
 from hybridcheck.targets.toolkit.concurrency import Queue
 from hybridcheck.targets.toolkit.threads import world
 from hybridcheck_engine.transfers import Transfers
-from hybridcheck_reference.events import Event, Moved, Request, Tier
+from hybridcheck_reference.events import Event, Moved, Request, Role, Tier
 
 
 class Pair:
-    def __init__(self, checkout: Checkout, plan: Plan) -> None:
+    def __init__(self, checkout: Checkout, plan: Plan, extra_slots: dict[Role, int]) -> None:
         self._transfers, self._reports, self._num_sent = Transfers(), Queue(), Counter[int]()
+        # Pages queue for a few buffers. Unless the case delays some, that queue too is gone by the next step.
+        self._is_slow = any(any(request.delay.get("pd", ())) for request in plan.requests.values())
         self._writing: Any = None  # the task whose page the transporter is about to send
         callbacks = {"agents": {}, "watch_reports": self._watch, "writing": self._on_write, "send_page": self._send}
-        self.prefill = Worker(checkout, plan, "prefill", callbacks)
-        self.decode = Worker(checkout, plan, "decode", callbacks)
+        self.prefill = Worker(checkout, plan, "prefill", extra_slots["prefill"], callbacks)
+        self.decode = Worker(checkout, plan, "decode", extra_slots["decode"], callbacks)
         self._workers = self.prefill, self.decode
 
     def submit(self, request: Request) -> None:
@@ -44,10 +46,9 @@ class Pair:
         self.prefill.damage_storage(bit)
 
     def step(self) -> None:
-        self._transfers.step()
-        for worker in self._workers:
-            worker.node.helpers[0].stir()  # which waits for the ranks to take its last news
-        world.settle()
+        self._move_pages()
+        while self._transfers.in_flight and not self._is_slow:
+            self._move_pages()
         self.decode.step()
         while not self._reports.empty():
             report = self._reports.get()
@@ -76,6 +77,12 @@ class Pair:
     def take_events(self) -> list[Event]:
         return self.prefill.take_events() + self.decode.take_events()
 
+    def _move_pages(self) -> None:
+        self._transfers.step()
+        for worker in self._workers:
+            worker.node.helpers[0].stir()  # which waits for the ranks to take its last news
+        world.settle()
+
     def _watch(self, *arguments: object, **keywords: object) -> None:
         self._reports = next(each for each in (*arguments, *keywords.values()) if isinstance(each, Queue))
 
@@ -85,7 +92,7 @@ class Pair:
     def _send(self, end: Callable[[bool], bool]) -> None:
         task, self._writing = self._writing, None
         if task is None:
-            raise TargetFault("transport", "a page is sent twice")
+            raise Undrivable("it starts a write that is not the one write of a page's task", part="pd")
         request = self.prefill.requests[task.request_id].request
         page = "kv" if task.page_kind == "kv" else "linear_att_state", int(task.start_kv_index), int(task.end_kv_index)
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hybridcheck.core.errors import TargetFault
+from hybridcheck.core.errors import TargetFault, Undrivable
 from hybridcheck_reference.config import FREED, TORN, UNWRITTEN, Layout
 from hybridcheck_reference.weights import VOCAB_SIZE
 
@@ -167,5 +167,5 @@ class Pools:
 def _words(tensor: torch.Tensor, what: str, *shape: int, is_flat: bool = False) -> Words:
     """A pool may have more rows than are needed."""
     if tensor.shape[1:] != shape[1:] or len(tensor) < shape[0] - 1:
-        raise TargetFault("pool-shape", f"a layer's {what} has the shape {tuple(tensor.shape)}, and {shape} is needed")
+        raise Undrivable(f"a layer's {what} has the shape {tuple(tensor.shape)}, and the witness needs {shape}")
     return (tensor.view(len(tensor), -1) if is_flat else tensor).view(torch.int32).numpy()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hybridcheck.core.errors import TargetFault
+from hybridcheck.core.errors import TargetFault, Undrivable
 from hybridcheck.targets.lightllm.node import Node
 from hybridcheck.targets.lightllm.requests import Requests, Tracked
 from hybridcheck.targets.toolkit.concurrency import Queue
@@ -131,7 +131,7 @@ class Tiers:
 
     def _first_backup(self) -> Request:
         if not self._backups:
-            raise TargetFault("disk", "the disk worker writes pages that no offload gave it")
+            raise Undrivable("the disk worker writes pages that are not those of one offload", part="storage")
         return self._backups[0][0]
 
     def _found(self, tracked: Tracked) -> list[int]:
@@ -181,7 +181,7 @@ class Tiers:
         owners.sort(key=lambda owner: -owner[2])
         for pages in self._queued:
             if not (owner := next((owner for owner in owners if owner[1] == pages), None)):
-                raise TargetFault("disk", f"the pages {pages} are queued for the disk, and no offload ended with those")
+                raise Undrivable("it queues pages for the disk that are not those of one offload", part="storage")
             owners.remove(owner)
             self._backups.append((owner[0], pages))
         self._queued.clear()

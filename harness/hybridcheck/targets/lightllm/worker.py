@@ -23,7 +23,7 @@ PASSES_TO_RESUME = 100  # LightLLM looks at paused requests this seldom, and not
 
 
 class Worker(EventQueue):
-    def __init__(self, checkout: Checkout, plan: Plan, role: Role, callbacks: dict[str, Any] | None = None) -> None:
+    def __init__(self, checkout: Checkout, plan: Plan, role: Role, extra_slots: int, callbacks: dict[str, Any]) -> None:
         super().__init__()
         self.events += declarations(plan.config, role)
         self.plan, self.role, self.requests, self._their = plan, role, Requests(), checkout.their
@@ -35,7 +35,8 @@ class Worker(EventQueue):
         self._num_allocated = self._audited_tree_tokens = 0
         self._has_changed, self._has_stepped = True, False  # since the last audit
 
-        self.node = node = Node(checkout, plan, role, callbacks or {})
+        pool = {"max_total_token_num": plan.config.device_tokens + extra_slots}
+        self.node = node = Node(checkout, plan, role, callbacks, pool)
         has_host = plan.config.host_pages and role != "decode"
         self.tiers = Tiers(node, role, self.requests, self.tell, plan.with_pages) if has_host else None
         node.start(self)
@@ -182,6 +183,10 @@ class Worker(EventQueue):
         tracked.shm.init(tracked.number, request.prompt.tolist(), sampling, None, config.chunked_prefill_size)
         for page, key in enumerate(tracked.shm.linear_att_token_hash_list.get_all(), 1):
             self.requests.prefixes.setdefault(key, (request.id, page * config.page_tokens))
+        if self.tiers:  # whose pages may have hashes of their own
+            keys, ends = tracked.shm.token_hash_list.get_all(), tracked.shm.token_hash_page_len_list.get_all()
+            for key, end in zip(keys, ends, strict=False):
+                self.requests.prefixes.setdefault(key, (request.id, end))
         message = their.GroupReqIndexes(tracked.number, their.MultimodalParams(), [index], world.now_seconds)
         if self.tiers:
             self.tiers.look_up(tracked, message)

@@ -10,7 +10,6 @@ import os
 import queue
 import signal
 import socket
-import sys
 import threading
 import time
 import types
@@ -24,6 +23,7 @@ from typing import Any, cast
 import torch.multiprocessing
 
 from hybridcheck.core.errors import TargetFault
+from hybridcheck.execution.blame import LibraryError
 from hybridcheck.targets.toolkit.cpu_torch import patch
 from hybridcheck.targets.toolkit.placeholders import Anything
 from hybridcheck.targets.toolkit.threads import Process, Task, world
@@ -140,11 +140,11 @@ class Condition(nullcontext[None]):
     acquire = release = Anything
 
 
-class SegmentExists(TargetFault, FileExistsError):
+class SegmentExists(LibraryError, FileExistsError):
     pass
 
 
-class NoSegment(TargetFault, FileNotFoundError):
+class NoSegment(LibraryError, FileNotFoundError):
     pass
 
 
@@ -183,7 +183,6 @@ def install_threads() -> None:
     patch(signal, signal=Anything)
     patch(os, kill=_kill, killpg=_kill)
     patch(socket.socket, bind=_refuse, connect=_refuse)
-    patch(logging.Logger, exception=_raise_again)
     logging.disable()
 
 
@@ -230,12 +229,6 @@ def _kill(*arguments: object) -> None:
 
 def _refuse(*arguments: object) -> None:
     raise NotImplementedError("there is no network here")
-
-
-def _raise_again(*arguments: object, **keywords: object) -> None:
-    """Long-running loops log an exception and go on. Here it is a crash, and the end of a run gets through."""
-    if error := sys.exc_info()[1]:
-        raise error
 
 
 def _lru_cache(real: Callable[..., Any], package: str, maxsize: Any = 128, typed: bool = False) -> Any:

@@ -1,6 +1,5 @@
 """Telling an outside engine that is broken from one that cannot be run here."""
 
-import inspect
 import sys
 import traceback
 from collections.abc import Iterator
@@ -9,12 +8,9 @@ from pathlib import Path
 
 from hybridcheck.core.child_process import folder_of
 from hybridcheck.core.errors import AdapterFault, CannotStart, TargetFault, Undrivable, UsageError
-from hybridcheck.execution.blame import Stopped
+from hybridcheck.execution.blame import Stopped, gaps_told_by
 from hybridcheck.execution.trace import Plan
-from hybridcheck.targets.toolkit.hooks import modules_of
-from hybridcheck.targets.toolkit.wants import cause_of, wants_a_gpu_or_a_package
-
-TARGETS = "hybridcheck.targets"
+from hybridcheck.targets.toolkit.wants import cause_of, misuses_a_stand_in, wants_a_gpu_or_a_package
 
 
 @contextmanager
@@ -31,7 +27,7 @@ def importing(title: str, folder: Path) -> Iterator[None]:
             raise UsageError(f"{message}; install `{error.name}` for {sys.executable}") from None
         if wants_a_gpu_or_a_package(error, package):
             raise UsageError(f"{message}; docs/{package}.md says what is needed") from None
-        if _was_raised_in(folder, error) and not _misuses_a_stand_in(error):
+        if _was_raised_in(folder, error) and not misuses_a_stand_in(error):
             raise CannotStart(message, cause=error) from None
         raise Undrivable(f"{title} cannot be driven ({cause_of(error, package)}); see docs/{package}.md") from None
 
@@ -40,11 +36,12 @@ def importing(title: str, folder: Path) -> Iterator[None]:
 def driving(title: str, package: str, plan: Plan) -> Iterator[None]:
     """A fault of ours, or a want of this machine's, is no finding. The package's name is that of its page too."""
     try:
-        yield
+        with gaps_told_by(lambda error: misuses_a_stand_in(error) or wants_a_gpu_or_a_package(error, package)):
+            yield
     except (Stopped, AdapterFault) as stop:
         if not (cause := stop.__cause__):
             raise
-        is_ours = isinstance(stop, AdapterFault) or _misuses_a_stand_in(cause)
+        is_ours = isinstance(stop, AdapterFault) or misuses_a_stand_in(cause)
         if not (is_ours or wants_a_gpu_or_a_package(cause, package)):
             raise
         message = f"{title} cannot be driven ({cause_of(cause, package)}); see docs/{package}.md"
@@ -62,19 +59,5 @@ def _was_raised_in(folder: Path, error: BaseException) -> bool:
         if path.is_relative_to(folder_of("hybridcheck")):
             return False
         if path.is_relative_to(folder):
-            return True
-    return False
-
-
-def _misuses_a_stand_in(error: BaseException) -> bool:
-    """Asking one for a member or an argument that it lacks raises in the engine's frame, and is our fault."""
-    if isinstance(error, AttributeError):
-        return all(each is object or each.__module__.startswith(TARGETS) for each in type(error.obj).__mro__)
-    if not isinstance(error, TypeError):
-        return False
-    callee, is_call, _ = str(error).partition("() ")
-    for module in modules_of(TARGETS):
-        owner = vars(module).get(callee.partition(".")[0])
-        if is_call and (inspect.isfunction(owner) or inspect.isclass(owner)) and owner.__module__ == module.__name__:
             return True
     return False

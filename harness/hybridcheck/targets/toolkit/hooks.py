@@ -1,5 +1,7 @@
 """Watching an engine's own calls, without changing what they do."""
 
+import dis
+import inspect
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -34,6 +36,20 @@ def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     """Calls `hook(method, *arguments, **keywords)` in its place."""
     method = getattr(owner, name := spelling(owner, name))
     setattr(owner, name, lambda *arguments, **keywords: hook(method, *arguments, **keywords))
+
+
+def attributes_set_by(owner: type, methods: list[str]) -> set[str]:
+    """By those methods in any of its bases, and by the others of its methods that they name."""
+    attributes, pending, seen = set[str](), list(methods), set(methods)
+    while pending:
+        name = pending.pop()
+        for method in (vars(base).get(name) for base in owner.__mro__):
+            if inspect.isfunction(method):
+                code = inspect.unwrap(method).__code__
+                attributes.update(each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
+                pending += set(code.co_names) - seen
+                seen.update(code.co_names)
+    return attributes
 
 
 def modules_of(package: str) -> list[Any]:

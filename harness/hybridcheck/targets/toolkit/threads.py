@@ -3,12 +3,14 @@
 A thread runs until it waits. Time is a counter, and one that sleeps is woken when its process is next stirred.
 """
 
+import logging
 import mmap
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
+from unittest import mock
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
@@ -138,9 +140,11 @@ class World:
     def end(self) -> None:
         """Unwinds every thread, and leaves all ready for another run."""
         self._is_ending = True
-        for task in filter(None, self._started):
-            with suppress(Exception):
-                self._turn(task, task.throw)
+        # A loop that logs whatever it catches, and goes on, would otherwise never end.
+        with mock.patch.multiple(logging.Logger, exception=_exit_thread, error=_exit_thread):
+            for task in filter(None, self._started):
+                with suppress(Exception):
+                    self._turn(task, task.throw)
         for each in (self._started, self._ready, self.stirred):
             each.clear()
         self._is_ending, self.now_seconds = False, 0.0
@@ -158,6 +162,10 @@ class World:
         if self._is_ending:
             raise GreenletExit
         self._caller.switch()
+
+
+def _exit_thread(*arguments: object, **keywords: object) -> None:
+    raise GreenletExit
 
 
 world = World()
