@@ -228,6 +228,7 @@ class Stored(RequestEvent, frozen=True):
     tier: Tier
     end: int
     content: bytes
+    page_kind: str = ""  # if each kind of state has pages of its own
 
 
 class Flushed(Event, frozen=True):

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from hybridcheck.changes.slips import Slip
+from engines import behaviour, differing_aspects, planted
 from hybridcheck.commands.mooncake import Line
 from hybridcheck.commands.replay import replay_trace
 from hybridcheck.schedule.case import Case
@@ -20,7 +20,6 @@ from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.results import Report
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
-from hybridcheck.targets.probe import Probe
 from hybridcheck_reference.events import Announced, Audit, Hits, Moved, Paused
 from support import COLD_TIERS, ROOT, check, commit_all, events_of, play, read_report, signatures, submit
 
@@ -29,6 +28,7 @@ pytestmark = [pytest.mark.sglang, pytest.mark.skipif(not PYTHON, reason="run `ma
 shared = pytest.mark.xdist_group("scheduler")
 
 KNOWN = ROOT / "examples/sglang_scheduler_known.yaml"
+CORE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
 FINDINGS = {
     "aborted_drafts": "token.count.on-abort",
     "first_boundary": "state.resumed.conv.hit.ahead",
@@ -70,6 +70,21 @@ def finding(name):
 def sglang():
     with closing(open_target("sglang:scheduler", PYTHON)) as target:
         yield target
+
+
+@pytest.fixture(scope="module")
+def python_core():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv(CORE, "python")
+        target = open_target("sglang:scheduler", PYTHON)
+    with closing(target):
+        yield target
+
+
+@pytest.fixture
+def changed(python_core, monkeypatch):
+    monkeypatch.setenv(CORE, "python")
+    return lambda file, *change: planted(python_core, "sglang:scheduler", PYTHON, f"srt/{file}", *change)
 
 
 @shared
@@ -149,13 +164,69 @@ def test_its_kv_events_announce_what_the_tree_holds(sglang):
         ("events.py", " if block_hashes:", " if False:", ANNOUNCING, "blocks-that-its-KV-events-announce"),
     ],
 )  # fmt: skip
-def test_a_slip_that_changes_no_hit_is_found_by_a_count(sglang, monkeypatch, file, before, after, case, count):
-    monkeypatch.setenv("SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND", "python")
-    path = Path(sglang.capabilities.sources[0], "srt/mem_cache", file)
-    [(number, line)] = [each for each in enumerate(path.read_text().splitlines(), 1) if before in each[1]]
-    probe = Probe(slip=Slip(str(path), number, line, line.replace(before, after)))
-    with closing(open_target("sglang:scheduler", PYTHON, probe=probe)) as slipped:
+def test_a_slip_that_changes_no_hit_is_found_by_a_count(changed, file, before, after, case, count):
+    with changed(f"mem_cache/{file}", before, after) as slipped:
         assert signatures(case, target=slipped) == [f"accounting.count.{count}"]
+
+
+ONCE = {"max_new_tokens": 1}
+CROWDED = make(
+    "full", *(step for name in "abcde" for step in (submit(name, 17, name, **ONCE), "drain")),
+    page_size=8, device_tokens=72,
+)  # fmt: skip
+CHUNKED = make("linear_full", submit("a", 36, **ONCE), **MAMBA, chunked_prefill_size=8, device_tokens=256)
+OFFLOADED = make("linear_full", submit("a", 20, **ONCE), **MAMBA, device_tokens=256, host_pages=64)
+
+
+@shared
+def test_what_it_caches_and_evicts_is_recorded_with_the_python_core(python_core, sglang):
+    crowded, offloaded = (behaviour(case, python_core).values for case in (CROWDED, OFFLOADED))
+    assert crowded["insertions"]["the device tier"][:3] == ["a [0, 8)", "a [8, 16)", "b [0, 8)"]
+    assert crowded["evictions"] == {"the device tier": ["a [0, 8)", "a [8, 16)", "b [0, 8)", "b [8, 16)"]}
+    assert offloaded["checkpoints"] == {f"the {tier} tier": ["a state at 16"] for tier in ("device", "host")}
+    assert any(offloaded["page bytes"]["the host state page of a that ends at 16"][0])
+    assert not differing_aspects(OFFLOADED, python_core, python_core)
+    assert (python_core.capabilities.lists_cache, sglang.capabilities.lists_cache) == (True, False)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("file", "before", "after", "case", "aspects"),
+    [
+        ("mem_cache/unified_cache/components/full.py", "  self.tree_core.eviction_strategy.get_priority",
+         "  lambda node: -node.last_access_time", CROWDED, {"evictions"}),
+        ("arg_groups/overrides.py", "return 1 if cfg.hybrid_cache", "return 9 if cfg.hybrid_cache", CHUNKED,
+         {"evictions"}),
+        ("mem_cache/pool_host/mamba.py", "yield self.temporal_buffer[index]",
+         "yield from self.temporal_buffer[index].unbind()[::-1]", OFFLOADED, {"page-bytes"}),
+    ],
+    ids=["the order of eviction", "which checkpoints are kept", "the layout of a host page"],
+)  # fmt: skip
+def test_a_change_of_policy_that_changes_no_hit_is_seen(python_core, changed, file, before, after, case, aspects):
+    with changed(file, before, after) as other:
+        assert differing_aspects(case, python_core, other) == aspects
+
+
+@pytest.mark.soak
+def test_the_hit_that_a_decode_node_reports_is_its_own(changed):
+    case = make("full", submit("a", 17), page_size=8)
+    with changed("disaggregation/decode.py", "cached_tokens[0].item()", "cached_tokens[0].item() + 1") as wrong:
+        assert signatures(case, mode="pd", target=wrong) == ["hit.reported.device.too-high"]
+
+
+@pytest.mark.soak
+def test_an_error_that_its_defaults_meet_too_is_no_refusal(changed):
+    with changed("arg_groups/mamba_hook.py", "interval % view.page_size == 0", "interval % view.page_size") as broken:
+        assert signatures(CHUNKED, target=broken)[0].startswith("crash.AssertionError.mamba_hook.py")
+
+
+@pytest.mark.soak
+def test_a_machine_that_cannot_build_its_hashing_has_no_finding(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", "false")
+    with closing(open_target("sglang:scheduler", PYTHON)) as target:
+        stored, plain = (check(make("full", submit("a", 17), **config), target=target) for config in (TIERS, {}))
+    assert (stored.findings, stored.withheld, plain.findings, plain.withheld) == ([], {"page hashes"}, [], set())
 
 
 @shared

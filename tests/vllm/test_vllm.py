@@ -11,7 +11,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from hybridcheck.changes.slips import Slip
+from engines import behaviour, differing_aspects, planted
+from hybridcheck.core.errors import CannotStart, Undrivable
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.comparison import Comparison
@@ -184,12 +185,76 @@ def test_its_kv_events_announce_what_the_pool_holds(vllm):
     ],
 )
 def test_a_slip_in_its_kv_events_is_found(vllm, before, after, signature):
-    path = Path(vllm.capabilities.sources[0], "v1/core/block_pool.py")
-    [(number, line)] = [each for each in enumerate(path.read_text().splitlines(), 1) if before in each[1]]
-    probe = Probe(slip=Slip(str(path), number, line, line.replace(before, after)))
-    with closing(open_target("vllm", PYTHON, probe=probe)) as slipped:
+    with planted(vllm, "vllm", PYTHON, "v1/core/block_pool.py", before, after) as slipped:
         [result] = Comparison(SingleTarget(vllm), SingleTarget(slipped)).check(ANNOUNCING, "witness", ("normal",))
     assert result.findings[-1].signature == signature
+
+
+ONCE = {"max_new_tokens": 1}
+CROWDED = make("full", submit("a", 17, **ONCE), "drain", submit("b", 9, "B", **ONCE), num_gpu_blocks_override=4)
+OFFLOADED = make("linear_full", submit("a", 20, **ONCE), host_pages=8, max_num_batched_tokens=8)
+
+
+@shared
+def test_what_it_caches_and_evicts_is_recorded(vllm):
+    crowded, offloaded = (behaviour(case, vllm).values for case in (CROWDED, OFFLOADED))
+    assert crowded["insertions"] == {"the device tier": ["a [0, 8)", "a [8, 16)", "b [0, 8)"]}
+    assert crowded["evictions"] == {"the device tier": ["a [8, 16)"]}
+    assert offloaded["checkpoints"] == {f"the {tier} tier": ["a state at 16"] for tier in ("device", "host")}
+    assert any(offloaded["page bytes"]["the host state page of a that ends at 16"][0])
+    assert not differing_aspects(OFFLOADED, vllm, vllm)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("file", "before", "after", "case", "aspects"),
+    [
+        ("v1/core/block_pool.py", "_n(blocks_to_evict_last)", "_n(blocks_to_evict_last[::-1])", CROWDED, {"evictions"}),
+        ("v1/core/single_type_kv_cache_manager.py", "aligned // block_size - 1", "aligned // block_size - 2",
+         make("linear_full", submit("a", 20, **ONCE), max_num_batched_tokens=8), {"checkpoints"}),
+        ("model_executor/layers/mamba/abstract.py", "pages[:, offset : offset + nbytes]",
+         "pages[:, -offset - nbytes : -offset or None]", OFFLOADED, {"page-bytes"}),
+    ],
+)  # fmt: skip
+def test_a_change_of_policy_that_changes_no_hit_is_seen(vllm, file, before, after, case, aspects):
+    with planted(vllm, "vllm", PYTHON, file, before, after) as changed:
+        assert differing_aspects(case, vllm, changed) == aspects
+
+
+@pytest.mark.soak
+def test_the_hits_that_it_reports_on_a_decode_node_and_after_a_preemption_are_its_own(vllm):
+    before = "num_local_cached_tokens=num_new_local_computed_tokens,"
+    after = "num_local_cached_tokens=num_new_local_computed_tokens - 1,"
+    paused = make("full", submit("a", 30), {"step": 1}, {"pause": "a"}, max_num_batched_tokens=8)
+    with planted(vllm, "vllm", PYTHON, "v1/core/sched/scheduler.py", before, after) as wrong:
+        stay = play(make("full", submit("a", 17)), mode="pd", target=wrong).outcomes["a"].stays["decode"]
+        assert (stay.finished.hits, stay.reused) == (Hits(-1), Hits())
+        assert signatures(paused, target=wrong) == ["hit.reported.device.too-low"]
+
+
+@pytest.mark.soak
+def test_its_own_error_as_it_starts_is_no_refusal(vllm):
+    line = "self.enable_kv_cache_events = enable_kv_cache_events"
+    with planted(vllm, "vllm", PYTHON, "v1/core/block_pool.py", line, "raise ValueError") as broken:
+        assert signatures(CROWDED, target=broken)[0].startswith("crash.ValueError.block_pool.py")
+    with pytest.raises(CannotStart, match="NameError"):
+        planted(vllm, "vllm", PYTHON, "v1/core/block_pool.py", "class BlockPool:", "class BlockPool(Absent):")
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", ["KVCacheLayerConfig", "prefix_match_unit"])
+def test_a_tree_with_a_marker_renamed_does_not_pass_for_an_earlier_release(vllm, tmp_path, name):
+    shutil.copytree(vllm.capabilities.sources[0], tmp_path / "vllm", ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+    for path in tmp_path.rglob("*.py"):
+        if name in (text := path.read_text()):
+            path.write_text(text.replace(name, "Renamed"))
+    if name == "prefix_match_unit":  # the other is only a marker, which hybridcheck does not use
+        with pytest.raises(Undrivable, match="lacks 1 name"):
+            open_target(f"vllm:{tmp_path}", PYTHON)
+        (tmp_path / "hybridcheck.yaml").write_text(f"format: 1\nnames: {{{name}: Renamed}}")
+    with closing(open_target(f"vllm:{tmp_path}", PYTHON)) as renamed:
+        assert renamed.capabilities.features == vllm.capabilities.features
+        assert signatures(finding("copy_of_a_copy"), target=renamed) == ["state.copy-of-a-copy"]
 
 
 @shared

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hybridcheck.checks.hits import describe
 from hybridcheck.checks.run import Run, who
@@ -23,7 +24,15 @@ ASPECTS: dict[str, Kind] = {
     "page bytes": "state",
     "PD pages": "accounting",
 }
-KINDS = {"swa": "window ", "linear_att_state": "state "}
+KINDS = {"": "", "kv": "", "swa": "window ", "linear_att_state": "state "}
+
+
+class Item(NamedTuple):
+    """Something that is cached, in words."""
+
+    tier: str
+    what: str
+    is_state: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,9 @@ class Behaviour:
         for request in run.plan.requests.values():
             for prefix in self._prompts[request.id].prefixes.values():
                 self._first_with.setdefault(prefix, request.id)
-        self._cached: dict[Role, set[tuple[str, str]]] = defaultdict(set)
+        self._cached: dict[Role, set[Item]] = defaultdict(set)
+        self._listed: dict[Role, list[events.Entry]] = {}
+        self._items: dict[tuple[Role, events.Entry], list[Item]] = {}
         for index, (step, event) in enumerate(run.events):
             self._now = Moment(step, index / len(run.events))
             self._see(event)
@@ -70,7 +81,8 @@ class Behaviour:
             case events.Moved(link="pd"):
                 self._add("PD pages", f"request {event.request}", f"{event.page_kind} [{event.start}, {event.end})")
             case events.Stored():
-                page = f"the {event.tier} page of {self._name(event.request, event.end)} that ends at {event.end}"
+                name = self._name(event.request, event.end)
+                page = f"the {event.tier} {_kind(event.page_kind)}page of {name} that ends at {event.end}"
                 # A target may or may not write a page again that is still on its way.
                 if event.content not in self.values["page bytes"][page]:
                     self._add("page bytes", page, event.content)
@@ -81,18 +93,31 @@ class Behaviour:
                 self._see_contents(event)
 
     def _see_contents(self, audit: events.Audit) -> None:
-        cached = set()
+        role = audit.worker
+        if audit.entries == self._listed.get(role):
+            return
+        self._listed[role], cached = audit.entries, set[Item]()
         for entry in audit.entries:
-            tier = f"the {entry.tier} tier" + ("" if audit.worker == "main" else f" of the {audit.worker} worker")
-            name = self._name(entry.request, entry.end)
-            if entry.tier == "device" or entry.resumable:
-                cached.add((tier, f"{name} {KINDS.get(entry.page_kind, '')}[{entry.start}, {entry.end})"))
-            if (entry.tier, entry.page_kind) == ("device", "kv") and entry.resumable:
-                cached.add((tier, f"{name} checkpoint {entry.end}"))
-        before, self._cached[audit.worker] = self._cached[audit.worker], cached
-        for aspect, changed in (("evictions", before - cached), ("insertions", cached - before)):
-            for tier, item in sorted(changed):
-                self._add(aspect, tier, item)
+            if (role, entry) not in self._items:
+                self._items[role, entry] = self._describe(role, entry)
+            cached.update(self._items[role, entry])
+        before, self._cached[role] = self._cached[role], cached
+        for item in sorted(before - cached):
+            self._add("evictions", item.tier, item.what)
+        for item in sorted(cached - before):
+            self._add("checkpoints" if item.is_state else "insertions", item.tier, item.what)
+
+    def _describe(self, role: Role, entry: events.Entry) -> list[Item]:
+        tier = f"the {entry.tier} tier" + ("" if role == "main" else f" of the {role} worker")
+        name, items = self._name(entry.request, entry.end), []
+        if entry.tier == "device" or entry.resumable:
+            if entry.page_kind == "linear_att_state":
+                items.append(Item(tier, f"{name} state at {entry.end}", is_state=True))
+            else:
+                items.append(Item(tier, f"{name} {_kind(entry.page_kind)}[{entry.start}, {entry.end})"))
+        if (entry.tier, entry.page_kind) == ("device", "kv") and entry.resumable:
+            items.append(Item(tier, f"{name} checkpoint {entry.end}"))
+        return items
 
     def _name(self, request: str, end: int) -> str:
         """Targets may name one prefix after different requests."""
@@ -101,3 +126,7 @@ class Behaviour:
     def _add(self, aspect: str, subject: str, *values: object) -> None:
         self.values[aspect][subject] += values
         self.moments[aspect, subject] += [self._now] * len(values)
+
+
+def _kind(page_kind: str) -> str:
+    return KINDS.get(page_kind, f"{page_kind} ")

@@ -42,10 +42,11 @@ class Comparison(TracedSubject):
         oracles = (first, first if first.case == second.case else second)
         has_one_layout = self.a.capabilities.page_layout == self.b.capabilities.page_layout
         for mode in modes:
-            plans = [replace(oracle.plan(mode), with_pages=has_one_layout) for oracle in oracles]
+            plans = [replace(oracle.plan(mode), with_pages=has_one_layout, with_entries=True) for oracle in oracles]
             traces = self._run_both(*plans)
             result = self.weigh(case, *(Run(oracles[at].case, plans[at], oracles[at], traces[at]) for at in (0, 1)))
             result.base_reached = traces[0].reached
+            result.not_checked |= self._unrecorded(plans[1])
             if not has_one_layout:
                 result.not_checked["page_bytes"] = "the two targets lay their pages out differently"
             yield result
@@ -57,6 +58,19 @@ class Comparison(TracedSubject):
         result.findings[:0] = differences(Behaviour(old), Behaviour(new))[:1]
         result.run = new if result.findings else None
         return result
+
+    def _unrecorded(self, plan: Plan) -> dict[str, str]:
+        """Two empty lists are not equal if neither target would have filled its own."""
+        if self.a.capabilities.lists_cache or self.b.capabilities.lists_cache:
+            if getattr(plan.config, "kv_connector", None):
+                return {"page_bytes": "a connector of your own does not show what it stores or evicts"}
+            return {}
+        aspects = ["insertions", "evictions"]
+        if not plan.config.family.resumes_anywhere:
+            aspects.append("checkpoints")
+        if plan.config.host_pages:
+            aspects.append("page_bytes")
+        return dict.fromkeys(aspects, "neither target records them")
 
     def _run_both(self, plan_a: Plan, plan_b: Plan) -> tuple[Trace, Trace]:
         """Two engines in this process would share each other's patches and CUDA state, so they take turns."""

@@ -102,6 +102,7 @@ class Bundled(Target):
             ("normal", "pd"),
             FEATURES - {"sessions"},
             family_features=sessions,
+            lists_cache=True,
             sources=SOURCES,
         )
         self._pair: ProcessPair | None = None

@@ -24,6 +24,7 @@ class Deployment(EventQueue):
         self.numbers = {name: number for number, name in enumerate(plan.requests, 1)}
         self.storage, self._damage = Path(tempfile.mkdtemp()), Damage()
         self.workers: list[Worker] = []
+        self.prefill_hits: dict[int, int] = {}  # by request, in all tiers
         self._was_quiet = False
 
     def start(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from hybridcheck.core.errors import TargetFault, Undrivable
 from hybridcheck.targets.sglang_scheduler.deployment import Deployment
@@ -141,6 +141,12 @@ class Decode(Worker):
         if has_tiers:
             after(scheduler.disagg_decode_transfer_queue, "_try_hicache_queue_load_back", self._on_restore)
             after(self.node.tree.cache_controller, "_storage_hit_query", self._on_lookup)
+
+    def own_hit(self, tracked: Tracked, reported: int) -> int | None:
+        """It reports the longer of its own hit and the prefill node's. A second prefill replaces that."""
+        if tracked.was_retracted or not tracked.ending or tracked.ending["type"] not in events.COMPLETE:
+            return None
+        return reported - max(0, self._pair.prefill_hits.get(tracked.number, 0) - sum(astuple(tracked.hits)))
 
     def promise_of(self, tracked: Tracked) -> tuple[int, int]:
         gap = self.gaps.get(tracked.number, range(0))

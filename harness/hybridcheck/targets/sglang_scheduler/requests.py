@@ -20,6 +20,7 @@ class Tracked:
     reached: int | None = None  # how far it has been seen to get since it last had no memory
     route: str = ""  # by which it came by the state that it will resume from
     is_admitted: bool = False  # ever
+    was_retracted: bool = False
     is_aborted: bool = False
     num_drafted: int = 0
     loaded_tokens: int = 0  # from the host, for its next admission

@@ -36,6 +36,7 @@ class Source:
         self.version = released_version(self.package)
         self.names = Names(Path(__file__).parent, self.package / "srt", renames, given().names, root, top, self.version)
         core = os.environ.get("SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND", "default")
+        self.lists_cache = core == "python" and self.names.has("latest")  # the Rust core does not show its nodes
         self.title = " ".join(
             filter(None, ["SGLang", self.version, folder and f"at {folder}", f"with its {core} tree core"])
         )

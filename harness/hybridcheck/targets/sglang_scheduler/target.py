@@ -37,7 +37,11 @@ FEATURES: frozenset[Feature] = frozenset((
 REPLACED = {"_pull_raw_reqs", "_run_server", "_cuda_host_register", "_cuda_host_unregister"}
 OLD_ORDER = "_get_decode_retraction_order"  # before 1.0
 UNTESTED = "SGLang's attention kernels and CUDA graphs, V4's compressor plans, TP, and EAGLE or MTP draft models"
-IN_FLIGHT = "SGLang leaves that to the order of its streams, and here a forward pass ends as it is launched"
+NOT_SHOWN = {
+    "steps_in_flight": "SGLang leaves that to the order of its streams, and here a forward pass ends as it is launched",
+    "reported_tiers": "SGLang counts all that it fetched as storage's, so only the total of a reported hit is checked",
+    "reported_hits_after_retraction": "on a decode node they are not checked once a request is retracted or aborted",
+}
 
 
 class SGLang(Target):
@@ -59,7 +63,9 @@ class SGLang(Target):
             },
             policies=dict.fromkeys(FAMILIES, "sglang"),
             sources=(source.package,),
-            not_shown={"steps_in_flight": IN_FLIGHT},
+            not_shown=NOT_SHOWN,
+            lists_cache=source.lists_cache,
+            page_layout="sglang",
             replaced=(*source.names.places(REPLACED), *source.definitions(drafts.KERNELS)),
             renamed=source.names.renamed,
             fixed=REAL_GEOMETRY,

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from hybridcheck.core.errors import TargetFault
 from hybridcheck.targets.sglang_scheduler.audit import Auditor
+from hybridcheck.targets.sglang_scheduler.contents import Contents
 from hybridcheck.targets.sglang_scheduler.drafts import num_right
 from hybridcheck.targets.sglang_scheduler.memory import RequestRows
 from hybridcheck.targets.sglang_scheduler.models.witness import Forward
@@ -74,6 +75,8 @@ class Worker:
         self.has_host = bool(options.get("enable_hierarchical_cache"))
         node.runner.model.watcher, self.memory = self, node.runner.model.memory
         self._auditor = Auditor(node, self.memory, role, self.tell)
+        is_listed = plan.with_entries and deployment.source.lists_cache
+        self._contents = Contents(node.tree, role, self.config.page_tokens) if is_listed else None
         if self.has_host:
             self.tiers.watch(node.tree, self.of)
         before(node.scheduler, "_add_request_to_queue", self._on_queued)
@@ -131,7 +134,7 @@ class Worker:
         self.tell(events.Flushed(self.role, tier))
         if tier == "host" and self.has_host and self.deployment.is_idle():
             with self.node.process:
-                self.tell(replace(self._auditor.audit((), {}, False), tallies=self._auditor.emptied_host()))
+                self._tell_audit(replace(self._auditor.audit((), {}, False), tallies=self._auditor.emptied_host()))
 
     def step(self) -> None:
         """SGLang looks for leaks only in an iteration that has nothing to do."""
@@ -164,8 +167,15 @@ class Worker:
             with self.node.process:
                 audit = self._auditor.audit(self.requests.values(), self.gaps, self.deployment.clock.is_idle)
                 audit.tallies.extend(self._auditor.announced() if has_rested else ())
-            self.tell(audit)
+                self._tell_audit(audit)
             self._has_changed = False
+
+    def _tell_audit(self, audit: events.Audit) -> None:
+        if self._contents:
+            audit.entries.extend(self._contents.entries())
+            if self.has_host and self.deployment.plan.with_pages:
+                self.deployment.events += self._contents.new_pages()
+        self.tell(audit)
 
     def show(self, tracked: Tracked, end: int, state_slot: int | None) -> None:
         assert tracked.row is not None
@@ -196,6 +206,7 @@ class Worker:
         host_end = start - stored
         if not tracked.is_admitted:
             tracked.hits = Hits(device, loaded - stored, stored)
+        self.deployment.prefill_hits.setdefault(tracked.number, start)
         self.tell(events.Matched(self.role, name, device))
         self.tell(events.Loaded(self.role, name, start, host_end))
         tracked.is_admitted, tracked.route = True, "hit"
@@ -222,11 +233,13 @@ class Worker:
     def _on_queued(self, req: Any, *more: object) -> None:
         if (tracked := self.of(req.rid)).req is None:
             self.tell(events.Arrived(self.role, tracked.request.id))
+            if self._contents:
+                self._contents.add(tracked)
         tracked.req = req
 
     def _on_retracted(self, _: None, req: Any, *more: object) -> None:
         tracked = self.of(req.rid)
-        tracked.reached, tracked.route = None, "retraction"
+        tracked.reached, tracked.route, tracked.was_retracted = None, "retraction", True
         self._victims.discard(tracked.number)
         self.tell(events.Paused(self.role, tracked.request.id))
 
@@ -238,8 +251,12 @@ class Worker:
                 self.tell(events.Emitted(self.role, tracked.request.id, tokens))
             tracked.ending = ending
             # It counts what it fetched as storage's, even if that was on the device, so only the total is held to it.
-            if hit is not None and self.role != "decode":
-                tracked.hits = replace(tracked.hits, device=hit - tracked.hits.host - tracked.hits.storage)
+            if hit is not None and (own := self.own_hit(tracked, hit)) is not None:
+                tracked.hits = replace(tracked.hits, device=own - tracked.hits.host - tracked.hits.storage)
+
+    def own_hit(self, tracked: Tracked, reported: int) -> int | None:
+        """What the hit that it reports says of this node's cache, if anything."""
+        return reported
 
     def _finish_ended(self) -> None:
         for tracked in [each for each in self.requests.values() if each.ending and each.row is None]:

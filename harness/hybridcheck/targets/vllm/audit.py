@@ -9,8 +9,9 @@ import numpy as np
 
 from hybridcheck.targets.toolkit.hooks import before
 from hybridcheck.targets.toolkit.kv_events import Subscriber
+from hybridcheck.targets.vllm.source import their
 from hybridcheck_reference.config import FREED
-from hybridcheck_reference.events import Audit, Held, Pool, Tally
+from hybridcheck_reference.events import Audit, Entry, Held, Pool, Tally
 
 if TYPE_CHECKING:
     from hybridcheck.targets.vllm.node import Node
@@ -21,6 +22,7 @@ class Auditor:
         self._node, manager = node, node.scheduler.kv_cache_manager
         self._pool, self._managers = manager.block_pool, manager.coordinator.single_type_managers
         self._were_unkeyed = {*block_ids(self._pool.blocks)}
+        self._by_key: dict[bytes, Entry] = {}
         self._router: Subscriber | None = None
         if node.layout.config.enable_kv_cache_events:
             self._router = Subscriber(node.role, node.tell)
@@ -53,7 +55,30 @@ class Auditor:
             unkeyed = {each.block_id for each in free if each.block_hash is None}
             node.runner.memory.fill([*unkeyed - self._were_unkeyed], FREED)
             self._were_unkeyed = unkeyed
-        return Audit(node.role, [Pool("blocks", len(pool.blocks), owners)], tallies[:3], [])
+        entries = self._entries() if node.deployment.plan.with_entries else []
+        return Audit(node.role, [Pool("blocks", len(pool.blocks), owners)], tallies[:3], entries)
+
+    def _entries(self) -> list[Entry]:
+        """A block that is hit in part has several keys."""
+        keys = [block.block_hash for block in self._pool.blocks if block.block_hash is not None]
+        keys += [key for more in getattr(self._pool, "cached_block_hashes_by_block", {}).values() for key in more]
+        if new := {*keys} - self._by_key.keys():
+            self._name(new)
+        entries = [self._by_key[key] for key in keys if key in self._by_key]
+        return entries + self._node.host.entries() if self._node.host else entries
+
+    def _name(self, keys: set[bytes]) -> None:
+        """After the first request that has each, since hashes may be seeded anew in each process."""
+        node, ends = self._node, dict[bytes, tuple[str, int]]()
+        for tracked in reversed(node.known.values()):
+            for index, own in enumerate(tracked.theirs.block_hashes, 1):
+                ends[own] = tracked.request.id, index * self._pool.hash_block_size
+        layers = {node.executor.groups[layer.name]: layer for layer in node.layout.layers}
+        for key in keys:
+            if found := ends.get(their.get_block_hash(key)):
+                (name, end), layer = found, layers[their.get_group_id(key)]
+                start = end - 1 - (end - 1) % layer.block_tokens
+                self._by_key[key] = Entry("device", name, start, end, False, layer.page_kind)
 
     def deferred(self) -> list[Any]:
         """Those that are freed once a step in flight has run."""

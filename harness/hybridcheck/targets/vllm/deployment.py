@@ -8,6 +8,7 @@ from hybridcheck.execution.runner import IDLE_STEPS
 from hybridcheck.execution.trace import Plan
 from hybridcheck.targets.toolkit.session import EventQueue
 from hybridcheck.targets.vllm.executor import Step
+from hybridcheck.targets.vllm.host import Piece
 from hybridcheck.targets.vllm.layout import Layout
 from hybridcheck.targets.vllm.node import Node
 from hybridcheck.targets.vllm.options import PACKAGE
@@ -91,13 +92,19 @@ class Deployment(EventQueue):
         for metadata in step.connectors:
             for job_id, job in (getattr(metadata, "load_jobs", {}) | getattr(metadata, "store_jobs", {})).items():
                 self._owners[node.role, job_id] = node.known[job.req_id].request
+                if node.host and job_id in metadata.store_jobs:
+                    node.host.begin_store(job_id, job)
 
     def start_job(self, job_id: int, link: Link) -> tuple[int, bool]:
         return self.draw(self._owners[self._running.role, job_id], link)
 
-    def end_job(self, job_id: int, link: Link, is_done: bool) -> None:
+    def end_job(self, job_id: int, link: Link, is_done: bool, stored: list[Piece]) -> None:
         node = self._running
         node.tell(Moved(node.role, self._owners[node.role, job_id].id, link, is_done, ordinal=job_id))
+        if node.host and link == "offload":
+            pages = [*node.host.end_store(job_id, stored, is_done)]
+            if self.plan.with_pages:
+                self.events += pages
 
     def enter(self, node: Node, connector: Any) -> None:
         """vLLM has one worker in a process, so what it reaches through globals is put in place for each step."""

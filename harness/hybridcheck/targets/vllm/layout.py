@@ -23,6 +23,14 @@ class Layer:
     def is_recurrent(self) -> bool:
         return not self.components
 
+    @property
+    def page_kind(self) -> str:
+        if self.is_recurrent:
+            return "linear_att_state"
+        if not self.window:
+            return "kv"
+        return "swa" if self.components == ("window",) else self.components[0]
+
 
 class Layout:
     def __init__(self, config: Any) -> None:

@@ -54,6 +54,14 @@ class Memory:
             return arrays[0][block, :, : self.layout.row_words(layer)].flatten()
         return np.concatenate([arrays[0][block, : self.layout.witness.conv_columns].ravel(), arrays[1][block].ravel()])
 
+    def written(self, layer: Layer, block: int) -> list[Words]:
+        """Views of the words that a whole block is sure to have. Only some rows of a compressor's ring are written."""
+        arrays = self.arrays[layer.name]
+        if layer.is_recurrent:
+            return [arrays[0][block, : self.layout.witness.conv_columns], arrays[1][block]]
+        parts = (self.components[name] for name in layer.components if not name.endswith("_ring"))
+        return [array[block, stride - 1 :: stride] for _, array, stride in parts]
+
     def read_state(self, places: list[Place | None]) -> tuple[Words, Words]:
         """From each recurrent layer in turn, as [layer, column, word] and [layer, word] of the witness."""
         witness, convs, ssms = self.layout.witness, [], []

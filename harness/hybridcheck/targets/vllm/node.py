@@ -13,6 +13,7 @@ from hybridcheck.targets.toolkit.wants import cause_of
 from hybridcheck.targets.vllm.audit import Auditor, block_ids
 from hybridcheck.targets.vllm.executor import LateExecutor, Step
 from hybridcheck.targets.vllm.hazards import UNSCHEDULED, Hazards
+from hybridcheck.targets.vllm.host import HostContents
 from hybridcheck.targets.vllm.layout import Layout
 from hybridcheck.targets.vllm.options import engine_config, engine_options
 from hybridcheck.targets.vllm.recorder import Recorder
@@ -43,6 +44,8 @@ class Node:
         self._connector: Any = None  # the worker's, which vLLM keeps in a global
         self._num_changes = MAX_TOKENS  # since the last audit
 
+        has_host = deployment.plan.with_entries and not self.layout.config.kv_connector
+        self.host = HostContents(self) if has_host else None
         max_model_len = self._start_unless_refused()
         self.scheduler: Any = self.core.scheduler
         self.runner.forward.watcher = self.recorder
@@ -137,6 +140,8 @@ class Node:
             pool.evict_blocks({block.block_id for block in unheld})
         elif tier == "host" and (not self.scheduler.reset_connector_cache() or self.layout.config.kv_connector):
             return  # a connector that has no reset passes for one that has done it
+        if tier == "host" and self.host:
+            self.host.clear()
         self.executor.catch_up()  # the checks ask in which step of the schedule a flush came
         self.tell(events.Flushed(self.role, tier))
 
@@ -206,6 +211,8 @@ class Node:
         self._served.update([request.request_id] * (blocks is not None))
         if is_new and blocks is not None:
             self._matched[request.request_id] = keywords.get("num_new_computed_tokens", [*arguments[1:], 0][0])
+            tracked = self.known[request.request_id]
+            tracked.num_lookups += not tracked.was_preempted
         return blocks
 
     def _check_refusal(self, request: Any, reserved_blocks: int) -> None:
@@ -219,7 +226,7 @@ class Node:
         for layer in self.layout.layers if tracked.rid in self._served else ():
             blocks = self.auditor.blocks_of(tracked.rid)[self.executor.groups[layer.name]]
             self.hazards.mark(block_ids(blocks[request.num_computed_tokens // layer.block_tokens :]), UNSCHEDULED)
-        tracked.is_running = False
+        tracked.is_running, tracked.was_preempted = False, True
         self._victims.discard(tracked.rid)
         self.tell_in_turn(events.Paused(self.role, tracked.request.id))
 
@@ -236,13 +243,20 @@ class Node:
         if output.new_token_ids and self.role != "prefill":
             self.tell(events.Emitted(self.role, tracked.request.id, [*output.new_token_ids]))
         if stats := getattr(output, "prefill_stats", None):
-            local, others = stats.num_local_cached_tokens, stats.num_external_cached_tokens
-            # A decode node's others are what it pulled. A load of the whole prompt counts the token that is redone.
-            others -= local + others == tracked.theirs.num_prompt_tokens and others > 0
-            tracked.reported = Hits(local, others) if tracked.is_first_stay and self.role != "decode" else None
+            tracked.reported = self._reported(tracked, stats)
         if output.finished:
             tracked.ending = str(output.finish_reason)  # type: ignore[assignment]
             self.on_ending(tracked, output)
+
+    def _reported(self, tracked: Tracked, stats: Any) -> Hits | None:
+        """vLLM counts a request again when it starts over after a failed load, and the checks go by its first start."""
+        if tracked.num_lookups > 1:
+            return None
+        local, others = stats.num_local_cached_tokens, stats.num_external_cached_tokens
+        if tracked.pulled_tokens:
+            return Hits(local, others - tracked.pulled_tokens)
+        # A load of the whole prompt counts the token that is redone.
+        return Hits(local, others - (others > 0 and local + others == tracked.theirs.num_prompt_tokens))
 
     def _finish_ended(self) -> None:
         for tracked in [each for each in self.live.values() if each.ending and each.rid not in self.scheduler.requests]:

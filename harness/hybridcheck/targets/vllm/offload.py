@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from hybridcheck.core.errors import TargetFault
+from hybridcheck.targets.vllm.host import Piece
 from hybridcheck.targets.vllm.source import their
 from hybridcheck_reference.config import UNWRITTEN
 from hybridcheck_reference.events import Link
@@ -20,7 +21,7 @@ class Timing(Protocol):
     def start_job(self, job_id: int, link: Link) -> tuple[int, bool]:
         """The step at which a copy ends, and whether it fails."""
 
-    def end_job(self, job_id: int, link: Link, is_done: bool) -> None: ...
+    def end_job(self, job_id: int, link: Link, is_done: bool, stored: list[Piece]) -> None: ...
 
 
 @dataclass
@@ -69,16 +70,17 @@ class Copier(OffloadingWorker):
         return True
 
     def _end(self, job_id: int) -> None:
-        job = self._jobs.pop(job_id)
+        job, stored = self._jobs.pop(job_id), list[Piece]()
         for place, pointer, size in self._pieces(job):
             rubbish = UNWRITTEN.to_bytes(4, "little") * (size // 4)
             if job.link == "offload":
                 self._host[place] = rubbish if job.fails else ctypes.string_at(pointer, size)
+                stored.append(Piece(place[:2], pointer, self._host[place]))
             else:
                 ctypes.memmove(pointer, rubbish if job.fails else self._host.get(place, b"") + rubbish, size)
         self._results.append(their.TransferResult(job_id, not job.fails))
         if self.timing:
-            self.timing.end_job(job_id, job.link, not job.fails)
+            self.timing.end_job(job_id, job.link, not job.fails, stored)
 
     def _pieces(self, job: Job) -> Iterator[tuple[tuple[int, int, int], int, int]]:
         """Each block's place on the host, its address and its size."""

@@ -118,6 +118,7 @@ class Decode(Node):
             return
         self.deployment.pulled.remove(tracked.rid)
         tracked.route, tracked.arrived = "handoff", arrived
+        tracked.pulled_tokens = arrived - tracked.matched
         self.tell(events.Received(self.role, tracked.request.id, arrived))
 
 

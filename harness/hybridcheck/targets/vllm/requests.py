@@ -28,6 +28,9 @@ class Tracked:
     reached: int | None = None  # by its last step, since it last had none
     route: str = "hit"  # by which it came by what it will resume from
     num_admissions: int = 0
+    num_lookups: int = 0  # of those, before its first preemption
+    was_preempted: bool = False
+    pulled_tokens: int = 0  # from the prefill node
     num_drafted: int = 0
     hits: Hits = field(default_factory=Hits)
     reported: Hits | None = None

@@ -30,6 +30,7 @@ DEPTHS = {
 }
 UNTESTED = "vLLM's attention and GDN kernels, CUDA graphs, NIXL's workers, TP, PP, DP, and real draft models"
 NO_STATS = "this release does not report them by tier"
+RECOUNTED = "vLLM then reports the request's last start, and not its first"
 IN_FLIGHT = (
     "vLLM frees the blocks of a step in flight on purpose. Such a step runs late here, and its cells are checked"
 )
@@ -51,6 +52,9 @@ class Vllm(Target):
         }
         features = ALWAYS.union(WITH_RUNNERS if names.has("runners") else (), (each for each in has if has[each]))
         has_pd = source.names.sources.mentions("def get_sw_clipped_blocks") or names.has("pairing")  # for hybrids
+        not_shown = {"steps_in_flight": IN_FLIGHT, "reported_hits_after_failed_loads": RECOUNTED}
+        if not names.has("stats"):
+            not_shown["reported_hits"] = NO_STATS
         self.capabilities = Capabilities(
             DEPTHS[source.depth].format(source.title),
             FAMILIES,
@@ -61,7 +65,9 @@ class Vllm(Target):
             untested=UNTESTED + ", nor its GPU runner" * (source.depth != "GPU runner"),
             policies=dict.fromkeys(FAMILIES, "vllm"),
             sources=(source.package,),
-            not_shown={"steps_in_flight": IN_FLIGHT} | ({} if names.has("stats") else {"reported_hits": NO_STATS}),
+            not_shown=not_shown,
+            lists_cache=True,
+            page_layout="vllm",
             replaced=tuple(names.places({*OPERATORS})),
             renamed=names.renamed,
         )

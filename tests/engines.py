@@ -1,0 +1,33 @@
+"""What the tests of vLLM and SGLang share: an engine with one line changed, and how two runs of a case differ."""
+
+from contextlib import closing
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hybridcheck.changes.slips import Slip
+from hybridcheck.checks.oracle import Oracle
+from hybridcheck.checks.run import Run
+from hybridcheck.subjects.behaviour import Behaviour
+from hybridcheck.subjects.comparison import differences
+from hybridcheck.targets import open_target
+from hybridcheck.targets.probe import Probe
+
+
+def planted(target, name, python, file, before, after):
+    """Opens the same engine again. The change is never written anywhere."""
+    path = Path(target.capabilities.sources[0], file)
+    [(number, line)] = [each for each in enumerate(path.read_text().splitlines(), 1) if before in each[1]]
+    slip = Slip(str(path), number, line, line.replace(before, after))
+    return closing(open_target(name, python, probe=Probe(slip=slip)))
+
+
+def behaviour(case, target, mode="normal"):
+    oracle = Oracle(case, "witness")
+    plan = replace(oracle.plan(mode), with_pages=True, with_entries=True)
+    return Behaviour(Run(case, plan, oracle, target.run(plan)))
+
+
+def differing_aspects(case, a, b):
+    """All of them, where a comparison reports only the earliest."""
+    return {each.signature.removeprefix("differs.") for each in differences(behaviour(case, a), behaviour(case, b))}
