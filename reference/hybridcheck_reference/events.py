@@ -89,6 +89,13 @@ class Retains(Event, frozen=True):
     variant: str = ""  # of its policy. It ends the signature of a departure that loses a hit, as a route does a cell's
 
 
+class Intends(Event, frozen=True):
+    """What a tier would retain but for a defect. A hit that only this owes is lost under the defect's name."""
+
+    retains: Retains
+    defect: str
+
+
 class Arrived(RequestEvent, frozen=True):
     """The worker has the request, and has looked it up in the host and storage tiers."""
 

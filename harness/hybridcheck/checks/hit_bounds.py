@@ -23,12 +23,22 @@ def check_hit_bounds(run: Run) -> Checked:
             event.tier: event for _, event in run.decisions if isinstance(event, Retains) and event.worker == role
         }
         limits = Limits(history, role, *((ever, beyond) if run.plan.config.may_share_tiers else ({}, {})), kept)
-        followers[role] = (limits, Debts(history, role, declared, checked))
+        intended = [event for _, event in run.decisions if isinstance(event, events.Intends) and event.worker == role]
+        but_for = {
+            each.defect: Debts(history, role, declared | {each.retains.tier: each.retains}, Checked())
+            for each in intended
+        }
+        followers[role] = (limits, Debts(history, role, declared, checked), but_for)
     resumed = (event for _, event in run.events if isinstance(event, events.Cells) and event.origin == "resumed")
     hazards = {(each.worker, each.request, each.end): each.hazard for each in resumed if each.hazard}
     for step, event in run.decisions:
-        for follower in followers[event.worker]:
-            checked.findings += (_named(finding, event, hazards) for finding in follower.follow(step, event))
+        limits, debts, but_for = followers[event.worker]
+        checked.findings += (_named(finding, event, hazards) for finding in limits.follow(step, event))
+        checked.findings += (lost := [*debts.follow(step, event)])
+        for defect, more in but_for.items():
+            found = [replace(each, signature=f"{each.signature}.{defect}") for each in more.follow(step, event)]
+            if not lost:
+                checked.findings += found
     return checked
 
 
