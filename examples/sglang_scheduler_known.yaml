@@ -3,43 +3,72 @@ format: 1
 known:
   - signature: state.resumed.conv.hit.mixed-chunks.ahead
     reason: "mixed_chunk: a snapshot is counted from a chunk that starts off the grid."
+    when: [{key: enable_mixed_chunk, without: false}, concurrency]
   - signature: state.resumed.conv.retraction.ahead
     reason: "retraction: the state is saved after a step whose token is dropped."
+    when: [pd, overlap]
   - signature: state.resumed.window.after-handoff
     reason: "unsent_window: decode caches window pages that it was not sent."
+    when: [pd, {key: disaggregation_decode_enable_radix_cache, without: false}]
   - signature: state.resumed.window.handoff-and-hit
     reason: "unsent_window, with pages of one token."
+    when: [pd, {key: disaggregation_decode_enable_radix_cache, without: false}]
   - signature: state.resumed.conv.handoff-and-restore.behind
     reason: "late_restore: a restore overwrites the state that prefill sent."
+    when: [pd, host]
   - signature: state.resumed.conv.handoff-and-restore
     reason: "late_restore, of a prefix that is shorter than the convolution."
+    when: [pd, host]
   - signature: hit.over-promise
     reason: "over_promise: query_storage_hit_length looks at base keys only."
-  - signature: state.resumed.conv.hit.ahead
+    when: [pd, storage]
+  - signature: state.first-boundary
     reason: "first_boundary: two decode snapshots in a row go to one slot."
+    when: [overlap]
+  - signature: state.two-boundaries
+    reason: "two_boundaries: two steps of drafts in a row put their snapshots in one slot."
+    when: [overlap, drafts]
+  - signature: hit.lost.device.short-window
+    reason: "short_window: decode refuses a match that has no window, although it needs none."
+    when: [pd, reuse]
   - signature: state.resumed.kv.after-handoff
     reason: "unloaded_page: a decode step does not wait for another request's load."
+    when: [pd, host, concurrency]
   - signature: hit.unkept-promise
     reason: "short_load: a restore that falls short fails the request."
+    when: [pd, host]
   - signature: crash.load-never-started
     reason: "load_never_started: a restore that falls short leaves its load queued."
+    when: [pd, host]
   - signature: crash.ended.error.out-of-memory
     reason: "last_request: aborted although it would fit alone."
+    when: [concurrency, {any: [full-pool, pauses]}]
   - signature: crash.ended.error.swa-eviction-insufficient
     reason: "window_admission: the window pool is not counted with pages of one."
+    families: [window_full]
+    when: [pd, concurrency, full-pool]
   - signature: crash.ended.error.request-exceeds-the
     reason: "window_cap: with pages of one, the window pool is too small for a prompt."
+    families: [window_full]
+    when: [pd, {key: page_size, value: 1, without: 2}]
   - signature: crash.RuntimeError.allocation.py:alloc_token_slots.e1d0
     reason: "full_host: write_back cannot evict what admission counted on."
+    when: [{key: hicache_write_policy, value: write_back, without: write_through}, full-pool]
   - signature: crash.RuntimeError.allocation.py:alloc_paged_token_slots_extend.e1d0
     reason: "full_host, with pages of several tokens."
+    when: [{key: hicache_write_policy, value: write_back, without: write_through}, full-pool]
   - signature: crash.ended.error.kv-eviction-insufficient
     reason: "full_host, on a decode node, which fails the request."
+    when: [{key: hicache_write_policy, value: write_back, without: write_through}, full-pool]
   - signature: crash.StateSlotsExhausted.state_storage.py:acquire.fba1
     reason: "state_slots: admission counts on states that it cannot evict."
+    when: [host, full-pool]
   - signature: token.count.on-abort
     reason: "aborted_drafts: an abort skips the cut at the limit."
+    when: [drafts, aborts]
   - signature: token.past-stop.on-abort
     reason: "aborted_drafts: and the cut at the stop token."
+    when: [drafts, aborts]
   - signature: state.damaged-file
     reason: "flipped_bit: the file backend has no checksum."
+    when: [damage]

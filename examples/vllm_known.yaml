@@ -3,17 +3,33 @@ format: 1
 known:
   - signature: state.copy-of-a-copy
     reason: "copy_of_a_copy: one step's block copies are chained, and made at once."
+    when: [reuse, concurrency]
   - signature: state.window-of-repeated-token
     reason: "window_of_repeated_token: decode steps back into a block that it did not allocate."
+    when: [{any: [pd, host]}]
   - signature: state.keyed-and-never-run
     reason: "keyed_and_never_run: a preemption by priority takes back a chunk, and leaves its keys."
+    when: [priorities, concurrency]
   - signature: state.stored-after-reuse
     reason: "stored_after_reuse: the runner writes into a block before it waits for that block's store."
+    when: [host]
   - signature: state.checkpoint-over-live-state
     reason: "checkpoint_over_live_state: the runner's table keeps a draft block that the scheduler has moved."
+    when: [drafts, {key: prefill_checkpoint_alignment, without: null}]
   - signature: crash.AssertionError.kv_cache_manager.py:truncate_computed_blocks.2cf3
     reason: "short_window_hit: a hit of attention alone is taken although the window's is shorter."
+    families: [linear_window_full]
+    when: [{any: [pd, host]}, {key: window_block_size, without: null}]
   - signature: crash.KeyError.scheduler.py:_remove_pending_job.d01c
     reason: "stale_after_reset: after a reset of the host, window blocks that were freed are stored again."
+    when: [host, evictions]
   - signature: crash.own-reservation
     reason: "own_reservation: after a failed pull, a request's reservation is counted against its next load."
+    when: [host, failed-transfers]
+  - signature: hit.lost.host.whole-window
+    reason: "whole_window: the connector asks for one block more of a window than the device has kept."
+    when: [host, reuse]
+  - signature: hit.lost.device.untaken-checkpoint
+    reason: "untaken_checkpoint: the scheduler counts on a checkpoint that the recurrent group does not take."
+    families: [linear_window_full]
+    when: [{key: prefill_checkpoint_alignment, without: null}, {key: window_block_size, without: null}]

@@ -10,6 +10,9 @@ from hybridcheck.checks.oracle import Oracle
 from hybridcheck.checks.run import Run
 from hybridcheck.subjects.behaviour import Behaviour
 from hybridcheck.subjects.comparison import differences
+from hybridcheck.subjects.excuses import excuse_known
+from hybridcheck.subjects.known import load_known
+from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from hybridcheck.targets.probe import Probe
 
@@ -20,6 +23,14 @@ def planted(target, name, python, file, before, after):
     [(number, line)] = [each for each in enumerate(path.read_text().splitlines(), 1) if before in each[1]]
     slip = Slip(str(path), number, line, line.replace(before, after))
     return closing(open_target(name, python, probe=Probe(slip=slip)))
+
+
+def unexcused(case, target, known_file):
+    """The signatures that the file does not accept, and the reasons why a replay gave no evidence."""
+    subject = SingleTarget(target)
+    [result] = subject.check(case, "witness", (case.modes or ("normal",))[:1])
+    excuse_known(subject, result, load_known(known_file), ())
+    return [each.signature for each in result.findings] + [result.not_checked[each] for each in result.withheld]
 
 
 def behaviour(case, target, mode="normal"):

@@ -10,13 +10,12 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from engines import behaviour, differing_aspects, planted
+from engines import behaviour, differing_aspects, planted, unexcused
 from hybridcheck.commands.mooncake import Line
 from hybridcheck.commands.replay import replay_trace
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.base import Selection
-from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.results import Report
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
@@ -31,7 +30,7 @@ KNOWN = ROOT / "examples/sglang_scheduler_known.yaml"
 CORE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
 FINDINGS = {
     "aborted_drafts": "token.count.on-abort",
-    "first_boundary": "state.resumed.conv.hit.ahead",
+    "first_boundary": "state.first-boundary",
     "full_host": "crash.RuntimeError.allocation.py:alloc_token_slots.e1d0",
     "last_request": "crash.ended.error.out-of-memory",
     "late_restore": "state.resumed.conv.handoff-and-restore.behind",
@@ -40,8 +39,9 @@ FINDINGS = {
     "over_promise": "hit.over-promise",
     "retraction": "state.resumed.conv.retraction.ahead",
     "short_load": "hit.unkept-promise",
-    "short_window": "hit.expect.device",
+    "short_window": "hit.lost.device.short-window",
     "state_slots": "crash.StateSlotsExhausted.state_storage.py:acquire.fba1",
+    "two_boundaries": "state.two-boundaries",
     "unloaded_page": "state.resumed.kv.after-handoff",
     "unsent_window": "state.resumed.window.after-handoff",
     "window_admission": "crash.ended.error.swa-eviction-insufficient",
@@ -92,7 +92,7 @@ def changed(python_core, monkeypatch):
 def test_each_finding_shows_with_a_signature_that_can_be_accepted(sglang, name):
     case = finding(name)
     assert signatures(case, mode=case.modes[0], target=sglang) == [FINDINGS[name]]
-    assert name == "short_window" or FINDINGS[name] in {each.signature for each in load_known(KNOWN)}
+    assert unexcused(case, sglang, KNOWN) == []
 
 
 @shared
@@ -102,6 +102,7 @@ def test_each_finding_shows_with_a_signature_that_can_be_accepted(sglang, name):
         ("mixed_chunk", {"enable_mixed_chunk": False}),
         ("retraction", {"overlap_schedule": False}),
         ("first_boundary", {"overlap_schedule": False}),
+        ("two_boundaries", {"mamba_track_interval": 8}),
         ("unsent_window", {"disaggregation_decode_enable_radix_cache": False}),
         ("window_cap", {"page_size": 2}),
         ("late_restore", {"disaggregation_decode_enable_radix_cache": False}),
@@ -174,7 +175,10 @@ CROWDED = make(
     "full", *(step for name in "abcde" for step in (submit(name, 17, name, **ONCE), "drain")),
     page_size=8, device_tokens=72,
 )  # fmt: skip
-CHUNKED = make("linear_full", submit("a", 36, **ONCE), **MAMBA, chunked_prefill_size=8, device_tokens=256)
+EXTENDED = make(
+    "linear_full", *(step for size in (20, 36, 52) for step in (submit(f"r{size}", size, **ONCE), "drain")),
+    **MAMBA, device_tokens=256,
+)  # fmt: skip
 OFFLOADED = make("linear_full", submit("a", 20, **ONCE), **MAMBA, device_tokens=256, host_pages=64)
 
 
@@ -195,7 +199,7 @@ def test_what_it_caches_and_evicts_is_recorded_with_the_python_core(python_core,
     [
         ("mem_cache/unified_cache/components/full.py", "  self.tree_core.eviction_strategy.get_priority",
          "  lambda node: -node.last_access_time", CROWDED, {"evictions"}),
-        ("arg_groups/overrides.py", "return 1 if cfg.hybrid_cache", "return 9 if cfg.hybrid_cache", CHUNKED,
+        ("arg_groups/overrides.py", "return 1 if cfg.hybrid_cache", "return 3 if cfg.hybrid_cache", EXTENDED,
          {"evictions"}),
         ("mem_cache/pool_host/mamba.py", "yield self.temporal_buffer[index]",
          "yield from self.temporal_buffer[index].unbind()[::-1]", OFFLOADED, {"page-bytes"}),
@@ -217,7 +221,16 @@ def test_the_hit_that_a_decode_node_reports_is_its_own(changed):
 @pytest.mark.soak
 def test_an_error_that_its_defaults_meet_too_is_no_refusal(changed):
     with changed("arg_groups/mamba_hook.py", "interval % view.page_size == 0", "interval % view.page_size") as broken:
-        assert signatures(CHUNKED, target=broken)[0].startswith("crash.AssertionError.mamba_hook.py")
+        assert signatures(EXTENDED, target=broken)[0].startswith("crash.AssertionError.mamba_hook.py")
+
+
+@pytest.mark.soak
+def test_another_checkpoint_from_a_later_position_is_not_known(changed):
+    turn = {"submit": {"id": "b", "prompt": [["A", 12], {"output": "a"}], "max_new_tokens": 1}}
+    case = make("linear_full", submit("a", 12, "A", 14), "drain", turn, **MAMBA)
+    file, line = "managers/scheduler_components/batch_result_processor.py", "track_seqlen = req.kv.kv_committed_len"
+    with changed(file, line, f"{line} - 8") as wrong:
+        assert unexcused(case, wrong, KNOWN)[:1] == ["state.resumed.conv.hit.ahead"]
 
 
 @pytest.mark.soak

@@ -11,12 +11,11 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from engines import behaviour, differing_aspects, planted
+from engines import behaviour, differing_aspects, planted, unexcused
 from hybridcheck.core.errors import CannotStart, Undrivable
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.comparison import Comparison
-from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from hybridcheck.targets.probe import Probe
@@ -40,6 +39,8 @@ FINDINGS = {
     ),
     "stale_after_reset": ("crash.KeyError.scheduler.py:_remove_pending_job.d01c", {"sliding_window": 64}),
     "stored_after_reuse": ("state.stored-after-reuse", {"device_tokens": 512}),
+    "untaken_checkpoint": ("hit.lost.device.untaken-checkpoint", {"prefill_checkpoint_alignment": None}),
+    "whole_window": ("hit.lost.host.whole-window", {"sliding_window": 10}),
     "window_of_repeated_token": ("state.window-of-repeated-token", {"sliding_window": 11}),
 }
 SIZES = {"block_size": 8, "device_tokens": 1024}
@@ -79,7 +80,7 @@ def test_each_finding_shows_with_a_signature_that_can_be_accepted_and_goes_with_
     signature, control = FINDINGS[name]
     [mode] = finding(name).modes
     assert signatures(finding(name), mode=mode, target=vllm) == [signature]
-    assert signature in {each.signature for each in load_known(KNOWN)}
+    assert unexcused(finding(name), vllm, KNOWN) == []
     assert signatures(finding(name, **control), mode=mode, target=vllm) == []
 
 

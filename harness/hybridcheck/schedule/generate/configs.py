@@ -198,12 +198,10 @@ def _scheduler_keys(choices: Choices, kind: type[Config], drawn: dict[str, Any])
         elif strategy == "extra_buffer_lazy":
             keys["overlap_schedule"] = True
         grid = 64 if page == 64 else choices.pick(4, 4, 8)
-        # SGLang has two slots for snapshots, and counts on two steps of drafts crossing at most one boundary.
-        least = max(grid, page, 8 if "mtp_step" in drawn else 0)
         keys |= {
             "mamba_radix_cache_strategy": strategy,
             "mamba_chunk_size": grid,
-            "mamba_track_interval": least * choices.pick(1, 1, 2, 4),
+            "mamba_track_interval": max(grid, page) * choices.pick(1, 1, 2, 4),
             "hybrid_cache_checkpoints_level": choices.pick(2, 3),
             "max_mamba_cache_size": choices.pick(64, 32, 16, 12, 10, 8, 5),
         }

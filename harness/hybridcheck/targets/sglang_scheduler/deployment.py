@@ -7,6 +7,7 @@ from pathlib import Path
 from hybridcheck.execution.runner import IDLE_STEPS
 from hybridcheck.execution.trace import Plan
 from hybridcheck.targets.sglang.files import stored_files
+from hybridcheck.targets.sglang_scheduler.hazards import Hazards
 from hybridcheck.targets.sglang_scheduler.network import Network
 from hybridcheck.targets.sglang_scheduler.source import Source, their
 from hybridcheck.targets.sglang_scheduler.tiers import Clock
@@ -24,6 +25,7 @@ class Deployment(EventQueue):
         self.numbers = {name: number for number, name in enumerate(plan.requests, 1)}
         self.storage, self._damage = Path(tempfile.mkdtemp()), Damage()
         self.workers: list[Worker] = []
+        self.hazards = Hazards(plan.config)  # which the nodes share through storage
         self.prefill_hits: dict[int, int] = {}  # by request, in all tiers
         self._was_quiet = False
 

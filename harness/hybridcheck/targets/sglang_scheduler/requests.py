@@ -18,6 +18,7 @@ class Tracked:
     number: int
     req: Any = None  # SGLang's own, once the scheduler has made it
     reached: int | None = None  # how far it has been seen to get since it last had no memory
+    last_decode: range | None = None  # the positions of its last step, if that only decoded
     route: str = ""  # by which it came by the state that it will resume from
     is_admitted: bool = False  # ever
     was_retracted: bool = False

@@ -1,4 +1,4 @@
-"""What SGLang's scheduler is sure to leave in each tier."""
+"""What SGLang's scheduler is sure to leave in each tier, and what it would leave but for a known defect."""
 
 from typing import Any
 
@@ -6,19 +6,21 @@ from msgspec.structs import replace
 
 from hybridcheck.targets.declarations import declarations
 from hybridcheck.targets.sglang_scheduler.options import RADIX_OPTION, STATE_SLOTS_PER_REQUEST, is_recent
-from hybridcheck_reference.events import Retains, Role
+from hybridcheck_reference.events import Event, Intends, Retains, Role
 
 LEAST_LOAD_TOKENS = 10  # its `load_back_threshold`
 
 
-def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Retains]:
+def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Event]:
     if role == "decode" and not options.get(RADIX_OPTION):
         return [Retains(role, "device", capacity_tokens=0)]
-    declared = []
+    declared = list[Event]()
     for each in declarations(config, role):
         if config.recurrent and each.at_output_end:
             each = _states(each, config, role)
         elif config.windowed and role == "decode":
+            if config.page_size > 1 and each.tier == "device" and is_recent():  # the window then comes with the handoff
+                declared.append(Intends(role, replace(each, pins_sessions=False), "short-window"))
             # It stops short where less than a window is live before its limit, even of a hit that it gave before.
             each = replace(each, margin_tokens=2 * each.margin_tokens + config.page_size, one_per_path=True)
             each = each if config.page_size > 1 and is_recent() else Retains(role, each.tier)

@@ -181,7 +181,13 @@ class Worker:
         assert tracked.row is not None
         cells = RequestRows(self.memory, tracked.row).cells(0, end, state_slot or 0)
         route = tracked.route + ".mixed-chunks" * (self.role == "main" and self.config.enable_mixed_chunk)
-        self.tell(events.Cells(self.role, tracked.request.id, "resumed", end, cells, route))
+        name, hazard = tracked.request.id, self.deployment.hazards.at(tracked.request, end)
+        if hazard and tracked.route == "hit":  # which speaks only for the state, so the KV is judged apart
+            state = {component: cells.pop(component) for component in ("conv", "ssm")}
+            self.tell(events.Cells(self.role, name, "resumed", end, cells, route))
+            self.tell(events.Cells(self.role, name, "resumed", end, state, route, hazard))
+        else:
+            self.tell(events.Cells(self.role, name, "resumed", end, cells, route))
 
     def before_forward(self, forwards: list[Forward]) -> None:
         self.tiers.before_forward()
@@ -215,10 +221,12 @@ class Worker:
         """The cells are read afterwards, when the accepted drafts' state is in place."""
         result = real(batch, *arguments, **keywords)
         running, self._running, chunks, cells = self._running, [], [], []
+        is_decode = batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify()
         for tracked, forward in running:
             start, count, output = forward.rows.start, forward.num_candidates, forward.output
             kept = 1 + num_right(forward.inputs.tolist(), output.tokens) if count > 1 else 1
             tracked.reached = end = forward.end - count + kept
+            self.deployment.hazards.follow(tracked, start, end, is_decode)
             chunks.append(Chunk(tracked.request.id, start, end, len(forward.inputs)))
             written = forward.rows.cells(start, end, forward.state_slot) | {
                 "logits": output.logits[-count:][:kept, None]
@@ -240,6 +248,7 @@ class Worker:
     def _on_retracted(self, _: None, req: Any, *more: object) -> None:
         tracked = self.of(req.rid)
         tracked.reached, tracked.route, tracked.was_retracted = None, "retraction", True
+        tracked.last_decode = None
         self._victims.discard(tracked.number)
         self.tell(events.Paused(self.role, tracked.request.id))
 

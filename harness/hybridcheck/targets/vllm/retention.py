@@ -1,25 +1,32 @@
-"""What vLLM is sure to leave in each tier."""
+"""What vLLM is sure to leave in each tier, and what it would leave but for a known defect."""
 
 from msgspec.structs import replace
 
 from hybridcheck.targets.vllm.layout import Layout
 from hybridcheck.targets.vllm.options import has_option
-from hybridcheck_reference.events import Retains, Role
+from hybridcheck_reference.events import Event, Intends, Retains, Role
 
 
-def retention(layout: Layout, role: Role, longest: int) -> list[Retains]:
-    config, device = layout.config, _device(layout, role, longest)
+def retention(layout: Layout, role: Role, longest: int) -> list[Event]:
+    config, device, intended = layout.config, _device(layout, role, longest), list[Event]()
+    has_short_blocks = layout.shortest_block_tokens < config.block_size
+    if config.recurrent and config.prefill_checkpoint_alignment and has_short_blocks and device.at_prompt_end:
+        # The scheduler plans checkpoints by the shortest block, and the cache by the state's.
+        intended.append(Intends(role, device, "untaken-checkpoint"))
+        device = replace(device, page_tokens=config.block_size, at_prompt_end=False)
     if config.kv_connector or config.kv_connector_extra_config:
-        return [device]
+        return [device, *intended]
     chunk = config.big_page_tokens
     host = Retains(role, "host", chunk, capacity_tokens=config.host_pages * chunk, min_tokens=chunk)
-    # The connector asks for a whole window, which can take one block more than the device has kept of it.
-    has_windows = all((layer.window - 1) % layer.block_tokens for layer in layout.layers if layer.window)
     if config.family.resumes_anywhere:
         host = replace(host, every_tokens=chunk, margin_tokens=bool(device.margin_tokens) * (chunk + 1))
-    elif device.at_prompt_end and device.page_tokens == chunk and has_windows:
-        host = replace(host, at_prompt_end=True)
-    return [device, host]
+    elif device.at_prompt_end and device.page_tokens == chunk:
+        # The connector asks for a whole window, which can take one block more than the device has kept of it.
+        if all((layer.window - 1) % layer.block_tokens for layer in layout.layers if layer.window):
+            host = replace(host, at_prompt_end=True)
+        else:
+            intended.append(Intends(role, replace(host, at_prompt_end=True), "whole-window"))
+    return [device, host, *intended]
 
 
 def _device(layout: Layout, role: Role, longest: int) -> Retains:
@@ -38,8 +45,6 @@ def _device(layout: Layout, role: Role, longest: int) -> Retains:
             return repeats
     if role == "decode" or has_head or (role == "prefill" and config.recurrent):  # whose prompt is cut short
         return repeats
-    if config.recurrent and config.prefill_checkpoint_alignment and layout.shortest_block_tokens < block:
-        return repeats  # the scheduler plans checkpoints by the shortest block, and the cache by the state's
     return replace(repeats, page_tokens=unit, at_prompt_end=True)
 
 
