@@ -42,6 +42,7 @@ class LightLLM(Target):
             untested=stand_ins.UNTESTED,
             sources=self.checkout.sources,
             needs_draft_room=True,  # which its launcher sees to
+            lists_cache=True,
             page_layout="lightllm",
             replaced=self.checkout.replaced,
             renamed=self.checkout.renamed,
