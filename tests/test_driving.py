@@ -92,3 +92,11 @@ def test_only_a_wheel_says_which_release_it_is(package, file, version):
     (folder / ("METADATA" if version else "PKG-INFO")).write_text("Name: toy\nVersion: 1.9.2\n")
     (folder / file).write_text("Wheel-Version: 1.0\n")
     assert released_version(package) == version
+
+
+@pytest.mark.parametrize("command", ["verify", "fuzz"])
+def test_a_tree_that_lacks_what_we_need_is_not_verified(cli, tmp_path, command):
+    (tmp_path / "vllm/v1").mkdir(parents=True)
+    (tmp_path / "vllm/__init__.py").touch()
+    status, output = cli(command, "--target", f"vllm:{tmp_path}")
+    assert (status, "CpuPlatform" in output) == (3, True), output

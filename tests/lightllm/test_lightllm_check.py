@@ -1,13 +1,14 @@
 """`check`, on changes of our own to a copy of LightLLM."""
 
 import subprocess
+from itertools import takewhile
 
 import pytest
 from checkouts import BACKENDS, CURRENT, KNOWN, REFACTOR, TREE, edit, refactor
 
 from support import ROOT, commit_all, read_report
 
-SHORT = ("--schedules", 4, "--json", "r.json")
+SHORT = ("--schedules", 4, "--json", "r.json", "--verbose")
 
 
 @pytest.fixture
@@ -32,7 +33,9 @@ def test_a_harmless_rewrite_passes_with_its_lines_run(checkout, cli):
 def test_the_same_with_a_slip_fails_and_names_a_changed_line(checkout, cli):
     edit(checkout, rewrite(" - 1"))
     status, output = cli("check", checkout, *SHORT)
-    assert (status, f"lightllm/{TREE}:" in output.partition("Changed lines on its path:")[2]) == (1, True), output
+    assert (status, f"lightllm/{TREE}:" in output.partition("Changed lines most likely at fault:")[2]) == (1, True), (
+        output
+    )
 
 
 def test_a_change_in_what_cannot_run_here_is_inconclusive(checkout, cli):
@@ -41,10 +44,33 @@ def test_a_change_in_what_cannot_run_here_is_inconclusive(checkout, cli):
     assert (status, "only 0 of the 1 changed lines ran" in output) == (3, True), output
 
 
+def test_a_slip_that_one_written_case_finds_is_never_passed_for_want_of_time(checkout, cli):
+    skip = "if page_index is None:\n                "
+    edit(checkout, [("server/multi_level_kv_cache/manager.py", f"{skip}break", f"{skip}continue")])
+    assert cli("check", checkout, "--budget", "0.01s")[0] == 3
+    assert cli("check", checkout)[0] == 1
+
+
+def test_deleted_methods_that_the_base_never_ran_are_inconclusive(checkout, cli):
+    path = checkout / "lightllm/common/kv_cache_mem_manager/deepseek2_mem_manager.py"
+    path.write_text(path.read_text().partition("    def write_mem_to_page_kv_move_buffer")[0])
+    status, output = cli("check", checkout, *SHORT)
+    assert (status, "(deleted): never ran in the base" in output) == (3, True), output
+
+
+def test_a_changed_kernel_runs_in_the_interpreter_with_its_branches_counted(checkout, cli):
+    old = "cur_state_req_idx = (cur_req_idx * (mtp_step + 1)).to(tl.int64)"
+    new = f"{old.replace('mtp_step + 1', '1 + mtp_step')}\n    if cur_req_idx > 9999:\n        return"
+    edit(checkout, [("common/basemodel/triton_kernel/linear_att_copy.py", old, new)])
+    status, output = cli("check", checkout, *SHORT)
+    assert (status, "only 1 of the 3 changed" in output, "> 9999` was never true" in output) == (3, True, True), output
+
+
 def test_a_pure_rename_needs_no_project_file_and_the_printed_one_works(checkout, cli):
     status, output = cli("check", refactor(checkout), *SHORT)
     assert (status, read_report()["changed_lines"]["total"]) == (0, 0), output
-    (checkout / "hybridcheck.yaml").write_text("\n".join(line for line in output.splitlines() if line[:4] == " " * 4))
+    printed = takewhile(lambda line: line[:4] == " " * 4, output.partition("needs these lines:\n")[2].splitlines())
+    (checkout / "hybridcheck.yaml").write_text("\n".join(printed))
     assert cli("verify", REFACTOR, "--target", f"lightllm:{checkout}", "--known", KNOWN)[0] == 0
 
 
@@ -56,5 +82,7 @@ def test_compare_gives_the_changed_lines_of_two_checkouts(unpack, cli):
 def test_a_known_defect_in_a_mode_that_the_base_lacks_is_neither_blamed_nor_passed(lightllm_repo, cli):
     subprocess.run(["git", "clone", "-q", "--shared", "--no-checkout", lightllm_repo, "clone"], check=True)
     subprocess.run(["git", "-C", "clone", "checkout", "-q", "8196f35d4"], check=True)
-    status, output = cli("check", "clone", "--base", "HEAD^", "--case", ROOT / "findings/lightllm/first_token.yaml")
+    status, output = cli(
+        "check", "clone", "--base", "HEAD^", "--case", ROOT / "findings/lightllm/first_token.yaml", "--verbose"
+    )
     assert (status, "EXCUSED token.first-token-handoff" in output) == (3, True), output

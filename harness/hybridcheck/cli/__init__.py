@@ -6,6 +6,7 @@ import sys
 import typer
 
 from hybridcheck.cli.commands import app
+from hybridcheck.core.errors import Undrivable
 from hybridcheck.core.signals import TERMINATIONS, interrupt, on_stop
 
 
@@ -22,4 +23,4 @@ def main() -> None:
         from hybridcheck.reports.output import error_text
 
         typer.echo(error_text(error), err=True)
-        sys.exit(2)
+        sys.exit(3 if isinstance(error, Undrivable) else 2)  # a tree that we do not fit is not verified
