@@ -219,6 +219,74 @@ def test_what_cannot_be_shown_to_be_harmless_is_a_change(change, edits):
     assert never_ran(change({"cache.py": edited(*edits), "client.py": client}, old))
 
 
+SEEN = dedent("""\
+    import json
+    import zmq
+    from dataclasses import asdict, dataclass
+    from enum import Enum
+    from functools import partial
+    class Mode(Enum):
+        FAST = 1
+    @dataclass
+    class Span:
+        start: int
+    class Policy:
+        def __init_subclass__(cls):
+            pass
+    class Oldest(Policy):
+        def rank(self):
+            return 1
+    @register
+    def newest():
+        return 2
+    class Pool:
+        def __init__(self):
+            self.socket = zmq.Socket()
+        def free_pages(self, keep=0, *, batch=1):
+            return keep, batch
+        def qsize(self):
+            return 0
+        def send_pyobj(self):
+            return 0
+        def warm(self):
+            return 0
+    def run(pool, kind, span, options, waiting):
+        getattr(pool, f"free_{kind}")
+        pool.socket.close(), waiting.qsize()
+        return Mode[kind], asdict(span), pool.free_pages(**options)
+    def publish(pool):
+        socket = zmq.Socket()
+        socket.send_pyobj()
+        return partial(pool.free_pages, keep=2)
+    def describe(count):
+        total = count
+        return locals()
+    """)
+
+
+@pytest.mark.parametrize(
+    ("edits", "lines"),
+    [
+        ([("free_pages", "drop_pages")], [23, 32]),
+        ([("FAST", "QUICK")], [7]),
+        ([("start", "first")], [10]),
+        ([("Oldest", "Lru")], [14]),
+        ([("newest", "latest")], [18]),
+        ([("total", "amount")], [40]),
+        ([("qsize", "depth")], [33]),
+        ([("send_pyobj", "post")], [37]),
+        ([("batch", "group")], [34]),
+        ([("keep=0", "hold=0"), ("return keep", "return hold")], [34, 38]),
+        ([("warm", "heat")], [29]),
+        ([("rank", "score")], []),
+    ],
+    ids=lambda each: each[0][0] if each and isinstance(each[0], tuple) else "",
+)
+def test_a_rename_must_run_where_the_name_may_be_more_than_a_name(change, edits, lines):
+    old = {"cache.py": SEEN, "hooks.yaml": "on_start: warm\n"}
+    assert never_ran(change(old | {"cache.py": edited(*edits, text=SEEN)}, old)).get("cache.py", []) == lines
+
+
 LOGGING = "import os\nimport logging\nlogger = logging.getLogger(__name__)\n"
 
 

@@ -8,6 +8,7 @@ from hybridcheck.changes.diff import NEVER_IMPORTED, Diff
 from hybridcheck.changes.fates import Fates
 from hybridcheck.changes.marks import Mark
 from hybridcheck.changes.needs import Need, Side
+from hybridcheck.changes.reflection import SETTINGS, Reflection
 from hybridcheck.changes.renames import find_renames
 from hybridcheck.changes.scope import Scope
 from hybridcheck.changes.sources import SourceTree, read_source
@@ -17,8 +18,8 @@ NATIVE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".go", ".h", ".hip", ".hpp", ".mm"
 
 
 class Change:
-    def __init__(self, old: Path, scope: Scope, paths: Sequence[str], sources: Sequence[str], base: str) -> None:
-        """`paths` are the files that differ, and `sources` all the Python files that the new tree has."""
+    def __init__(self, old: Path, scope: Scope, paths: Sequence[str], files: Sequence[str], base: str) -> None:
+        """`paths` are the files that differ, and `files` all that the new tree has."""
         self.scope, self.paths, self.base = scope, paths, base
         relevant = [path for path in paths if scope.may_matter(path)]
         self.needs_runs = bool(relevant)
@@ -30,9 +31,10 @@ class Change:
             for side in (before, after)
         )
         self.renames = find_renames(old_modules, new_modules)
-        others = [path for path in sources if path not in python and scope.may_matter(path)] if parsed else []
-        fates = Fates(before, after, parsed, others, self.renames)
-        needs = [*Diff(before, after, parsed, fates).needs()]
+        others = [path for path in files if path not in python and scope.may_matter(path)] if parsed else []
+        fates = Fates(before, after, parsed, [path for path in others if path.endswith(".py")], self.renames)
+        foreign = [path for path in others if path.endswith((*NATIVE, *SETTINGS))]
+        needs = [*Diff(before, after, parsed, fates).needs(), *Reflection(after, fates, foreign).needs()]
         for path in relevant:
             if path not in python or not (before[path].tree and after[path].tree):
                 needs += _by_line(old, scope.root, path)

@@ -1,12 +1,17 @@
 """What became of each definition of the base: where it moved, what it is now called, and how it is now called."""
 
 import ast
-from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence, Set
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import PurePosixPath
-from threading import Thread
+from functools import cache, cached_property
+from io import BufferedRandom
+from multiprocessing import Process
+from pathlib import Path, PurePosixPath
+from queue import Queue
+from socket import socket
+from threading import Condition, Event, Thread
 from typing import Any
 
 import numpy as np
@@ -15,11 +20,18 @@ from hybridcheck.changes.renames import WORD
 from hybridcheck.changes.sources import Source, SourceTree, read_source
 from hybridcheck.changes.statements import Function
 
-# After a dot these may be a library's, and a class may have one because a library calls it.
-LIBRARY_NAMES = {
-    *(name for kind in (list, dict, set, str, deque, Thread, np.ndarray) for name in dir(kind)),
-    *("clone", "cpu", "cuda", "dim", "forward", "numel", "put", "recv", "release", "send", "to", "wait"),
-}
+
+@cache
+def library_names() -> set[str]:
+    """After a dot these may be a library's, and a class may have one because a library calls it."""
+    import torch  # which takes seconds, and few changes need
+
+    kinds = (
+        *(bytes, dict, int, list, set, str, Counter, OrderedDict, deque, np.ndarray, Path, socket, BufferedRandom),
+        *(Thread, Event, Condition(), Queue, Future, Executor, Process),
+        *(torch.Tensor, torch.nn.Module, torch.cuda.Stream, torch.cuda.Event),
+    )
+    return {name for kind in kinds for name in dir(kind)}
 
 
 @dataclass(frozen=True)
@@ -44,14 +56,26 @@ class Signature:
         fits = self.takes_any or (len(given) == num_positional and self.keywords.issuperset(keywords))
         return given if fits and self.required <= {*given, *keywords} else None
 
+    def extends(self, earlier: "Signature") -> bool:
+        """Whether every call of that one means the same to this one."""
+        has_all = earlier.positional == self.positional[: len(earlier.positional)] and earlier.keywords <= self.keywords
+        return has_all and self.required <= earlier.required
+
+    def renamed(self, renames: Mapping[str, str], but: Set[str]) -> "Signature":
+        def spelled(names: Iterable[str]) -> list[str]:
+            return [name if name in but else renames.get(name, name) for name in names]
+
+        keywords, required = frozenset(spelled(self.keywords)), frozenset(spelled(self.required))
+        return Signature(tuple(spelled(self.positional)), keywords, required, self.takes_any)
+
 
 class Fates:
     def __init__(
         self, old: SourceTree, new: SourceTree, paths: Sequence[str], others: Sequence[str], renames: Mapping[str, str]
     ) -> None:
         """`paths` are the Python files that differ, and `others` the rest of those that could use them."""
-        self._old, self._new, self._paths, self.renames = old, new, paths, renames
-        self._words = {path: set(WORD.findall(read_source(new.root / path))) for path in others}
+        self._old, self._new, self.paths, self.renames = old, new, paths, renames
+        self.words = {path: set(WORD.findall(read_source(new.root / path))) for path in others}
         self.moves = self._find_moves()  # origins in the base, and in the tree
         self._parents: dict[str, set[str]] = defaultdict(set)
         self._children: dict[str, set[str]] = defaultdict(set)
@@ -68,7 +92,7 @@ class Fates:
         lost = self._lost
         return [
             path
-            for path, words in self._words.items()
+            for path, words in self.words.items()
             if not words.isdisjoint(self._lost_anywhere)
             or any(not words.isdisjoint(lost[stem]) for stem in lost.keys() & words)
         ]
@@ -83,7 +107,7 @@ class Fates:
     def _lost(self) -> dict[str, set[str]]:
         """By a module's last name: the names that it no longer has as it had them, and its own if it is gone."""
         lost: dict[str, set[str]] = defaultdict(set)
-        for path in self._paths:
+        for path in self.paths:
             if not (self._new.root / path).exists():
                 lost[_stem(path)].add(_stem(path))
             lost[_stem(path)].update(self._rebound(path) & self._old[path].bindings.keys())
@@ -110,7 +134,7 @@ class Fates:
     def _find_moves(self) -> dict[str, str]:
         old, new = self._old, self._new
         arrivals: dict[tuple[str, ...], list[str]] = defaultdict(list)
-        for path in self._paths:
+        for path in self.paths:
             if not (old.root / path).exists():
                 for key in self._file_keys(new[path], _stem(path)):
                     arrivals[key].append(path)
@@ -128,10 +152,10 @@ class Fates:
                         taken.add(arrival)
                         return
 
-        for path in self._paths:
+        for path in self.paths:
             if not (new.root / path).exists():
                 pair(path, self._file_keys(old[path], self.renames.get(_stem(path), _stem(path))))
-        for path in self._paths:
+        for path in self.paths:
             for name in filter(old[path].defines, old[path].bindings):
                 if not new[path].defines(name):
                     spellings = dict.fromkeys([name, self.renames.get(name, name)])
@@ -152,7 +176,7 @@ class Fates:
     def _find_members(self) -> dict[str, MemberFate]:
         losers: dict[str, set[str]] = defaultdict(set)
         gains: dict[tuple[str, str], bool] = {}
-        for path in self._paths:
+        for path in self.paths:
             for owner, names in self._old[path].members.items():
                 place, _, successor = str(self.moved(f"{path}:{owner}")).rpartition(":")
                 now = self._new[place].members.get(successor, set())
@@ -160,8 +184,8 @@ class Fates:
                     losers[name].update([owner, successor])
                     gains[name, owner] = gains[name, successor] = self.renames.get(name) in now - names
         wanted = losers.keys() | {self.renames[name] for name in losers if name in self.renames}
-        mentioning = [path for path, words in self._words.items() if not wanted.isdisjoint(words)]
-        before, after = (self._owners(tree, [*self._paths, *mentioning]) for tree in (self._old, self._new))
+        mentioning = [path for path, words in self.words.items() if not wanted.isdisjoint(words)]
+        before, after = (self._owners(tree, [*self.paths, *mentioning]) for tree in (self._old, self._new))
         fates = {}
         for name, classes in losers.items():
             if name.startswith("__") and name.endswith("__"):
@@ -169,9 +193,9 @@ class Fates:
             kin, new_name = self.kin(classes), self.renames.get(name, "")
             if not kin.isdisjoint(after[name]):  # a relative still has it, so only the definition has changed
                 continue
-            is_override = name in LIBRARY_NAMES and any(self._parents[each] for each in classes)
+            is_override = name in library_names() and any(self._parents[each] for each in classes)
             is_rename = all(gains[name, each] for each in classes) and kin.isdisjoint(before[new_name])
-            is_unique = not after[name] and name not in LIBRARY_NAMES
+            is_unique = not after[name] and name not in library_names()
             fates[name] = MemberFate(kin, new_name if is_rename and not is_override else None, is_unique)
         return fates
 
@@ -191,9 +215,9 @@ class Fates:
 
     def _find_signatures(self) -> dict[str, list[tuple[str, Signature, Signature]]]:
         """Each that has changed, with its class."""
-        now = {(path, *key): each for path in self._paths for key, each in _signatures(self._new[path]).items()}
+        now = {(path, *key): each for path in self.paths for key, each in _signatures(self._new[path]).items()}
         changed: dict[str, list[tuple[str, Signature, Signature]]] = defaultdict(list)
-        for path in self._paths:
+        for path in self.paths:
             for (owner, name), before in _signatures(self._old[path]).items():
                 place, _, top = str(self.moved(f"{path}:{owner or name}")).rpartition(":")
                 keys = [(place, top, name), (place, top, self.renames.get(name, ""))] if owner else [(place, "", top)]

@@ -22,6 +22,9 @@ PLAIN_DECORATORS = re.compile(
     r"(\w+\.)*(staticmethod|classmethod|(cached_)?property|setter|abstractmethod|override|overload|final|(lru_)?cache|contextmanager"
     r"|no_grad|inference_mode)(\(.*\))?"
 )
+READS_LOCALS = re.compile(r"\b(locals\(|vars\(\)|f_locals)|(?<![\w.])(eval|exec)\(")
+LIBRARY_CLASS = re.compile(r"(?!typing|collections\.abc)[\w.]+\.[A-Z]\w*")
+ONLY_NAME_A_CLASS = {"cast", "isinstance", "issubclass", "super"}
 UNPROVEN = "may no longer fit"  # only the base's code can mean this, so it equals nothing
 
 
@@ -77,7 +80,7 @@ class Reader:
             case ast.Name(name):
                 return self.local(name) if name in self.locals else ("unbound", name)
             case ast.Attribute(value, name):
-                return self.meaning(value), self.member(name, _is_self(value))
+                return self.meaning(value), self.member(name, value)
             case ast.Constant(str(text)):
                 return "text", self._text(text)
             case ast.arg(name, annotation):
@@ -116,7 +119,7 @@ class Reader:
     def _annotation(self, annotation: ast.expr | None) -> Hashable:
         return self.meaning(annotation) if self._keeps_annotations else None
 
-    def member(self, name: str, is_own: bool) -> str:
+    def member(self, name: str, holder: ast.expr) -> str:
         return name
 
     def _placed(self, origin: str) -> str:
@@ -144,15 +147,26 @@ class BaseReader(Reader):
 
     def expect(self, successor: Reader) -> None:
         """A local variable has been renamed if the one name has taken the place of the other in all of the function."""
+        if READS_LOCALS.search(self.source.segment(self.definition.node)):
+            return
         lost, gained = self.locals - successor.locals, successor.locals - self.locals
         self._renamed = {name: self._fates.renames[name] for name in lost if self._fates.renames.get(name) in gained}
 
-    def member(self, name: str, is_own: bool) -> str:
+    def member(self, name: str, holder: ast.expr) -> str:
         if not (fate := self._fates.members.get(name)):
             return name
+        if fate.new_name and self._is_from_a_library(holder):
+            return UNPROVEN
+        is_own = _is_self(holder)
         if fate.is_unique or (is_own and self._owner in fate.classes):
             return fate.new_name or UNPROVEN
         return UNPROVEN if fate.new_name and not is_own else name
+
+    def _is_from_a_library(self, holder: ast.expr) -> bool:
+        """Whether all that its file says of a name is that it holds an object of a library's class."""
+        makers = self.source.makers.get(ast.unparse(holder), ())
+        origins = [self._origin(maker) or ":" for maker in makers]
+        return bool(origins) and all(LIBRARY_CLASS.fullmatch(origin) for origin in origins)
 
     def _placed(self, origin: str) -> str:
         return self._fates.moves.get(origin, origin)
@@ -171,29 +185,36 @@ class BaseReader(Reader):
 
     def _keywords(self, call: ast.Call) -> list[str | None]:
         renames, names = self._fates.renames, super()._keywords(call)
-        lost = {name for before, after in self._signatures(call) for name in before.keywords - after.keywords}
+        lost = {name for before, after in self._signatures(call.func) for name in before.keywords - after.keywords}
         return [renames.get(name, name) if name and name in lost else name for name in names]
 
     def _fit(self, call: ast.Call) -> str | None:
         """Whether its arguments still go to the same parameters."""
         keywords = [each.arg for each in call.keywords]
-        for before, after in self._signatures(call):
+        for before, after in self._signatures(call.func):
             if None in keywords or any(isinstance(each, ast.Starred) for each in call.args):
-                if before.positional != after.positional[: len(before.positional)] or after.required - before.required:
+                if not after.extends(before):
                     return UNPROVEN
             elif (given := before.bind(len(call.args), [*map(str, keywords)])) is not None:
                 due = tuple(name if name in after.keywords else self._fates.renames.get(name, name) for name in given)
                 if after.bind(len(call.args), [*map(str, self._keywords(call))]) != due:
                     return UNPROVEN
+        # It may call a function that it is given, as `partial` does, with any of its other arguments.
+        for argument in () if callee(call) in ONLY_NAME_A_CLASS else (*call.args, *(k.value for k in call.keywords)):
+            if isinstance(argument, ast.Attribute) or getattr(argument, "id", "cls") not in {*self.locals, "cls"}:
+                for before, after in self._signatures(argument):
+                    if not after.extends(before.renamed(self._fates.renames, but={*WORD.findall(ast.unparse(call))})):
+                        return UNPROVEN
         return None
 
-    def _signatures(self, call: ast.Call) -> list[tuple[Signature, Signature]]:
-        """The changed ones that it may be a call of."""
-        name = "__init__" if callee(call) == "cls" else callee(call)
+    def _signatures(self, function: ast.expr) -> list[tuple[Signature, Signature]]:
+        """The changed ones that it may have."""
+        name = getattr(function, "attr", None) or getattr(function, "id", "")
+        name = "__init__" if name == "cls" else name
         changed = self._fates.signatures.get(name, [])
-        if isinstance(call.func, ast.Attribute) and (origin := self._origin(call.func)) and ":" not in origin:
+        if isinstance(function, ast.Attribute) and (origin := self._origin(function)) and ":" not in origin:
             return []  # a library's
-        if name == "__init__" or _is_self(getattr(call.func, "value", None)):
+        if name == "__init__" or _is_self(getattr(function, "value", None)):
             return [(before, after) for owner, before, after in changed if self._owner in self._fates.kin([owner])]
         return [(before, after) for _, before, after in changed]
 

@@ -59,6 +59,18 @@ class Source:
                 members[each.owner.rpartition(".")[2]].update([each.name], _fields(each))
         return members
 
+    @cached_property
+    def makers(self) -> dict[str, list[ast.expr]]:
+        """By a variable or an attribute: each class that it is annotated with, and each function that gives it."""
+        makers: dict[str, list[ast.expr]] = defaultdict(list)
+        for node in ast.walk(self.tree) if self.tree else ():
+            match node:
+                case ast.Assign([target], ast.Call(maker)) | ast.AnnAssign(target, maker):
+                    makers[ast.unparse(target)].append(maker)
+                case ast.arg(name, ast.expr() as maker):
+                    makers[name].append(maker)
+        return makers
+
 
 class SourceTree:
     """An origin is `path:name` for a definition, a path for a module, and a dotted name for what is not in the tree."""

@@ -125,7 +125,8 @@ def against_base(
         may_have_moved = any(path.endswith(".py") and not (top / path).exists() for path in paths)
         if not (spec.kind.factory or may_have_moved):
             _lend_adapter(spec, folders, top, base)
-        change = Change(base, scope, paths, sorted(path for path in files if path.endswith(".py")), commit[:9])
+        theirs = sorted(path for path in files if Path(path).name != FILE_NAME)  # ours lists old names on purpose
+        change = Change(base, scope, paths, theirs, commit[:9])
         old = replace(spec, argument=str(repository.moved(spec.checkout, top, base))) if spec.checkout else spec
         if not spec.kind.factory:
             old = replace(spec, argument=respell(spec.argument, {now: was for was, now in change.renames.items()}))

@@ -1,0 +1,185 @@
+"""Names that code may see as text. No reading can show that their renaming is harmless, so a run must use them."""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from hybridcheck.changes.constants import uses_of_class
+from hybridcheck.changes.fates import Fates
+from hybridcheck.changes.logs import callee, is_log_call
+from hybridcheck.changes.marks import Mark, position_of
+from hybridcheck.changes.meaning import PLAIN_DECORATORS
+from hybridcheck.changes.needs import Need
+from hybridcheck.changes.renames import WORD
+from hybridcheck.changes.sources import Definition, Source, SourceTree, read_source
+from hybridcheck.changes.statements import Function
+
+LOOKUP = re.compile(
+    r"""\b(get|set|has|del)attr\([^,]+,(?!\s*["']\w+["']\s*[,)])"""
+    r"|\b(globals|vars|dir|eval|exec|import_module|__import__|attrgetter|methodcaller|getmembers)\(|\.__dict__\b"
+)
+OWN_LOOKUP = re.compile(
+    r"""attr\((self|cls),(?!\s*["']\w+["']\s*[,)])|\b(vars|dir|getmembers)\((self|cls)\b|\b(self|cls)\.__dict__"""
+)
+FIELD_READERS = re.compile(r"\b(_?asdict|fields|vars)\(|\.(_fields|__dict__|__annotations__|__dataclass_fields__)\b")
+# Their members' names are values, or the keys of a message.
+NAMING_BASES = re.compile(r"\w*(Enum|Flag)|BaseModel|Struct|TypedDict")
+NAMELESS_DECORATORS = re.compile(rf"{PLAIN_DECORATORS.pattern}|(\w+\.)*(dataclass|total_ordering|unique|jit)(\(.*\))?")
+PLACEHOLDER = re.compile(r"%[sd]|\{[^{}]*\}")
+SETTINGS = (".cfg", ".ini", ".json", ".toml", ".yaml", ".yml")
+QUOTED = re.compile(r'"[\w.:]+"')
+LEAST_LETTERS = 3  # that a built name must spell out. `{a}_{b}` could be any
+
+
+class Reflection:
+    def __init__(self, new: SourceTree, fates: Fates, others: Sequence[str]) -> None:
+        """`others` are the settings and the native sources that may matter."""
+        self._new, self._fates, self._others = new, fates, others
+        self._words = fates.words | {path: {*WORD.findall(new[path].text)} for path in fates.paths}
+
+    def needs(self) -> Iterator[Need]:
+        for source, definition, was, now, is_member in self._renamed():
+            builders = [(path, node) for path, node, pattern in self._builders if _spells(pattern, was, now)]
+            for path, node in builders:
+                proof = Mark(path, "value", position_of(node))
+                yield Need("tree", path, node.lineno, (proof,), f"it may spell `{was}`, and was never evaluated")
+            is_seen = self._sees_member if is_member else self._sees_global
+            if builders or was in self._quoted_elsewhere or is_seen(source, definition, now):
+                shortfall = f"code may know `{was}` by name, and nothing used `{now}`"
+                yield Need("tree", source.path, definition.node.lineno, _uses(source, definition, now), shortfall)
+
+    def _renamed(self) -> Iterator[tuple[Source, Definition, str, str, bool]]:
+        """In the tree. An attribute of `self` is defined by its class."""
+        for origin, place in self._fates.moves.items():
+            was, (path, _, now) = origin.partition(":")[2], place.partition(":")
+            if was != now:
+                yield self._new[path], self._new[path].bindings[now][-1], was, now, False
+        for was, fate in self._fates.members.items():
+            for source in map(self._new.__getitem__, self._fates.paths):
+                for owner, names in source.members.items():
+                    if fate.new_name and fate.new_name in names and owner in fate.classes:
+                        yield source, _definition_in(source, owner, fate.new_name), was, fate.new_name, True
+
+    def _sees_global(self, source: Source, definition: Definition, name: str) -> bool:
+        node = definition.node
+        if not _has_plain_decorators(node) or "globals" in self._words.get(source.path, ()):
+            return True
+        if isinstance(node, ast.ClassDef) and any(map(_registers_subclasses, self._relatives(name))):
+            return True
+        return isinstance(node, ast.ClassDef | Function) and any(map(_reads_names, self._mentioning(name)))
+
+    def _sees_member(self, source: Source, definition: Definition, name: str) -> bool:
+        owner = definition.name if isinstance(definition.node, ast.ClassDef) else definition.owner.rpartition(".")[2]
+        if any(OWN_LOOKUP.search(ast.unparse(each)) for each in self._relatives(owner)):
+            return True
+        if isinstance(definition.node, Function):
+            return not _has_plain_decorators(definition.node)
+        if any(map(NAMING_BASES.fullmatch, self._fates.kin([owner]))):
+            return True
+        is_spread = re.compile(rf"\b({owner}|cls)\([^()]*\*\*").search
+        return any(FIELD_READERS.search(each.text) or is_spread(each.text) for each in self._mentioning(owner))
+
+    def _mentioning(self, name: str) -> Iterator[Source]:
+        return (self._new[path] for path, words in self._words.items() if name in words)
+
+    def _relatives(self, name: str) -> Iterator[ast.ClassDef]:
+        """The class and its ancestors."""
+        pending, seen = [name], {name}
+        while pending:
+            wanted = pending.pop()
+            for source in self._mentioning(wanted):
+                for each in source.definitions:
+                    if isinstance(each.node, ast.ClassDef) and each.name == wanted:
+                        yield each.node
+                        parents = {ast.unparse(base).partition("[")[0].rpartition(".")[2] for base in each.node.bases}
+                        pending += parents - seen
+                        seen |= parents
+
+    @cached_property
+    def _quoted_elsewhere(self) -> set[str]:
+        """What settings and native code may pass to a lookup."""
+        names = set[str]()
+        for path in self._others:
+            text = read_source(self._new.root / path)
+            names.update(WORD.findall(text if path.endswith(SETTINGS) else " ".join(QUOTED.findall(text))))
+        return names
+
+    @cached_property
+    def _builders(self) -> list[tuple[str, ast.expr, re.Pattern[str]]]:
+        """Strings that are put together as a name would be, in the files that look names up."""
+        paths = (path for path in self._words if LOOKUP.search(read_source(self._new.root / path)))
+        trees = ((path, self._new[path].tree) for path in paths)
+        return [
+            (path, node, pattern)
+            for path, tree in trees
+            for node in (ast.walk(tree) if tree else ())
+            if isinstance(node, ast.expr) and (pattern := _pattern_of(node))
+        ]
+
+
+def _definition_in(source: Source, owner: str, name: str) -> Definition:
+    own = (each for each in source.definitions if each.name == name and each.owner.rpartition(".")[2] == owner)
+    classes = (each for each in source.definitions if each.name == owner and isinstance(each.node, ast.ClassDef))
+    return next(own, None) or next(classes)
+
+
+def _uses(source: Source, definition: Definition, name: str) -> tuple[Mark, ...]:
+    if isinstance(definition.node, Function):
+        return (Mark(source.path, "call", position_of(definition.node)),)
+    if isinstance(definition.node, ast.ClassDef) and definition.name == name:
+        return uses_of_class(source, name)
+    return (Mark(source.path, "use", name=name),)
+
+
+def _has_plain_decorators(node: ast.stmt) -> bool:
+    return all(NAMELESS_DECORATORS.fullmatch(ast.unparse(each)) for each in getattr(node, "decorator_list", ()))
+
+
+def _registers_subclasses(node: ast.ClassDef) -> bool:
+    has_hook = any(isinstance(each, Function) and each.name == "__init_subclass__" for each in node.body)
+    return has_hook or any(each.arg == "metaclass" and "ABCMeta" not in ast.unparse(each) for each in node.keywords)
+
+
+def _reads_names(source: Source) -> bool:
+    """Whether it takes the name of a class or a function, other than for a message."""
+    pending: list[ast.AST] = [source.tree] if source.tree else []
+    while pending:
+        match node := pending.pop():
+            case ast.Attribute(attr="__name__" | "__qualname__"):
+                return True
+            case ast.Raise() | ast.Assert() | ast.FunctionDef(name="__repr__" | "__str__"):
+                continue
+        if not is_log_call(node):
+            pending += ast.iter_child_nodes(node)
+    return False
+
+
+def _pattern_of(node: ast.expr) -> re.Pattern[str] | None:
+    template = _template(node)
+    parts = PLACEHOLDER.split(template)
+    letters = "".join(parts)
+    if len(parts) == 1 or not re.fullmatch(r"[\w.:]+", letters) or len(letters.strip("_.:")) < LEAST_LETTERS:
+        return None
+    last = PLACEHOLDER.split(re.split(r"[.:]", template)[-1])  # of a dotted path
+    return re.compile(r"\w*".join(last)) if any(last) else None
+
+
+def _template(node: ast.expr) -> str:
+    """With `{}` for all that is not spelled out."""
+    match node:
+        case ast.Constant(str(text)):
+            return text
+        case ast.JoinedStr(parts):
+            return "".join(map(_template, parts))
+        case ast.BinOp(left, ast.Add(), right):
+            return _template(left) + _template(right)
+        case ast.BinOp(ast.Constant(str(text)), ast.Mod()):
+            return text
+        case ast.Call(ast.Attribute(ast.Constant(str(text))), [ast.List(parts) | ast.Tuple(parts)]):
+            return text.join(map(_template, parts)) if callee(node) == "join" else "{}"
+    return "{}"
+
+
+def _spells(pattern: re.Pattern[str], was: str, now: str) -> bool:
+    return bool(pattern.fullmatch(was) or pattern.fullmatch(now))
