@@ -24,7 +24,7 @@ def test_an_expectation_and_failures_that_can_never_apply_are_named(cli):
     ("steps", "key"),
     [
         ([submit("a", 9, delay={"offload": [2]})], "`delay.offload` of request a"),
-        ([submit("a", 39, accept=[1]), {"step": 1}, {"abort": "a"}], "`accept` of request a"),
+        ([submit("a", 39, accept=[1]), {"step": 1}, {"abort": "a"}, submit("b", 9)], "`accept` of request a"),
         ([submit("a", 9), "drain", {"abort": "a"}], "`abort: a`"),
         ([submit("a", 9), "drain", {"pause": "a"}], "`pause: a`"),
     ],

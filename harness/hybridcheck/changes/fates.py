@@ -75,7 +75,8 @@ class Fates:
     ) -> None:
         """`paths` are the Python files that differ, and `others` the rest of those that could use them."""
         self._old, self._new, self.paths, self.renames = old, new, paths, renames
-        self.words = {path: set(WORD.findall(read_source(new.root / path))) for path in others}
+        self.texts = {path: read_source(new.root / path) for path in others}
+        self._words = {path: set(WORD.findall(text)) for path, text in self.texts.items()}
         self.moves = self._find_moves()  # origins in the base, and in the tree
         self._parents: dict[str, set[str]] = defaultdict(set)
         self._children: dict[str, set[str]] = defaultdict(set)
@@ -92,7 +93,7 @@ class Fates:
         lost = self._lost
         return [
             path
-            for path, words in self.words.items()
+            for path, words in self._words.items()
             if not words.isdisjoint(self._lost_anywhere)
             or any(not words.isdisjoint(lost[stem]) for stem in lost.keys() & words)
         ]
@@ -184,7 +185,7 @@ class Fates:
                     losers[name].update([owner, successor])
                     gains[name, owner] = gains[name, successor] = self.renames.get(name) in now - names
         wanted = losers.keys() | {self.renames[name] for name in losers if name in self.renames}
-        mentioning = [path for path, words in self.words.items() if not wanted.isdisjoint(words)]
+        mentioning = [path for path, words in self._words.items() if not wanted.isdisjoint(words)]
         before, after = (self._owners(tree, [*self.paths, *mentioning]) for tree in (self._old, self._new))
         fates = {}
         for name, classes in losers.items():

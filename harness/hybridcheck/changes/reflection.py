@@ -7,7 +7,7 @@ from functools import cached_property
 
 from hybridcheck.changes.constants import uses_of_class
 from hybridcheck.changes.fates import Fates
-from hybridcheck.changes.logs import callee, is_log_call
+from hybridcheck.changes.logs import is_log_call
 from hybridcheck.changes.marks import Mark, position_of
 from hybridcheck.changes.meaning import PLAIN_DECORATORS
 from hybridcheck.changes.needs import Need
@@ -15,12 +15,12 @@ from hybridcheck.changes.renames import WORD
 from hybridcheck.changes.sources import Definition, Source, SourceTree, read_source
 from hybridcheck.changes.statements import Function
 
-LOOKUP = re.compile(
-    r"""\b(get|set|has|del)attr\([^,]+,(?!\s*["']\w+["']\s*[,)])"""
-    r"|\b(globals|vars|dir|eval|exec|import_module|__import__|attrgetter|methodcaller|getmembers)\(|\.__dict__\b"
-)
+ATTRIBUTE_LOOKUP = re.compile(r"""attr\([^,]+,(?!\s*["']\w+["']\s*[,)])""")
+OTHER_LOOKUPS = ("globals()", "vars(", "import_module(", "attrgetter(", "methodcaller(", ".__dict__")
+LINES_AROUND = 15  # of a lookup, in which its name is taken to be put together
 OWN_LOOKUP = re.compile(
-    r"""attr\((self|cls),(?!\s*["']\w+["']\s*[,)])|\b(vars|dir|getmembers)\((self|cls)\b|\b(self|cls)\.__dict__"""
+    r"""attr\((self|cls),(?!\s*["']\w+["']\s*[,)])|\b(vars|dir|getmembers)\((self|cls)\b"""
+    r"""|\b(self|cls)\.__dict__(?!(\[|\.\w+\()["'])"""
 )
 FIELD_READERS = re.compile(r"\b(_?asdict|fields|vars)\(|\.(_fields|__dict__|__annotations__|__dataclass_fields__)\b")
 # Their members' names are values, or the keys of a message.
@@ -29,6 +29,8 @@ NAMELESS_DECORATORS = re.compile(rf"{PLAIN_DECORATORS.pattern}|(\w+\.)*(dataclas
 PLACEHOLDER = re.compile(r"%[sd]|\{[^{}]*\}")
 SETTINGS = (".cfg", ".ini", ".json", ".toml", ".yaml", ".yml")
 QUOTED = re.compile(r'"[\w.:]+"')
+FRAGMENT = re.compile(r"""\b(\w+)(?=\{|%[sd]|["']\s*\+)|(?:\}|%[sd]|\+\s*["'])(\w+)""")  # beside a gap in a string
+STRINGS = (ast.Constant, ast.JoinedStr, ast.BinOp)
 LEAST_LETTERS = 3  # that a built name must spell out. `{a}_{b}` could be any
 
 
@@ -36,11 +38,11 @@ class Reflection:
     def __init__(self, new: SourceTree, fates: Fates, others: Sequence[str]) -> None:
         """`others` are the settings and the native sources that may matter."""
         self._new, self._fates, self._others = new, fates, others
-        self._words = fates.words | {path: {*WORD.findall(new[path].text)} for path in fates.paths}
+        self._texts = fates.texts | {path: new[path].text for path in fates.paths}
 
     def needs(self) -> Iterator[Need]:
         for source, definition, was, now, is_member in self._renamed():
-            builders = [(path, node) for path, node, pattern in self._builders if _spells(pattern, was, now)]
+            builders = [*self._builders(was), *self._builders(now)]
             for path, node in builders:
                 proof = Mark(path, "value", position_of(node))
                 yield Need("tree", path, node.lineno, (proof,), f"it may spell `{was}`, and was never evaluated")
@@ -63,11 +65,13 @@ class Reflection:
 
     def _sees_global(self, source: Source, definition: Definition, name: str) -> bool:
         node = definition.node
-        if not _has_plain_decorators(node) or "globals" in self._words.get(source.path, ()):
+        if not _has_plain_decorators(node) or "globals()" in source.text:
             return True
         if isinstance(node, ast.ClassDef) and any(map(_registers_subclasses, self._relatives(name))):
             return True
-        return isinstance(node, ast.ClassDef | Function) and any(map(_reads_names, self._mentioning(name)))
+        as_value = re.compile(rf"(?<!class )(?<!def )\b{name}\b(?![.(])")
+        holders = (path for path, text in self._mentioning(name) if ".__name__" in text and as_value.search(text))
+        return isinstance(node, ast.ClassDef | Function) and any(_reads_names(self._new[path]) for path in holders)
 
     def _sees_member(self, source: Source, definition: Definition, name: str) -> bool:
         owner = definition.name if isinstance(definition.node, ast.ClassDef) else definition.owner.rpartition(".")[2]
@@ -78,18 +82,20 @@ class Reflection:
         if any(map(NAMING_BASES.fullmatch, self._fates.kin([owner]))):
             return True
         is_spread = re.compile(rf"\b({owner}|cls)\([^()]*\*\*").search
-        return any(FIELD_READERS.search(each.text) or is_spread(each.text) for each in self._mentioning(owner))
+        return any(FIELD_READERS.search(text) or is_spread(text) for _, text in self._mentioning(owner))
 
-    def _mentioning(self, name: str) -> Iterator[Source]:
-        return (self._new[path] for path, words in self._words.items() if name in words)
+    def _mentioning(self, words: str) -> Iterator[tuple[str, str]]:
+        """Paths and texts. Parsing every file of an engine would take a minute."""
+        whole = re.compile(rf"\b{words}\b")
+        return ((path, text) for path, text in self._texts.items() if words in text and whole.search(text))
 
     def _relatives(self, name: str) -> Iterator[ast.ClassDef]:
         """The class and its ancestors."""
         pending, seen = [name], {name}
         while pending:
             wanted = pending.pop()
-            for source in self._mentioning(wanted):
-                for each in source.definitions:
+            for path, _ in self._mentioning(f"class {wanted}"):
+                for each in self._new[path].definitions:
                     if isinstance(each.node, ast.ClassDef) and each.name == wanted:
                         yield each.node
                         parents = {ast.unparse(base).partition("[")[0].rpartition(".")[2] for base in each.node.bases}
@@ -105,17 +111,32 @@ class Reflection:
             names.update(WORD.findall(text if path.endswith(SETTINGS) else " ".join(QUOTED.findall(text))))
         return names
 
+    def _builders(self, name: str) -> Iterator[tuple[str, ast.expr]]:
+        """The strings that could be put together as the name."""
+        for path, fragments in self._fragments.items():
+            lines = {line for line, fragment in fragments if fragment in name}
+            tree = self._new[path].tree if lines else None
+            for node in ast.walk(tree) if tree else ():
+                if isinstance(node, STRINGS) and node.lineno in lines and _spells(node, name):
+                    yield path, node
+
     @cached_property
-    def _builders(self) -> list[tuple[str, ast.expr, re.Pattern[str]]]:
-        """Strings that are put together as a name would be, in the files that look names up."""
-        paths = (path for path in self._words if LOOKUP.search(read_source(self._new.root / path)))
-        trees = ((path, self._new[path].tree) for path in paths)
-        return [
-            (path, node, pattern)
-            for path, tree in trees
-            for node in (ast.walk(tree) if tree else ())
-            if isinstance(node, ast.expr) and (pattern := _pattern_of(node))
-        ]
+    def _fragments(self) -> dict[str, list[tuple[int, str]]]:
+        return {path: [*_fragments_in(text)] for path, text in self._texts.items() if _looks_up(text)}
+
+
+def _looks_up(text: str) -> bool:
+    return any(each in text for each in OTHER_LOOKUPS) or bool(ATTRIBUTE_LOOKUP.search(text))
+
+
+def _fragments_in(text: str) -> Iterator[tuple[int, str]]:
+    """What is spelled out of the strings that are put together near a lookup, each with its line."""
+    lines = text.split("\n")
+    for index, line in enumerate(lines):
+        fragments = map("".join, FRAGMENT.findall(line)) if '"' in line or "'" in line else ()
+        for fragment in (each for each in fragments if len(each.strip("_")) >= LEAST_LETTERS):
+            if _looks_up("\n".join(lines[max(index - LINES_AROUND, 0) : index + LINES_AROUND])):
+                yield index + 1, fragment
 
 
 def _definition_in(source: Source, owner: str, name: str) -> Definition:
@@ -146,7 +167,7 @@ def _reads_names(source: Source) -> bool:
     pending: list[ast.AST] = [source.tree] if source.tree else []
     while pending:
         match node := pending.pop():
-            case ast.Attribute(attr="__name__" | "__qualname__"):
+            case ast.Attribute(ast.Name(), "__name__"):
                 return True
             case ast.Raise() | ast.Assert() | ast.FunctionDef(name="__repr__" | "__str__"):
                 continue
@@ -155,14 +176,13 @@ def _reads_names(source: Source) -> bool:
     return False
 
 
-def _pattern_of(node: ast.expr) -> re.Pattern[str] | None:
+def _spells(node: ast.expr, name: str) -> bool:
     template = _template(node)
-    parts = PLACEHOLDER.split(template)
-    letters = "".join(parts)
-    if len(parts) == 1 or not re.fullmatch(r"[\w.:]+", letters) or len(letters.strip("_.:")) < LEAST_LETTERS:
-        return None
-    last = PLACEHOLDER.split(re.split(r"[.:]", template)[-1])  # of a dotted path
-    return re.compile(r"\w*".join(last)) if any(last) else None
+    if not re.fullmatch(r"[\w.:]+", PLACEHOLDER.sub("", template)):
+        return False
+    parts = re.split(r"[.:]", PLACEHOLDER.sub("*", template))[-1].split("*")  # of a dotted path, the last name
+    is_telling = len(parts) > 1 and any(len(part.strip("_")) >= LEAST_LETTERS for part in parts)
+    return is_telling and bool(re.fullmatch(r"\w+".join(parts), name))
 
 
 def _template(node: ast.expr) -> str:
@@ -174,12 +194,4 @@ def _template(node: ast.expr) -> str:
             return "".join(map(_template, parts))
         case ast.BinOp(left, ast.Add(), right):
             return _template(left) + _template(right)
-        case ast.BinOp(ast.Constant(str(text)), ast.Mod()):
-            return text
-        case ast.Call(ast.Attribute(ast.Constant(str(text))), [ast.List(parts) | ast.Tuple(parts)]):
-            return text.join(map(_template, parts)) if callee(node) == "join" else "{}"
     return "{}"
-
-
-def _spells(pattern: re.Pattern[str], was: str, now: str) -> bool:
-    return bool(pattern.fullmatch(was) or pattern.fullmatch(now))

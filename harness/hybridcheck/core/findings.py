@@ -36,8 +36,15 @@ def harm_to(request: str, amount: int = 1) -> Harm:
 
 
 def by_nearness(findings: Sequence[Finding]) -> list[Finding]:
-    """The first is the one to shrink for: the nearest to a cause, and not one that rests on the case's own word."""
-    return sorted(findings, key=lambda finding: (rests_on_the_case(finding), finding.kind != "state"))
+    """The first is the one to shrink for: the nearest to a cause, and not one that rests on the case's own word.
+
+    If a token is wrong, the cause that is wanted is that token's.
+    """
+    diverged = {victim for each in findings if each.signature == "token.reference" for victim, _ in each.harm}
+    return sorted(
+        findings,
+        key=lambda each: (rests_on_the_case(each), each.kind != "state", diverged.isdisjoint(dict(each.harm))),
+    )
 
 
 def rests_on_the_case(finding: Finding) -> bool:

@@ -32,11 +32,11 @@ class Capabilities(Struct, frozen=True):
     sources: tuple[Path, ...] = ()  # of the code under test. Default: all that is neither ours nor a library's
     not_shown: dict[str, str] = {}  # by a key of `not_checked`, why it cannot show that. A run may then pass without it
     needs_draft_room: bool = False  # whether a request with drafts must leave room in the pool for two steps of them
-    lists_cache: bool = False  # whether it sends audits' entries and Stored events, which `compare` reads
     page_layout: str = ""  # `compare` holds two targets to the same bytes in their pages only if this is the same
     replaced: tuple[tuple[str, str], ...] = ()  # its functions that stand-ins take the place of, each after its file
     renamed: dict[str, str] = {}  # the names that it found only because it was told of a rename
     fixed: dict[str, dict[str, Any]] = {}  # by family: the config keys that it can run at only one value
+    lists_cache: bool = False  # whether it sends audits' entries and Stored events, which `compare` reads
 
     def policy_in(self, family: str) -> str | None:
         has_default = self.follows_policy or family in self.follows_until_eviction

@@ -19,8 +19,8 @@ class Plan(Struct, frozen=True):
     steps: tuple[Step, ...]
     requests: dict[str, Request]
     with_pages: bool = False  # whether to send Stored events
-    with_entries: bool = False  # whether audits must list what is cached. A target may always do so
     with_contents: bool = False  # whether each audit shows all state, cached and live. A target may ignore it
+    with_entries: bool = False  # whether audits must list what is cached. A target may always do so
 
     @property
     def prefill_role(self) -> Role:

@@ -51,9 +51,10 @@ def story_lines(result: Result, replay: Replay) -> Iterator[str]:
     if marked := {finding.step for finding in result.findings if finding.step}:
         yield from _schedule(result, marked)
         yield ""
+    first_state = next((finding for finding in result.findings if finding.kind == "state"), None)
     for finding in result.findings:
         if finding is not lead_of(result):
-            label = f"First wrong {'read' if result.origin else 'state'}" if finding.kind == "state" else "Also"
+            label = f"First wrong {'read' if result.origin else 'state'}" if finding is first_state else "Also"
             yield f"  {label}{f', step {finding.step}' if finding.step else ''}: {finding.message}"
             yield from _details(finding)
     yield from (f"  {line}".rstrip() for line in result.diagnosis)
