@@ -287,6 +287,68 @@ def test_a_rename_must_run_where_the_name_may_be_more_than_a_name(change, edits,
     assert never_ran(change(old | {"cache.py": edited(*edits, text=SEEN)}, old)).get("cache.py", []) == lines
 
 
+def function(*lines):
+    return "import logging\nlogger = logging.getLogger()\ndef f(self, rows):\n" + "".join(
+        f"    {each}\n" for each in lines
+    )
+
+
+HANDLER = ("try:", "    rows.pop()", "except KeyError:", "    logger.error('none')")
+SEND, OPS = "def send():\n    return PAGE\n", "OPS = [send]\n"
+ENCODER = "import json\nclass Rows(json.JSONEncoder):\n    def default(self, row):\n        return 0\n"
+HOOK = "class Pool:\n    def _drop(self):\n        return 0\nclass Server(Pool):\n    def evict(self):\n        self._drop()\n"
+KEY = "class Pool:\n    def __init__(self):\n        self.rows = []\n    def key(self):\n        return '{0.rows}'.format(self)\n"
+HERE = "def folder():\n    return __file__\n"
+STARRED = {"a.py": "__all__ = ['a', 'b']\na = b = 1\n", "b.py": "from a import *\ndef f():\n    return b\n"}
+SUBTLE = {
+    "a use before the definition": (SEND + OPS, OPS + SEND),
+    "a split whose halves import each other": (
+        f"PAGE = 4\n{SEND}", {"a.py": "from b import send\nPAGE = 4\n", "b.py": f"from a import PAGE\n{SEND}"}
+    ),
+    "a hint that raises": (SEND, SEND.replace("():", "() -> 'Page' | None:")),
+    "a misspelt hint": (f"import os\n{SEND}", "import os\n" + SEND.replace("():", "() -> os.PathLik:")),
+    "a hint that is read": (f"{SEND}get_type_hints(send)", SEND.replace("():", "() -> int:") + "get_type_hints(send)"),
+    "a file that leaves its data": ({"x/a.py": HERE}, {"y/a.py": HERE}),
+    "a library's hook": (ENCODER, ENCODER.replace("default", "encode_row")),
+    "a name that is mangled": (HOOK, HOOK.replace("_drop", "__drop")),
+    "a format's field": (KEY, KEY.replace("self.rows", "self.slots")),
+    "the launcher": ("if __name__ == '__main__':\n    serve(1)\n", "if __name__ == '__main__':\n    serve()\n"),
+    "a name that is no longer exported": (STARRED, STARRED | {"a.py": "__all__ = ['a']\na = b = 1\n"}),
+    "an error that is swallowed": (function(*HANDLER, "    raise"), function(*HANDLER)),
+    "one that no longer is": (function(*HANDLER), function(*HANDLER, "    raise")),
+    "another that is": (function(*HANDLER), function(*HANDLER).replace("KeyError", "OSError")),
+    "one that gets past its handler": (
+        function(*HANDLER, "if rows:", "    raise KeyError(1)"), function(*HANDLER, "if rows:", "    raise OSError(1)")
+    ),
+    "printing to a file": (function("print(1, 2, file=rows)"), function("print(2, 1, file=rows)")),
+    "a misspelt attribute in a log": (function("return 1"), function("logger.info(self.tabels)", "return 1")),
+    "a log before its variable": (function("n = rows", "return n"), function("logger.info(n)", "n = rows", "return n")),
+    "a log that uses up a generator": (
+        function("ids = (1 for _ in rows)", "return ids"), function("ids = (1 for _ in rows)", "logger.info(list(ids))", "return ids")
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", SUBTLE)
+def test_what_only_looks_harmless_is_a_change(change, name):
+    old, new = ({"a.py": each} if isinstance(each, str) else each for each in SUBTLE[name])
+    assert never_ran(change(new, old))
+
+
+def test_an_adapters_scope_has_all_that_its_files_could_load(tmp_path):
+    files = {"main.py": "def f():\n    from lazy import g\n", "lazy.py": "def g():\n    open('sizes.json')\n"}
+    files |= {"sizes.json": "1", "tool.py": "x = 1", "v1.py": "x = 1"}
+    for side in ("old", "new"):
+        (tmp_path / side).mkdir()
+        for name, text in files.items():
+            (tmp_path / side / name).write_text(text if side == "old" else text.replace("1", "2"))
+        (tmp_path / side / "link.py").symlink_to("v1.py")
+    changed = ["link.py", "sizes.json", "tool.py"]
+    made = Change(tmp_path / "old", Scope(tmp_path / "new"), changed, sorted(files), "base")
+    lines = tally(made, {"tree": {Mark("main.py", "file"), Mark("v1.py", "file")}, "base": set()}, ())
+    assert ([gap.path for gap in lines.not_run], lines.outside) == (["link.py", "sizes.json"], ["tool.py"])
+
+
 LOGGING = "import os\nimport logging\nlogger = logging.getLogger(__name__)\n"
 
 

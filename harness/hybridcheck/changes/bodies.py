@@ -52,6 +52,8 @@ class Bodies:
     def _paired(self, old: ast.AST, new: ast.AST) -> Iterator[Need]:
         base, tree = self._readers["base"], self._readers["tree"]
         is_required = not self._is_report("tree", new)
+        if not is_required and _what_it_stops(base, old) != _what_it_stops(tree, new):
+            yield self._need("tree", new, entry_of(tree, new), NEVER_RAN)
         if base.meaning(old) != tree.meaning(new):
             yield from self._header("tree", new, is_required)
             if is_required:
@@ -78,12 +80,24 @@ class Bodies:
             replaced = [node for node in removed if not _is_compound(node)] if added and is_required else []
             simple = [node for node in added if not _is_compound(node)]
             for node in added:
+                if self._escapes_a_handler(removed, node):
+                    yield self._need("tree", node, entry_of(tree, node), NEVER_RAN)
                 yield from self._unpaired("tree", node, is_required, with_arms=node not in simple)
             for node in removed:
                 if node not in replaced:
                     yield from self._unpaired("base", node, was_required)
             if is_required:
                 yield from self.arms(replaced, simple)
+
+    def _escapes_a_handler(self, removed: list[ast.AST], node: ast.AST) -> bool:
+        """Whether it raises another class than before, which its file catches."""
+        if not (isinstance(node, ast.Raise) and removed):
+            return False
+        tree = self._readers["tree"]
+        before = {self._readers["base"].meaning(_raised(each)) for each in removed if isinstance(each, ast.Raise)}
+        types = (each.type for each in ast.walk(tree.source.tree or node) if isinstance(each, ast.ExceptHandler))
+        caught = {tree.meaning(name) for each in types if each for name in getattr(each, "elts", [each])}
+        return not caught.isdisjoint(before - {tree.meaning(_raised(node))})
 
     def _pair_compounds(self, old: list[ast.AST], new: list[ast.AST]) -> list[tuple[ast.AST, ast.AST]]:
         """By their headers, and where those differ by their kinds. Statements that have changed places do not pair."""
@@ -150,6 +164,17 @@ class Bodies:
 
 def _is_compound(node: ast.AST) -> bool:
     return any(hasattr(node, name) for name in SUITES)
+
+
+def _what_it_stops(reader: Reader, node: ast.AST) -> Hashable:
+    """A handler that only logs or raises still decides which exceptions get past it."""
+    if not isinstance(node, ast.ExceptHandler):
+        return None
+    return reader.meaning(node.type), any(isinstance(each, ast.Raise) for each in node.body)
+
+
+def _raised(node: ast.Raise) -> ast.expr | None:
+    return node.exc.func if isinstance(node.exc, ast.Call) else node.exc
 
 
 def _log_calls(reader: Reader, function: ast.AST) -> Iterator[ast.AST]:

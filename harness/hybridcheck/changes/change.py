@@ -1,11 +1,13 @@
 """A change to a target's sources, and what the runs must do to have run it."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Sequence, Set
 from difflib import SequenceMatcher
 from pathlib import Path
 
-from hybridcheck.changes.diff import NEVER_IMPORTED, Diff
+from hybridcheck.changes.diff import Diff
 from hybridcheck.changes.fates import Fates
+from hybridcheck.changes.importing import NEVER_IMPORTED
 from hybridcheck.changes.marks import Mark
 from hybridcheck.changes.needs import Need, Side
 from hybridcheck.changes.reflection import SETTINGS, Reflection
@@ -25,6 +27,7 @@ class Change:
         self.needs_runs = bool(relevant)
         python = {path for path in relevant if path.endswith(".py")}
         before, after = (SourceTree(root, scope.import_folders, python) for root in (old, scope.root))
+        self._tree = after
         parsed = sorted(path for path in python if before[path].tree and after[path].tree)
         old_modules, new_modules = (
             {path: Module(tree) for path in parsed if side[path].text and (tree := side[path].tree)}
@@ -49,6 +52,18 @@ class Change:
             side: [*dict.fromkeys(proof for need in self.needs if need.side == side for proof in need.proofs)]
             for side in ("tree", "base")
         }
+
+    def within_reach(self, loaded: Set[str]) -> set[str]:
+        """The files that the runs loaded, under any of their names. For an adapter, also all that those could load."""
+        root, found = self.scope.root, {*loaded}
+        found.update(path for path in self.paths if os.path.relpath(self.scope.place(path), root) in loaded)
+        pending = [] if self.scope.package else [*found]
+        while pending:
+            if (path := pending.pop()).endswith(".py") and self.scope.may_matter(path):
+                named = self._tree.named_by(path) - found
+                found |= named
+                pending += named
+        return found
 
     def line(self, side: Side, path: str, number: int) -> str:
         lines = self.texts[path][side == "tree"].split("\n")

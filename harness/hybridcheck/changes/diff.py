@@ -1,27 +1,22 @@
 """Comparing two trees, definition by definition. All that cannot be shown to be harmless is a change."""
 
 import ast
-import builtins
-import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from difflib import SequenceMatcher
-from importlib import import_module
 
 from hybridcheck.changes.bodies import Bodies
 from hybridcheck.changes.constants import is_field, is_only_a_type, reads_of, uses_of_class
 from hybridcheck.changes.fates import Fates
-from hybridcheck.changes.logs import LOGGER_FACTORIES, only_logs
+from hybridcheck.changes.importing import Importing, file_need
+from hybridcheck.changes.logs import only_logs
 from hybridcheck.changes.marks import Mark
 from hybridcheck.changes.meaning import UNPROVEN, BaseReader, Reader
 from hybridcheck.changes.needs import Need, Side, entry_of
 from hybridcheck.changes.renames import WORD
-from hybridcheck.changes.sources import MISSING, Definition, Source, SourceTree, bound_by
+from hybridcheck.changes.sources import Definition, Source, SourceTree
 from hybridcheck.changes.statements import Function
 
-# Importing these does nothing, so it is enough that they have the name.
-INERT_MODULES = {"__future__", "abc", "collections", "collections.abc", "logging", "typing", "warnings"}
-NEVER_IMPORTED = "no run imported this file"
 Located = tuple[Source, Definition]
 
 
@@ -31,8 +26,7 @@ class Diff:
         self._old, self._new, self._fates, self._changed = old, new, fates, {*paths}
         self._paths = [*paths, *fates.users()]
         self._touched = {path: fates.touched(path) for path in self._paths}
-        self._known_before = {fates.moved(origin) for path in paths for origin in _origins(old, path)}
-        self._known_after = {origin for path in paths for origin in _origins(new, path)}
+        self._importing = Importing(old, new, self._changed, fates)
 
     def needs(self) -> Iterator[Need]:
         unmatched: dict[Hashable, list[Located]] = defaultdict(list)
@@ -48,8 +42,7 @@ class Diff:
                     pairs.append((alike.pop(0) if alike else None, definition))
                     yield from self._compare(pairs[-1][0], (source, definition))
             yield from self._reordered(source, [(old, new) for old, new in pairs if old])
-            yield from self._imports(self._old[source.path], source)
-            yield from _broken_annotations(self._old[source.path], source)
+            yield from self._importing.needs(source.path)
         for old in (each for alike in unmatched.values() for each in alike):
             yield from self._compare(old, None)
 
@@ -144,36 +137,7 @@ class Diff:
                     if tag != "equal" and each.owner and not isinstance(each.node, Function):
                         yield _class_need("tree", source, each, each.node.lineno)
                     elif tag != "equal":
-                        yield _file_need("tree", source, each.node)
-
-    def _imports(self, old: Source, new: Source) -> Iterator[Need]:
-        """What an import binds shows in the code that uses it. This is about whether it works, and what it sets off."""
-        before = {(self._fates.moved(origin), len(each.guards)): each for origin, each in _imported(self._old, old)}
-        after = {(origin, len(each.guards)): each for origin, each in _imported(self._new, new)}
-        for (origin, depth), each in after.items():
-            if (origin, depth) not in before and (depth or not self._is_safe_to_import(origin)):
-                reader = Reader(self._new, new, each, self._fates)
-                yield Need("tree", new.path, each.node.lineno, (entry_of(reader, each.node),), is_import=True)
-        words = WORD.findall(old.text)
-        for (gone, _), each in before.items():
-            is_library = str(gone).partition(".")[0] in sys.stdlib_module_names
-            is_for_effect = words.count(each.name) == 1  # or for other files, since this one did not use it
-            if is_for_effect and gone not in self._known_after and not is_library and new.path in self._changed:
-                yield _file_need("base", old, each.node)
-
-    def _is_safe_to_import(self, origin: str) -> bool:
-        module, _, name = origin.rpartition(".")
-        if origin in INERT_MODULES or (module in INERT_MODULES and hasattr(import_module(module), name)):
-            return True
-        path, _, name = origin.partition(":")
-        if name in LOGGER_FACTORIES and self._new[path].defines(name):
-            return True
-        is_new_file = not name and path in self._changed and (self._new.root / path).exists()
-        return is_new_file or (origin in self._known_before and (not name or self._exists(origin)))
-
-    def _exists(self, origin: str) -> bool:
-        path, _, name = origin.partition(":")
-        return not name.endswith(MISSING) and (path not in self._changed or bool(self._new.origin(path, name)))
+                        yield file_need("tree", source, each.node)
 
 
 def _kind(reader: Reader) -> type:
@@ -224,42 +188,3 @@ def _lost_globals(reader: Reader) -> Iterator[Need]:
 def _class_need(side: Side, source: Source, definition: Definition, line: int) -> Need:
     name = definition.name if isinstance(definition.node, ast.ClassDef) else definition.owner.rpartition(".")[2]
     return Need(side, source.path, line, uses_of_class(source, name), f"nothing used `{name}`")
-
-
-def _file_need(side: Side, source: Source, node: ast.stmt) -> Need:
-    return Need(side, source.path, node.lineno, (Mark(source.path, "file"),), NEVER_IMPORTED, is_import=True)
-
-
-def _imported(tree: SourceTree, source: Source) -> Iterator[tuple[str, Definition]]:
-    for each in source.definitions:
-        if isinstance(each.node, ast.Import | ast.ImportFrom):
-            for alias in (alias for alias in each.node.names if bound_by(alias) == each.name):
-                yield tree.imported(source.path, each.node, alias), each
-
-
-def _origins(tree: SourceTree, path: str) -> Iterator[str]:
-    yield from (origin for origin, _ in _imported(tree, tree[path]))
-    yield from (f"{path}:{name}" for name in tree[path].bindings if tree[path].defines(name))
-
-
-def _broken_annotations(old: Source, new: Source) -> Iterator[Need]:
-    """A type hint is evaluated as its file is imported, so one that names nothing is not harmless."""
-    known = {name for _, name in _unbound_in_annotations(old)}
-    for node, name in _unbound_in_annotations(new):
-        if name not in known:
-            yield _file_need("tree", new, node)
-
-
-def _unbound_in_annotations(source: Source) -> Iterator[tuple[ast.stmt, str]]:
-    if "annotations" in source.bindings or "*" in source.bindings:  # from __future__
-        return
-    bound = {(each.owner, each.name): each.node for each in reversed(source.definitions)}
-    for each in source.definitions:
-        hints = [getattr(each.node, name, None) for name in ("annotation", "returns")]
-        if isinstance(each.node, Function):
-            hints += [node.annotation for node in ast.walk(each.node.args) if isinstance(node, ast.arg)]
-        for node in (node for hint in filter(None, hints) for node in ast.walk(hint)):
-            if isinstance(node, ast.Name) and not hasattr(builtins, node.id):
-                first = bound.get((each.owner, node.id)) or bound.get(("", node.id))
-                if not first or (first.end_lineno or 0) >= node.lineno:
-                    yield each.node, node.id

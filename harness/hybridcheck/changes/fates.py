@@ -111,7 +111,9 @@ class Fates:
         for path in self.paths:
             if not (self._new.root / path).exists():
                 lost[_stem(path)].add(_stem(path))
-            lost[_stem(path)].update(self._rebound(path) & self._old[path].bindings.keys())
+            old, new = self._old[path], self._new[path]
+            lost[_stem(path)].update(self._rebound(path) & old.bindings.keys())
+            lost[_stem(path)].update(name for name in old.bindings if old.exports(name) and not new.exports(name))
         return lost
 
     @cached_property
@@ -124,6 +126,17 @@ class Fates:
         is_starred = "*" in old[path].bindings or "*" in new[path].bindings
         names = {*WORD.findall(new[path].text)} if is_starred else {*old[path].bindings, *new[path].bindings}
         return {name for name in names if self.moved(old.origin(path, name)) != new.origin(path, name)}
+
+    def is_known(self, word: str) -> bool:
+        """Whether anything may have an attribute of that name. If not, it is a slip of the pen."""
+        return word in self._vocabulary or word in library_names()
+
+    @cached_property
+    def _vocabulary(self) -> set[str]:
+        words = set[str]().union(*self._words.values(), *(WORD.findall(self._old[path].text) for path in self.paths))
+        for source in map(self._new.__getitem__, self.paths):
+            words.update(source.bindings, *source.members.values())
+        return words
 
     def moved(self, origin: str | None) -> str | None:
         return origin and self.moves.get(origin, origin)
@@ -196,6 +209,7 @@ class Fates:
                 continue
             is_override = name in library_names() and any(self._parents[each] for each in classes)
             is_rename = all(gains[name, each] for each in classes) and kin.isdisjoint(before[new_name])
+            is_rename &= not new_name.startswith("__")  # which each class spells in its own way
             is_unique = not after[name] and name not in library_names()
             fates[name] = MemberFate(kin, new_name if is_rename and not is_override else None, is_unique)
         return fates

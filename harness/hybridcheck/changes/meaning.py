@@ -5,9 +5,12 @@ that a rename or a move has missed differs from it, as does a use of something t
 """
 
 import ast
+import builtins
 import re
 from collections.abc import Hashable, Mapping
 from functools import cached_property
+from math import inf
+from pathlib import PurePosixPath
 
 from hybridcheck.changes.fates import Fates, Signature
 from hybridcheck.changes.logs import callee, only_logs
@@ -22,6 +25,10 @@ PLAIN_DECORATORS = re.compile(
     r"(\w+\.)*(staticmethod|classmethod|(cached_)?property|setter|abstractmethod|override|overload|final|(lru_)?cache|contextmanager"
     r"|no_grad|inference_mode)(\(.*\))?"
 )
+READS_HINTS = ("get_type_hints", "__annotations__")
+ITERATOR_HINT = re.compile(r"(\w+\.)*(Iterable|Iterator|Generator)\b")
+ITERATOR_MAKERS = {"chain", "enumerate", "filter", "islice", "iter", "map", "reversed", "zip"}
+FORMAT_FIELD = re.compile(r"(\{\w*\.[\w.]+)")  # with attributes, which `str.format` looks up
 READS_LOCALS = re.compile(r"\b(locals\(|vars\(\)|f_locals)|(?<![\w.])(eval|exec)\(")
 LIBRARY_CLASS = re.compile(r"(?!typing|collections\.abc)[\w.]+\.[A-Z]\w*")
 ONLY_NAME_A_CLASS = {"cast", "isinstance", "issubclass", "super"}
@@ -46,11 +53,40 @@ class Reader:
     @cached_property
     def _keeps_annotations(self) -> bool:
         decorators = map(ast.unparse, getattr(self.definition.node, "decorator_list", ()))
-        return not all(map(PLAIN_DECORATORS.fullmatch, decorators))
+        is_read = any(each in self.source.text for each in READS_HINTS)
+        return is_read or not all(map(PLAIN_DECORATORS.fullmatch, decorators))
 
-    def __contains__(self, name: object) -> bool:
-        """Whether the name is bound here."""
-        return name in self.locals or name in self.source.bindings or name in ("__name__", "__file__")
+    def can_read(self, name: ast.Name) -> bool:
+        if name.id in self.locals:
+            return self._bound_from.get(name.id, 0) <= name.lineno
+        return name.id in self.source.bindings or name.id == "__file__" or hasattr(builtins, name.id)
+
+    def may_have(self, attribute: str) -> bool:
+        return self._fates.is_known(attribute)
+
+    @cached_property
+    def _bound_from(self) -> dict[str, float]:
+        """The line from which a local variable can be read. An iterator never can."""
+        lines: dict[str, float] = {}
+        nodes = [*ast.walk(self.definition.node)]
+        for node in nodes:
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                lines[node.id] = min(lines.get(node.id, inf), node.lineno)
+        for node in nodes:
+            match node:
+                case ast.arg(name, ast.expr() as hint) if ITERATOR_HINT.match(ast.unparse(hint)):
+                    lines[name] = inf
+                case ast.arg(name):
+                    lines[name] = 0
+                case ast.comprehension(target):
+                    lines |= dict.fromkeys(local_names(target), 0)
+        for node in nodes:
+            match node:
+                case ast.Assign([ast.Name(name)], ast.GeneratorExp()):
+                    lines[name] = inf
+                case ast.Assign([ast.Name(name)], ast.Call() as call) if callee(call) in ITERATOR_MAKERS:
+                    lines[name] = inf
+        return lines
 
     def suite(self, nodes: list[ast.AST]) -> list[ast.AST]:
         """Without the statements that do nothing, or only log."""
@@ -77,6 +113,8 @@ class Reader:
         match node:
             case ast.Name() | ast.Attribute() if origin := self._origin(node):
                 return self._placed(origin)
+            case ast.Name("__file__" | "__package__" as name):
+                return name, PurePosixPath(self.source.path).parent
             case ast.Name(name):
                 return self.local(name) if name in self.locals else ("unbound", name)
             case ast.Attribute(value, name):
@@ -131,7 +169,9 @@ class Reader:
     def _text(self, text: str) -> str:
         if DOTTED.fullmatch(text):
             return self._tree.module(self.source.path, text) if "." in text.strip(".") else text
-        return respell(text, self._fates.renames)  # a message may or may not follow a rename
+        parts = FORMAT_FIELD.split(text)
+        parts[::2] = (respell(part, self._fates.renames) for part in parts[::2])  # words need not follow a rename
+        return "".join(parts)
 
     def _keywords(self, call: ast.Call) -> list[str | None]:
         return [each.arg for each in call.keywords]
@@ -178,7 +218,7 @@ class BaseReader(Reader):
         """One that is a name or a dotted path may be given to `getattr` or to an import."""
         meaning = super()._text(text)
         if not DOTTED.fullmatch(text):
-            return meaning
+            return FORMAT_FIELD.sub(lambda field: respell(field[0], self._fates.public_renames), meaning)
         if meaning != text:
             return self._placed(meaning)
         return WORD.sub(lambda word: self._fates.public_renames.get(word[0], word[0]), text)

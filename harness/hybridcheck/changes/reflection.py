@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from hybridcheck.changes.constants import uses_of_class
+from hybridcheck.changes.constants import PLAIN_BASES, uses_of_class
 from hybridcheck.changes.fates import Fates
 from hybridcheck.changes.logs import is_log_call
 from hybridcheck.changes.marks import Mark, position_of
@@ -78,11 +78,18 @@ class Reflection:
         if any(OWN_LOOKUP.search(ast.unparse(each)) for each in self._relatives(owner)):
             return True
         if isinstance(definition.node, Function):
-            return not _has_plain_decorators(definition.node)
+            return not _has_plain_decorators(definition.node) or self._extends_a_library(owner)
         if any(map(NAMING_BASES.fullmatch, self._fates.kin([owner]))):
             return True
         is_spread = re.compile(rf"\b({owner}|cls)\([^()]*\*\*").search
         return any(FIELD_READERS.search(text) or is_spread(text) for _, text in self._mentioning(owner))
+
+    def _extends_a_library(self, owner: str) -> bool:
+        """Whose class may have called a method by its old name."""
+        relatives = {each.name: each for each in self._relatives(owner)}
+        bases = {ast.unparse(base) for each in relatives.values() for base in each.bases}
+        foreign = (base for base in bases if _last_name(base) not in relatives)
+        return not all(PLAIN_BASES.fullmatch(base) or base.endswith(("Enum", "NamedTuple")) for base in foreign)
 
     def _mentioning(self, words: str) -> Iterator[tuple[str, str]]:
         """Paths and texts. Parsing every file of an engine would take a minute."""
@@ -98,7 +105,7 @@ class Reflection:
                 for each in self._new[path].definitions:
                     if isinstance(each.node, ast.ClassDef) and each.name == wanted:
                         yield each.node
-                        parents = {ast.unparse(base).partition("[")[0].rpartition(".")[2] for base in each.node.bases}
+                        parents = {_last_name(ast.unparse(base)) for base in each.node.bases}
                         pending += parents - seen
                         seen |= parents
 
@@ -123,6 +130,10 @@ class Reflection:
     @cached_property
     def _fragments(self) -> dict[str, list[tuple[int, str]]]:
         return {path: [*_fragments_in(text)] for path, text in self._texts.items() if _looks_up(text)}
+
+
+def _last_name(base: str) -> str:
+    return base.partition("[")[0].rpartition(".")[2]
 
 
 def _looks_up(text: str) -> bool:

@@ -2,16 +2,18 @@
 
 import ast
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
-from hybridcheck.changes.statements import NEVER_IN_A_SERVER, Function
+from hybridcheck.changes.statements import FOR_TYPE_CHECKERS, Function
 
 MAX_DEPTH = 100  # of a syntax tree that is compared. Generated code can be deeper than Python's stack
 Guards = tuple[tuple[str, list[ast.expr | None]], ...]  # the `if` and `try` suites around a statement, and their tests
+FILE_NAME = re.compile(r"[\w./-]{1,200}")  # or a module's
 MISSING = "?"  # ends the origin of a name that its module lacks
 
 
@@ -58,6 +60,21 @@ class Source:
             if each.owner:
                 members[each.owner.rpartition(".")[2]].update([each.name], _fields(each))
         return members
+
+    @cached_property
+    def nested_names(self) -> set[str]:
+        """Those that the top of the file has without a definition of their own, such as a loop's variable."""
+        nodes = (each.node for each in self.definitions if not isinstance(each.node, ast.ClassDef | Function))
+        return {"__file__", *(name for node in nodes for name in local_names(node))} - self.bindings.keys()
+
+    def exports(self, name: str) -> bool:
+        """To `import *`. An `__all__` that is computed may have any name."""
+        match [each.node for each in self.bindings.get("__all__", ())]:
+            case []:
+                return not name.startswith("_")
+            case [ast.Assign(value=ast.List(names) | ast.Tuple(names))] if self.text.count("__all__") == 1:
+                return any(getattr(each, "value", None) == name for each in names)
+        return True
 
     @cached_property
     def makers(self) -> dict[str, list[ast.expr]]:
@@ -115,6 +132,18 @@ class SourceTree:
             return submodule or f"{module}:{name}"
         return self.origin(module, name) or submodule or f"{module}:{name}{MISSING}"
 
+    def named_by(self, path: str) -> set[str]:
+        """The files that one may import, in a function too, and those beside it that it names."""
+        source, named = self[path], set[str]()
+        for node in ast.walk(source.tree) if source.tree else ():
+            if isinstance(node, ast.ImportFrom):
+                named.add(self.module(path, node.module or "", node.level))
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                named.update(self.imported(path, node, alias).partition(":")[0] for alias in node.names)
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and FILE_NAME.fullmatch(node.value):
+                named.update([self.module(path, node.value), os.path.normpath(Path(path).parent / node.value)])
+        return named
+
     def _resolve(self, source: Source, name: str) -> str | None:
         if source.defines(name):
             return f"{source.path}:{name}"
@@ -124,7 +153,8 @@ class SourceTree:
             for alias in each.node.names:
                 if alias.name == "*":
                     module = self.imported(source.path, each.node, alias)
-                    origins.append(self.origin(module, name) if module.endswith(".py") else None)
+                    is_given = module.endswith(".py") and self[module].exports(name)
+                    origins.append(self.origin(module, name) if is_given else None)
                 elif isinstance(each.node, ast.Import) and not alias.asname:
                     origins.append(self.module(source.path, name))
                 elif bound_by(alias) == name:
@@ -178,7 +208,7 @@ def _definitions(suite: Sequence[ast.stmt], owner: str, guards: Guards) -> Itera
             case ast.Expr(ast.Constant()) | ast.Pass():
                 continue
             case ast.If(test, body, orelse):
-                if f"if {ast.unparse(test)}:" not in NEVER_IN_A_SERVER:
+                if f"if {ast.unparse(test)}:" not in FOR_TYPE_CHECKERS:
                     yield from _definitions(body, owner, (*guards, ("if", [test])))
                     yield from _definitions(orelse, owner, (*guards, ("else", [test])))
                 else:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 SUITES = ("body", "handlers", "orelse", "finalbody", "cases")
-NEVER_IN_A_SERVER = ("if TYPE_CHECKING:", "if typing.TYPE_CHECKING:", "if __name__ == '__main__':")
+FOR_TYPE_CHECKERS = ("if TYPE_CHECKING:", "if typing.TYPE_CHECKING:")
+NEVER_IN_A_SERVER = (*FOR_TYPE_CHECKERS, "if __name__ == '__main__':")
 
 
 @dataclass(frozen=True)

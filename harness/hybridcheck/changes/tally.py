@@ -54,7 +54,7 @@ class ChangedLines(Struct):
 
 def tally(change: Change, reached: Mapping[Side, Set[Mark]], replaced: Replaced) -> ChangedLines:
     scope, paths = change.scope, {*change.paths, *change.texts}
-    loaded = {mark.path for marks in reached.values() for mark in marks if mark.kind == "file"}
+    loaded = change.within_reach({mark.path for marks in reached.values() for mark in marks if mark.kind == "file"})
     files = {path: FileLines(path) for path in sorted(paths) if scope.holds(path, loaded)}
     by_line: dict[tuple[str, Side, int], list[Need]] = defaultdict(list)
     for need in change.needs:

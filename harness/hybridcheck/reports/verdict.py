@@ -47,6 +47,8 @@ def _since(report: Report) -> str:
 def _pass(report: Report, lines: ChangedLines) -> str:
     if not report.target.families:
         return f"PASS: no cache code changed {_since(report)}, so nothing was run."
+    if lines.not_required and not lines.total:
+        return f"PASS: nothing is newly wrong {_since(report)}, and the changed cache code only logs or raises."
     if not lines.total:
         return f"PASS: nothing is newly wrong {_since(report)}, and no cache code changed in substance."
     return (
@@ -158,7 +160,8 @@ def _the_rest(report: Report, lines: ChangedLines) -> Iterator[str]:
     if lines.not_required and report.verdict != "fail":
         facts.append(f"{counted(len(lines.not_required), 'line')} of logging or raising that did not run")
     if lines.outside:
-        facts.append(f"{counted(len(lines.outside), 'changed file')} outside the scope")
+        example = f", such as {lines.outside[0]}" if len(lines.outside) > 1 else f", {lines.outside[0]}"
+        facts.append(f"{counted(len(lines.outside), 'changed file')} outside the scope{example}")
     if report.target.families:
         facts.append("what was not checked")
     if facts:
