@@ -320,6 +320,7 @@ SUBTLE = {
     "one that gets past its handler": (
         function(*HANDLER, "if rows:", "    raise KeyError(1)"), function(*HANDLER, "if rows:", "    raise OSError(1)")
     ),
+    "a docstring that is read": (function("'%d'", "return f.__doc__ % 1"), function("'A'", "return f.__doc__ % 1")),
     "printing to a file": (function("print(1, 2, file=rows)"), function("print(2, 1, file=rows)")),
     "a misspelt attribute in a log": (function("return 1"), function("logger.info(self.tabels)", "return 1")),
     "a log before its variable": (function("n = rows", "return n"), function("logger.info(n)", "n = rows", "return n")),
@@ -333,6 +334,11 @@ SUBTLE = {
 def test_what_only_looks_harmless_is_a_change(change, name):
     old, new = ({"a.py": each} if isinstance(each, str) else each for each in SUBTLE[name])
     assert never_ran(change(new, old))
+
+
+@pytest.mark.parametrize(("folder", "is_in"), [("server", True), ("tests", False), ("src", False)])
+def test_a_package_needs_no_init_file(tmp_path, folder, is_in):
+    assert Scope(tmp_path, import_folders=(".", "src")).holds(f"{folder}/b.py", {f"{folder}/a.py"}) == is_in
 
 
 def test_an_adapters_scope_has_all_that_its_files_could_load(tmp_path):

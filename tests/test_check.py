@@ -81,7 +81,7 @@ def test_a_slip_fails_once_names_its_line_and_replays(check, cli):
 def test_a_change_that_did_not_run_is_inconclusive(check):
     edit(SLOT, SLOT + UNUSED)
     status, output = check(*SHORT)
-    assert (status, output.startswith("INCONCLUSIVE: only 0 of the 3 changed lines ran")) == (3, True), output
+    assert (status, output.startswith("INCONCLUSIVE: none of the 3 changed lines ran")) == (3, True), output
     assert f"block_cache.py:{line_of('free = len')}: never ran" in output and "--min-changed 0" in output
 
 
@@ -109,7 +109,7 @@ def test_a_new_adapter_is_lent_to_the_base_and_its_lines_earn_nothing(check):
     shutil.copy("block_adapter.py", "fresh.py")
     edit(SLOT, SLOT + UNUSED)
     status, output = check("--target", "fresh:BlockAdapter", "--schedules", 2)
-    assert (status, "only 0 of the 3 changed lines ran" in output) == (3, True), output
+    assert (status, "none of the 3 changed lines ran" in output) == (3, True), output
 
 
 def test_a_new_file_with_the_whole_cache_in_it_is_not_compared_with_itself(check):

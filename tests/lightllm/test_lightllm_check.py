@@ -41,7 +41,7 @@ def test_the_same_with_a_slip_fails_and_names_a_changed_line(checkout, cli):
 def test_a_change_in_what_cannot_run_here_is_inconclusive(checkout, cli):
     edit(checkout, [(f"{BACKENDS}/pd/nccl_kv_transporter.py", "        return\n", "        return None\n")])
     status, output = cli("check", checkout, *SHORT)
-    assert (status, "only 0 of the 1 changed lines ran" in output) == (3, True), output
+    assert (status, "the changed line did not run" in output) == (3, True), output
 
 
 def test_a_slip_that_one_written_case_finds_is_never_passed_for_want_of_time(checkout, cli):

@@ -20,7 +20,7 @@ def test_a_refactor_gives_one_message_whose_lines_make_it_pass(unpack, cli):
     arguments = "verify", "--target", f"lightllm:{folder}", "--known", KNOWN, "--json", "r.json"
     status, output = cli(*arguments)
     first, *lines = output.splitlines()
-    assert (status, f"lacks {len(RENAMES)} names" in first, f"{folder}/hybridcheck.yaml" in first) == (2, True, True)
+    assert (status, f"lacks {len(RENAMES)} names" in first, f"{folder}/hybridcheck.yaml" in first) == (3, True, True)
     (folder / "hybridcheck.yaml").write_text("\n".join(lines))
     status, output = cli(*arguments)
     assert status == 0, output

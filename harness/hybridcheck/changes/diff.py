@@ -76,6 +76,7 @@ class Diff:
             return
         if base and tree:
             base.expect(tree)
+            yield from _docstring_that_is_read(base, tree)
         reader = tree or base
         assert reader
         side: Side = "tree" if tree else "base"
@@ -176,6 +177,15 @@ def _mutated(reader: Reader) -> str | None:
         case ast.Assign([ast.Attribute(attr=name)]):
             return name
     return None
+
+
+def _docstring_that_is_read(base: Reader, tree: Reader) -> Iterator[Need]:
+    old, new, source = base.definition.node, tree.definition.node, tree.source
+    if not (isinstance(old, Function | ast.ClassDef) and isinstance(new, Function | ast.ClassDef)):
+        return
+    if f"{new.name}.__doc__" in source.text and ast.get_docstring(old) != ast.get_docstring(new):
+        proof = Mark(source.path, "use", name="__doc__")
+        yield Need("tree", source.path, new.lineno, (proof,), "nothing read its docstring")
 
 
 def _lost_globals(reader: Reader) -> Iterator[Need]:

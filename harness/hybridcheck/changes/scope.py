@@ -42,10 +42,16 @@ class Scope:
             if matches(path, [self.package]):
                 return is_related or bool(CACHE_WORDS.search(path) and "test" not in path)
             return is_related and "/" in path and path not in self.untracked
-        packages = [
-            folder for folder in PurePosixPath(path).parents[:-1] if (self.root / folder / "__init__.py").exists()
-        ]
-        return bool(packages) and any(each.startswith(f"{packages[-1]}/") for each in loaded)
+        packages = [*filter(self._is_package, PurePosixPath(path).parents[:-1])]
+        return bool(packages) and any(each.startswith(f"{packages[-1]}/") and each.endswith(".py") for each in loaded)
+
+    def _is_package(self, folder: PurePosixPath) -> bool:
+        """It need not have an `__init__.py`, unless it holds tests, among which an adapter may stand."""
+        if (self.root / folder / "__init__.py").exists():
+            return True
+        holds_import_folder = any(matches(each, [str(folder)]) for each in self.import_folders)
+        is_importable = str(folder.parent) in self.import_folders and not holds_import_folder
+        return is_importable and not folder.name.startswith("test")
 
     def may_matter(self, path: str) -> bool:
         """Whether it may turn out to be in the scope, once the runs have shown what they load."""

@@ -21,9 +21,11 @@ def _rank(finding: Finding) -> int:
     """A crash causes what follows. A changed token is what users notice, even if the state went wrong earlier."""
     if finding.kind in ("crash", "hang"):
         return 0
-    if finding.signature == "token.reference":
-        return 1
-    return 3 if finding.signature.startswith("differs.") else 2
+    return 1 if finding.signature == "token.reference" else 2
+
+
+def _gravity(group: Group) -> tuple[int, bool, int]:
+    return _rank(group.lead), group.lead.signature.startswith("differs."), len(group[0].case.steps)
 
 
 def groups_of(report: Report) -> list[Group]:
@@ -39,7 +41,7 @@ def groups_of(report: Report) -> list[Group]:
     if is_of_a_change:
         for group in groups:
             group.sort(key=lambda result: len(result.case.steps))
-        groups.sort(key=lambda group: (_rank(group.lead), len(group[0].case.steps)))
+        groups.sort(key=_gravity)
     return groups
 
 

@@ -80,6 +80,10 @@ class Reach:
             return ["the base is HEAD itself, so there is no change to judge; name what you merge into with --base"]
         if 100 * lines.ran >= self.least_percent * lines.total:
             return []
+        if not lines.ran:
+            return [
+                "the changed line did not run" if lines.total == 1 else f"none of the {lines.total} changed lines ran"
+            ]
         return [f"only {lines.ran} of the {lines.total} changed lines ran"]
 
     def modules(self) -> dict[str, Module]:
