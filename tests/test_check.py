@@ -325,6 +325,25 @@ def test_a_base_that_differs_from_itself_blames_no_change(check):
     assert (status, "the base differs from itself" in output) == (3, True), output
 
 
+@pytest.mark.parametrize(
+    ("reserve", "slip", "status"),
+    [(2, "victims", 3), (0, "victims", 1), (2, "hits", 1)],
+    ids=["only when full", "with equal pools", "with room too"],
+)
+def test_sides_with_pools_of_different_sizes_are_compared_with_room(check, reserve, slip, status):
+    larger = (
+        f"+ {reserve}, config.page_tokens)\n        for _ in range({reserve}):\n            self.manager.free.popitem()"
+    )
+    edit("// config.page_tokens, config.page_tokens)", f"// config.page_tokens {larger}", "block_adapter.py")
+    if slip == "victims":
+        edit("reversed(self.tables.pop(request).blocks)", "self.tables.pop(request).blocks")
+    else:
+        edit(ADMIT, ADMIT.replace("salt):", "salt)[:1]:"))
+    prompts = {"a": [["A", 100]], "b": [["B", 70]], "c": [["A", 100]]}
+    got, output = check(*written(*({"id": name, "prompt": prompt} for name, prompt in prompts.items())))
+    assert (got, "pools of different sizes" in output) == (status, status == 3), output
+
+
 @pytest.mark.parametrize(("test", "is_fixed"), [("True", True), ("len(self.free) != 7", False)])
 def test_a_defect_that_has_only_moved_off_its_edge_is_not_fixed(check, test, is_fixed):
     edit(ADMIT, f"        assert len(self.free) != 9\n{ADMIT}")

@@ -9,6 +9,7 @@ from checkouts import BACKENDS, CURRENT, KNOWN, REFACTOR, TREE, edit, refactor
 from support import ROOT, commit_all, read_report
 
 SHORT = ("--schedules", 4, "--json", "r.json", "--verbose")
+LOST_PAGE = ROOT / "findings/lightllm/lost_page_crash.yaml"
 
 
 @pytest.fixture
@@ -79,9 +80,26 @@ def test_compare_gives_the_changed_lines_of_two_checkouts(unpack, cli):
     assert (status, ": 2 of 2 ran" in output) == (0, True), output
 
 
+def clone_at(repository, revision):
+    commit = subprocess.check_output(["git", "-C", repository, "rev-parse", revision], text=True).strip()
+    subprocess.run(["git", "clone", "-q", "--shared", "--no-checkout", repository, "clone"], check=True)
+    subprocess.run(["git", "-C", "clone", "checkout", "-q", commit], check=True)
+
+
+def test_1472_ends_a_request_sooner_after_a_failed_transfer(lightllm_repo, cli):
+    clone_at(lightllm_repo, "refs/pull/1472/head")
+    status, output = cli("check", "clone", "--base", CURRENT, "--case", LOST_PAGE)
+    assert (status, "only after a failed PD transfer" in output) == (3, True), output
+
+
+def test_a_failed_transfer_that_is_taken_for_done_still_fails(checkout, cli):
+    edit(checkout, [(f"{BACKENDS}/pd/prefill_node_impl/prefill_trans_process.py", 'ret == "DONE"', 'ret != "PROC"')])
+    status, output = cli("check", checkout, "--case", LOST_PAGE)
+    assert status == 1, output
+
+
 def test_a_known_defect_in_a_mode_that_the_base_lacks_is_neither_blamed_nor_passed(lightllm_repo, cli):
-    subprocess.run(["git", "clone", "-q", "--shared", "--no-checkout", lightllm_repo, "clone"], check=True)
-    subprocess.run(["git", "-C", "clone", "checkout", "-q", "8196f35d4"], check=True)
+    clone_at(lightllm_repo, "8196f35d4")
     status, output = cli(
         "check", "clone", "--base", "HEAD^", "--case", ROOT / "findings/lightllm/first_token.yaml", "--verbose"
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from hybridcheck.checks.hits import NO_DECODE_CACHE, NO_PINS
 from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.features import models_of
-from hybridcheck.schedule.files import CaseFile, bundled_cases, load_cases
+from hybridcheck.schedule.files import CaseFile, load_cases
 from hybridcheck.schedule.paths import PATHS
 from hybridcheck.schedule.validation import refuse_if_too_long
 from hybridcheck.subjects.base import Selection, Subject
@@ -84,7 +84,7 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
             if not result.findings:
                 result.reached = result.base_reached = None
     unused = set.intersection(*(result.unused_keys for result in report.results[first:]))
-    if unused and not file.path.resolve().is_relative_to(bundled_cases().resolve()):  # ours serve many targets
+    if unused and not file.is_bundled:  # ours serve many targets
         report.notes.append(f"UNUSED in {file.name}, in every run: {', '.join(sorted(unused))}.")
     missed = [path for path in case.requires if not taken[path]]
     if unowed := [path for path in missed if _is_beyond(subject, file, path, report.results[first:])]:
@@ -106,5 +106,5 @@ def _is_beyond(subject: Subject, file: CaseFile, path: str, results: list[Result
     return (
         (NO_DECODE_CACHE in lacking and "pd" in PATHS[path] and "delay" not in PATHS[path])
         or (NO_PINS in lacking and "sessions" in PATHS[path])
-        or (is_unseen and file.path.resolve().is_relative_to(bundled_cases().resolve()))
+        or (is_unseen and file.is_bundled)
     )

@@ -32,6 +32,10 @@ class CaseFile:
     def name(self) -> str:
         return f"{self.path.stem}:{self.line}" if self.line else self.path.stem
 
+    @property
+    def is_bundled(self) -> bool:
+        return any(self.path.resolve().is_relative_to(each.resolve()) for each in (bundled_cases(), known_defects()))
+
 
 def known_defects() -> Path:
     """It has a folder of cases for each engine."""

@@ -117,7 +117,8 @@ def _difference(a: Behaviour, b: Behaviour, names: Names, step: int, aspect: str
         message = f"{aspect} differ for {subject}: {names[0]} has {_brief(shown[0])}"
         message += f" where {names[1]} has {_brief(shown[1])}"
         window = slice(max(0, index - ITEMS_SHOWN), index + ITEMS_SHOWN + 1)
-        details = [f"{name}  {', '.join(map(_brief, side[window]))}" for name, side in zip(labels, sides, strict=True)]
+        rows = [", ".join(map(_brief, side[window])) or "nothing" for side in sides]
+        details = [f"{name}  {row}" for name, row in zip(labels, rows, strict=True)]
     return Finding(ASPECTS[aspect], f"differs.{aspect}".replace(" ", "-"), message, step, tuple(details))
 
 

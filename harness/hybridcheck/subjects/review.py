@@ -14,6 +14,7 @@ from hybridcheck.schedule.case import Case, Mode
 from hybridcheck.schedule.files import CaseFile
 from hybridcheck.subjects.behaviour import Behaviour
 from hybridcheck.subjects.comparison import Comparison, differences
+from hybridcheck.subjects.confounders import confounder_of
 from hybridcheck.subjects.excuses import excuse_known
 from hybridcheck.subjects.fixes import is_alike, stays_away
 from hybridcheck.subjects.known import Known
@@ -83,11 +84,15 @@ class Review(Comparison):
             changes = [finding for finding in changes if finding.signature != "differs.reported-hits"]
         self._note_fixes(gone, after)
         _excuse_inherited(after, before.findings, may_have_moved=self._allows_change or not changes)
+        has_parted = bool(changes) and self._allows_change
         if self._allows_change:
             _list_changes(after, changes, was, now)
+        elif changes and (doubt := confounder_of(changes[0], (old, new), self, after, self._set_keys)):
+            after.withhold("behaviour", f"{doubt}; if that is meant, add --allow-change")
+            changes, has_parted = [], True
         self._replay_base(old, new, after, [] if self._allows_change else changes[:1])
         # A base that stopped early, or took another way, had no chance to show a defect that it has.
-        if was_broken or before.is_cut_short or (changes and self._allows_change):
+        if was_broken or before.is_cut_short or has_parted:
             self._excuse_shipped(after)
         if not after.findings:
             self._narrowed(after, lost_evidence(old, before, new, after, self._allows_change))
@@ -128,7 +133,7 @@ class Review(Comparison):
                     break
             self._confirmed.update(finding.signature for finding in (*result.findings, *changes))
         if changes and self._is_unsteady:
-            result.withhold("differences", "the base differs from itself, from one run of a schedule to the next")
+            result.withhold("behaviour", "the base differs from itself, from one run of a schedule to the next")
         else:
             result.findings += changes
 
