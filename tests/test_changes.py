@@ -300,7 +300,23 @@ HOOK = "class Pool:\n    def _drop(self):\n        return 0\nclass Server(Pool):
 KEY = "class Pool:\n    def __init__(self):\n        self.rows = []\n    def key(self):\n        return '{0.rows}'.format(self)\n"
 HERE = "def folder():\n    return __file__\n"
 STARRED = {"a.py": "__all__ = ['a', 'b']\na = b = 1\n", "b.py": "from a import *\ndef f():\n    return b\n"}
+COUNTER, ISSUED = "COUNT = 0\ndef bump():\n    global COUNT\n    COUNT += 1\n", "def issued():\n    return COUNT\n"
+GUARD = "def take(rows):\n    if rows:\n        raise KeyError(1)\n"
+CATCHER = {
+    "a.py": GUARD,
+    "b.py": "import a\ndef f():\n    try:\n        a.take(1)\n    except LookupError:\n        return\n",
+}
+HINTED = {
+    "a.py": "class Options:\n    spare: int\n",
+    "b.py": "from a import Options\nKINDS = Options.__annotations__\n",
+}
 SUBTLE = {
+    "a variable that moves from its reader": (COUNTER + ISSUED, {"a.py": f"from b import COUNT, bump\n{ISSUED}", "b.py": COUNTER}),
+    "one that gets past another file's wider handler": (CATCHER, CATCHER | {"a.py": GUARD.replace("Key", "Value")}),
+    "a hint that another file reads": (HINTED, HINTED | {"a.py": "class Options:\n    spare: int | None\n"}),
+    "a log that looks up a key": (function("return 1"), function("logger.info(rows[1])", "return 1")),
+    "a log that divides": (function("return 1"), function("logger.info(1 / len(rows))", "return 1")),
+    "a log with a keyword of its own": (function("return 1"), function("logger.info('', rows=rows)", "return 1")),
     "a use before the definition": (SEND + OPS, OPS + SEND),
     "a split whose halves import each other": (
         f"PAGE = 4\n{SEND}", {"a.py": "from b import send\nPAGE = 4\n", "b.py": f"from a import PAGE\n{SEND}"}
@@ -336,23 +352,69 @@ def test_what_only_looks_harmless_is_a_change(change, name):
     assert never_ran(change(new, old))
 
 
+def test_a_raise_of_another_class_need_not_run_if_the_same_handlers_catch_it(change):
+    assert never_ran(change(CATCHER | {"a.py": GUARD.replace("Key", "Index")}, CATCHER)) == {}
+
+
+def test_a_branch_that_only_logs_need_not_run_whatever_it_looks_up(change):
+    made = change(
+        {"a.py": function("if rows:", "    logger.info(rows[1])", "return 1")}, {"a.py": function("return 1")}
+    )
+    assert [gap.line for gap in unrun(made).not_required] == [5]
+
+
+PARENT = "class Pool:\n    def forget(self, row):\n        return row\n    def spare(self):\n        return []\n"
+CHILD = "from a import Pool\nclass Server(Pool):\n    def forget(self, row):\n        return self.spare()\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "words"),
+    [
+        ("forget", "evict", 3, "the method that it overrode has another name now"),
+        ("row):", "row, is_last=False):", 3, "the method that it overrode has other parameters now"),
+        ("def spare", "def unused", 4, "its `spare` is gone or no longer the same"),
+        ("def spare", "async def spare", 4, "its `spare` is gone or no longer the same"),
+        ("    def spare", "    @property\n    def spare", 4, "its `spare` is gone or no longer the same"),
+        ("return []", "yield from []", 4, "its `spare` is gone or no longer the same"),
+    ],
+)
+def test_unchanged_code_that_has_not_followed_must_run_and_is_told_why(change, old, new, line, words):
+    made = change({"a.py": PARENT.replace(old, new), "b.py": CHILD}, {"a.py": PARENT, "b.py": CHILD})
+    gaps = [(gap.line, gap.reason) for gap in unrun(made).not_run if gap.path == "b.py"]
+    assert gaps == [(line, f"never ran, although {words}")]
+
+
+@pytest.mark.parametrize(("user", "is_in"), [("server.py", True), ("test_pool.py", False)])
+def test_a_file_that_no_run_imports_is_held_to_what_it_imports(tmp_path, user, is_in):
+    for side, name in (("old", "free"), ("new", "spare")):
+        (tmp_path / side).mkdir()
+        (tmp_path / side / "pool.py").write_text(POOL.replace("free", name))
+        (tmp_path / side / user).write_text(USER)
+    made = Change(tmp_path / "old", Scope(tmp_path / "new"), ["pool.py"], ["pool.py", user], "base")
+    lines = tally(made, {"tree": {Mark("pool.py", "file")}, "base": set()}, ())
+    assert [gap.path for gap in lines.not_run] == [user] * is_in
+
+
 @pytest.mark.parametrize(("folder", "is_in"), [("server", True), ("tests", False), ("src", False)])
 def test_a_package_needs_no_init_file(tmp_path, folder, is_in):
     assert Scope(tmp_path, import_folders=(".", "src")).holds(f"{folder}/b.py", {f"{folder}/a.py"}) == is_in
 
 
 def test_an_adapters_scope_has_all_that_its_files_could_load(tmp_path):
-    files = {"main.py": "def f():\n    from lazy import g\n", "lazy.py": "def g():\n    open('sizes.json')\n"}
-    files |= {"sizes.json": "1", "tool.py": "x = 1", "v1.py": "x = 1"}
+    files = {
+        "main.py": "def f():\n    from lazy import g\n",
+        "lazy.py": "def g():\n    open('sizes.json'), open(f'gpus/{g}')\n",
+    }
+    files |= {"sizes.json": "1", "gpus/h100.json": "1", "tool.py": "x = 1", "v1.py": "x = 1"}
     for side in ("old", "new"):
-        (tmp_path / side).mkdir()
+        (tmp_path / side / "gpus").mkdir(parents=True)
         for name, text in files.items():
             (tmp_path / side / name).write_text(text if side == "old" else text.replace("1", "2"))
         (tmp_path / side / "link.py").symlink_to("v1.py")
-    changed = ["link.py", "sizes.json", "tool.py"]
+    changed = ["gpus/h100.json", "link.py", "sizes.json", "tool.py"]
     made = Change(tmp_path / "old", Scope(tmp_path / "new"), changed, sorted(files), "base")
     lines = tally(made, {"tree": {Mark("main.py", "file"), Mark("v1.py", "file")}, "base": set()}, ())
-    assert ([gap.path for gap in lines.not_run], lines.outside) == (["link.py", "sizes.json"], ["tool.py"])
+    assert ([gap.path for gap in lines.not_run], lines.outside) == (changed[:3], ["tool.py"])
 
 
 LOGGING = "import os\nimport logging\nlogger = logging.getLogger(__name__)\n"
@@ -454,6 +516,7 @@ RETURN = "    return count\n"
         (RETURN, "    return lambda: count\n", "admit(1)", "`count` was never evaluated", "callable(made := admit(1)) and made()"),
         (RETURN, f"    if count == 7: return 0\n{RETURN}", "admit(1)", "`count == 7` was never true", "admit(1), admit(7)"),
         (RETURN, f"    try:\n        1 / count\n    except ZeroDivisionError:\n        pass\n{RETURN}", "admit(1)", "never ran", "admit(0)"),
+        (RETURN, f"    match count:\n        case 1 | 2:\n            return 0\n{RETURN}", "admit(1)", "`2` never matched", "admit(1), admit(2)"),
         ("        count -= 1\n", "        pass\n", "admit(1)", "never ran", "admit(200)"),
         (RETURN, f"    if count < 0:\n        raise ValueError(count)\n{RETURN}", "pass", "never ran", "admit(1)"),
     ],

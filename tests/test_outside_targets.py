@@ -179,3 +179,9 @@ def test_another_interpreter_gets_our_packages_but_not_our_dependencies(cli):
     status, output = cli("verify", "--target", "block_adapter:BlockAdapter", "--python", "bare/bin/python")
     assert status == 2
     assert "No module named 'msgspec'" in output
+
+
+def test_one_that_lacks_torch_is_told_to_install_it(cli, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
+    status, output = cli("verify", "--target", "block_adapter:BlockAdapter")
+    assert (status, "needs `torch`; install it for" in output) == (2, True), output

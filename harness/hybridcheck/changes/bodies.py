@@ -3,12 +3,14 @@
 import ast
 from collections.abc import Hashable, Iterator, Sequence
 from difflib import SequenceMatcher
+from functools import cached_property
 
 from hybridcheck.changes.logs import only_logs
 from hybridcheck.changes.marks import Mark, position_of
 from hybridcheck.changes.meaning import Reader
 from hybridcheck.changes.needs import NEVER_RAN, Arm, Need, Side, arms_of, defaults_of, entry_of, mark, only_reports
-from hybridcheck.changes.statements import SUITES, Function
+from hybridcheck.changes.raising import changes_its_handler
+from hybridcheck.changes.statements import SUITES, Function, without_suites
 
 CONSTRUCTORS = ("__init__", "__post_init__")
 BRANCHES = (ast.If, ast.ExceptHandler, ast.match_case)
@@ -79,8 +81,9 @@ class Bodies:
             # A simple statement that has given way to others at the same depth is shown by those.
             replaced = [node for node in removed if not _is_compound(node)] if added and is_required else []
             simple = [node for node in added if not _is_compound(node)]
+            raises = [node for node in removed if isinstance(node, ast.Raise)]
             for node in added:
-                if self._escapes_a_handler(removed, node):
+                if isinstance(node, ast.Raise) and any(changes_its_handler(base, each, tree, node) for each in raises):
                     yield self._need("tree", node, entry_of(tree, node), NEVER_RAN)
                 yield from self._unpaired("tree", node, is_required, with_arms=node not in simple)
             for node in removed:
@@ -88,16 +91,6 @@ class Bodies:
                     yield from self._unpaired("base", node, was_required)
             if is_required:
                 yield from self.arms(replaced, simple)
-
-    def _escapes_a_handler(self, removed: list[ast.AST], node: ast.AST) -> bool:
-        """Whether it raises another class than before, which its file catches."""
-        if not (isinstance(node, ast.Raise) and removed):
-            return False
-        tree = self._readers["tree"]
-        before = {self._readers["base"].meaning(_raised(each)) for each in removed if isinstance(each, ast.Raise)}
-        types = (each.type for each in ast.walk(tree.source.tree or node) if isinstance(each, ast.ExceptHandler))
-        caught = {tree.meaning(name) for each in types if each for name in getattr(each, "elts", [each])}
-        return not caught.isdisjoint(before - {tree.meaning(_raised(node))})
 
     def _pair_compounds(self, old: list[ast.AST], new: list[ast.AST]) -> list[tuple[ast.AST, ast.AST]]:
         """By their headers, and where those differ by their kinds. Statements that have changed places do not pair."""
@@ -124,9 +117,26 @@ class Bodies:
         if isinstance(node, ast.Try | ast.TryStar):
             return
         reader = self._readers[side]
-        yield self._need(side, node, entry_of(reader, node), NEVER_RAN, is_required)
+        name = self._stale_name(node) if side == "tree" else None
+        shortfall = f"{NEVER_RAN}, although its `{name}` is gone or no longer the same" if name else NEVER_RAN
+        yield self._need(side, node, entry_of(reader, node), shortfall, is_required)
         if side == "tree" and is_required and (read := _read_of(reader, node)):
             yield self._need(side, node, read, f"nothing read `{read.name}`")
+
+    def _stale_name(self, node: ast.AST) -> str | None:
+        """The name that has come to mean something else, in a statement that the base has in the same words."""
+        if not (twin := self._headers_of_base.get(ast.dump(header := without_suites(node)))):
+            return None
+        base, tree = self._readers["base"], self._readers["tree"]
+        for old, new in reversed([*zip(ast.walk(twin), ast.walk(header), strict=True)]):  # the innermost first
+            if isinstance(new, ast.Name | ast.Attribute | ast.Call) and base.meaning(old) != tree.meaning(new):
+                return ast.unparse(new.func if isinstance(new, ast.Call) else new).rpartition(".")[2]
+        return None
+
+    @cached_property
+    def _headers_of_base(self) -> dict[str, ast.AST]:
+        nodes = ast.walk(self._readers["base"].definition.node) if "base" in self._readers else ()
+        return {ast.dump(each): each for each in (without_suites(node) for node in nodes if isinstance(node, ast.stmt))}
 
     def _defaults(self, old: Function, new: Function) -> Iterator[Need]:
         base, tree = self._readers["base"], self._readers["tree"]
@@ -171,10 +181,6 @@ def _what_it_stops(reader: Reader, node: ast.AST) -> Hashable:
     if not isinstance(node, ast.ExceptHandler):
         return None
     return reader.meaning(node.type), any(isinstance(each, ast.Raise) for each in node.body)
-
-
-def _raised(node: ast.Raise) -> ast.expr | None:
-    return node.exc.func if isinstance(node.exc, ast.Call) else node.exc
 
 
 def _log_calls(reader: Reader, function: ast.AST) -> Iterator[ast.AST]:

@@ -44,6 +44,8 @@ class Change:
             elif not (scope.root / path).exists() and path not in fates.moves and not before[path].definitions:
                 needs.append(Need("base", path, 1, (Mark(path, "file"),), NEVER_IMPORTED))
         self.needs = sorted(dict.fromkeys(needs), key=lambda need: (need.path, need.side, need.line))
+        users = {need.path for need in needs if "test" not in need.path} - {*paths}
+        self._stale_users = {path: before.named_by(path) for path in users}  # unchanged, and what each imported
         shown = {*parsed, *(need.path for need in needs)}
         # The base is removed before the report is written.
         self.texts = {path: (_text(old, path), _text(scope.root, path)) for path in sorted(shown)}
@@ -54,7 +56,10 @@ class Change:
         }
 
     def within_reach(self, loaded: Set[str]) -> set[str]:
-        """The files that the runs loaded, under any of their names. For an adapter, also all that those could load."""
+        """The files that the runs loaded, under any of their names. For an adapter, also all that those could load.
+
+        A file that imports changed code of the scope, and has not followed it, is within reach too.
+        """
         root, found = self.scope.root, {*loaded}
         found.update(path for path in self.paths if os.path.relpath(self.scope.place(path), root) in loaded)
         pending = [] if self.scope.package else [*found]
@@ -63,7 +68,11 @@ class Change:
                 named = self._tree.named_by(path) - found
                 found |= named
                 pending += named
-        return found
+        # A file's name may be put together, in a folder that the code names.
+        data = (path for path in self.paths if not path.endswith(".py"))
+        found.update([path for path in data if not found.isdisjoint(map(str, Path(path).parents[:-1]))])
+        changed = {path for path in self.paths if self.scope.holds(path, found)}
+        return found | {path for path, imported in self._stale_users.items() if not changed.isdisjoint(imported)}
 
     def line(self, side: Side, path: str, number: int) -> str:
         lines = self.texts[path][side == "tree"].split("\n")

@@ -13,6 +13,7 @@ from hybridcheck.changes.logs import only_logs
 from hybridcheck.changes.marks import Mark
 from hybridcheck.changes.meaning import UNPROVEN, BaseReader, Reader
 from hybridcheck.changes.needs import Need, Side, entry_of
+from hybridcheck.changes.overrides import stale_overrides
 from hybridcheck.changes.renames import WORD
 from hybridcheck.changes.sources import Definition, Source, SourceTree
 from hybridcheck.changes.statements import Function
@@ -45,6 +46,7 @@ class Diff:
             yield from self._importing.needs(source.path)
         for old in (each for alike in unmatched.values() for each in alike):
             yield from self._compare(old, None)
+        yield from stale_overrides(self._fates)
 
     def _place(self, source: Source, definition: Definition) -> Hashable:
         """A statement that binds no name is known only by what it says."""
@@ -112,7 +114,10 @@ class Diff:
             return
         if not (base and tree) and is_only_a_type(source, definition):
             return
-        if is_field(source, definition) and not (base and tree and _field_type(base) == _field_type(tree)):
+        has_hint_read = isinstance(node, ast.AnnAssign) and definition.owner in self._fates.with_hints_read
+        if (has_hint_read or is_field(source, definition)) and not (
+            base and tree and _field_type(base) == _field_type(tree)
+        ):
             yield _class_need(side, source, definition, node.lineno)
         if base and tree and _value(base) == _value(tree):
             return

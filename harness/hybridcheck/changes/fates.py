@@ -1,8 +1,9 @@
 """What became of each definition of the base: where it moved, what it is now called, and how it is now called."""
 
 import ast
+import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -12,13 +13,15 @@ from pathlib import Path, PurePosixPath
 from queue import Queue
 from socket import socket
 from threading import Condition, Event, Thread
-from typing import Any
 
 import numpy as np
 
 from hybridcheck.changes.renames import WORD
-from hybridcheck.changes.sources import Source, SourceTree, read_source
+from hybridcheck.changes.signatures import Signature, signatures_of
+from hybridcheck.changes.sources import Definition, Source, SourceTree, read_source
 from hybridcheck.changes.statements import Function
+
+HINTS_OF = re.compile(r"\b(\w+)\.__annotations__|get_type_hints\(\s*(?:\w+\.)*(\w+)")
 
 
 @cache
@@ -43,32 +46,6 @@ class MemberFate:
     is_unique: bool  # whether nothing else has a member of that name, so that every use of it was a use of theirs
 
 
-@dataclass(frozen=True)
-class Signature:
-    positional: tuple[str, ...]
-    keywords: frozenset[str]
-    required: frozenset[str]
-    takes_any: bool
-
-    def bind(self, num_positional: int, keywords: Sequence[str]) -> tuple[str, ...] | None:
-        """The parameters that a call's positional arguments go to, or None if it does not fit."""
-        given = self.positional[:num_positional]
-        fits = self.takes_any or (len(given) == num_positional and self.keywords.issuperset(keywords))
-        return given if fits and self.required <= {*given, *keywords} else None
-
-    def extends(self, earlier: "Signature") -> bool:
-        """Whether every call of that one means the same to this one."""
-        has_all = earlier.positional == self.positional[: len(earlier.positional)] and earlier.keywords <= self.keywords
-        return has_all and self.required <= earlier.required
-
-    def renamed(self, renames: Mapping[str, str], but: Set[str]) -> "Signature":
-        def spelled(names: Iterable[str]) -> list[str]:
-            return [name if name in but else renames.get(name, name) for name in names]
-
-        keywords, required = frozenset(spelled(self.keywords)), frozenset(spelled(self.required))
-        return Signature(tuple(spelled(self.positional)), keywords, required, self.takes_any)
-
-
 class Fates:
     def __init__(
         self, old: SourceTree, new: SourceTree, paths: Sequence[str], others: Sequence[str], renames: Mapping[str, str]
@@ -80,6 +57,8 @@ class Fates:
         self.moves = self._find_moves()  # origins in the base, and in the tree
         self._parents: dict[str, set[str]] = defaultdict(set)
         self._children: dict[str, set[str]] = defaultdict(set)
+        self._with_descendants_noted: set[str] = set()
+        self.renamed_in_part: dict[str, set[str]] = {}  # by a member that a relative still has, who has renamed it
         self.members = self._find_members()
         self.signatures = self._find_signatures()  # by the name that calls it in the base
         # Of all but local variables and parameters.
@@ -125,7 +104,12 @@ class Fates:
         old, new = self._old, self._new
         is_starred = "*" in old[path].bindings or "*" in new[path].bindings
         names = {*WORD.findall(new[path].text)} if is_starred else {*old[path].bindings, *new[path].bindings}
-        return {name for name in names if self.moved(old.origin(path, name)) != new.origin(path, name)}
+        return {
+            name
+            for name in names
+            if self.moved(old.origin(path, name)) != new.origin(path, name)
+            or old.is_copy(path, name) != new.is_copy(path, name)
+        }
 
     def is_known(self, word: str) -> bool:
         """Whether anything may have an attribute of that name. If not, it is a slip of the pen."""
@@ -144,6 +128,31 @@ class Fates:
     def kin(self, classes: Iterable[str]) -> frozenset[str]:
         """With their descendants, and the ancestors of all of those."""
         return frozenset(_closure(_closure(classes, self._children), self._parents))
+
+    def ancestors(self, name: str) -> set[str]:
+        """With the class itself, as far as the files that have been read name them."""
+        return _closure([name], self._parents)
+
+    def mentioning(self, word: str) -> list[str]:
+        """The changed files, and those of the others that have it."""
+        return [*self.paths, *(path for path, words in self._words.items() if word in words)]
+
+    def text(self, path: str) -> str:
+        return self.texts[path] if path in self.texts else self._new[path].text
+
+    def methods_called(self, name: str) -> Iterator[tuple[Source, Definition]]:
+        """In the tree."""
+        paths = [path for path in self.mentioning(name) if f"def {name}(" in self.text(path)]
+        for source in map(self._new.__getitem__, paths):
+            for each in source.definitions:
+                if each.name == name and each.owner and isinstance(each.node, Function):
+                    yield source, each
+
+    @cached_property
+    def with_hints_read(self) -> set[str]:
+        """The classes and functions whose type hints some file asks for by name."""
+        paths = {path for word in ("__annotations__", "get_type_hints") for path in self.mentioning(word)}
+        return {"".join(names) for path in paths for names in HINTS_OF.findall(self.text(path))}
 
     def _find_moves(self) -> dict[str, str]:
         old, new = self._old, self._new
@@ -200,12 +209,14 @@ class Fates:
         wanted = losers.keys() | {self.renames[name] for name in losers if name in self.renames}
         mentioning = [path for path, words in self._words.items() if not wanted.isdisjoint(words)]
         before, after = (self._owners(tree, [*self.paths, *mentioning]) for tree in (self._old, self._new))
+        self._note_descendants(set[str]().union(*losers.values()))
         fates = {}
         for name, classes in losers.items():
             if name.startswith("__") and name.endswith("__"):
                 continue
             kin, new_name = self.kin(classes), self.renames.get(name, "")
             if not kin.isdisjoint(after[name]):  # a relative still has it, so only the definition has changed
+                self.renamed_in_part[name] = {each for each in classes if gains[name, each]}
                 continue
             is_override = name in library_names() and any(self._parents[each] for each in classes)
             is_rename = all(gains[name, each] for each in classes) and kin.isdisjoint(before[new_name])
@@ -228,16 +239,26 @@ class Fates:
                     self._children[parent].add(each.name)
         return owners
 
+    def _note_descendants(self, classes: set[str]) -> None:
+        """Those in the unchanged files, of which few are parsed."""
+        while pending := classes - self._with_descendants_noted:
+            self._with_descendants_noted |= pending
+            for name in pending:
+                heir = re.compile(rf"^\s*class \w+\([^:]*\b{name}\b", re.MULTILINE)
+                self._owners(self._new, [path for path in self.mentioning(name) if heir.search(self.text(path))])
+            classes = _closure(classes, self._children)
+
     def _find_signatures(self) -> dict[str, list[tuple[str, Signature, Signature]]]:
         """Each that has changed, with its class."""
-        now = {(path, *key): each for path in self.paths for key, each in _signatures(self._new[path]).items()}
+        now = {(path, *key): each for path in self.paths for key, each in signatures_of(self._new[path]).items()}
         changed: dict[str, list[tuple[str, Signature, Signature]]] = defaultdict(list)
         for path in self.paths:
-            for (owner, name), before in _signatures(self._old[path]).items():
+            for (owner, name), before in signatures_of(self._old[path]).items():
                 place, _, top = str(self.moved(f"{path}:{owner or name}")).rpartition(":")
                 keys = [(place, top, name), (place, top, self.renames.get(name, ""))] if owner else [(place, "", top)]
                 after = next((now[key] for key in keys if key in now), before)
                 if after != before:
+                    self._note_descendants({owner} - {""})
                     callers = {name, *_closure([owner], self._children)} if name == "__init__" else {name}
                     for caller in callers:
                         changed[caller].append((owner, before, after))
@@ -256,29 +277,3 @@ def _closure(names: Iterable[str], links: Mapping[str, set[str]]) -> set[str]:
         found |= new
         pending += new
     return found
-
-
-def _signatures(source: Source) -> dict[tuple[str, str], Signature]:
-    """By class and name. A class with fields and no `__init__` is called with those."""
-    signatures: dict[tuple[str, str], Signature] = {}
-    fields: dict[str, list[Any]] = defaultdict(list)
-    for each in source.definitions:
-        if isinstance(each.node, Function):
-            arguments = each.node.args
-            is_bound = bool(each.owner) and "staticmethod" not in map(ast.unparse, each.node.decorator_list)
-            positional = [one.arg for one in (*arguments.posonlyargs, *arguments.args)][is_bound:]
-            required = positional[: len(positional) - len(arguments.defaults)]
-            named = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
-            signatures[each.owner, each.name] = Signature(
-                tuple(positional),
-                frozenset([*positional, *(one.arg for one in arguments.kwonlyargs)]),
-                frozenset([*required, *(one.arg for one, default in named if not default)]),
-                bool(arguments.vararg or arguments.kwarg),
-            )
-        elif isinstance(each.node, ast.AnnAssign) and each.owner:
-            fields[each.owner].append(each)
-    for owner, own in fields.items():
-        names = tuple(each.name for each in own)
-        required = [each.name for each in own if not each.node.value]
-        signatures.setdefault((owner, "__init__"), Signature(names, frozenset(names), frozenset(required), True))
-    return signatures

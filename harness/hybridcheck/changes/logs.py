@@ -17,6 +17,7 @@ DESCRIBING = {
     *("numel", "perf_counter", "size", "time", "to_str", "tolist", "values"),
 }
 LOGGING_NAMES = {*DESCRIBING, *LOGGER_FACTORIES, *dir(logging), "stdout", "stderr"}
+KEYWORDS = {"exc_info", "extra", "stack_info", "stacklevel", "scope", "category", "end", "file", "flush", "sep"}
 TERMINAL = ("sys.stdout", "sys.stderr")
 
 
@@ -52,6 +53,25 @@ def only_logs(node: ast.AST, names: Names) -> bool:
         case ast.Assign([ast.Name(name)], ast.Call(function, arguments) as call) if callee(call) in LOGGER_FACTORIES:
             return bool(LOGGER.fullmatch(name)) and _only_reads([function, *arguments], names)
     return False
+
+
+def may_raise(log: ast.AST) -> bool:
+    """Whether it looks up a key, divides by a variable, or gives the logger a keyword that loggers do not take."""
+    for node in ast.walk(log):
+        match node:
+            case ast.Subscript(ast.Attribute(attr="shape")) | ast.Subscript(slice=ast.Slice()):
+                pass
+            case ast.Subscript():
+                return True
+            case ast.BinOp(_, ast.Div() | ast.FloorDiv(), divisor) if not _is_literal(divisor):
+                return True
+            case ast.Expr(ast.Call(keywords=keywords)) if any(each.arg not in KEYWORDS for each in keywords):
+                return True
+    return False
+
+
+def _is_literal(node: ast.expr) -> bool:
+    return not any(isinstance(each, ast.Name) for each in ast.walk(node))
 
 
 def _only_reads(expressions: Iterable[ast.AST], names: Names) -> bool:

@@ -12,9 +12,10 @@ from functools import cached_property
 from math import inf
 from pathlib import PurePosixPath
 
-from hybridcheck.changes.fates import Fates, Signature
-from hybridcheck.changes.logs import callee, only_logs
+from hybridcheck.changes.fates import Fates
+from hybridcheck.changes.logs import callee, may_raise, only_logs
 from hybridcheck.changes.renames import WORD, respell
+from hybridcheck.changes.signatures import Signature
 from hybridcheck.changes.sources import Definition, Source, SourceTree, bound_by, local_names
 from hybridcheck.changes.statements import SUITES, Function
 
@@ -39,7 +40,7 @@ class Reader:
     """Of one definition in the tree."""
 
     def __init__(self, tree: SourceTree, source: Source, definition: Definition, fates: Fates) -> None:
-        self.source, self.definition, self._tree, self._fates = source, definition, tree, fates
+        self.source, self.definition, self._tree, self.fates = source, definition, tree, fates
         self._owner = definition.owner.rpartition(".")[2]
         self._meanings: dict[ast.AST, Hashable] = {}
 
@@ -54,6 +55,7 @@ class Reader:
     def _keeps_annotations(self) -> bool:
         decorators = map(ast.unparse, getattr(self.definition.node, "decorator_list", ()))
         is_read = any(each in self.source.text for each in READS_HINTS)
+        is_read |= self.definition.name in self.fates.with_hints_read
         return is_read or not all(map(PLAIN_DECORATORS.fullmatch, decorators))
 
     def can_read(self, name: ast.Name) -> bool:
@@ -62,7 +64,7 @@ class Reader:
         return name.id in self.source.bindings or name.id == "__file__" or hasattr(builtins, name.id)
 
     def may_have(self, attribute: str) -> bool:
-        return self._fates.is_known(attribute)
+        return self.fates.is_known(attribute)
 
     @cached_property
     def _bound_from(self) -> dict[str, float]:
@@ -90,7 +92,7 @@ class Reader:
 
     def suite(self, nodes: list[ast.AST]) -> list[ast.AST]:
         """Without the statements that do nothing, or only log."""
-        return [node for node in nodes if not (_is_inert(node) or only_logs(node, self))]
+        return [node for node in nodes if not (_is_inert(node) or (only_logs(node, self) and not may_raise(node)))]
 
     def guards(self) -> Hashable:
         return tuple((header, self.meaning(tests)) for header, tests in self.definition.guards)
@@ -111,6 +113,8 @@ class Reader:
 
     def _read(self, node: ast.AST) -> Hashable:
         match node:
+            case ast.Name(name) if (origin := self._origin(node)) and self._tree.is_copy(self.source.path, name):
+                return "copy", self._placed(origin)
             case ast.Name() | ast.Attribute() if origin := self._origin(node):
                 return self._placed(origin)
             case ast.Name("__file__" | "__package__" as name):
@@ -170,7 +174,7 @@ class Reader:
         if DOTTED.fullmatch(text):
             return self._tree.module(self.source.path, text) if "." in text.strip(".") else text
         parts = FORMAT_FIELD.split(text)
-        parts[::2] = (respell(part, self._fates.renames) for part in parts[::2])  # words need not follow a rename
+        parts[::2] = (respell(part, self.fates.renames) for part in parts[::2])  # words need not follow a rename
         return "".join(parts)
 
     def _keywords(self, call: ast.Call) -> list[str | None]:
@@ -190,10 +194,13 @@ class BaseReader(Reader):
         if READS_LOCALS.search(self.source.segment(self.definition.node)):
             return
         lost, gained = self.locals - successor.locals, successor.locals - self.locals
-        self._renamed = {name: self._fates.renames[name] for name in lost if self._fates.renames.get(name) in gained}
+        self._renamed = {name: self.fates.renames[name] for name in lost if self.fates.renames.get(name) in gained}
 
     def member(self, name: str, holder: ast.expr) -> str:
-        if not (fate := self._fates.members.get(name)):
+        for before, after in self._signatures(ast.Attribute(holder, name)) if name in self.fates.signatures else ():
+            if (before.manner == "property") != (after.manner == "property"):
+                return UNPROVEN
+        if not (fate := self.fates.members.get(name)):
             return name
         if fate.new_name and self._is_from_a_library(holder):
             return UNPROVEN
@@ -209,7 +216,7 @@ class BaseReader(Reader):
         return bool(origins) and all(LIBRARY_CLASS.fullmatch(origin) for origin in origins)
 
     def _placed(self, origin: str) -> str:
-        return self._fates.moves.get(origin, origin)
+        return self.fates.moves.get(origin, origin)
 
     def local(self, name: str) -> str:
         return self._renamed.get(name, name)
@@ -218,13 +225,13 @@ class BaseReader(Reader):
         """One that is a name or a dotted path may be given to `getattr` or to an import."""
         meaning = super()._text(text)
         if not DOTTED.fullmatch(text):
-            return FORMAT_FIELD.sub(lambda field: respell(field[0], self._fates.public_renames), meaning)
+            return FORMAT_FIELD.sub(lambda field: respell(field[0], self.fates.public_renames), meaning)
         if meaning != text:
             return self._placed(meaning)
-        return WORD.sub(lambda word: self._fates.public_renames.get(word[0], word[0]), text)
+        return WORD.sub(lambda word: self.fates.public_renames.get(word[0], word[0]), text)
 
     def _keywords(self, call: ast.Call) -> list[str | None]:
-        renames, names = self._fates.renames, super()._keywords(call)
+        renames, names = self.fates.renames, super()._keywords(call)
         lost = {name for before, after in self._signatures(call.func) for name in before.keywords - after.keywords}
         return [renames.get(name, name) if name and name in lost else name for name in names]
 
@@ -232,18 +239,20 @@ class BaseReader(Reader):
         """Whether its arguments still go to the same parameters."""
         keywords = [each.arg for each in call.keywords]
         for before, after in self._signatures(call.func):
+            if before.manner != after.manner:
+                return UNPROVEN
             if None in keywords or any(isinstance(each, ast.Starred) for each in call.args):
                 if not after.extends(before):
                     return UNPROVEN
             elif (given := before.bind(len(call.args), [*map(str, keywords)])) is not None:
-                due = tuple(name if name in after.keywords else self._fates.renames.get(name, name) for name in given)
+                due = tuple(name if name in after.keywords else self.fates.renames.get(name, name) for name in given)
                 if after.bind(len(call.args), [*map(str, self._keywords(call))]) != due:
                     return UNPROVEN
         # It may call a function that it is given, as `partial` does, with any of its other arguments.
         for argument in () if callee(call) in ONLY_NAME_A_CLASS else (*call.args, *(k.value for k in call.keywords)):
             if isinstance(argument, ast.Attribute) or getattr(argument, "id", "cls") not in {*self.locals, "cls"}:
                 for before, after in self._signatures(argument):
-                    if not after.extends(before.renamed(self._fates.renames, but={*WORD.findall(ast.unparse(call))})):
+                    if not after.extends(before.renamed(self.fates.renames, but={*WORD.findall(ast.unparse(call))})):
                         return UNPROVEN
         return None
 
@@ -251,11 +260,11 @@ class BaseReader(Reader):
         """The changed ones that it may have."""
         name = getattr(function, "attr", None) or getattr(function, "id", "")
         name = "__init__" if name == "cls" else name
-        changed = self._fates.signatures.get(name, [])
+        changed = self.fates.signatures.get(name, [])
         if isinstance(function, ast.Attribute) and (origin := self._origin(function)) and ":" not in origin:
             return []  # a library's
         if name == "__init__" or _is_self(getattr(function, "value", None)):
-            return [(before, after) for owner, before, after in changed if self._owner in self._fates.kin([owner])]
+            return [(before, after) for owner, before, after in changed if self._owner in self.fates.kin([owner])]
         return [(before, after) for _, before, after in changed]
 
 

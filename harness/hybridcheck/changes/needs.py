@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterator, Set
 from dataclasses import dataclass
 from typing import Literal
 
-from hybridcheck.changes.marks import Kind, Mark, position_of
+from hybridcheck.changes.logs import only_logs
+from hybridcheck.changes.marks import Kind, Mark, alternatives_of, position_of
 from hybridcheck.changes.meaning import Reader
 from hybridcheck.changes.statements import SUITES, Function
 
@@ -50,7 +51,7 @@ def only_reports(reader: Reader, suite: list[ast.AST]) -> bool:
     """Whether a branch only logs or raises. One that only has `pass` swallows something, and so does not."""
     if all(isinstance(node, ast.Pass) for node in suite):
         return False
-    return all(_raises(node) for node in reader.suite(suite))
+    return all(_raises(node) or only_logs(node, reader) for node in reader.suite(suite))
 
 
 def arms_of(reader: Reader, node: ast.AST) -> Iterator[Arm]:
@@ -66,8 +67,10 @@ def arms_of(reader: Reader, node: ast.AST) -> Iterator[Arm]:
         case ast.For(body=[first, *_]) | ast.AsyncFor(body=[first, *_]):
             yield Arm(first, "statement", "its loop was never entered", reader.meaning(node))
             yield from _values(reader, node.iter)
-        case ast.match_case(guard=ast.expr() as guard):
-            yield from _outcomes(reader, guard, BOTH)
+        case ast.match_case(pattern, guard):
+            yield from (Arm(each, "value", f"{quoted(each)} never matched") for each in alternatives_of(pattern))
+            if guard:
+                yield from _outcomes(reader, guard, BOTH)
         case _:
             for name, value in ast.iter_fields(node):
                 if name not in (*SUITES, "annotation", "returns"):

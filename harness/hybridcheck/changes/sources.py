@@ -67,6 +67,12 @@ class Source:
         nodes = (each.node for each in self.definitions if not isinstance(each.node, ast.ClassDef | Function))
         return {"__file__", *(name for node in nodes for name in local_names(node))} - self.bindings.keys()
 
+    @cached_property
+    def variables(self) -> set[str]:
+        """The names at the top of the file that a function assigns."""
+        nodes = ast.walk(self.tree) if self.tree and "global" in self.text else ()
+        return {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+
     def exports(self, name: str) -> bool:
         """To `import *`. An `__all__` that is computed may have any name."""
         match [each.node for each in self.bindings.get("__all__", ())]:
@@ -109,6 +115,13 @@ class SourceTree:
             self._origins[path, name] = None  # for files that import from each other
             self._origins[path, name] = self._resolve(self[path], name)
         return self._origins[path, name]
+
+    def is_copy(self, path: str, name: str) -> bool:
+        """Whether it is a variable that has been imported by name, and so parts from its origin once assigned."""
+        module, _, own = (self.origin(path, name) or "").partition(":")
+        if module == path or module not in self._changed:
+            return False
+        return name in self[path].variables or own in self[module].variables
 
     def imported(self, path: str, node: ast.Import | ast.ImportFrom, alias: ast.alias) -> str:
         if isinstance(node, ast.Import):

@@ -59,6 +59,11 @@ class Module:
                 self._read(getattr(node, name, []), block)
 
 
+def without_suites(node: ast.AST) -> ast.AST:
+    vars(bare := copy(node)).update({name: [] for name in SUITES if hasattr(node, name)})
+    return bare
+
+
 def _leaves_no_trace(node: ast.AST, block: Block) -> bool:
     match node:
         case ast.Expr(ast.Constant()) | ast.Global() | ast.Nonlocal():
@@ -74,7 +79,7 @@ def _header(node: ast.AST) -> Statement:
     first, end = _lines(node)
     children = [child for name in SUITES for child in getattr(node, name, ())]
     last = max(first, _lines(children[0])[0] - 1) if children else end
-    vars(bare := copy(node)).update({name: [] for name in SUITES if hasattr(node, name)})
+    bare = without_suites(node)
     if isinstance(bare, ast.ImportFrom):  # only the last part of its module, so that that may move
         bare.module, bare.level = (bare.module or "").rpartition(".")[2], 1
     text = ast.unparse(bare).strip()

@@ -47,13 +47,15 @@ def _since(report: Report) -> str:
 def _pass(report: Report, lines: ChangedLines) -> str:
     if not report.target.families:
         return f"PASS: no cache code changed {_since(report)}, so nothing was run."
-    if lines.not_required and not lines.total:
-        return f"PASS: nothing is newly wrong {_since(report)}, and the changed cache code only logs or raises."
-    if not lines.total:
-        return f"PASS: nothing is newly wrong {_since(report)}, and no cache code changed in substance."
-    return (
-        f"PASS: nothing is newly wrong {_since(report)}, and {lines.ran} of {counted(lines.total, 'changed line')} ran."
-    )
+    if lines.total:
+        ran = f"{lines.ran} of {counted(lines.total, 'changed line')} ran"
+    else:
+        ran = "no changed line had to run" if lines.not_required else "no cache code changed in substance"
+    verdict = f"PASS: nothing is newly wrong {_since(report)}, and {ran}."
+    if not lines.not_required:
+        return verdict
+    more = f" and {len(lines.not_required) - 1} more" if len(lines.not_required) > 1 else ""
+    return f"{verdict} Logging or raising that did not run: {place_of(lines.not_required[0])}{more}."
 
 
 def _failure(report: Report, replay: Replay, allows_change: bool, is_verbose: bool) -> Iterator[str]:
@@ -157,7 +159,7 @@ def _the_rest(report: Report, lines: ChangedLines) -> Iterator[str]:
         facts.append(f"{counted(len(report.excused), 'known defect')}, which this change did not bring")
     if report.handled:
         facts.append(f"{counted(len(report.handled), 'exception')} that the engine handled")
-    if lines.not_required and report.verdict != "fail":
+    if lines.not_required and report.verdict == "inconclusive":
         facts.append(f"{counted(len(lines.not_required), 'line')} of logging or raising that did not run")
     if lines.outside:
         example = f", such as {lines.outside[0]}" if len(lines.outside) > 1 else f", {lines.outside[0]}"

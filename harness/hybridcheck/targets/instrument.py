@@ -7,13 +7,13 @@ import ast
 import builtins
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
 from typing import Any, TypeVar
 
 from hybridcheck.changes.logs import is_log_call
-from hybridcheck.changes.marks import Mark, Position, position_of
+from hybridcheck.changes.marks import Mark, Position, alternatives_of, position_of
 
 PREFIX = "_hybridcheck_"  # of the built-in names that the planted code calls
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -108,9 +108,17 @@ class Planter(ast.NodeTransformer):
         was_in_log, self._is_in_log = self._is_in_log, is_log_call(node)
         self.generic_visit(node)
         self._is_in_log = was_in_log
+        if isinstance(node, ast.Match):
+            node.cases = [each for case in node.cases for each in (*self._trials(case), case)]
         if isinstance(node, ast.ImportFrom) and node.module == "__future__":  # which nothing may come before
             return [node]
         return [*before, node]
+
+    def _trials(self, case: ast.match_case) -> Iterator[ast.match_case]:
+        """A case for each marked alternative, whose guard notes the match and is never true."""
+        for pattern in alternatives_of(case.pattern):
+            if (index := self._sites.get(("value", position_of(pattern)))) is not None:
+                yield ast.match_case(pattern, _call("reach", pattern, index), [_parsed("pass", pattern)])
 
     def _function(self, node: Function) -> None:
         entry = self._reach("call", node)

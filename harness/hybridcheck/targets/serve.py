@@ -1,6 +1,7 @@
 """The child's side of `child`: loads the target, then does what it is asked."""
 
 import gc
+import sys
 import traceback
 from contextlib import nullcontext
 from importlib import import_module
@@ -36,7 +37,10 @@ def load(name: str) -> Target:
         message = f"the target {name} cannot be loaded ({type(error).__name__}: {error}); {fix}"
         raise CannotStart(message, cause=error) from None
     if isinstance(made, Adapter):
-        from hybridcheck.targets.adapted import Adapted
+        try:
+            from hybridcheck.targets.adapted import Adapted
+        except ModuleNotFoundError as error:
+            raise UsageError(f"an adapter's witness needs `{error.name}`; install it for {sys.executable}") from None
 
         return Adapted([made], name)
     if not isinstance(made, Target):
