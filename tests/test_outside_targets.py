@@ -181,7 +181,7 @@ def test_another_interpreter_gets_our_packages_but_not_our_dependencies(cli):
     assert "No module named 'msgspec'" in output
 
 
-def test_one_that_lacks_torch_is_told_to_install_it(cli, tmp_path):
-    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
+def test_an_interpreter_that_lacks_torch_is_told_to_install_it(cli, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('no torch')")
     status, output = cli("verify", "--target", "block_adapter:BlockAdapter")
-    assert (status, "needs `torch`; install it for" in output) == (2, True), output
+    assert (status, "xxhash (no torch); install them for" in output) == (2, True), output

@@ -39,8 +39,10 @@ def load(name: str) -> Target:
     if isinstance(made, Adapter):
         try:
             from hybridcheck.targets.adapted import Adapted
-        except ModuleNotFoundError as error:
-            raise UsageError(f"an adapter's witness needs `{error.name}`; install it for {sys.executable}") from None
+        except ImportError as error:
+            raise UsageError(
+                f"an adapter needs torch and xxhash ({error}); install them for {sys.executable}"
+            ) from None
 
         return Adapted([made], name)
     if not isinstance(made, Target):
