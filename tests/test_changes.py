@@ -304,7 +304,7 @@ COUNTER, ISSUED = "COUNT = 0\ndef bump():\n    global COUNT\n    COUNT += 1\n", 
 GUARD = "def take(rows):\n    if rows:\n        raise KeyError(1)\n"
 CATCHER = {
     "a.py": GUARD,
-    "b.py": "import a\ndef f():\n    try:\n        a.take(1)\n    except LookupError:\n        return\n",
+    "b.py": "def f(a):\n    try:\n        a.take(1)\n    except LookupError:\n        return\n",
 }
 HINTED = {
     "a.py": "class Options:\n    spare: int\n",

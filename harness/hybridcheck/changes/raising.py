@@ -13,12 +13,13 @@ HANDLER = re.compile(r"^\s*(?:except\b|with\b.*\bsuppress\()([^:]*):", re.MULTIL
 
 
 def changes_its_handler(base: Reader, old: ast.Raise, tree: Reader, new: ast.Raise) -> bool:
-    """The handlers are those of its own file, and of the files that name that one."""
+    """The handlers are those of its own file, and of the files that name that one or its function."""
     before, after = _raised(old), _raised(new)
     if base.meaning(before) == tree.meaning(after):
         return False
     fates = tree.fates
-    texts = map(fates.text, fates.mentioning(PurePosixPath(tree.source.path).stem))
+    names = PurePosixPath(tree.source.path).stem, tree.definition.name
+    texts = map(fates.text, {path for name in names for path in fates.mentioning(name)})
     caught = {word for text in texts for classes in HANDLER.findall(text) for word in WORD.findall(classes)}
     return not caught.isdisjoint(_caught_as(before, fates) ^ _caught_as(after, fates))
 
