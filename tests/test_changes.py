@@ -507,6 +507,7 @@ RETURN = "    return count\n"
         ("SPARE = 1", "SPARE = 5", "print(SPARE)", "nothing read `SPARE`", "SPARE + 1"),
         ("size: int = 4", "size: int = 5", "Other().size, Options(6).size", "nothing read `size`", "Options().size"),
         ("self.floor = 0", "self.floor = -1", "Other()", "nothing read `floor`", "Other().floor"),
+        ("self.floor = 0", "self.floor = set()", "Other()", "nothing read `floor`", "Other().floor"),
         ('salt=""', "salt=None", "admit(1, None)", "no call took the default of `salt`", "admit(1)"),
         ("> 100", ">= 100", "admit(1)", "`count >= 100` was never true", "admit(1), admit(200)"),
         ("> 100", "> 100 or count < 0", "admit(1), admit(200)", "`count < 0` was never true", "admit(1), admit(200), admit(-1)"),

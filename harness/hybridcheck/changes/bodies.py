@@ -1,7 +1,7 @@
 """Comparing two versions of a function, suite by suite. Order counts."""
 
 import ast
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence, Set
 from difflib import SequenceMatcher
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from hybridcheck.changes.raising import changes_its_handler
 from hybridcheck.changes.statements import SUITES, Function, without_suites
 
 CONSTRUCTORS = ("__init__", "__post_init__")
+LITERAL_PARTS = (ast.Constant, ast.UnaryOp, ast.BinOp, ast.unaryop, ast.operator)
 BRANCHES = (ast.If, ast.ExceptHandler, ast.match_case)
 
 
@@ -120,7 +121,7 @@ class Bodies:
         name = self._stale_name(node) if side == "tree" else None
         shortfall = f"{NEVER_RAN}, although its `{name}` is gone or no longer the same" if name else NEVER_RAN
         yield self._need(side, node, entry_of(reader, node), shortfall, is_required)
-        if side == "tree" and is_required and (read := _read_of(reader, node)):
+        if side == "tree" and is_required and (read := _read_of(reader, node, self._former_members)):
             yield self._need(side, node, read, f"nothing read `{read.name}`")
 
     def _stale_name(self, node: ast.AST) -> str | None:
@@ -132,6 +133,11 @@ class Bodies:
             if isinstance(new, ast.Name | ast.Attribute | ast.Call) and base.meaning(old) != tree.meaning(new):
                 return ast.unparse(new.func if isinstance(new, ast.Call) else new).rpartition(".")[2]
         return None
+
+    @cached_property
+    def _former_members(self) -> set[str]:
+        base = self._readers.get("base")
+        return base.source.members.get(base.definition.owner, set()) if base else set()
 
     @cached_property
     def _headers_of_base(self) -> dict[str, ast.AST]:
@@ -187,18 +193,20 @@ def _log_calls(reader: Reader, function: ast.AST) -> Iterator[ast.AST]:
     return (node for node in ast.walk(function) if isinstance(node, ast.Expr) and only_logs(node, reader))
 
 
-def _read_of(reader: Reader, node: ast.AST) -> Mark | None:
-    """A literal that is given a name in a function, or to a new object, is a constant too."""
+def _read_of(reader: Reader, node: ast.AST, former_members: Set[str]) -> Mark | None:
+    """A literal that is given a name in a function, or to a new object, is a constant too.
+
+    So is all that a constructor now gives an old attribute without using its arguments, such as another kind of lock.
+    """
     if not isinstance(node, ast.Assign | ast.AnnAssign) or not node.value:
         return None
-    if not all(
-        isinstance(each, ast.Constant | ast.UnaryOp | ast.BinOp | ast.unaryop | ast.operator)
-        for each in ast.walk(node.value)
-    ):
-        return None
+    parts = [*ast.walk(node.value)]
+    is_literal = all(isinstance(each, LITERAL_PARTS) for each in parts)
+    is_fixed = not any(isinstance(each, ast.Name) and each.id in reader.locals for each in parts)
     match node.targets[0] if isinstance(node, ast.Assign) else node.target:
         case ast.Attribute(ast.Name("self"), name) if reader.definition.name in CONSTRUCTORS:
-            return mark(reader, "read", node.value, name)
-        case ast.Name(name) if name in reader.locals:
+            if is_literal or (is_fixed and name in former_members):
+                return mark(reader, "read", node.value, name)
+        case ast.Name(name) if is_literal and name in reader.locals:
             return mark(reader, "local", node, name)
     return None
