@@ -29,10 +29,17 @@ def snapshot(tmp_path):
 
 
 def test_changed_files_are_those_whose_contents_differ(top, snapshot):
-    (top / "other.py").chmod(0o755), (top / "empty.py").unlink(), (top / "new empty.py").touch()
+    (top / "empty.py").unlink(), (top / "new empty.py").touch()
     for name in ("pool.py", "a\tnew file.py", "run.log", os.fsdecode(b"caf\xe9.md")):
         (top / name).write_text("other\n")
     assert snapshot(top).changed_files() == ["a\tnew file.py", "caf\udce9.md", "empty.py", "new empty.py", "pool.py"]
+
+
+@pytest.mark.parametrize(("keeps_modes", "changed"), [("true", ["other.py"]), ("false", [])])
+def test_so_is_one_with_another_mode_where_the_repository_keeps_modes(top, snapshot, keeps_modes, changed):
+    git(top, "config", "core.fileMode", keeps_modes)
+    (top / "other.py").chmod(0o755)
+    assert snapshot(top).changed_files() == changed
 
 
 @pytest.mark.parametrize("flag", ["--assume-unchanged", "--skip-worktree"])

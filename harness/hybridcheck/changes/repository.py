@@ -29,7 +29,6 @@ def git(
     environment = dict(os.environ)
     if scratch:
         settings += ("core.splitIndex=false", "core.sparseCheckout=false", "core.ignoreStat=false")
-        settings += ("core.fileMode=false",)
         environment |= {"GIT_INDEX_FILE": str(scratch / "index"), "GIT_OBJECT_DIRECTORY": str(scratch / "objects")}
     options = [word for setting in settings for word in ("-c", setting)]
     command = ["git", "-C", str(folder), *options, "--no-optional-locks", *arguments]
@@ -87,7 +86,7 @@ class Snapshot:
         }
 
     def changed_files(self) -> list[str]:
-        """Those whose contents differ in the working tree, and those that only one of the two has."""
+        """Those whose contents or modes differ in the working tree, and those that only one of the two has."""
         self._git("update-index", "-q", "--refresh", allowed=(0, 1))
         changed = _listed(self._git("diff-files", "-z", "--name-only"))
         new = files_of(self._top) - _listed(git(self._top, "ls-tree", "-z", "-r", "--name-only", self._commit))
