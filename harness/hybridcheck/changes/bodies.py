@@ -141,7 +141,9 @@ class Bodies:
 
     @cached_property
     def _headers_of_base(self) -> dict[str, ast.AST]:
-        nodes = ast.walk(self._readers["base"].definition.node) if "base" in self._readers else ()
+        if "base" not in self._readers:
+            return {}
+        nodes = ast.walk(self._readers["base"].definition.node)
         return {ast.dump(each): each for each in (without_suites(node) for node in nodes if isinstance(node, ast.stmt))}
 
     def _defaults(self, old: Function, new: Function) -> Iterator[Need]:

@@ -18,9 +18,10 @@ import numpy as np
 
 from hybridcheck.changes.renames import WORD
 from hybridcheck.changes.signatures import Signature, signatures_of
-from hybridcheck.changes.sources import Definition, Source, SourceTree, read_source
+from hybridcheck.changes.sources import Definition, Source, SourceTree, class_name_in, read_source
 from hybridcheck.changes.statements import Function
 
+READS_HINTS = ("get_type_hints", "__annotations__")
 HINTS_OF = re.compile(r"\b(\w+)\.__annotations__|get_type_hints\(\s*(?:\w+\.)*(\w+)")
 
 
@@ -127,11 +128,11 @@ class Fates:
 
     def kin(self, classes: Iterable[str]) -> frozenset[str]:
         """With their descendants, and the ancestors of all of those."""
-        return frozenset(_closure(_closure(classes, self._children), self._parents))
+        return frozenset(closure(closure(classes, self._children), self._parents))
 
     def ancestors(self, name: str) -> set[str]:
         """With the class itself, as far as the files that have been read name them."""
-        return _closure([name], self._parents)
+        return closure([name], self._parents)
 
     def mentioning(self, word: str) -> list[str]:
         """The changed files, and those of the others that have it."""
@@ -140,7 +141,7 @@ class Fates:
     def text(self, path: str) -> str:
         return self.texts[path] if path in self.texts else self._new[path].text
 
-    def methods_called(self, name: str) -> Iterator[tuple[Source, Definition]]:
+    def methods_named(self, name: str) -> Iterator[tuple[Source, Definition]]:
         """In the tree."""
         paths = [path for path in self.mentioning(name) if f"def {name}(" in self.text(path)]
         for source in map(self._new.__getitem__, paths):
@@ -151,7 +152,7 @@ class Fates:
     @cached_property
     def with_hints_read(self) -> set[str]:
         """The classes and functions whose type hints some file asks for by name."""
-        paths = {path for word in ("__annotations__", "get_type_hints") for path in self.mentioning(word)}
+        paths = {path for word in READS_HINTS for path in self.mentioning(word)}
         return {"".join(names) for path in paths for names in HINTS_OF.findall(self.text(path))}
 
     def _find_moves(self) -> dict[str, str]:
@@ -234,7 +235,7 @@ class Fates:
                     owners[name].add(owner)
             for each in source.definitions:
                 for base in getattr(each.node, "bases", ()):
-                    parent = ast.unparse(base).partition("[")[0].rpartition(".")[2]
+                    parent = class_name_in(ast.unparse(base))
                     self._parents[each.name].add(parent)
                     self._children[parent].add(each.name)
         return owners
@@ -246,7 +247,7 @@ class Fates:
             for name in pending:
                 heir = re.compile(rf"^\s*class \w+\([^:]*\b{name}\b", re.MULTILINE)
                 self._owners(self._new, [path for path in self.mentioning(name) if heir.search(self.text(path))])
-            classes = _closure(classes, self._children)
+            classes = closure(classes, self._children)
 
     def _find_signatures(self) -> dict[str, list[tuple[str, Signature, Signature]]]:
         """Each that has changed, with its class."""
@@ -259,7 +260,7 @@ class Fates:
                 after = next((now[key] for key in keys if key in now), before)
                 if after != before:
                     self._note_descendants({owner} - {""})
-                    callers = {name, *_closure([owner], self._children)} if name == "__init__" else {name}
+                    callers = {name, *closure([owner], self._children)} if name == "__init__" else {name}
                     for caller in callers:
                         changed[caller].append((owner, before, after))
         return changed
@@ -270,7 +271,7 @@ def _stem(path: str) -> str:
     return place.parent.name if place.stem == "__init__" else place.stem
 
 
-def _closure(names: Iterable[str], links: Mapping[str, set[str]]) -> set[str]:
+def closure(names: Iterable[str], links: Mapping[str, set[str]]) -> set[str]:
     found = set(pending := list(names))
     while pending:
         new = links.get(pending.pop(), set()) - found

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Set
 from importlib import import_module
 
-from hybridcheck.changes.fates import Fates
+from hybridcheck.changes.fates import Fates, closure
 from hybridcheck.changes.logs import LOGGER_FACTORIES
 from hybridcheck.changes.marks import Mark, position_of
 from hybridcheck.changes.needs import Need, Side
@@ -57,21 +57,10 @@ class Importing:
         path, _, name = origin.partition(":")
         if name in LOGGER_FACTORIES and self._new[path].defines(name):
             return True
-        if self._leads_back(path, importer):
+        if importer in closure([path], self._links):  # a cycle, as when the halves of a split file import each other
             return False
         is_new_file = not name and path in self._changed and (self._new.root / path).exists()
         return is_new_file or (origin in self._known_before and (not name or self._exists(origin)))
-
-    def _leads_back(self, start: str, importer: str) -> bool:
-        """Through the changed files, as when the halves of a split file import each other."""
-        pending, seen = [start], {start}
-        while pending:
-            if (path := pending.pop()) == importer:
-                return True
-            imported = self._links.get(path, set()) - seen
-            pending += imported
-            seen |= imported
-        return False
 
     def _exists(self, origin: str) -> bool:
         path, _, name = origin.partition(":")

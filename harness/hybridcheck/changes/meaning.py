@@ -12,7 +12,7 @@ from functools import cached_property
 from math import inf
 from pathlib import PurePosixPath
 
-from hybridcheck.changes.fates import Fates
+from hybridcheck.changes.fates import READS_HINTS, Fates
 from hybridcheck.changes.logs import callee, may_raise, only_logs
 from hybridcheck.changes.renames import WORD, respell
 from hybridcheck.changes.signatures import Signature
@@ -26,7 +26,6 @@ PLAIN_DECORATORS = re.compile(
     r"(\w+\.)*(staticmethod|classmethod|(cached_)?property|setter|abstractmethod|override|overload|final|(lru_)?cache|contextmanager"
     r"|no_grad|inference_mode)(\(.*\))?"
 )
-READS_HINTS = ("get_type_hints", "__annotations__")
 ITERATOR_HINT = re.compile(r"(\w+\.)*(Iterable|Iterator|Generator)\b")
 ITERATOR_MAKERS = {"chain", "enumerate", "filter", "islice", "iter", "map", "reversed", "zip"}
 FORMAT_FIELD = re.compile(r"(\{\w*\.[\w.]+)")  # with attributes, which `str.format` looks up
@@ -197,9 +196,10 @@ class BaseReader(Reader):
         self._renamed = {name: self.fates.renames[name] for name in lost if self.fates.renames.get(name) in gained}
 
     def member(self, name: str, holder: ast.expr) -> str:
-        for before, after in self._signatures(ast.Attribute(holder, name)) if name in self.fates.signatures else ():
-            if (before.manner == "property") != (after.manner == "property"):
-                return UNPROVEN
+        if name in self.fates.signatures:
+            for before, after in self._signatures(ast.Attribute(holder, name)):
+                if (before.manner == "property") != (after.manner == "property"):
+                    return UNPROVEN
         if not (fate := self.fates.members.get(name)):
             return name
         if fate.new_name and self._is_from_a_library(holder):
@@ -248,8 +248,10 @@ class BaseReader(Reader):
                 due = tuple(name if name in after.keywords else self.fates.renames.get(name, name) for name in given)
                 if after.bind(len(call.args), [*map(str, self._keywords(call))]) != due:
                     return UNPROVEN
+        if callee(call) in ONLY_NAME_A_CLASS:
+            return None
         # It may call a function that it is given, as `partial` does, with any of its other arguments.
-        for argument in () if callee(call) in ONLY_NAME_A_CLASS else (*call.args, *(k.value for k in call.keywords)):
+        for argument in (*call.args, *(each.value for each in call.keywords)):
             if isinstance(argument, ast.Attribute) or getattr(argument, "id", "cls") not in {*self.locals, "cls"}:
                 for before, after in self._signatures(argument):
                     if not after.extends(before.renamed(self.fates.renames, but={*WORD.findall(ast.unparse(call))})):

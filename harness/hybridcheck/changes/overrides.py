@@ -10,7 +10,7 @@ from hybridcheck.changes.signatures import signatures_of
 
 def stale_overrides(fates: Fates) -> Iterator[Need]:
     for name in sorted({*fates.renamed_in_part, *fates.signatures} - {"__init__"}):
-        for source, method in fates.methods_called(name):
+        for source, method in fates.methods_named(name):
             above = fates.ancestors(method.owner) - {method.owner}
             own = signatures_of(source)[method.owner, name]
             changes = [(before, after) for owner, before, after in fates.signatures.get(name, ()) if owner in above]

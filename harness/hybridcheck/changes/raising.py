@@ -1,4 +1,4 @@
-"""A `raise` need not run, unless it now raises a class that other handlers catch than before."""
+"""A `raise` need not run, unless its class has changed so that a different set of handlers catches it."""
 
 import ast
 import builtins

@@ -12,7 +12,7 @@ from hybridcheck.changes.marks import Mark, position_of
 from hybridcheck.changes.meaning import PLAIN_DECORATORS
 from hybridcheck.changes.needs import Need
 from hybridcheck.changes.renames import WORD
-from hybridcheck.changes.sources import Definition, Source, SourceTree, read_source
+from hybridcheck.changes.sources import Definition, Source, SourceTree, class_name_in, read_source
 from hybridcheck.changes.statements import Function
 
 ATTRIBUTE_LOOKUP = re.compile(r"""attr\([^,]+,(?!\s*["']\w+["']\s*[,)])""")
@@ -88,7 +88,7 @@ class Reflection:
         """Whose class may have called a method by its old name."""
         relatives = {each.name: each for each in self._relatives(owner)}
         bases = {ast.unparse(base) for each in relatives.values() for base in each.bases}
-        foreign = (base for base in bases if _last_name(base) not in relatives)
+        foreign = (base for base in bases if class_name_in(base) not in relatives)
         return not all(PLAIN_BASES.fullmatch(base) or base.endswith(("Enum", "NamedTuple")) for base in foreign)
 
     def _mentioning(self, words: str) -> Iterator[tuple[str, str]]:
@@ -105,7 +105,7 @@ class Reflection:
                 for each in self._new[path].definitions:
                     if isinstance(each.node, ast.ClassDef) and each.name == wanted:
                         yield each.node
-                        parents = {_last_name(ast.unparse(base)) for base in each.node.bases}
+                        parents = {class_name_in(ast.unparse(base)) for base in each.node.bases}
                         pending += parents - seen
                         seen |= parents
 
@@ -122,18 +122,15 @@ class Reflection:
         """The strings that could be put together as the name."""
         for path, fragments in self._fragments.items():
             lines = {line for line, fragment in fragments if fragment in name}
-            tree = self._new[path].tree if lines else None
-            for node in ast.walk(tree) if tree else ():
+            if not lines:
+                continue
+            for node in self._new[path].nodes():
                 if isinstance(node, STRINGS) and node.lineno in lines and _spells(node, name):
                     yield path, node
 
     @cached_property
     def _fragments(self) -> dict[str, list[tuple[int, str]]]:
         return {path: [*_fragments_in(text)] for path, text in self._texts.items() if _looks_up(text)}
-
-
-def _last_name(base: str) -> str:
-    return base.partition("[")[0].rpartition(".")[2]
 
 
 def _looks_up(text: str) -> bool:
@@ -144,7 +141,9 @@ def _fragments_in(text: str) -> Iterator[tuple[int, str]]:
     """What is spelled out of the strings that are put together near a lookup, each with its line."""
     lines = text.split("\n")
     for index, line in enumerate(lines):
-        fragments = map("".join, FRAGMENT.findall(line)) if '"' in line or "'" in line else ()
+        if '"' not in line and "'" not in line:
+            continue
+        fragments = map("".join, FRAGMENT.findall(line))
         for fragment in (each for each in fragments if len(each.strip("_")) >= LEAST_LETTERS):
             if _looks_up("\n".join(lines[max(index - LINES_AROUND, 0) : index + LINES_AROUND])):
                 yield index + 1, fragment

@@ -48,6 +48,11 @@ class Source:
     def defines(self, name: str) -> bool:
         return any(not each.is_import for each in self.bindings.get(name, ()))
 
+    def nodes(self) -> Iterator[ast.AST]:
+        """None if the file cannot be parsed."""
+        if self.tree:
+            yield from ast.walk(self.tree)
+
     def segment(self, node: ast.stmt) -> str:
         first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
         return "\n".join(self.lines[first - 1 : node.end_lineno])
@@ -70,8 +75,9 @@ class Source:
     @cached_property
     def variables(self) -> set[str]:
         """The names at the top of the file that a function assigns."""
-        nodes = ast.walk(self.tree) if self.tree and "global" in self.text else ()
-        return {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+        if "global" not in self.text:
+            return set()
+        return {name for node in self.nodes() if isinstance(node, ast.Global) for name in node.names}
 
     def exports(self, name: str) -> bool:
         """To `import *`. An `__all__` that is computed may have any name."""
@@ -86,7 +92,7 @@ class Source:
     def makers(self) -> dict[str, list[ast.expr]]:
         """By a variable or an attribute: each class that it is annotated with, and each function that gives it."""
         makers: dict[str, list[ast.expr]] = defaultdict(list)
-        for node in ast.walk(self.tree) if self.tree else ():
+        for node in self.nodes():
             match node:
                 case ast.Assign([target], ast.Call(maker)) | ast.AnnAssign(target, maker):
                     makers[ast.unparse(target)].append(maker)
@@ -148,7 +154,7 @@ class SourceTree:
     def named_by(self, path: str) -> set[str]:
         """The files that one may import, in a function too, and those beside it that it names."""
         source, named = self[path], set[str]()
-        for node in ast.walk(source.tree) if source.tree else ():
+        for node in source.nodes():
             if isinstance(node, ast.ImportFrom):
                 named.add(self.module(path, node.module or "", node.level))
             if isinstance(node, ast.Import | ast.ImportFrom):
@@ -179,6 +185,11 @@ class SourceTree:
             paths = map(os.path.normpath, (f"{place}/__init__.py", f"{place}.py"))
             self._modules[place] = next((path for path in paths if os.path.isfile(self.root / path)), None)  # noqa: PTH113 (a name may be too long)
         return self._modules[place]
+
+
+def class_name_in(base: str) -> str:
+    """`Pool`, of the base class `cache.Pool[int]`."""
+    return base.partition("[")[0].rpartition(".")[2]
 
 
 def bound_by(alias: ast.alias) -> str:
