@@ -1,48 +1,17 @@
-"""What counts as a change, and what a run must do to have run it."""
+"""What counts as a change."""
 
-import ast
-import sys
+from functools import partial
 from textwrap import dedent
-from types import ModuleType
 
 import pytest
 
-from hybridcheck.changes.change import Change
-from hybridcheck.changes.marks import Mark
-from hybridcheck.changes.scope import Scope
-from hybridcheck.changes.slips import slips_in
-from hybridcheck.changes.statements import Module
+from changed_trees import OLD, POOL, USER, make_change
 from hybridcheck.changes.tally import tally
-from hybridcheck.targets.instrument import Marks
-from hybridcheck.targets.spec import KINDS
-
-POOL = dedent("""\
-    class Pool:
-        def __init__(self, size):
-            self.free = list(range(size))
-
-        def take(self, count):
-            if count > len(self.free):
-                return None
-            taken = self.free[:count]
-            del self.free[:count]
-            return taken
-    """)
-USER = "from pool import Pool\n\n\ndef room(pool):\n    return len(pool.free)\n"
-OLD = {"pool.py": POOL, "user.py": USER}
 
 
 @pytest.fixture
 def change(tmp_path):
-    def make(new, old=OLD):
-        for side, files in (("old", old), ("new", new)):
-            for name, text in files.items():
-                (tmp_path / side / name).parent.mkdir(parents=True, exist_ok=True)
-                (tmp_path / side / name).write_bytes(text.encode())
-        paths = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
-        return Change(tmp_path / "old", Scope(tmp_path / "new", included=("*",)), paths, sorted(new), "base")
-
-    return make
+    return partial(make_change, tmp_path)
 
 
 def unrun(change):
@@ -356,6 +325,12 @@ def test_a_raise_of_another_class_need_not_run_if_the_same_handlers_catch_it(cha
     assert never_ran(change(CATCHER | {"a.py": GUARD.replace("Key", "Index")}, CATCHER)) == {}
 
 
+def test_a_read_of_what_is_no_longer_a_property_must_run(change):
+    pool = "class Pool:\n    @property\n    def spare(self):\n        return 1\n"
+    old = {"a.py": pool, "b.py": "def is_full(pool):\n    return pool.spare < 2\n"}
+    assert never_ran(change(old | {"a.py": pool.replace("    @property\n", "")}, old))["b.py"] == [2]
+
+
 def test_a_branch_that_only_logs_need_not_run_whatever_it_looks_up(change):
     made = change(
         {"a.py": function("if rows:", "    logger.info(rows[1])", "return 1")}, {"a.py": function("return 1")}
@@ -382,39 +357,6 @@ def test_unchanged_code_that_has_not_followed_must_run_and_is_told_why(change, o
     made = change({"a.py": PARENT.replace(old, new), "b.py": CHILD}, {"a.py": PARENT, "b.py": CHILD})
     gaps = [(gap.line, gap.reason) for gap in unrun(made).not_run if gap.path == "b.py"]
     assert gaps == [(line, f"never ran, although {words}")]
-
-
-@pytest.mark.parametrize(("user", "is_in"), [("server.py", True), ("test_pool.py", False)])
-def test_a_file_that_no_run_imports_is_held_to_what_it_imports(tmp_path, user, is_in):
-    for side, name in (("old", "free"), ("new", "spare")):
-        (tmp_path / side).mkdir()
-        (tmp_path / side / "pool.py").write_text(POOL.replace("free", name))
-        (tmp_path / side / user).write_text(USER)
-    made = Change(tmp_path / "old", Scope(tmp_path / "new"), ["pool.py"], ["pool.py", user], "base")
-    lines = tally(made, {"tree": {Mark("pool.py", "file")}, "base": set()}, ())
-    assert [gap.path for gap in lines.not_run] == [user] * is_in
-
-
-@pytest.mark.parametrize(("folder", "is_in"), [("server", True), ("tests", False), ("src", False)])
-def test_a_package_needs_no_init_file(tmp_path, folder, is_in):
-    assert Scope(tmp_path, import_folders=(".", "src")).holds(f"{folder}/b.py", {f"{folder}/a.py"}) == is_in
-
-
-def test_an_adapters_scope_has_all_that_its_files_could_load(tmp_path):
-    files = {
-        "main.py": "def f():\n    from lazy import g\n",
-        "lazy.py": "def g():\n    open('sizes.json'), open(f'gpus/{g}')\n",
-    }
-    files |= {"sizes.json": "1", "gpus/h100.json": "1", "tool.py": "x = 1", "v1.py": "x = 1"}
-    for side in ("old", "new"):
-        (tmp_path / side / "gpus").mkdir(parents=True)
-        for name, text in files.items():
-            (tmp_path / side / name).write_text(text if side == "old" else text.replace("1", "2"))
-        (tmp_path / side / "link.py").symlink_to("v1.py")
-    changed = ["gpus/h100.json", "link.py", "sizes.json", "tool.py"]
-    made = Change(tmp_path / "old", Scope(tmp_path / "new"), changed, sorted(files), "base")
-    lines = tally(made, {"tree": {Mark("main.py", "file"), Mark("v1.py", "file")}, "base": set()}, ())
-    assert ([gap.path for gap in lines.not_run], lines.outside) == (changed[:3], ["tool.py"])
 
 
 LOGGING = "import os\nimport logging\nlogger = logging.getLogger(__name__)\n"
@@ -458,102 +400,3 @@ def test_a_split_is_harmless_if_what_moved_still_means_the_same(change, head, is
 def test_a_moved_module_is_missed_by_a_registry_that_names_it(change):
     old = {"pkg/pool.py": POOL, "registry.py": "def load():\n    return __import__('pkg.pool')\n"}
     assert never_ran(change({"pkg/slots.py": POOL, "registry.py": old["registry.py"]}, old)) == {"registry.py": [2]}
-
-
-RUN = dedent("""\
-    from dataclasses import dataclass
-    SPARE = 1
-    DOUBLE = 2 * SPARE
-    @dataclass
-    class Options:
-        size: int = 4
-    class Other:
-        size = 9
-        def __init__(self):
-            self.floor = 0
-    def doubled():
-        return DOUBLE
-    def admit(count, salt=""):
-        if count > 100:
-            count -= 1
-        return count
-    """)
-
-
-@pytest.fixture
-def gaps_after(change, monkeypatch):
-    """Runs a script on both sides of an edit, and gives the reasons for what is still not verified."""
-
-    def run(old, new, script):
-        made, reached = change({"cache.py": edited((old, new), text=RUN)}, {"cache.py": RUN}), {}
-        for side, text in zip(("base", "tree"), made.texts["cache.py"], strict=True):
-            marks, module = Marks(made.marks[side]), ModuleType("cache")
-            monkeypatch.setitem(sys.modules, "cache", module)
-            for path, source in (("cache.py", text), ("client.py", f"def main():\n    {script}\nmain()")):
-                exec(compile(marks.plant(path, ast.parse(source)), path, "exec"), vars(module))
-            reached[side] = {Mark("cache.py", "file"), *(made.marks[side][index] for index in marks.reached)}
-        return [gap.reason for gap in tally(made, reached, ()).not_run]
-
-    return run
-
-
-RETURN = "    return count\n"
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "too_little", "reason", "enough"),
-    [
-        ("SPARE = 1", "SPARE = 5", "admit(1)", "nothing read `SPARE`", "doubled()"),
-        ("SPARE = 1", "SPARE = 5", "print(SPARE)", "nothing read `SPARE`", "SPARE + 1"),
-        ("size: int = 4", "size: int = 5", "Other().size, Options(6).size", "nothing read `size`", "Options().size"),
-        ("self.floor = 0", "self.floor = -1", "Other()", "nothing read `floor`", "Other().floor"),
-        ("self.floor = 0", "self.floor = set()", "Other()", "nothing read `floor`", "Other().floor"),
-        ('salt=""', "salt=None", "admit(1, None)", "no call took the default of `salt`", "admit(1)"),
-        ("> 100", ">= 100", "admit(1)", "`count >= 100` was never true", "admit(1), admit(200)"),
-        ("> 100", "> 100 or count < 0", "admit(1), admit(200)", "`count < 0` was never true", "admit(1), admit(200), admit(-1)"),
-        (RETURN, "    return count if count < 9 else 0\n", "admit(1)", "`count < 9` was never false", "admit(1), admit(10)"),
-        (RETURN, "    return count or 7\n", "admit(1)", "`count` was never false", "admit(1), admit(0)"),
-        (RETURN, "    return [-each for each in range(count)]\n", "admit(0)", "`-each` was never evaluated", "admit(1)"),
-        (RETURN, "    return lambda: count\n", "admit(1)", "`count` was never evaluated", "callable(made := admit(1)) and made()"),
-        (RETURN, f"    if count == 7: return 0\n{RETURN}", "admit(1)", "`count == 7` was never true", "admit(1), admit(7)"),
-        (RETURN, f"    try:\n        1 / count\n    except ZeroDivisionError:\n        pass\n{RETURN}", "admit(1)", "never ran", "admit(0)"),
-        (RETURN, f"    match count:\n        case 1 | 2:\n            return 0\n{RETURN}", "admit(1)", "`2` never matched", "admit(1), admit(2)"),
-        ("        count -= 1\n", "        pass\n", "admit(1)", "never ran", "admit(200)"),
-        (RETURN, f"    if count < 0:\n        raise ValueError(count)\n{RETURN}", "pass", "never ran", "admit(1)"),
-    ],
-)  # fmt: skip
-def test_a_change_has_run_when_each_of_its_branches_has(gaps_after, old, new, too_little, reason, enough):
-    assert gaps_after(old, new, too_little)[:1] == [reason]
-    assert gaps_after(old, new, enough) == []
-
-
-@pytest.mark.parametrize(
-    ("engine", "path", "is_in"),
-    [
-        ("vllm", "vllm/distributed/kv_transfer/kv_connector/v1/mooncake/mooncake_connector.py", True),
-        ("vllm", "vllm/distributed/kv_transfer/kv_connector/v1/multi_connector.py", True),
-        ("vllm", "vllm/v1/engine/core.py", True),
-        ("vllm", "vllm/v1/a_new_folder/anything.py", True),
-        ("vllm", "csrc/cache_kernels.cu", True),
-        ("vllm", "vllm/model_executor/models/llama_eagle.py", True),
-        ("vllm", "vllm/model_executor/models/llama.py", False),
-        ("vllm", "tests/v1/core/test_prefix_caching.py", False),
-        ("sglang:scheduler", "python/sglang/srt/speculative/eagle_worker.py", True),
-        ("sglang:scheduler", "rust/tree/src/lib.rs", True),
-        ("sglang:scheduler", ".github/workflows/lint.yml", False),
-        ("lightllm", "lightllm/common/basemodel/basemodel.py", True),
-        ("lightllm", "lightllm/server/api_openai.py", False),
-    ],
-)
-def test_all_of_an_engine_is_in_the_scope_unless_it_is_unrelated_and_not_imported(tmp_path, engine, path, is_in):
-    scope = Scope(tmp_path, KINDS[engine].package, unrelated=KINDS[engine].unrelated)
-    assert (scope.holds(path, set()), scope.holds(path, {path})) == (is_in, True)
-
-
-def test_each_slip_is_valid_and_differs():
-    source = POOL + "        logger.info('é', 1 + 2)\n        a = ('é', b * 2 - 1)\n"
-    module = Module(ast.parse(source))
-    slips = [*slips_in("pool.py", source, module, {*module.statements()})]
-    assert {slip.line for slip in slips} == {3, 6, 9, 12}
-    for slip in slips:
-        assert ast.dump(ast.parse(source.replace(slip.before, slip.after))) != ast.dump(module.tree)
