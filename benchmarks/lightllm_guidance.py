@@ -18,7 +18,7 @@ from hybridcheck.subjects.reach import Reach
 from hybridcheck.subjects.results import Report
 from hybridcheck.subjects.review import Survey
 from hybridcheck.targets import open_target
-from hybridcheck.targets.probe import Probe
+from hybridcheck.targets.child_options import ChildOptions
 from hybridcheck.targets.spec import parse_target
 
 SEEDS, BUDGET_SECONDS, NUM_SLIPS = (1, 2, 3, 4, 5), 40, 8
@@ -60,7 +60,9 @@ def measure(spec, seed):
     sites = choose_sites(both, NUM_SLIPS, seed)
 
     def noticed(index):
-        slips = plant(sites, sides[index][0].visits, lambda slip: open_target(spec, probe=Probe(slip=slip)), len)
+        slips = plant(
+            sites, sides[index][0].visits, lambda slip: open_target(spec, options=ChildOptions(slip=slip)), len
+        )
         return sum(slip.noticed for slip in slips)
 
     for name, (_, branches, schedules), count in zip(("plain", "guided"), sides, in_processes(noticed, 2), strict=True):

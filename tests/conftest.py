@@ -77,7 +77,7 @@ def in_process(monkeypatch):
     from support import OUTSIDE
 
     monkeypatch.setattr("sys.path", [*map(str, OUTSIDE), *sys.path])
-    monkeypatch.setattr(child, "Child", lambda spec, python, probe: serve.load(str(spec)))
+    monkeypatch.setattr(child, "Child", lambda spec, python, options: serve.load(str(spec)))
     yield
     for name in ("block_adapter", "outside_caches", "serving_caches", "slips"):
         sys.modules.pop(name, None)

@@ -14,7 +14,7 @@ from hybridcheck.subjects.excuses import excuse_known
 from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
-from hybridcheck.targets.probe import Probe
+from hybridcheck.targets.child_options import ChildOptions
 
 
 def planted(target, name, python, file, before, after):
@@ -22,7 +22,7 @@ def planted(target, name, python, file, before, after):
     path = Path(target.capabilities.sources[0], file)
     [(number, line)] = [each for each in enumerate(path.read_text().splitlines(), 1) if before in each[1]]
     slip = Slip(str(path), number, line, line.replace(before, after))
-    return closing(open_target(name, python, probe=Probe(slip=slip)))
+    return closing(open_target(name, python, options=ChildOptions(slip=slip)))
 
 
 def unexcused(case, target, known_file):

@@ -5,7 +5,7 @@ import textwrap
 import tomllib
 from pathlib import Path
 
-from hybridcheck.targets.toolkit.outline import Sources, closest
+from hybridcheck.session.outline import Sources, closest
 
 HEADER = "# All that each scope of names.toml had at {}, in order. A rename is recognised by its place here.\n"
 

@@ -80,7 +80,7 @@ class LosesItsScratchFolder(BlockAdapter):
 
     def match(self, request, tokens, namespace):
         scratch = Path(os.environ["TMPDIR"])
-        assert (scratch / "probe.json").exists()  # so it is the one that was made for this process
+        assert (scratch / "options.json").exists()  # so it is the one that was made for this process
         shutil.rmtree(scratch)
         (scratch / "page").touch()
 

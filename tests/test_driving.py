@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from hybridcheck.core.errors import CannotStart, Undrivable, UsageError
-from hybridcheck.targets.toolkit.driving import importing
-from hybridcheck.targets.toolkit.hooks import after
-from hybridcheck.targets.toolkit.names import Names, released_version
+from hybridcheck.session.driving import importing
+from hybridcheck.session.hooks import after
+from hybridcheck.session.names import Names, released_version
 
 NAMES = """
 release = "2.0"
@@ -43,9 +43,9 @@ def package(tmp_path, monkeypatch):
         ("import json; json.loads('')", CannotStart),
         ("raise SystemExit(1)", CannotStart),
         ("import toy_kernels", UsageError),
-        ("from hybridcheck.targets.toolkit.hooks import after; after(0, 'absent', 0)", Undrivable),
-        ("from hybridcheck.targets.toolkit.hooks import after; after(new=0)", Undrivable),
-        ("from hybridcheck.targets.toolkit.session import EventQueue; EventQueue().new", Undrivable),
+        ("from hybridcheck.session.hooks import after; after(0, 'absent', 0)", Undrivable),
+        ("from hybridcheck.session.hooks import after; after(new=0)", Undrivable),
+        ("from hybridcheck.session.event_queue import EventQueue; EventQueue().new", Undrivable),
     ],
 )
 def test_an_import_that_fails_is_laid_to_the_engine_the_machine_or_us(package, source, kind):

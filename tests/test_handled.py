@@ -7,8 +7,8 @@ import pytest
 
 from hybridcheck.core.errors import AdapterFault, TargetFault
 from hybridcheck.execution.blame import Blame, LibraryError, Stopped, gaps_told_by
-from hybridcheck.targets.toolkit.placeholders import Anything
-from hybridcheck.targets.toolkit.wants import cause_of, misuses_a_stand_in
+from hybridcheck.session.wants import cause_of, misuses_a_stand_in
+from hybridcheck.simulator.placeholders import Anything
 from hybridcheck_engine.worker import Worker
 from support import check, make_case, submit, wrap
 

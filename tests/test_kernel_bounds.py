@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hybridcheck.core.errors import TargetFault
-from hybridcheck.targets.toolkit.kernel_bounds import check_kernel_bounds
+from hybridcheck.simulator.kernel_bounds import check_kernel_bounds
 from hybridcheck_kernels import load_ops
 from support import KERNELS
 

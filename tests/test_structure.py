@@ -35,7 +35,7 @@ def test_only_the_families_and_the_policies_own_files_tell_families_apart():
         "checks/policies.py",
         "schedule/generate/configs.py",
         "targets/declarations.py",
-        "targets/lightllm/node.py",
+        "drivers/lightllm/node.py",
         "models.py",
         "weights/witness.py",
         "rules/lightllm/cache.py",

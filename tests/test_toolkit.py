@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from hybridcheck.core.errors import TargetFault
-from hybridcheck.targets.toolkit import threads
-from hybridcheck.targets.toolkit.names import Names
+from hybridcheck.session.names import Names
+from hybridcheck.simulator import threads
 from support import INPUTS
 
 NAMES = """

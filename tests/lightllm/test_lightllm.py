@@ -131,7 +131,7 @@ def test_it_replays_a_trace(unpack, cli):
 
 
 def test_every_twin_leaves_the_bytes_that_its_kernel_does(unpack, cli, monkeypatch):
-    from hybridcheck.targets.lightllm.kernels import TWINS
+    from hybridcheck.drivers.lightllm.kernels import TWINS
 
     for name, value in {"PYTHONPATH": Path(__file__).parent, "CHECKOUT": unpack(), "TWIN_LOG": "twins.log"}.items():
         monkeypatch.setenv(name, str(value))

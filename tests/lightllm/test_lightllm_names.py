@@ -99,5 +99,5 @@ def test_open_branches_run_in_both_modes(unpack, cli, branch):
 
 
 def test_the_outlines_are_those_of_the_commit_that_the_names_come_from(unpack):
-    folder = ROOT / "harness/hybridcheck/targets/lightllm"
+    folder = ROOT / "harness/hybridcheck/drivers/lightllm"
     assert outlines(folder, unpack() / "lightllm", "87881ae7") == (folder / "outlines.toml").read_text()

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from hybridcheck.core.errors import TargetFault
-from hybridcheck.targets.lightllm import LightLLM
-from hybridcheck.targets.toolkit import twins
+from hybridcheck.drivers.lightllm import LightLLM
+from hybridcheck.simulator import twins
 
 run_twin = twins.run_twin
 

@@ -18,7 +18,7 @@ from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.comparison import Comparison
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
-from hybridcheck.targets.probe import Probe
+from hybridcheck.targets.child_options import ChildOptions
 from hybridcheck_reference.events import Announced, Cells, Emitted, Hits, Loaded, Moved, Paused, Ran, Received
 from support import ROOT, check, commit_all, events_of, play, read_report, signatures, submit
 
@@ -64,7 +64,7 @@ def sound_run(case, target, mode="normal"):
 
 @pytest.fixture(scope="module")
 def vllm():
-    with closing(open_target("vllm", PYTHON, probe=Probe(imports=(str(Path(__file__).parent),)))) as target:
+    with closing(open_target("vllm", PYTHON, options=ChildOptions(imports=(str(Path(__file__).parent),)))) as target:
         yield target
 
 

@@ -156,8 +156,8 @@ def _add_mutants(report: Report, sides: Sides, count: int, seed: int, python: st
     sites, visits = choose_sites(report.reach, count, seed), report.reach.visits
 
     def start(slip: Slip | None) -> Target:
-        probe = msgspec.structs.replace(sides.probes[-1], always_traces=False, slip=slip)
-        return open_target(sides.specs[-1], python, probe=probe)
+        options = msgspec.structs.replace(sides.child_options[-1], always_traces=False, slip=slip)
+        return open_target(sides.specs[-1], python, options=options)
 
     def share(index: int) -> list[Mutant]:
         mutants = list[Mutant]()

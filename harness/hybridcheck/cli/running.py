@@ -90,7 +90,11 @@ def invoke(
     )
     with progress(is_quiet) as show:
         setup = Setup(options.python, engine, not options.no_policy, server, options.golden, records, show)
-        setup = replace(setup, probes=sides.probes, purpose=sides.purpose, set_keys=(*overrides,)) if sides else setup
+        setup = (
+            replace(setup, child_options=sides.child_options, purpose=sides.purpose, set_keys=(*overrides,))
+            if sides
+            else setup
+        )
         with open_subject(specs, setup) as subject, _seldom_collecting():
             reach = replace(sides.reach.fresh(), replaced=subject.capabilities.replaced) if sides else None
             report = Report(subject.capabilities, known, reach=reach)

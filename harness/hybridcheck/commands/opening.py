@@ -17,7 +17,7 @@ from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.review import Purpose, Review, ShippedDefects, Survey
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import EngineOptions, open_target
-from hybridcheck.targets.probe import Probe
+from hybridcheck.targets.child_options import ChildOptions
 from hybridcheck.targets.spec import TargetSpec
 
 NO_BASE = "the working tree loads but its base does not, so name a later --base, or use `verify` and `fuzz`"
@@ -38,7 +38,7 @@ class Setup:
     golden: Path | None = None  # a server's
     records: bool = False  # whether that is to be written
     show: Callable[[str], None] = lambda message: None
-    probes: Sequence[Probe] = ()  # one for each target, if any
+    child_options: Sequence[ChildOptions] = ()  # one for each target, if any
     purpose: Purpose | None = None
     set_keys: Sequence[str] = ()  # those of `--set`
 
@@ -66,8 +66,8 @@ def open_subject(specs: Sequence[TargetSpec], setup: Setup) -> Iterator[Subject]
 
 def _open_targets(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -> list[Target]:
     def start(index: int) -> Target:
-        probe = setup.probes[index] if setup.probes else None
-        return stack.enter_context(closing(open_target(specs[index], setup.python, setup.engine, probe)))
+        options = setup.child_options[index] if setup.child_options else None
+        return stack.enter_context(closing(open_target(specs[index], setup.python, setup.engine, options)))
 
     if setup.purpose not in ("refactor", "new policy"):
         return [*map(start, range(len(specs)))]

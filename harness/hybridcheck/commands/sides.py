@@ -24,7 +24,7 @@ from hybridcheck.core.processes import Guard
 from hybridcheck.subjects.known import Known
 from hybridcheck.subjects.reach import Reach
 from hybridcheck.subjects.review import Purpose
-from hybridcheck.targets.probe import Probe
+from hybridcheck.targets.child_options import ChildOptions
 from hybridcheck.targets.project import FILE_NAME, load_project
 from hybridcheck.targets.spec import TargetSpec, recognise
 
@@ -34,7 +34,7 @@ class Sides:
     """One tree, or a base and then a tree."""
 
     specs: list[TargetSpec]
-    probes: tuple[Probe, ...]
+    child_options: tuple[ChildOptions, ...]
     reach: Reach
     purpose: Purpose | None = None
     known: list[Known] | None = None  # in place of the file that the options name
@@ -79,7 +79,7 @@ def _home_of(package: str, python: str | None) -> str:
 def alone(spec: TargetSpec, top: Path) -> Sides:
     """With every run traced."""
     scope = _scope(spec, top.resolve(), settings_of(top.resolve(), ["."]))
-    return Sides([spec], (_probe(spec, scope, always_traces=True),), Reach(scope))
+    return Sides([spec], (_child_options(spec, scope, always_traces=True),), Reach(scope))
 
 
 def of_checkouts(specs: list[TargetSpec]) -> Sides | None:
@@ -92,11 +92,11 @@ def of_checkouts(specs: list[TargetSpec]) -> Sides | None:
     same = filecmp.cmpfiles(old, new, before & after, shallow=False)[0]
     scope = _scope(specs[1], new.resolve(), settings_of(new.resolve(), ["."]))
     change = Change(old, scope, sorted((before | after) - {*same}), sorted(after), str(old))
-    probes = (
-        Probe(root=str(old.resolve()), marks=tuple(change.marks["base"])),
-        _told_of(change, _probe(specs[1], scope)),
+    child_options = (
+        ChildOptions(root=str(old.resolve()), marks=tuple(change.marks["base"])),
+        _told_of(change, _child_options(specs[1], scope)),
     )
-    return Sides(specs, probes, Reach(scope, change))
+    return Sides(specs, child_options, Reach(scope, change))
 
 
 @contextmanager
@@ -119,7 +119,7 @@ def against_base(
             snapshot.unpack(base)
         files = repository.files_of(top)
         settings = settings_of_both(base, top, places, files | {*paths}, known, untracked)
-        folders = _import_folders(top, _probe(spec, scope))
+        folders = _import_folders(top, _child_options(spec, scope))
         scope = replace(scope, included=settings.scope, excluded=settings.exclude)
         scope = replace(scope, import_folders=tuple(str(each.relative_to(top)) for each in folders))
         may_have_moved = any(path.endswith(".py") and not (top / path).exists() for path in paths)
@@ -130,9 +130,9 @@ def against_base(
         old = replace(spec, argument=str(repository.moved(spec.checkout, top, base))) if spec.checkout else spec
         if not spec.kind.factory:
             old = replace(spec, argument=respell(spec.argument, {now: was for was, now in change.renames.items()}))
-        probes = _base_probe(folders, top, base, change), _told_of(change, _probe(spec, scope, traces))
+        child_options = _base_options(folders, top, base, change), _told_of(change, _child_options(spec, scope, traces))
         reach = Reach(scope, change, base_is_head=commit == repository.commit_of(top, "HEAD"))
-        yield Sides([old, spec], probes, reach, None, settings.known, settings.cases, settings.notes)
+        yield Sides([old, spec], child_options, reach, None, settings.known, settings.cases, settings.notes)
 
 
 def _folders_in(top: Path, folder: Path, spec: TargetSpec) -> list[Path]:
@@ -159,29 +159,29 @@ def _scope(spec: TargetSpec, top: Path, settings: Settings) -> Scope:
     )
 
 
-def _probe(spec: TargetSpec, scope: Scope, always_traces: bool = False) -> Probe:
-    probe = Probe(always_traces=always_traces)
+def _child_options(spec: TargetSpec, scope: Scope, always_traces: bool = False) -> ChildOptions:
+    options = ChildOptions(always_traces=always_traces)
     if spec.kind.cache:  # or all is traced that is no library's
         patterns = tuple(f"{scope.root / entry}{end}" for entry in scope.included for end in ("", "/*"))
-        probe = msgspec.structs.replace(probe, scope=patterns)
+        options = msgspec.structs.replace(options, scope=patterns)
     if scope.package and spec.kind.package_folder:
-        probe = msgspec.structs.replace(probe, imports=(str((scope.root / scope.package).parent),))
-    return probe
+        options = msgspec.structs.replace(options, imports=(str((scope.root / scope.package).parent),))
+    return options
 
 
-def _told_of(change: Change, probe: Probe) -> Probe:
+def _told_of(change: Change, options: ChildOptions) -> ChildOptions:
     files = {change.scope.place(path): new for path, (_, new) in change.texts.items()}
     return msgspec.structs.replace(
-        probe,
+        options,
         names=change.renames,
-        scope=(*probe.scope, *files) if change.scope.package else probe.scope,
+        scope=(*options.scope, *files) if change.scope.package else options.scope,
         kernels=tuple(place for place, text in files.items() if "triton.jit" in text),
         root=str(change.scope.root),
         marks=tuple(change.marks["tree"]),
     )
 
 
-def _import_folders(top: Path, tree: Probe) -> list[Path]:
+def _import_folders(top: Path, tree: ChildOptions) -> list[Path]:
     entries = [*tree.imports, ".", *os.environ.get("PYTHONPATH", "").split(os.pathsep), *sys.path, str(top)]
     folders = dict.fromkeys(Path(entry).resolve() for entry in entries if entry)
     return [folder for folder in folders if folder.is_relative_to(top)]
@@ -198,10 +198,10 @@ def _lend_adapter(spec: TargetSpec, folders: list[Path], top: Path, base: Path) 
             shutil.copyfile(own, copy)
 
 
-def _base_probe(folders: list[Path], top: Path, base: Path, change: Change) -> Probe:
+def _base_options(folders: list[Path], top: Path, base: Path, change: Change) -> ChildOptions:
     """All that the working tree's side imports from the repository, this one must import from its copy."""
     imports = tuple(str(copy) for folder in folders if (copy := repository.moved(folder, top, base)).is_dir())
     here = repository.moved(".", top, base)
     off_limits = frozenset(change.scope.place(path) for path in change.paths if path in change.texts)
     folder, names = str(here if here.is_dir() else base), load_project(top).names or {}
-    return Probe(folder, imports, off_limits, names, root=str(base), marks=tuple(change.marks["base"]))
+    return ChildOptions(folder, imports, off_limits, names, root=str(base), marks=tuple(change.marks["base"]))

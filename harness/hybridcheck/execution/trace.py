@@ -53,7 +53,7 @@ class Reached(Struct, frozen=True):
     """What a run reached of the target's own code."""
 
     branches: Branches  # empty unless it was traced
-    marks: frozenset[int] = frozenset()  # of a change, by their places in its probe
+    marks: frozenset[int] = frozenset()  # of a change, by their places in the child options
     files: frozenset[str] = frozenset()  # those of its side of the change that it imported or opened
 
 

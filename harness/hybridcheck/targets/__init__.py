@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from hybridcheck.core.errors import UsageError
 from hybridcheck.execution.target import Target
-from hybridcheck.targets.probe import Probe
+from hybridcheck.targets.child_options import ChildOptions
 from hybridcheck.targets.spec import TargetSpec, parse_target
 
 
@@ -24,7 +24,10 @@ class EngineOptions:
 
 
 def open_target(
-    name: str | TargetSpec, python: str | None = None, engine: EngineOptions | None = None, probe: Probe | None = None
+    name: str | TargetSpec,
+    python: str | None = None,
+    engine: EngineOptions | None = None,
+    options: ChildOptions | None = None,
 ) -> Target:
     """Any but a live server. Close it after use."""
     spec = parse_target(str(name))
@@ -36,7 +39,7 @@ def open_target(
         )
     from hybridcheck.targets.child import Child
 
-    return Child(spec, python or sys.executable, probe or Probe())
+    return Child(spec, python or sys.executable, options or ChildOptions())
 
 
 def _open_bundled(python: str | None, engine: EngineOptions, fault: str) -> Target:

@@ -17,7 +17,7 @@ from hybridcheck.execution.blame import Stopped
 from hybridcheck.execution.runner import FullSession, Session
 from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Frames, Plan, Trace
-from hybridcheck.targets.probe import VARIABLE, Probe
+from hybridcheck.targets.child_options import VARIABLE, ChildOptions
 from hybridcheck.targets.spec import TargetSpec
 from hybridcheck_reference.config import ModelName
 
@@ -30,11 +30,11 @@ CALLS = [name for name in dir(FullSession) if not name.startswith("_")]
 class Child(Target):
     """The runner itself runs over there (see `serve`), so a scheduler step costs no round trip."""
 
-    def __init__(self, spec: TargetSpec, python: str, probe: Probe) -> None:
+    def __init__(self, spec: TargetSpec, python: str, options: ChildOptions) -> None:
         self._child = ChildProcess(python, "hybridcheck.targets.serve", str(spec), "msgspec, numpy, xxhash and torch")
-        self._child.variables[VARIABLE] = self._child.leave_file("probe.json", msgspec.json.encode(probe))
-        self._child.imports, self._child.working_folder = [*probe.imports], probe.folder
-        self._probe, self._traces_lines = probe, probe.always_traces
+        self._child.variables[VARIABLE] = self._child.leave_file("options.json", msgspec.json.encode(options))
+        self._child.imports, self._child.working_folder = [*options.imports], options.folder
+        self._options, self._traces_lines = options, options.always_traces
         self._variant: tuple[str, ModelName, str] | None = None  # what `plainer` was asked, and which answer this is
         self._has_hung = False
         try:
@@ -76,7 +76,7 @@ class Child(Target):
             yield feature, other
 
     def trace_lines(self, is_wanted: bool) -> None:
-        self._traces_lines = is_wanted or self._probe.always_traces
+        self._traces_lines = is_wanted or self._options.always_traces
 
     def restart(self) -> None:
         """The next run has a fresh process."""
@@ -114,7 +114,7 @@ class Child(Target):
     @property
     def _patience_seconds(self) -> float:
         hurried = max(LEAST_SILENCE_SECONDS, 10 * self._child.slowest_seconds)
-        return min(SILENCE_SECONDS, hurried) if self._has_hung or self._probe.slip else SILENCE_SECONDS
+        return min(SILENCE_SECONDS, hurried) if self._has_hung or self._options.slip else SILENCE_SECONDS
 
     def _ending(self, is_silent: bool, step: int) -> Finding:
         if is_silent:

@@ -17,7 +17,7 @@ from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.runner import run_plan
 from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Branches, Frame, Frames, Reached
-from hybridcheck.targets.probe import Loader, Tracer, given
+from hybridcheck.targets.child_options import Loader, Tracer, given
 from hybridcheck.targets.spec import parse_target
 
 FRAMES_AT_ONCE = 16
@@ -53,9 +53,9 @@ def load(name: str) -> Target:
 def serve(pipe: "Connection[Any, Any]", name: str) -> None:
     try:
         gc.set_threshold(50_000)
-        loader = Loader(probe := given())
-        tracer = Tracer((*parse_target(name).kind.traced, *probe.scope))
-        with tracer.tracing() if probe.always_traces else nullcontext():
+        loader = Loader(options := given())
+        tracer = Tracer((*parse_target(name).kind.traced, *options.scope))
+        with tracer.tracing() if options.always_traces else nullcontext():
             target = load(name)
         gc.freeze()  # or each full collection goes through all of torch
         pipe.send(target.capabilities)

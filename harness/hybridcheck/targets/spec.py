@@ -64,7 +64,7 @@ SGLANG_FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full")
 VLLM_FAMILIES = ("linear_full", "window_full", "linear_window_full", "deepseek_v4", "full")
 VLLM = Kind(
     "child",
-    "hybridcheck.targets.vllm:at_cpu_runner",
+    "hybridcheck.drivers.vllm:at_cpu_runner",
     stands_alone=True,
     takes_checkout=True,
     marker="vllm/v1",
@@ -72,7 +72,7 @@ VLLM = Kind(
     unrelated=scopes.VLLM_UNRELATED,
     findings="vllm",
     deeper=("vllm:gpu-runner", scopes.VLLM_GPU_RUNNER),
-    server=Server("hybridcheck.targets.vllm.server", "vllm", VLLM_FAMILIES, {"device_tokens": 8192}),
+    server=Server("hybridcheck.drivers.vllm.server", "vllm", VLLM_FAMILIES, {"device_tokens": 8192}),
 )
 
 KINDS = {
@@ -80,14 +80,14 @@ KINDS = {
     "fault": Kind("here"),
     "lightllm": Kind(
         "child",
-        "hybridcheck.targets.lightllm:LightLLM",
+        "hybridcheck.drivers.lightllm:LightLLM",
         takes_checkout=True,
         extra="[lightllm]",
         marker="lightllm/server",
         cache=scopes.LIGHTLLM_CACHE,
         unrelated=scopes.LIGHTLLM_UNRELATED,
         findings="lightllm",
-        server=Server("hybridcheck.targets.lightllm.server", "lightllm", ("linear_full",), LIGHTLLM_SIZES),
+        server=Server("hybridcheck.drivers.lightllm.server", "lightllm", ("linear_full",), LIGHTLLM_SIZES),
     ),
     "sglang": Kind(
         "child",
@@ -101,7 +101,7 @@ KINDS = {
     ),
     "sglang:scheduler": Kind(
         "child",
-        "hybridcheck.targets.sglang_scheduler:open_scheduler",
+        "hybridcheck.drivers.sglang:open_scheduler",
         stands_alone=True,
         takes_checkout=True,
         package_folder="python",
@@ -109,11 +109,11 @@ KINDS = {
         cache=scopes.SGLANG_CACHE,
         unrelated=scopes.SGLANG_UNRELATED,
         findings="sglang_scheduler",
-        server=Server("hybridcheck.targets.sglang_scheduler.server", "sglang", SGLANG_FAMILIES, SGLANG_DEFAULTS),
+        server=Server("hybridcheck.drivers.sglang.server", "sglang", SGLANG_FAMILIES, SGLANG_DEFAULTS),
     ),
     "vllm": VLLM,
-    "vllm:scheduler": replace(VLLM, factory="hybridcheck.targets.vllm:at_scheduler", server=None, deeper=None),
-    "vllm:gpu-runner": replace(VLLM, factory="hybridcheck.targets.vllm:at_gpu_runner", server=None, deeper=None),
+    "vllm:scheduler": replace(VLLM, factory="hybridcheck.drivers.vllm:at_scheduler", server=None, deeper=None),
+    "vllm:gpu-runner": replace(VLLM, factory="hybridcheck.drivers.vllm:at_gpu_runner", server=None, deeper=None),
     "http": Kind("remote"),
     "https": Kind("remote"),
     "launch": Kind("remote"),

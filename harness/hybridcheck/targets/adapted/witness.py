@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hybridcheck.core.errors import TargetFault
 from hybridcheck.execution.adapter import Adapter, Bytes, CacheAdapter, V4Adapter
-from hybridcheck.targets.toolkit.witness import Components
+from hybridcheck.session.witness import Components
 from hybridcheck_engine.memory import Hardware
 from hybridcheck_engine.models import Output, RowStep, Step
 from hybridcheck_engine.models.v4_witness import PagedV4Witness

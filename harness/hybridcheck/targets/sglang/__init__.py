@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from hybridcheck.core.child_process import folder_of
 from hybridcheck.core.errors import UsageError
 from hybridcheck.execution.target import Target
+from hybridcheck.session.driving import importing
 from hybridcheck.targets.adapted import Adapted
 from hybridcheck.targets.sglang.stand_ins import install_stand_ins
-from hybridcheck.targets.toolkit.driving import importing
 
 CORES = ("rust", "python")
 UNTESTED = "SGLang's scheduler, PD, kernels and streams; every copy ends before the next call"

@@ -7,9 +7,9 @@ from unittest import mock
 
 from torch import Tensor
 
+from hybridcheck.simulator.cpu_torch import ignore_placement
+from hybridcheck.simulator.placeholders import install_placeholders
 from hybridcheck.targets.sglang.extension import LOADER, build_now
-from hybridcheck.targets.toolkit.cpu_torch import ignore_placement
-from hybridcheck.targets.toolkit.placeholders import install_placeholders
 
 
 def copy_rows(

@@ -1,0 +1,83 @@
+"""What a node's tree holds on the device and the host, for comparing two trees. Only the Python core can be walked."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from hybridcheck.core.errors import TargetFault
+from hybridcheck.drivers.sglang.requests import Tracked
+from hybridcheck_reference.events import Entry, Role, Stored, Tier
+
+PAGE_KINDS = {"FULL": "kv", "SWA": "swa", "MAMBA": "linear_att_state"}
+# V4's compressor states are left out, since most of a ring is whatever its page's last owner left there.
+HOST_POOLS = {
+    "kv": ("kv", "deepseek_v4_c4", "deepseek_v4_c4_indexer", "deepseek_v4_c128"),
+    "swa": ("swa",),
+    "linear_att_state": ("mamba",),
+}
+
+
+class Contents:
+    def __init__(self, tree: Any, role: Role, page_tokens: int) -> None:
+        self._tree, self._role, self._page_tokens = tree, role, page_tokens
+        self._requests: list[Tracked] = []
+        self._entries: dict[tuple[object, ...], list[Entry]] = {}  # most nodes outlive many audits
+        self._shown: set[tuple[Entry, int]] = set()  # host pages, each with its first slot
+
+    def add(self, tracked: Tracked) -> None:
+        self._requests.append(tracked)
+
+    def entries(self) -> list[Entry]:
+        return [entry for tier in ("device", "host") for entries, _ in self._held(tier) for entry in entries]
+
+    def new_pages(self) -> Iterator[Stored]:
+        """The bytes of each host page that has not been shown yet, as a storage backend would be given them."""
+        controller = self._tree.cache_controller
+        if controller.write_queue or controller.ack_write_queue:
+            return
+        pools = {str(entry.name): entry.host_pool for entry in controller.mem_pool_host.entries}
+        before, self._shown = self._shown, set()
+        for entries, slots in self._held("host"):
+            for entry, slot in zip(entries, slots[:: self._page_tokens].tolist(), strict=True):
+                self._shown.add((entry, slot))
+                if (entry, slot) not in before:
+                    parts = (pools[name].get_data_page(slot) for name in HOST_POOLS[entry.page_kind] if name in pools)
+                    content = b"".join(part.view(torch.uint8).numpy().tobytes() for part in parts if len(part))
+                    yield Stored(self._role, entry.request, "host", entry.end, content, entry.page_kind)
+
+    def _held(self, tier: Tier) -> Iterator[tuple[list[Entry], Any]]:
+        """The pages of each component of each node, with their slots."""
+        core = self._tree.tree_core
+        kinds = [(each, PAGE_KINDS.get(each.name, each.name)) for each in core.component_types]
+        pending = [(child, 0) for child in core.root_node.children.values()]
+        while pending:
+            node, start = pending.pop()
+            end = start + len(node.key)
+            pending += [(child, end) for child in node.children.values()]
+            for component, kind in kinds:
+                data = node.component_data[component]
+                if (slots := data.value if tier == "device" else data.host_value) is not None:
+                    if (key := (node.id, end, len(slots), tier, kind)) not in self._entries:
+                        self._entries[key] = self._pages(self._owner(node), end, len(slots), tier, kind)
+                    yield self._entries[key], slots
+
+    def _pages(self, request: str, end: int, num_slots: int, tier: Tier, kind: str) -> list[Entry]:
+        """A page at a time, so that it makes no difference where nodes are split."""
+        page, is_resumable = self._page_tokens, tier == "host"
+        if kind == "linear_att_state":
+            return [Entry(tier, request, end, end, is_resumable, kind)]
+        starts = range(end - num_slots, end, page)
+        return [Entry(tier, request, start, start + page, is_resumable, kind) for start in starts]
+
+    def _owner(self, node: Any) -> str:
+        """The first request whose tokens begin with the node's path."""
+        tokens, namespace = list[int](), (node.key.extra_key, node.key.cache_salt)
+        while node.parent is not None:
+            tokens[:0], node = node.key, node.parent
+        for tracked in self._requests:
+            req = tracked.req
+            own = [*req.origin_input_ids, *req.output_ids]
+            if (req.extra_key, req.cache_salt or None) == namespace and own[: len(tokens)] == tokens:
+                return tracked.request.id
+        raise TargetFault("foreign-prefix", f"the tree holds a prefix of {len(tokens)} tokens that no request has had")

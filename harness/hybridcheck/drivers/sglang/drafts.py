@@ -1,0 +1,123 @@
+"""Speculation: SGLang's NGRAM worker with scripted chains of drafts, and indexing in place of its kernels."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hybridcheck.session.hooks import modules_of
+from hybridcheck.simulator.cpu_torch import patch
+from hybridcheck.simulator.placeholders import Anything
+from hybridcheck.simulator.threads import world
+
+
+class NgramCorpus(Anything):
+    def __init__(self, draft_token_num: int, **options: object) -> None:
+        self._width = draft_token_num
+
+    def batch_get(self, rids: list[str], tails: list[list[int]], lengths: list[int]) -> tuple[Any, Any]:
+        draft = world.task.process.callbacks["draft"]
+        chains = [[tail[-1], *draft(rid, length)] for rid, tail, length in zip(rids, tails, lengths, strict=True)]
+        return np.array(chains, np.int64).ravel(), np.tile(np.tri(self._width, dtype=bool).ravel(), len(rids))
+
+
+def reconstruct_indices_from_tree_mask_func(
+    mask: Tensor, lengths: Tensor, positions: Tensor, index: Tensor, child: Tensor, sibling: Tensor, *shape: int
+) -> None:
+    depths = torch.arange(shape[1])
+    positions.view(shape).copy_(lengths[:, None] + depths)
+    index.view(-1).copy_(torch.arange(index.numel()))
+    child[:], child[:, -1], sibling[:] = depths + 1, -1, -1
+
+
+def assign_extend_cache_locs_func(
+    req_pool_indices: Tensor, req_to_token: Tensor, start_offset: Tensor, draft_token_num: int, **options: object
+) -> Tensor:
+    positions = start_offset[:, None] + torch.arange(draft_token_num)
+    return req_to_token[req_pool_indices[:, None], positions].ravel().long()
+
+
+def verify_tree_greedy_func(**named: Any) -> tuple[Tensor, Tensor, Tensor]:
+    predicts, accepted, counts = named["predicts"], named["accept_index"], named["accept_token_num"]
+    for row, (drafts, due) in enumerate(
+        zip(named["candidates"].tolist(), named["target_predict"].tolist(), strict=True)
+    ):
+        counts[row] = count = num_right(drafts, due)
+        accepted[row, : count + 1] = kept = named["retrieve_index"][row, : count + 1]
+        predicts[kept] = predicts.new_tensor(due[: count + 1])
+    return predicts, accepted, counts
+
+
+def num_right(inputs: list[int], picked: list[int]) -> int:
+    """Of the drafts, which follow the first input."""
+    return next((depth for depth, draft in enumerate(inputs[1:]) if draft != picked[depth]), len(inputs) - 1)
+
+
+def fill_front_out_cache_loc_func(counts: Tensor, slots: Tensor, out: Tensor) -> None:
+    rows = slots.view(len(counts), -1)
+    kept = rows[torch.arange(rows.shape[1]) < counts[:, None]]
+    out[: len(kept)] = kept
+
+
+def fill_accept_out_cache_loc_func(accepted: Tensor, slots: Tensor, out: Tensor, size: int) -> None:
+    kept = accepted[accepted >= 0].long()
+    out[: len(kept)] = slots[kept]
+
+
+def assign_req_to_token_pool_func(
+    rows: Tensor, table: Tensor, starts: Tensor, ends: Tensor, slots: Tensor, size: int
+) -> None:
+    offset = 0
+    for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True):
+        table[row, start:end], offset = slots[offset : offset + end - start], offset + end - start
+
+
+def copy_all_layer_kv_cache_func(
+    addresses: Tensor, strides: Tensor, targets: Tensor, sources: Tensor, count: int, *more: object
+) -> None:
+    moves = [pair for pair in zip(sources[:count].tolist(), targets.tolist(), strict=False) if pair[0] != pair[1]]
+    for base, size in zip(addresses.tolist(), strides.tolist(), strict=True) if moves else ():
+        for row, target in [(ctypes.string_at(base + source * size, size), target) for source, target in moves]:
+            ctypes.memmove(base + target * size, row, size)
+
+
+def scatter_mamba_states_after_mtp_verify(
+    cache: Any,
+    slots: Tensor,
+    steps: Tensor,
+    track_slots: Tensor | None,
+    track_steps: Tensor | None,
+    src_indices_raw: Tensor | None = None,
+    **options: object,
+) -> None:
+    rows = torch.arange(len(slots)) if src_indices_raw is None else src_indices_raw[: len(slots)]
+    for targets, chosen in ((slots, steps), (track_slots, track_steps)):
+        if targets is not None and chosen is not None:
+            is_due = chosen >= 0
+            target, row, step = (each[is_due].long() for each in (targets, rows, chosen))
+            cache.temporal[:, target] = cache.intermediate_ssm[:, row, step]
+            cache.conv[0][:, target] = cache.intermediate_conv_window[0][:, row, step]
+
+
+# They are Triton's or CUDA's, and are replaced by these names wherever SGLang has imported them.
+KERNELS = {
+    each.__name__: each
+    for each in (
+        NgramCorpus,
+        assign_extend_cache_locs_func,
+        verify_tree_greedy_func,
+        fill_front_out_cache_loc_func,
+        fill_accept_out_cache_loc_func,
+        assign_req_to_token_pool_func,
+        copy_all_layer_kv_cache_func,
+        scatter_mamba_states_after_mtp_verify,
+        reconstruct_indices_from_tree_mask_func,
+    )
+} | {"reconstruct_indices_from_tree_mask": reconstruct_indices_from_tree_mask_func}  # before 0.5.23
+
+
+def install() -> None:
+    for module in modules_of("sglang"):
+        patch(module, **{name: KERNELS[name] for name in KERNELS.keys() & vars(module).keys()})

@@ -1,0 +1,205 @@
+"""A case's config as SGLang's options, and as the config.json of a model whose rows have the witness's widths."""
+
+import json
+import tempfile
+from functools import cache
+from math import lcm
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hybridcheck.core.errors import Undrivable
+from hybridcheck.drivers.sglang.source import their
+from hybridcheck.session.names import spelling
+from hybridcheck.targets.sglang.v4_pools import LAYER_RATIOS
+from hybridcheck_reference.config import MAX_TOKENS
+from hybridcheck_reference.events import Role
+from hybridcheck_reference.families import DEEPSEEK_V4
+from hybridcheck_reference.weights import VOCAB_SIZE
+from hybridcheck_reference.weights.witness import witness_layout
+
+MODEL_KEY = "hybridcheck"  # in config.json: the family and the config
+RADIX_OPTION = "disaggregation_decode_enable_radix_cache"
+LEVEL_OPTION = "hybrid_cache_checkpoints_level"  # from 1.0 on
+UNUSED_TOKENS = 8  # SGLang keeps a few of a context's positions back
+STATE_SLOTS_PER_REQUEST = 5  # the most that any strategy asks for
+# V4's pools exist only at these sizes, and it takes drafts only from a draft model.
+REAL_GEOMETRY = {DEEPSEEK_V4.name: {"page_size": 256, "compress_ratios": (4, 128), "sliding_window": 128}}
+ON_CPU = {
+    "device": "cpu",
+    "host": "127.0.0.1",
+    "load_format": "dummy",
+    "skip_tokenizer_init": True,
+    "attention_backend": "torch_native",
+    "cuda_graph_backend_decode": "disabled",
+    "cuda_graph_backend_prefill": "disabled",
+    "grammar_backend": "none",
+    "hicache_io_backend": "direct",
+    "hicache_mem_layout": "page_first_direct",
+    "mem_fraction_static": 0.5,
+    "random_seed": 0,
+    "watchdog_timeout": 1e6,
+    "nccl_port": 1,  # which is never opened. Left out, a free one is looked for on every interface
+}
+
+
+def server_options(config: Any, role: Role, longest_tokens: int, num_requests: int) -> dict[str, Any]:
+    """Each pool is at least as large as the config says, and as SGLang wants it to be for the longest request."""
+    page = config.page_size
+    chunk = _round_up(config.chunked_prefill_size, page)
+    beyond = 2 * page + 2 * (config.mtp_step + 1) + UNUSED_TOKENS
+    size = _round_up(max(config.device_tokens, longest_tokens + beyond), page)
+    options = ON_CPU | {
+        "model_path": _folder(json.dumps(_model(config))),
+        "page_size": page,
+        "max_total_tokens": size,
+        "context_length": longest_tokens + beyond,
+        "chunked_prefill_size": chunk,
+        "max_prefill_tokens": config.prefill_batch_tokens,
+        "max_running_requests": min(config.running_max_req_size, num_requests),
+        "disable_overlap_schedule": not config.overlap_schedule,
+        "enable_mixed_chunk": config.enable_mixed_chunk and role == "main",
+    }
+    if role != "main":
+        options |= {"disaggregation_mode": role, "num_reserved_decode_tokens": page}
+    if config.enable_kv_cache_events:
+        options["kv_events_config"] = json.dumps({"publisher": "null"})
+    if config.recurrent:
+        options |= _state_options(config, role)
+    if config.windowed:
+        needed = min(longest_tokens, config.sliding_window + 2 * chunk + page) + beyond + 2 * page
+        if role == "decode" and page == 1:  # which takes window slots for all of a prompt
+            needed = longest_tokens + beyond
+        pool = _round_up(max(config.window_tokens or size, needed, config.sliding_window + chunk + beyond), page)
+        options["max_total_tokens"] = size = max(size, pool)
+        options["swa_full_tokens_ratio"] = min(1.0, (pool + 0.5) / size)
+    if config.mtp_step:
+        options |= {
+            "speculative_algorithm": "NGRAM",
+            "speculative_num_draft_tokens": config.mtp_step + 1,
+            "speculative_ngram_max_bfs_breadth": 1,
+        }
+    return options
+
+
+def default_options(config: Any, role: Role) -> dict[str, Any]:
+    """For the same family, and one short request. Any SGLang takes these."""
+    defaults = type(config)(page_size=config.page_size if config.family.is_compressed else 64)
+    return server_options(defaults, role, 1, 1)
+
+
+def tier_options(config: Any, device_tokens: int) -> dict[str, Any]:
+    options = {
+        "enable_hierarchical_cache": True,
+        "hicache_ratio": max(1.0, config.host_pages * config.page_size / device_tokens),
+        "hicache_write_policy": config.hicache_write_policy,
+    }
+    if config.has_storage:
+        options |= {
+            "hicache_storage_backend": config.hicache_storage_backend,
+            "hicache_storage_prefetch_policy": config.hicache_storage_prefetch_policy,
+            "hicache_storage_backend_extra_config": json.dumps({"prefetch_threshold": config.prefetch_threshold}),
+        }
+    return options if config.host_pages else {}
+
+
+def is_recent() -> bool:
+    """Whether it is anything but a wheel from before 1.0, for which the `latest` names are not loaded."""
+    return hasattr(their, "ExecMamba")
+
+
+def known_options(options: dict[str, Any]) -> dict[str, Any]:
+    known = {name: value for name, value in options.items() if name != LEVEL_OPTION}
+    if LEVEL_OPTION in options and is_recent():
+        known[spelling(their.ExecMamba, LEVEL_OPTION)] = options[LEVEL_OPTION]
+    return known
+
+
+def _state_options(config: Any, role: Role) -> dict[str, Any]:
+    strategy = config.mamba_radix_cache_strategy
+    if strategy.endswith("_lazy") and role == "main" and not config.overlap_schedule:  # it would fail an assertion
+        raise Undrivable("SGLang refuses these options (extra_buffer_lazy needs overlap_schedule)", part="options")
+    return {
+        "max_mamba_cache_size": max(config.max_mamba_cache_size, STATE_SLOTS_PER_REQUEST),
+        "mamba_ssm_dtype": config.mamba_ssm_dtype,
+        "mamba_radix_cache_strategy": strategy if role == "main" else strategy.removesuffix("_lazy"),
+        "mamba_track_interval": lcm(config.mamba_track_interval, config.page_size),
+        LEVEL_OPTION: config.hybrid_cache_checkpoints_level,
+    }
+
+
+def _model(config: Any) -> dict[str, Any]:
+    """SGLang picks its pools and rules by the architecture's name. Widths count bf16 values, two to a word."""
+    layout = witness_layout(config)
+    model: dict[str, Any] = {
+        MODEL_KEY: {"family": config.family.name, "config": msgspec.to_builtins(config)},
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "vocab_size": VOCAB_SIZE,
+        "max_position_embeddings": 2 * MAX_TOKENS,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "hidden_size": 8,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "num_hidden_layers": 2,
+        "head_dim": layout.kv_layers * layout.kv_words // 2,
+    }
+    if config.family.is_compressed:
+        return model | {
+            "architectures": ["DeepseekV4ForCausalLM"],
+            "model_type": "deepseek_v4",
+            "num_hidden_layers": len(LAYER_RATIOS),
+            "compress_ratios": LAYER_RATIOS,
+            "sliding_window": config.sliding_window,
+            "window_size": config.sliding_window,
+            "head_dim": 512,
+            "qk_rope_head_dim": 64,
+            "index_head_dim": 128,
+        }
+    if config.windowed:
+        return model | {
+            "architectures": ["Qwen2ForCausalLM"],
+            "model_type": "qwen2",
+            "num_hidden_layers": 4,
+            "use_sliding_window": True,
+            "sliding_window": config.sliding_window,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "is_hybrid_swa": True,  # these two say the same to releases before 1.0
+            "hybrid_layer_pattern": [1, 0] * 2,
+        }
+    if config.recurrent:
+        return model | {
+            "architectures": ["Qwen3NextForCausalLM"],
+            "model_type": "qwen3_next",
+            "num_hidden_layers": layout.linear_layers + 2,
+            "full_attention_interval": layout.linear_layers // 2 + 1,
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 1,
+            "linear_key_head_dim": 2,
+            "linear_value_head_dim": 4,
+            "linear_conv_kernel_dim": config.linear_conv_kernel_dim,
+            "mamba_chunk_size": config.mamba_chunk_size,
+        }
+    if layout.rotary_words:
+        return model | {
+            "architectures": ["DeepseekV2ForCausalLM"],
+            "model_type": "deepseek_v2",
+            "num_hidden_layers": layout.kv_layers,
+            "kv_lora_rank": 2 * (layout.kv_words - layout.rotary_words),
+            "qk_rope_head_dim": 2 * layout.rotary_words,
+        }
+    return model
+
+
+@cache
+def _folder(model_json: str) -> str:
+    folder = tempfile.mkdtemp()
+    Path(folder, "config.json").write_text(model_json)
+    return folder
+
+
+def _round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit

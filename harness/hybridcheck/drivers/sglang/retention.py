@@ -1,0 +1,55 @@
+"""What SGLang's scheduler is sure to leave in each tier, and what it would leave but for a known defect."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from hybridcheck.drivers.sglang.options import RADIX_OPTION, STATE_SLOTS_PER_REQUEST, is_recent
+from hybridcheck.targets.declarations import declarations
+from hybridcheck_reference.events import Event, Intends, Retains, Role
+
+LEAST_LOAD_TOKENS = 10  # its `load_back_threshold`
+
+
+def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Event]:
+    if role == "decode" and not options.get(RADIX_OPTION):
+        return [Retains(role, "device", capacity_tokens=0)]
+    declared = list[Event]()
+    for each in declarations(config, role):
+        if config.recurrent and each.at_output_end:
+            each = _states(each, config, role)
+        elif config.windowed and role == "decode":
+            if config.page_size > 1 and each.tier == "device" and is_recent():  # the window then comes with the handoff
+                declared.append(Intends(role, replace(each, pins_sessions=False), "short-window"))
+            # It stops short where less than a window is live before its limit, even of a hit that it gave before.
+            each = replace(each, margin_tokens=2 * each.margin_tokens + config.page_size, one_per_path=True)
+            each = each if config.page_size > 1 and is_recent() else Retains(role, each.tier)
+        if each.tier != "device":
+            each = replace(
+                each,
+                min_tokens=max(each.min_tokens, LEAST_LOAD_TOKENS),
+                shares_loads=config.hicache_write_policy != "write_back",
+            )
+            each = (
+                each
+                if options.get("enable_hierarchical_cache") or not config.host_pages
+                else Retains(role, each.tier, capacity_tokens=0)
+            )
+        declared.append(replace(each, pins_sessions=False))
+    return declared
+
+
+def _states(retains: Retains, config: Any, role: Role) -> Retains:
+    """Without `extra_buffer` the live state is published, and with it the last snapshot."""
+    retains = replace(retains, capacity_points=config.max_mamba_cache_size // STATE_SLOTS_PER_REQUEST)
+    strategy, interval = config.mamba_radix_cache_strategy, config.snapshot_interval_tokens
+    if config.mtp_step:  # the last step's state may lie beyond the last token
+        return replace(retains, at_output_end=False)
+    if strategy == "no_buffer" or (strategy == "auto" and config.page_size == 1 and not config.overlap_schedule):
+        return retains
+    if config.enable_mixed_chunk:  # in whose batches a decoding request takes no snapshot
+        return replace(retains, at_output_end=False)
+    # Before 1.0, a branch point's snapshot takes the place of the prompt's last.
+    if interval == config.page_size and role != "decode" and is_recent():
+        return retains
+    return replace(retains, at_output_end=False, decode_every_tokens=interval)

@@ -1,0 +1,98 @@
+"""torch.distributed between ranks that are `threads`. Each rank's process has a `Member` as its "member" callback."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hybridcheck.core.errors import TargetFault
+from hybridcheck.simulator.cpu_torch import patch
+from hybridcheck.simulator.placeholders import Anything
+from hybridcheck.simulator.threads import Task, world
+
+Group = tuple[int, ...]
+
+
+@dataclass
+class Meeting:
+    call: str
+    values: dict[int, Any] = field(default_factory=dict)
+    waiters: list[Task] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Member:
+    rank: int
+    everyone: Group
+    meetings: dict[Group, Meeting]  # those that are still open, shared by all ranks
+
+    def meet(self, call: str, group: Group | None, value: object) -> dict[int, Any]:
+        """Every rank's value, once all of the group have come."""
+        if len(group := group or self.everyone) == 1:
+            return {self.rank: value}
+        meeting = self.meetings.setdefault(group, Meeting(call))
+        if meeting.call != call:
+            raise TargetFault("ranks-disagree", f"rank {self.rank} is in {call} while another is in {meeting.call}")
+        meeting.values[self.rank] = value
+        if len(meeting.values) == len(group):
+            world.wake(self.meetings.pop(group).waiters)
+        world.wait(lambda: len(meeting.values) == len(group), meeting.waiters)
+        return dict(sorted(meeting.values.items()))
+
+
+def install() -> None:
+    patch(torch.distributed, init_process_group=Anything, new_group=_new_group, get_rank=_rank, get_world_size=_size)
+    patch(torch.distributed, barrier=_barrier, broadcast=_broadcast, broadcast_object_list=_broadcast_objects)
+    patch(torch.distributed, all_reduce=_all_reduce, all_gather_into_tensor=_all_gather)
+
+
+def _member() -> Member:
+    member: Member = world.task.process.callbacks["member"]
+    return member
+
+
+def _new_group(ranks: Sequence[int] = (), *arguments: object, **keywords: object) -> Group:
+    return tuple(ranks or _member().everyone)
+
+
+def _rank(group: Group | None = None) -> int:
+    return (group or _member().everyone).index(_member().rank)
+
+
+def _size(group: Group | None = None) -> int:
+    return len(group or _member().everyone)
+
+
+def _barrier(group: Group | None = None, *arguments: object, **keywords: object) -> None:
+    _member().meet("a barrier", group, None)
+
+
+def _broadcast(tensor: Tensor, src: int = 0, group: Group | None = None, *arguments: object, **keywords: Any) -> None:
+    tensor.copy_(_sent(_member().meet("a broadcast", group, tensor.clone()), src, keywords.get("group_src")))
+
+
+def _broadcast_objects(objects: list[Any], src: int = 0, group: Group | None = None, **keywords: Any) -> None:
+    objects[:] = _sent(_member().meet("a broadcast of objects", group, [*objects]), src, keywords.get("group_src"))
+
+
+def _sent(values: dict[int, Any], rank: int, place: int | None) -> Any:
+    by_source, source = (values, rank) if place is None else (dict(enumerate(values.values())), place)
+    if source not in by_source:
+        raise TargetFault("ranks-disagree", f"a broadcast comes from rank {source}, which is not in its group")
+    return by_source[source]
+
+
+def _all_reduce(
+    tensor: Tensor, op: Any = None, group: Group | None = None, *arguments: object, **keywords: object
+) -> None:
+    values = torch.stack([*_member().meet("an all-reduce", group, tensor.clone()).values()])
+    kinds = torch.distributed.ReduceOp
+    tensor.copy_(values.amax(0) if op == kinds.MAX else values.amin(0) if op == kinds.MIN else values.sum(0))
+
+
+def _all_gather(
+    output: Tensor, own: Tensor, group: Group | None = None, *arguments: object, **keywords: object
+) -> None:
+    output.copy_(torch.cat([*_member().meet("an all-gather", group, own.clone()).values()]).view_as(output))
