@@ -1,4 +1,4 @@
-"""torch.distributed between ranks that are `threads`. Each rank's process has a `Member` as its "member" callback."""
+"""torch.distributed between ranks that are threads of the `world`. Each rank's process has a `Member`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from hybridcheck.core.errors import TargetFault
-from hybridcheck.simulator.cpu_torch import patch
+from hybridcheck.simulator.patching import patch
 from hybridcheck.simulator.placeholders import Anything
-from hybridcheck.simulator.threads import Task, world
+from hybridcheck.simulator.world import Task, world
 
 Group = tuple[int, ...]
 
@@ -49,7 +49,7 @@ def install() -> None:
 
 
 def _member() -> Member:
-    member: Member = world.task.process.callbacks["member"]
+    member: Member = world.process.member
     return member
 
 

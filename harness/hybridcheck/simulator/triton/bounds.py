@@ -10,18 +10,27 @@ from torch import Tensor
 from hybridcheck.core.errors import TargetFault
 
 
+def span_of(tensor: Tensor) -> tuple[int, int]:
+    """The addresses of its first byte, and of the one after its last."""
+    start = tensor.data_ptr()
+    if tensor.is_contiguous() or not tensor.numel():
+        return start, start + tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.element_size()
+
+
+def out_of_bounds(kernel: str, verb: str, argument: str, start: int, end: int, address: int) -> TargetFault:
+    place = f"byte {address - start} of its argument {argument}, which has {end - start} bytes"
+    return TargetFault(f"out-of-bounds.{kernel}", f"the kernel {kernel} {verb} {place}")
+
+
 class _Launch:
     """The bytes that each tensor argument spans. All lanes of one load or store must stay inside one of them."""
 
     def __init__(self, kernel: Callable[..., Any], arguments: dict[str, Any]) -> None:
         self.name = kernel.__name__
         self.fault: TargetFault | None = None
-        self.spans: dict[str, tuple[int, int]] = {}
-        for name, tensor in arguments.items():
-            if isinstance(tensor, Tensor):
-                last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-                num_bytes = (last + 1) * tensor.element_size() if tensor.numel() else 0
-                self.spans[name] = (tensor.data_ptr(), tensor.data_ptr() + num_bytes)
+        self.spans = {name: span_of(each) for name, each in arguments.items() if isinstance(each, Tensor)}
 
     def check(self, verb: str, pointers: Any, mask: Any) -> None:
         active = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
@@ -32,9 +41,7 @@ class _Launch:
             return
         name = min(self.spans, key=lambda name: max(0, self.spans[name][0] - low, low + 1 - self.spans[name][1]))
         start, end = self.spans[name]
-        offset = (low if low < start else high) - start
-        message = f"the kernel {self.name} {verb} byte {offset} of its argument {name}, which has {end - start} bytes"
-        self.fault = TargetFault(f"out-of-bounds.{self.name}", message)
+        self.fault = out_of_bounds(self.name, verb, name, start, end, low if low < start else high)
         raise self.fault
 
 

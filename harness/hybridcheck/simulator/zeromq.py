@@ -1,0 +1,175 @@
+"""ZeroMQ's queues, with no socket. A message arrives as it is sent, and waits for an address that is not bound yet."""
+
+import asyncio
+import pickle
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, Self
+
+from hybridcheck.simulator.patching import do_nothing, patch
+from hybridcheck.simulator.placeholders import any_class, install_placeholders
+from hybridcheck.simulator.stdlib import Queue
+from hybridcheck.simulator.world import Process, world
+
+PAIR, PUB, SUB, REQ, REP, DEALER, ROUTER, PULL, PUSH = range(9)
+NOBLOCK = POLLIN = 1
+RCVTIMEO = 27
+FIRST_PORT = 20_000
+POLL_SECONDS = 0.001
+
+
+class Again(Exception):
+    """Where pyzmq is not installed."""
+
+
+class _Network:
+    def __init__(self) -> None:
+        self.inboxes: dict[str, Queue] = defaultdict(Queue)  # by address
+        self.receivers: dict[Queue, Process] = {}
+        self.next_port = FIRST_PORT
+
+
+class Socket:
+    close = do_nothing
+
+    def __init__(self, kind: int) -> None:
+        self._kind, self._inbox = kind, Queue()
+        self._timeout: float | None = None
+        self._peer: Queue | None = None
+        self.closed = False
+
+    def setsockopt(self, option: int, value: Any) -> None:
+        if option == RCVTIMEO:
+            self._timeout = None if value < 0 else value / 1000
+
+    set = setsockopt_string = setsockopt
+
+    def getsockopt(self, option: int) -> int:
+        return 0
+
+    def bind(self, address: str) -> None:
+        self._join(address, receives=self._kind not in (PUSH, PUB))
+
+    def connect(self, address: str) -> None:
+        self._join(address, receives=self._kind in (PULL, SUB))
+
+    def bind_to_random_port(self, address: str) -> int:
+        (network := world.shared(_Network)).next_port += 1
+        self.bind(f"{address}:{network.next_port}")
+        return int(network.next_port)
+
+    def get_monitor_socket(self, events: int = 0) -> "Socket":
+        return Socket(PAIR)  # no connection is ever lost
+
+    def send_multipart(self, frames: Sequence[Any], flags: int = 0, copy: bool = True, track: bool = False) -> None:
+        """A ROUTER is given its peer's queue where the real one is given an identity."""
+        if self._kind == ROUTER:
+            peer, *rest = frames
+            peer.put([*map(bytes, rest)])
+            return
+        assert self._peer
+        envelope = {REQ: [self._inbox, b""], DEALER: [self._inbox]}.get(self._kind, [])
+        self._peer.put([*envelope, *map(bytes, frames)])
+        if receiver := world.shared(_Network).receivers.get(self._peer):
+            receiver.wake_pollers()
+
+    def recv_multipart(self, flags: int = 0, copy: bool = True, track: bool = False) -> Any:
+        if not flags & NOBLOCK:
+            world.wait(self._inbox.qsize, self._inbox.waiters, self._timeout)
+        if self._inbox.empty():
+            raise import_module("zmq").Again
+        frames = self._inbox.get()
+        return frames[1:] if self._kind == REQ else frames
+
+    def send(self, data: Any, flags: int = 0, copy: bool = True, track: bool = False) -> None:
+        Socket.send_multipart(self, [data])
+
+    def recv(self, flags: int = 0, copy: bool = True, track: bool = False) -> Any:
+        return Socket.recv_multipart(self, flags)[0]
+
+    def send_pyobj(self, obj: object, flags: int = 0, protocol: int | None = None) -> None:
+        Socket.send(self, pickle.dumps(obj, protocol))
+
+    def recv_pyobj(self, flags: int = 0) -> Any:
+        return pickle.loads(Socket.recv(self, flags))
+
+    def poll(self, timeout: float | None = None, flags: int = POLLIN) -> int:
+        if timeout != 0:
+            world.wait(self._inbox.qsize, self._inbox.waiters, None if timeout is None else timeout / 1000)
+        return POLLIN if self._inbox.qsize() else 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    __exit__ = do_nothing
+
+    def _join(self, address: str, receives: bool) -> None:
+        """All is on one host, so a TCP address is known by its port."""
+        queue = world.shared(_Network).inboxes[address.rpartition(":")[2]]
+        if receives:
+            self._inbox, world.shared(_Network).receivers[queue] = queue, world.process
+        else:
+            self._peer = queue
+
+
+class AsyncSocket(Socket):
+    """A receive polls, so it suits an event loop that is stepped by hand too."""
+
+    def send(self, *arguments: Any, **keywords: Any) -> Any:
+        return _done(Socket.send(self, *arguments, **keywords))
+
+    def send_multipart(self, *arguments: Any, **keywords: Any) -> Any:
+        return _done(Socket.send_multipart(self, *arguments, **keywords))
+
+    def send_pyobj(self, *arguments: Any, **keywords: Any) -> Any:
+        return _done(Socket.send_pyobj(self, *arguments, **keywords))
+
+    async def recv_multipart(self, flags: int = 0, copy: bool = True, track: bool = False) -> Any:
+        while self._inbox.empty() and not flags & NOBLOCK:
+            await asyncio.sleep(POLL_SECONDS)
+        return Socket.recv_multipart(self, NOBLOCK)
+
+    async def recv(self, flags: int = 0, copy: bool = True, track: bool = False) -> Any:
+        return (await self.recv_multipart(flags))[0]
+
+    async def recv_pyobj(self, flags: int = 0) -> Any:
+        return pickle.loads(await self.recv(flags))
+
+
+class Context:
+    socket_class = Socket
+    destroy = term = set = setsockopt = do_nothing
+
+    def __init__(self, io_threads: int = 1) -> None:
+        pass
+
+    @classmethod
+    def instance(cls) -> Self:
+        return cls()
+
+    def socket(self, kind: int) -> Socket:
+        return self.socket_class(kind)
+
+
+class AsyncContext(Context):
+    socket_class = AsyncSocket
+
+
+class _Done:
+    def __await__(self) -> Any:
+        return iter(())
+
+
+def _done(result: None) -> _Done:
+    return _Done()
+
+
+def install() -> None:
+    if not find_spec("zmq"):
+        install_placeholders("zmq", make=any_class)
+        constants = {name: value for name, value in globals().items() if name.isupper()}
+        patch(import_module("zmq"), Again=Again, ZMQError=Again, **constants)
+    patch(import_module("zmq.asyncio"), Context=AsyncContext)  # first, since it builds on the real context
+    patch(import_module("zmq"), Context=Context)
