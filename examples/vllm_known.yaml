@@ -1,7 +1,16 @@
 # What vLLM 0.35.0 is known to do. docs/findings.md describes each, by the name that its reason begins with.
 format: 1
 known:
-  - signature: state.copy-of-a-copy
+  - signature: state.half-saved-block
+    reason: "half_saved_block: with a host buffer, NIXL saves a block when it is allocated, and not when it is filled."
+    when: [pd, {key: kv_buffer_device, without: cuda}]
+  - signature: state.padded-first-token
+    reason: "padded_first_token: a prompt of one token is padded with drafts, which its recurrent state takes in."
+    when: [drafts, concurrency]
+  - signature: crash.write-never-comes
+    reason: "write_never_comes: in push mode, decode is not told of a write that has failed or will never start."
+    when: [pd, {key: nixl_mode, without: pull}]
+  - signature: crash.AssertionError.utils.py:copy_kv_cache_blocks_inplace.9f62
     reason: "copy_of_a_copy: one step's block copies are chained, and made at once."
     when: [reuse, concurrency]
   - signature: state.window-of-repeated-token

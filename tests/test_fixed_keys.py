@@ -12,7 +12,7 @@ from hybridcheck.core.errors import UsageError
 from hybridcheck.core.findings import Finding
 from hybridcheck.execution.target import Capabilities
 from hybridcheck.schedule.case import Case
-from hybridcheck.schedule.features import FEATURES, VLLM_FEATURES
+from hybridcheck.schedule.features import FEATURES, DRIVER_FEATURES
 from hybridcheck.schedule.files import format_case, load_cases
 from hybridcheck.schedule.generate import FamilyGenerator
 from hybridcheck.schedule.generate.recipe import small_recipe
@@ -27,7 +27,7 @@ from hybridcheck_reference.config import CONFIGS
 from hybridcheck_reference.store import Promises
 from support import submit
 
-ALL = FEATURES | VLLM_FEATURES | {"sglang-options"}
+ALL = FEATURES | DRIVER_FEATURES | {"sglang-options"}
 CONNECTOR = {"kv_connector": "mine:Connector", "kv_connector_extra_config": {"path": "mine"}, "host_pages": 1}
 OTHERS = {"max_num_seqs": 3, "async_scheduling": True, "num_speculative_tokens": 1, "max_num_batched_tokens": 7}
 

@@ -16,8 +16,8 @@ COMPLETE: tuple[Reason, ...] = ("length", "stop")
 # A decode worker could not restore what it had promised: storage never had it all, or it had and that failed.
 OVER_PROMISE, UNKEPT_PROMISE = "over-promise", "unkept-promise"
 # offload: device to host. backup: host to storage. prefetch: storage to host. pd: prefill worker to decode worker.
-# load: host to device, at admission.
-Link = Literal["offload", "backup", "prefetch", "pd", "load"]
+# load: host to device, at admission. route: the request itself, through a router from prefill to decode.
+Link = Literal["offload", "backup", "prefetch", "pd", "load", "route"]
 StoredComponent = Literal["c4", "key", "c128", "window", "c4_ring", "key_ring"]
 PAGE_KINDS = {"c4": "kv", "key": "kv", "c128": "kv", "window": "swa", "c4_ring": "swa", "key_ring": "swa"}
 

@@ -12,7 +12,7 @@ from hybridcheck.changes.marks import Mark
 from hybridcheck.changes.needs import Need, Side
 from hybridcheck.changes.reflection import SETTINGS, Reflection
 from hybridcheck.changes.renames import find_renames
-from hybridcheck.changes.scope import Scope
+from hybridcheck.changes.scope import Scope, is_test, matches
 from hybridcheck.changes.sources import SourceTree, read_source
 from hybridcheck.changes.statements import Module
 
@@ -24,7 +24,7 @@ class Change:
         """`paths` are the files that differ, and `files` all that the new tree has."""
         self.scope, self.paths, self.base = scope, paths, base
         relevant = [path for path in paths if scope.may_matter(path)]
-        self.needs_runs = bool(relevant)
+        self.needs_runs = bool(relevant) or any(matches(path, scope.drivers) for path in paths)
         python = {path for path in relevant if path.endswith(".py")}
         before, after = (SourceTree(root, scope.import_folders, python) for root in (old, scope.root))
         self._tree = after
@@ -44,7 +44,7 @@ class Change:
             elif not (scope.root / path).exists() and path not in fates.moves and not before[path].definitions:
                 needs.append(Need("base", path, 1, (Mark(path, "file"),), NEVER_IMPORTED))
         self.needs = sorted(dict.fromkeys(needs), key=lambda need: (need.path, need.side, need.line))
-        users = {need.path for need in needs if "test" not in need.path} - {*paths}
+        users = {need.path for need in needs if not is_test(need.path)} - {*paths}
         self._stale_users = {path: before.named_by(path) for path in users}  # unchanged, and what each imported
         shown = {*parsed, *(need.path for need in needs)}
         # The base is removed before the report is written.

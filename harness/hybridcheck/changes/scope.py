@@ -19,6 +19,10 @@ def matches(path: str, entries: Sequence[str]) -> bool:
     return any(fnmatch(path, entry) or fnmatch(path, f"{entry.rstrip('/')}/*") for entry in entries)
 
 
+def is_test(path: str) -> bool:
+    return bool(re.search(r"(?<![a-z])(conf)?test(s|ing)?(?![a-z])", path))
+
+
 @dataclass(frozen=True)
 class Scope:
     """A file that a run loads is always in it, unless the user has excluded it."""
@@ -31,16 +35,17 @@ class Scope:
     excluded: tuple[str, ...] = ()
     import_folders: tuple[str, ...] = (".",)
     untracked: frozenset[str] = frozenset()
+    drivers: tuple[str, ...] = ()  # folders that test the engine, and so are no part of it
 
     def holds(self, path: str, loaded: Set[str]) -> bool:
-        if matches(path, self.excluded) or path.endswith(PROSE):
+        if matches(path, (*self.excluded, *self.drivers)) or path.endswith(PROSE):
             return False
         if path in loaded or matches(path, self.included):
             return True
         if self.package:
             is_related = not matches(path, self.unrelated)
             if matches(path, [self.package]):
-                return is_related or bool(CACHE_WORDS.search(path) and "test" not in path)
+                return is_related or bool(CACHE_WORDS.search(path) and not is_test(path))
             return is_related and "/" in path and path not in self.untracked
         packages = [*filter(self._is_package, PurePosixPath(path).parents[:-1])]
         return bool(packages) and any(each.startswith(f"{packages[-1]}/") and each.endswith(".py") for each in loaded)
@@ -55,7 +60,7 @@ class Scope:
 
     def may_matter(self, path: str) -> bool:
         """Whether it may turn out to be in the scope, once the runs have shown what they load."""
-        if path.endswith(PROSE) or not ENVIRONMENTS.isdisjoint(PurePosixPath(path).parts):
+        if path.endswith(PROSE) or matches(path, self.drivers) or not ENVIRONMENTS.isdisjoint(PurePosixPath(path).parts):
             return False
         return not self.package or matches(path, [self.package]) or self.holds(path, frozenset())
 

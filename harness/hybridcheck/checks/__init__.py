@@ -21,25 +21,20 @@ from hybridcheck.execution.target import Capabilities
 def check_run(run: Run, capabilities: Capabilities) -> Checked:
     """With the first finding of each signature, earliest first, and in each the harm that it did in the whole run."""
     wrong_cells = Taints(run)
-    checked = together(
-        [
+    state = check_state(run, wrong_cells)
+    parts = [state, check_contents(run, wrong_cells), check_copies(run), check_coverage(run)]
+    parts += [check_tokens(run, state.spoiled), check_accounting(run)]
+    if run.trace.misfits.keys().isdisjoint(capabilities.request_probes):  # these reason from what no event tells of
+        parts += [
             Checked(paths=count_paths(run), unused_keys=unused_keys(run)),
-            state := check_state(run, wrong_cells),
-            check_contents(run, wrong_cells),
-            check_copies(run),
-            check_coverage(run),
-            check_tokens(run, state.spoiled),
-            check_accounting(run),
             check_expectations(run, state.spoiled),
             check_reported_hits(run),
             _check_hits(run, capabilities),
             check_promises(run),
             check_handoffs(run, capabilities.follows_policy),
             check_steps_in_flight(run),
-            check_endings(run),
-            list_handled(run),
         ]
-    )
+    checked = together([*parts, check_endings(run), list_handled(run)])
     findings = first_of_each(sorted(checked.findings, key=lambda finding: finding.step))
     checked.findings = [with_likely_cause(finding, run) for finding in findings]
     checked.not_checked |= capabilities.not_shown

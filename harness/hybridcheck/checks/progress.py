@@ -67,7 +67,8 @@ def _schedule_ends(run: Run, name: str, reason: Reason) -> bool:
     if reason == "abort":
         return any(action.abort == name for action in run.case.actions())
     moves = (event for _, event in run.decisions if isinstance(event, Moved) and event.request == name)
-    return any(move.link == "pd" and not move.ok for move in moves)
+    fatal = ("pd", "load") if run.plan.config.failed_load_ends_request else ("pd",)
+    return any(move.link in fatal and not move.ok for move in moves)
 
 
 def _wrong_length(request: Request, tokens: list[int], reason: Reason, step: int) -> Finding | None:

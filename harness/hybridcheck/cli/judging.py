@@ -108,11 +108,6 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
     cases = own.cases or [*_bundled_for(sides.specs[-1]), *sides.cases]
     try:
         report = _play(sides, cases, None if own.cases else search, options, jobs)
-        deeper = None if own.target else sides.deeper()
-        if deeper and not (report.has_findings or report.is_interrupted):  # which is too slow for a search
-            report.absorb(other := _play(deeper, cases, None, options, jobs))
-            description = f"{report.target.description}; then the cases on {other.target.description}"
-            report.target = msgspec.structs.replace(other.target, description=description)
     except OnlyTheBaseStarts as error:
         report = _without_runs(sides, "the base starts, and your tree does not")
         if isinstance(cause := error.cause, CannotStart):

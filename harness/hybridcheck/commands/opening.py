@@ -5,6 +5,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from hybridcheck.core.documents import check_writable
 from hybridcheck.core.errors import CannotStart, Undrivable, UsageError, redact
 from hybridcheck.execution.target import Target
@@ -18,6 +20,7 @@ from hybridcheck.subjects.review import Purpose, Review, ShippedDefects, Survey
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import EngineOptions, open_target
 from hybridcheck.targets.child_options import ChildOptions
+from hybridcheck.targets.project import driver_folder
 from hybridcheck.targets.spec import TargetSpec
 
 NO_BASE = "the working tree loads but its base does not, so name a later --base, or use `verify` and `fuzz`"
@@ -65,8 +68,10 @@ def open_subject(specs: Sequence[TargetSpec], setup: Setup) -> Iterator[Subject]
 
 
 def _open_targets(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -> list[Target]:
-    def start(index: int) -> Target:
-        options = setup.child_options[index] if setup.child_options else None
+    def start(index: int, driver: Path | None = None) -> Target:
+        options = setup.child_options[index] if setup.child_options else ChildOptions()
+        if driver:
+            options = replace(options, driver=str(driver))
         return stack.enter_context(closing(open_target(specs[index], setup.python, setup.engine, options)))
 
     if setup.purpose not in ("refactor", "new policy"):
@@ -80,7 +85,10 @@ def _open_targets(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -
             raise error from None  # it is not the change that keeps it from starting
         raise OnlyTheBaseStarts(cause=error) from None
     try:
-        return [start(0), tree]
+        try:
+            return [start(0), tree]
+        except Undrivable:  # the change may be the one that mends the driver
+            return [start(0, driver_folder(specs[1])), tree]
     except UsageError as error:
         raise UsageError(f"{NO_BASE}. In the base, {error}") from None
 

@@ -14,10 +14,10 @@ from hybridcheck.core.child_process import environment_for
 from hybridcheck.core.documents import Invalid, convert
 from hybridcheck.core.errors import UsageError, suggest
 from hybridcheck.core.processes import SHORT_GRACE_SECONDS, Guard, ending, signal_group
+from hybridcheck.execution.order import Order
 from hybridcheck.schedule.case import Mode
 from hybridcheck.servers.deployment import LOOPBACK
 from hybridcheck.servers.witness import served_name
-from hybridcheck.targets.serving import Order
 from hybridcheck.targets.spec import KINDS, TargetSpec
 from hybridcheck_reference.config import config_class
 
@@ -41,9 +41,9 @@ def serve(
         socket.create_server((LOOPBACK, port)).close()
     except OSError as error:
         raise UsageError(f"--port {port} cannot be used ({error.strerror}); choose another") from None
-    order = Order(spec.argument, port, mode, family, msgspec.to_builtins(config), served_name(config))
+    order = Order(str(spec), port, mode, family, msgspec.to_builtins(config), served_name(config))
     with closing(Guard()) as guard:
-        command = [python or sys.executable, "-u", "-m", server.module, msgspec.json.encode(order).decode()]
+        command = [python or sys.executable, "-u", "-m", "hybridcheck.targets.serving", msgspec.json.encode(order).decode()]
         try:
             process = guard.start(command, env=environment_for(guard.folder))
         except OSError as error:

@@ -25,7 +25,7 @@ from hybridcheck.subjects.known import Known
 from hybridcheck.subjects.reach import Reach
 from hybridcheck.subjects.review import Purpose
 from hybridcheck.targets.child_options import ChildOptions
-from hybridcheck.targets.project import FILE_NAME, load_project
+from hybridcheck.targets.project import FILE_NAME, driver_folder, load_project
 from hybridcheck.targets.spec import TargetSpec, recognise
 
 
@@ -40,13 +40,6 @@ class Sides:
     known: list[Known] | None = None  # in place of the file that the options name
     cases: tuple[Path, ...] = ()  # the project's own
     notes: tuple[str, ...] = ()
-
-    def deeper(self) -> "Sides | None":
-        """The same trees under a slower target, if only that runs some of the change."""
-        deeper, change = self.specs[-1].kind.deeper, self.reach.change
-        if not (deeper and change and any(matches(need.path, deeper[1]) for need in change.needs)):
-            return None
-        return replace(self, specs=[replace(spec, head=deeper[0]) for spec in self.specs])
 
 
 def target_in(top: Path, named: TargetSpec | None) -> TargetSpec:
@@ -115,7 +108,10 @@ def against_base(
         paths = [path for path in snapshot.changed_files() if ".hybridcheck" not in Path(path).parts]
         untracked = frozenset(repository.untracked_files(top))
         scope = replace(_scope(spec, top, settings_of(top, places)), untracked=untracked)
-        if runs_anyway or any(scope.may_matter(path) or Path(path).name == FILE_NAME for path in paths):
+        if spec.kind.engine and (driver := driver_folder(spec)).is_relative_to(top):
+            scope = replace(scope, drivers=(str(driver.relative_to(top)),))
+        is_set_up = any(Path(path).name == FILE_NAME or matches(path, scope.drivers) for path in paths)
+        if runs_anyway or is_set_up or any(map(scope.may_matter, paths)):
             snapshot.unpack(base)
         files = repository.files_of(top)
         settings = settings_of_both(base, top, places, files | {*paths}, known, untracked)
@@ -123,12 +119,12 @@ def against_base(
         scope = replace(scope, included=settings.scope, excluded=settings.exclude)
         scope = replace(scope, import_folders=tuple(str(each.relative_to(top)) for each in folders))
         may_have_moved = any(path.endswith(".py") and not (top / path).exists() for path in paths)
-        if not (spec.kind.factory or may_have_moved):
+        if not (spec.kind.engine or may_have_moved):
             _lend_adapter(spec, folders, top, base)
         theirs = sorted(path for path in files if Path(path).name != FILE_NAME)  # ours lists old names on purpose
         change = Change(base, scope, paths, theirs, commit[:9])
         old = replace(spec, argument=str(repository.moved(spec.checkout, top, base))) if spec.checkout else spec
-        if not spec.kind.factory:
+        if not spec.kind.engine:
             old = replace(spec, argument=respell(spec.argument, {now: was for was, now in change.renames.items()}))
         child_options = _base_options(folders, top, base, change), _told_of(change, _child_options(spec, scope, traces))
         reach = Reach(scope, change, base_is_head=commit == repository.commit_of(top, "HEAD"))
@@ -170,12 +166,11 @@ def _child_options(spec: TargetSpec, scope: Scope, always_traces: bool = False) 
 
 
 def _told_of(change: Change, options: ChildOptions) -> ChildOptions:
-    files = {change.scope.place(path): new for path, (_, new) in change.texts.items()}
+    files = map(change.scope.place, change.texts)
     return msgspec.structs.replace(
         options,
         names=change.renames,
         scope=(*options.scope, *files) if change.scope.package else options.scope,
-        kernels=tuple(place for place, text in files.items() if "triton.jit" in text),
         root=str(change.scope.root),
         marks=tuple(change.marks["tree"]),
     )

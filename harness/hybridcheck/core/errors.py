@@ -31,6 +31,10 @@ class Undrivable(UsageError):
         self.part = part
 
 
+class Misfit(Undrivable):
+    """A probe, which `part` names, does not fit the tree. The run is made again without it."""
+
+
 class CannotStart(UsageError):
     """The target's own code raised as it was imported or built. `check` makes that a finding if the base starts."""
 

@@ -20,6 +20,7 @@ from hybridcheck_reference.events import Handled, Role
 # Both sides call these, so an error in one belongs to its caller.
 LIBRARIES = {"msgspec", "numpy", "torch", "triton", "xxhash", *sys.stdlib_module_names}
 FRAMES_SHOWN = 3
+PASSED_ON = "passed_on"  # the name of any function of ours that only passes a call on
 MAX_REPEATS = 1000  # of one logged exception within one call, which no batch here is large enough to account for
 
 _nested: list["Blame"] = []  # a target may wrap its own start-up, within the runner's call
@@ -129,6 +130,10 @@ def _is_theirs(error: Exception, sources: Sequence[Path]) -> bool:
         return True
     for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
         path, module = Path(frame.f_code.co_filename).resolve(), str(frame.f_globals.get("__name__"))
+        if frame.f_code.co_name == PASSED_ON:
+            continue
+        if module.startswith("hybridcheck_driver"):  # which may lie anywhere
+            return False
         if any(path.is_relative_to(source.resolve()) for source in sources):
             return True
         if any(path.is_relative_to(folder_of(package)) for package in PACKAGES):
@@ -181,7 +186,7 @@ def _details(error: Exception, sources: Sequence[Path]) -> tuple[str, ...]:
 
 
 def _crash(error: Exception, step: int, sources: Sequence[Path]) -> Finding:
-    last = traceback.extract_tb(error.__traceback__)[-1]
+    last = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name != PASSED_ON][-1]
     name, place = type(error).__name__, f"{Path(last.filename).name}:{last.name}"
     # The line's text tells two assertions in one function apart, and outlives edits that its number would not.
     signature = f"crash.{name}.{place}.{zlib.crc32(str(last.line).encode()) % 0x10000:04x}"

@@ -12,7 +12,18 @@ from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.trace import Frame, Plan
 from hybridcheck.schedule.case import Action, Span, Step, Submit
 from hybridcheck_reference.config import MAX_TOKENS
-from hybridcheck_reference.events import Event, Finished, Moved, Paused, Planned, Ran, Request, StoredComponent, Tier
+from hybridcheck_reference.events import (
+    Emitted,
+    Event,
+    Finished,
+    Moved,
+    Paused,
+    Planned,
+    Ran,
+    Request,
+    StoredComponent,
+    Tier,
+)
 
 # Steps that a scheduler may idle for reasons of its own. LightLLM looks at paused requests every 100.
 IDLE_STEPS = 256
@@ -204,6 +215,9 @@ class Runner:
             case Ran(chunks=chunks):
                 ends = ((chunk.request, min(chunk.end, self._longest)) for chunk in chunks)
                 return sum(self._passes((event.worker, request), end) for request, end in ends) > 0
+            case Emitted(request=request) if self.plan.without_probes:  # and so perhaps with no Ran
+                count = self._furthest.get(key := ("emitted", request), 0) + 1
+                return self._passes(key, min(count, self._longest))
             case Moved() | Finished():
                 return self._passes((event.worker, repr(event)), 1)
         return False

@@ -34,7 +34,8 @@ class Capabilities(Struct, frozen=True):
     needs_draft_room: bool = False  # whether a request with drafts must leave room in the pool for two steps of them
     page_layout: str = ""  # `compare` holds two targets to the same bytes in their pages only if this is the same
     replaced: tuple[tuple[str, str], ...] = ()  # its functions that stand-ins take the place of, each after its file
-    renamed: dict[str, str] = {}  # the names that it found only because it was told of a rename
+    probes: tuple[str, ...] = ()  # of its driver
+    request_probes: tuple[str, ...] = ()  # those of them without which no hit can be judged
     fixed: dict[str, dict[str, Any]] = {}  # by family: the config keys that it can run at only one value
     lists_cache: bool = False  # whether it sends audits' entries and Stored events, which `compare` reads
 

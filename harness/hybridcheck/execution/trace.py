@@ -1,6 +1,7 @@
 """What a target is given, and the record of what it did."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from msgspec import Struct
 
@@ -8,6 +9,8 @@ from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.case import Mode, Step
 from hybridcheck_reference.config import Config, ModelName
 from hybridcheck_reference.events import Event, Request, Role
+
+Planted = Literal["wrong KV", "lost hit", "leaked slot", "torn handoff"]
 
 
 class Plan(Struct, frozen=True):
@@ -21,6 +24,8 @@ class Plan(Struct, frozen=True):
     with_pages: bool = False  # whether to send Stored events
     with_contents: bool = False  # whether each audit shows all state, cached and live. A target may ignore it
     with_entries: bool = False  # whether audits must list what is cached. A target may always do so
+    without_probes: dict[str, str] = {}  # of the target's driver, each with why it is left out
+    planted: Planted | None = None  # a fault, by `driver test`
 
     @property
     def prefill_role(self) -> Role:
@@ -55,6 +60,7 @@ class Reached(Struct, frozen=True):
     branches: Branches  # empty unless it was traced
     marks: frozenset[int] = frozenset()  # of a change, by their places in the child options
     files: frozenset[str] = frozenset()  # those of its side of the change that it imported or opened
+    renames: dict[str, str] = {}  # of the change, that its driver has had to follow
 
 
 class Frames(list[Frame]):
@@ -67,6 +73,7 @@ class Trace(Struct):
     frames: list[Frame] = []
     failure: Finding | None = None  # the crash or hang that cut the run short
     undriven: tuple[str, str] | None = None  # the part of the target that could not be run, and why
+    misfits: dict[str, str] = {}  # the probes that it was run without, and why
     reached: Reached | None = None
 
     def __iter__(self) -> Iterator[tuple[int, Event]]:

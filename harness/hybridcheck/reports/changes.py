@@ -32,7 +32,7 @@ def change_lines(report: Report, files_shown: int | None = FILES_SHOWN) -> Itera
     yield from (f"FIXED {signature}: the base had it ({message})" for signature, message in report.fixed.items())
     if report.reach and (change := report.reach.change) and (tally := report.reach.tally()):
         yield from _table(change, tally, files_shown)
-        if names := report.target.renamed:
+        if names := report.renames:
             yield "Renames were followed. So that later runs follow them too, hybridcheck.yaml needs these lines:"
             yield from ("    format: 1", "    names:", *(f"      {ours}: {theirs}" for ours, theirs in names.items()))
 

@@ -166,7 +166,7 @@ def _change(report: Report) -> dict[str, Any]:
     return {
         "changed_lines": report.reach.tally(),
         "base": report.reach.change.base,
-        "renames": report.target.renamed,
+        "renames": report.renames,
         "suspects": suspects_of(report),
         "fixed": report.fixed,
         "differences": differences,

@@ -151,7 +151,7 @@ def _the_rest(report: Report, lines: ChangedLines) -> Iterator[str]:
     facts = []
     if report.fixed:
         facts.append(f"FIXED {_first_few([*report.fixed])}")
-    if report.target.renamed:
+    if report.renames:
         facts.append("renames that hybridcheck.yaml needs for later runs")
     if report.notes and report.verdict == "pass":
         facts.append(counted(len(report.notes), "note"))

@@ -13,6 +13,7 @@ from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName
 # wide-drafts: a step of drafts that is longer than one of vLLM's recurrent blocks, as no real one is.
 # connector-drafts: drafts with a `kv_connector`, whose calls from each layer need a real runner.
 # kv-events: `enable_kv_cache_events`, which SGLang has too.
+# pd-faults: `pd_fault`. slow-router: `delay` on the route link.
 # The rest have their keys' names.
 Feature = Literal[
     "host",
@@ -49,10 +50,12 @@ Feature = Literal[
     "wide-drafts",
     "connector-drafts",
     "kv-events",
+    "pd-faults",
+    "slow-router",
 ]
-VLLM_FEATURES: frozenset[Feature] = frozenset(get_args(Feature)[get_args(Feature).index("partial-hits") :])
+DRIVER_FEATURES: frozenset[Feature] = frozenset(get_args(Feature)[get_args(Feature).index("partial-hits") :])
 # The bundled engine's.
-FEATURES: frozenset[Feature] = frozenset(get_args(Feature)) - {"tp", "dp", "sglang-options"} - VLLM_FEATURES
+FEATURES: frozenset[Feature] = frozenset(get_args(Feature)) - {"tp", "dp", "sglang-options"} - DRIVER_FEATURES
 # What `cases` draws unless it is told more. It never grows, or a caller's target would meet steps that it cannot take.
 FIRST_FEATURES = FEATURES.intersection(get_args(Feature)[: get_args(Feature).index("tp")])
 WITNESS_FEATURES: frozenset[Feature] = frozenset({"state-shapes", "lora", "media"})  # the real models have none
@@ -113,6 +116,8 @@ def features_of(case: Case) -> set[Feature]:
         "wide-drafts": config.recurrent and config.mtp_step >= getattr(config, "block_size", MAX_TOKENS),
         "connector-drafts": config.mtp_step and is_changed("kv_connector"),
         "kv-events": is_changed("enable_kv_cache_events"),
+        "pd-faults": is_changed("pd_fault"),
+        "slow-router": any("route" in submit.delay for submit in submits),
         "partial-hits": is_changed("prefix_match_unit"),
         "retention": is_changed("prefix_cache_retention_interval"),
         "inner-checkpoints": is_changed("prefill_checkpoint_alignment"),

@@ -123,6 +123,8 @@ def _validate_submit(submit: Submit, earlier: dict[str, Submit], config: Config,
         raise Invalid(
             (*place, "stop_at"), f"there are only {submit.max_new_tokens} output tokens; raise max_new_tokens"
         )
+    if "route" in submit.fail:
+        raise Invalid((*place, "fail"), "a router only holds a request; write `delay: {route: [steps]}`, or abort it")
     if "load" in submit.delay or submit.fail.get("load"):
         key = "delay" if "load" in submit.delay else "fail"
         raise Invalid((*place, key), "a request has one load, which takes no time; write `fail: {load: 0}`, or drop it")

@@ -1,64 +1,129 @@
-"""Watching an engine's own calls, without changing what they do."""
+"""Watching an engine's calls. A hook names the parameters that it wants, so it outlives most changes of a signature.
 
-import dis
+A hook on a class or a module hears only of its own node's calls, and is taken off as the run ends. Its `instance` is
+the method's `self`. A frame called `passed_on` is nobody's when an exception is blamed.
+"""
+
 import inspect
 import sys
-from collections.abc import Callable
-from types import SimpleNamespace
+from collections.abc import Callable, Generator
+from functools import wraps
+from types import ModuleType
 from typing import Any
 
-from hybridcheck.session.names import spelling
+from hybridcheck.session.renames import spelling
+from hybridcheck.simulator.world import world
+
+Wrapper = Generator[None, Any, Any]
+Picker = Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]
+
+replaced: list[tuple[str, str]] = []  # the file and the name of each function that a stand-in has taken the place of
 
 
-def after(owner: Any, name: str, hook: Callable[..., None]) -> None:
-    """Calls `hook(result, *arguments)` after every call of one object's method."""
-    method = getattr(owner, name := spelling(owner, name))
+class HookErrors(list[Exception]):
+    """An engine may catch what a hook raises, and say nothing."""
 
-    def hooked(*arguments: Any, **keywords: Any) -> Any:
-        result = method(*arguments, **keywords)
-        hook(result, *arguments, *keywords.values())
+
+def before(owner: Any, name: str, hook: Callable[..., object]) -> None:
+    def wrapper(**arguments: Any) -> Wrapper:
+        hook(**arguments)
+        return (yield)
+
+    _install(owner, name, wrapper, hook)
+
+
+def after(owner: Any, name: str, hook: Callable[..., object]) -> None:
+    """The hook may also ask for the `result`."""
+    wants_result = "result" in inspect.signature(hook).parameters
+
+    def wrapper(**arguments: Any) -> Wrapper:
+        result = yield
+        if wants_result:
+            arguments["result"] = result
+        hook(**arguments)
         return result
 
-    setattr(owner, name, hooked)
+    _install(owner, name, wrapper, hook)
 
 
-def before(owner: Any, name: str, hook: Callable[..., None]) -> None:
+def wrap(owner: Any, name: str, hook: Callable[..., Wrapper]) -> None:
+    """As with pytest's wrappers, `result = yield` makes the call. One that returns before that takes its place."""
+    _install(owner, name, hook, hook)
+
+
+def module_of(definition: Any) -> Any:
+    return sys.modules[definition.__module__]
+
+
+def replace_everywhere(original: Any, stand_in: object, is_wrapped: bool = False) -> None:
+    """For good: a method in its class, and anything else in every module of its package that has imported it."""
+    package, (*owners, own) = original.__module__.partition(".")[0], getattr(original, "__qualname__", "").split(".")
+    if owners and owners[-1] != "<locals>":
+        setattr(getattr(module_of(original), owners[-1]), own, stand_in)
+    for name, module in [*sys.modules.items()]:
+        if name.partition(".")[0] == package:
+            vars(module).update({key: stand_in for key, value in vars(module).items() if value is original})
+    if own and not is_wrapped:
+        replaced.append((str(module_of(original).__file__), own))
+
+
+def _install(owner: Any, name: str, wrapper: Callable[..., Wrapper], hook: Callable[..., object]) -> None:
     method = getattr(owner, name := spelling(owner, name))
+    pick, is_shared = _picker(method, hook), isinstance(owner, type | ModuleType)
+    node = world.process.owner if is_shared else None
 
-    def hooked(*arguments: Any, **keywords: Any) -> Any:
-        hook(*arguments, *keywords.values())
-        return method(*arguments, **keywords)
+    @wraps(method)
+    def passed_on(*arguments: Any, **keywords: Any) -> Any:
+        if node and world.process.owner is not node:
+            return method(*arguments, **keywords)
+        steps = wrapper(**pick(arguments, keywords))
+        is_over, result = _advance(steps, None)
+        if is_over:
+            return result
+        try:
+            return _advance(steps, method(*arguments, **keywords))[1]
+        finally:
+            steps.close()
 
-    setattr(owner, name, hooked)
-
-
-def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
-    """Calls `hook(method, *arguments, **keywords)` in its place."""
-    method = getattr(owner, name := spelling(owner, name))
-    setattr(owner, name, lambda *arguments, **keywords: hook(method, *arguments, **keywords))
-
-
-def attributes_set_by(owner: type, methods: list[str]) -> set[str]:
-    """By those methods in any of its bases, and by the others of its methods that they name."""
-    attributes, pending, seen = set[str](), list(methods), set(methods)
-    while pending:
-        name = pending.pop()
-        for method in (vars(base).get(name) for base in owner.__mro__):
-            if inspect.isfunction(method):
-                code = inspect.unwrap(method).__code__
-                attributes.update(each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
-                pending += set(code.co_names) - seen
-                seen.update(code.co_names)
-    return attributes
+    own = inspect.getattr_static(owner, name, None)
+    setattr(owner, name, staticmethod(passed_on) if is_shared and isinstance(own, staticmethod) else passed_on)
+    if node:
+        world.at_end.callback(setattr, owner, name, own)
 
 
-def modules_of(package: str) -> list[Any]:
-    return [module for name, module in sys.modules.items() if name.startswith(f"{package}.")]
+def _advance(steps: Wrapper, value: object) -> tuple[bool, Any]:
+    try:
+        steps.send(value)
+    except StopIteration as stop:
+        return True, stop.value
+    except Exception as error:
+        world.shared(HookErrors).append(error)
+        raise
+    return False, None
 
 
-def replace_everywhere(package: str, their: SimpleNamespace, replacements: dict[str, object]) -> None:
-    """In every module that has imported one."""
-    by_id = {id(getattr(their, name)): value for name, value in replacements.items() if hasattr(their, name)}
-    for module in modules_of(package):
-        vars(module).update({name: by_id[id(value)] for name, value in vars(module).items() if id(value) in by_id})
-    vars(their).update({name: value for name, value in replacements.items() if hasattr(their, name)})
+def _picker(method: Callable[..., Any], hook: Callable[..., object]) -> Picker:
+    own = inspect.signature(hook).parameters.values()
+    wanted = [each.name for each in own if each.name != "result" and each.default is each.empty]
+    parameters = inspect.signature(method).parameters if wanted else {}
+    places = []
+    for name in wanted:
+        if (theirs := "self" if name == "instance" else spelling(parameters, name)) not in parameters:
+            raise TypeError(f"{method.__qualname__} has no parameter `{name}`")
+        parameter = parameters[theirs]
+        index = sys.maxsize if parameter.kind is parameter.KEYWORD_ONLY else [*parameters].index(theirs)
+        places.append((name, index, theirs, parameter.default))
+
+    def pick(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        picked = {}
+        for name, index, theirs, default in places:
+            picked[name] = arguments[index] if index < len(arguments) else keywords.get(theirs, default)
+        return picked
+
+    def passed_on(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        picked = pick(arguments, keywords)
+        if any(value is inspect.Parameter.empty for value in picked.values()):
+            method(*arguments, **keywords)  # which raises, since its caller has left an argument out
+        return picked
+
+    return passed_on

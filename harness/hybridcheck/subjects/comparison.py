@@ -44,6 +44,9 @@ class Comparison(TracedSubject):
         for mode in modes:
             plans = [replace(oracle.plan(mode), with_pages=has_one_layout, with_entries=True) for oracle in oracles]
             traces = self._run_both(*plans)
+            if self._must_match(*traces):
+                plans = [replace(plan, without_probes=traces[0].misfits | traces[1].misfits) for plan in plans]
+                traces = self._run_both(*plans)
             result = self.weigh(case, *(Run(oracles[at].case, plans[at], oracles[at], traces[at]) for at in (0, 1)))
             result.base_reached = traces[0].reached
             result.not_checked |= self._unrecorded(plans[1])
@@ -58,6 +61,10 @@ class Comparison(TracedSubject):
         result.findings[:0] = differences(Behaviour(old), Behaviour(new))[:1]
         result.run = new if result.findings else None
         return result
+
+    def _must_match(self, old: Trace, new: Trace) -> bool:
+        """Whether both must run again without the probes that fit only one, which would show as differences."""
+        return old.misfits.keys() != new.misfits.keys()
 
     def _unrecorded(self, plan: Plan) -> dict[str, str]:
         """Two empty lists are not equal if neither target would have filled its own."""
@@ -151,7 +158,6 @@ def _in_common(a: Capabilities, b: Capabilities) -> Capabilities:
         policies=b.policies,
         needs_draft_room=a.needs_draft_room or b.needs_draft_room,
         replaced=b.replaced,
-        renamed=b.renamed,
     )
     if not (both.families and both.models and both.modes):
         raise UsageError("these two targets have no family, model and mode in common; compare like with like")

@@ -10,6 +10,7 @@ def lost_capabilities(base: Capabilities, tree: Capabilities) -> list[str]:
     lost = [f"the family {family}" for family in base.families if family not in tree.families]
     lost += (f"{mode} mode" for mode in base.modes if mode not in tree.modes)
     lost += (f"the {model} model" for model in base.models if model not in tree.models)
+    lost += (f"the probe `{probe}`" for probe in base.probes if probe not in tree.probes)
     shared = [family for family in base.families if family in tree.families]
     lost += sorted({feature for family in shared for feature in base.features_in(family) - tree.features_in(family)})
     lost += (f"a check of {label(what)}" for what in tree.not_shown if what not in base.not_shown)

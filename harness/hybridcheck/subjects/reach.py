@@ -50,12 +50,15 @@ class Reach:
     passes: Counter[tuple[Side, Mark]] = field(default_factory=Counter)  # how many passing runs reached each
     failures: Counter[tuple[Side, Mark]] = field(default_factory=Counter)
     visits: list[Visit] = field(default_factory=list)
+    renames: dict[str, str] = field(default_factory=dict)  # of the change, that the driver has had to follow
 
     def fresh(self) -> "Reach":
-        return replace(self, lines={}, passes=Counter(), failures=Counter(), visits=[])
+        return replace(self, lines={}, passes=Counter(), failures=Counter(), visits=[], renames={})
 
     def count(self, case: Case, mode: Mode, tree: Reached | None, base: Reached | None, has_passed: bool) -> None:
         (self.passes if has_passed else self.failures).update(self._marks(tree, base))
+        if tree:
+            self.renames |= tree.renames
         if tree and (lines := tree.branches.lines()):
             for path, own in lines.items():
                 self.lines.setdefault(path, set()).update(own)
@@ -63,7 +66,7 @@ class Reach:
                 self.visits.append(Visit(case, mode, lines))
 
     def absorb(self, other: "Reach") -> None:
-        add_fields(self, other, ("lines", "passes", "failures", "visits"))
+        add_fields(self, other, ("lines", "passes", "failures", "visits", "renames"))
 
     def tally(self) -> ChangedLines | None:
         if not self.change:

@@ -266,6 +266,10 @@ class Report:
             yield "no request was owed a hit, so none could be missed; give it more schedules, or retain more"
 
     @property
+    def renames(self) -> dict[str, str]:
+        return dict(sorted(self.reach.renames.items())) if self.reach else {}
+
+    @property
     def path_counts(self) -> dict[str, int]:
         return {path: self.paths[path] for path in PATHS if path in self.possible_paths}
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from hybridcheck.checks.run import Run
 from hybridcheck.core.findings import SILENT, Finding
+from hybridcheck.execution.trace import Trace
 from hybridcheck.schedule.case import Case, Mode
 from hybridcheck.schedule.files import CaseFile
 from hybridcheck.subjects.behaviour import Behaviour
@@ -72,7 +73,7 @@ class Review(Comparison):
         before, after = self.a.judge(case, old), self.b.judge(case, new)
         if new.trace.undriven:
             return after
-        if old.trace.undriven:
+        if old.trace.undriven or (old.trace.misfits and not new.trace.misfits):
             return self._without_base(after)
         was, now = Behaviour(old), Behaviour(new)
         gone = [each for each in before.findings if not any(is_alike(each, other) for other in after.findings)]
@@ -106,6 +107,9 @@ class Review(Comparison):
                 report.differences["capabilities"] = [message]
             else:
                 report.doubts.append(f"{message}; if that is meant, add --allow-change")
+
+    def _must_match(self, old: Trace, new: Trace) -> bool:
+        return bool(new.misfits) and super()._must_match(old, new)
 
     def _base_runs(self, case: Case, mode: Mode) -> bool:
         return not self.a.lacks(case) and mode in self.a.capabilities.modes

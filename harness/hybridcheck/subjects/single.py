@@ -82,6 +82,12 @@ class SingleTarget(TracedSubject):
         return Oracle(under_policy(own, self.capabilities.policies.get(case.family)), model)
 
     def judge(self, case: Case, run: Run) -> Result:
+        result = self._judge_run(case, run)
+        for probe, reason in run.trace.misfits.items():
+            result.withhold(f"what the probe `{probe}` shows", reason)
+        return result
+
+    def _judge_run(self, case: Case, run: Run) -> Result:
         if run.trace.undriven:
             result = Result(case=case, model=run.plan.model, mode=run.plan.mode, answers=[])
             result.withhold(*run.trace.undriven)

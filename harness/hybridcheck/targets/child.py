@@ -8,9 +8,10 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 import msgspec
+from msgspec.structs import replace
 
 from hybridcheck.core.child_process import ChildProcess, refuse_if_disk_is_full
-from hybridcheck.core.errors import Undrivable
+from hybridcheck.core.errors import Misfit, Undrivable
 from hybridcheck.core.findings import SILENT, Finding
 from hybridcheck.execution.audits import SharedEntries
 from hybridcheck.execution.blame import Stopped
@@ -44,13 +45,15 @@ class Child(Target):
             raise
 
     def run(self, plan: Plan) -> Trace:
-        trace = Trace()
+        trace = Trace(misfits=plan.without_probes)
         try:
             self._ask(("trace" if self._traces_lines else "run", self._variant, plan), trace)
         except Stopped as stopped:
             trace.failure = stopped.finding
         except Undrivable as error:
-            return Trace(undriven=(error.part, str(error)))
+            if isinstance(error, Misfit) and error.part not in plan.without_probes:
+                return self.run(replace(plan, without_probes=plan.without_probes | {error.part: str(error)}))
+            return Trace(undriven=(error.part, str(error)), misfits=plan.without_probes)
         return trace
 
     @contextmanager

@@ -5,6 +5,7 @@ from pathlib import Path
 from msgspec import field
 
 from hybridcheck.core.documents import load_file
+from hybridcheck.core.errors import UsageError
 from hybridcheck.schedule.case import Strict
 from hybridcheck.targets.spec import TargetSpec
 
@@ -19,6 +20,7 @@ class Project(Strict, frozen=True, kw_only=True):
     exclude: list[str] | None = None  # taken out of it
     cases: list[str] | None = None  # which `check` plays beside the bundled ones
     known: str | None = None  # the default for --known, relative to this file
+    driver: str | None = None  # the folder of the checkout's own driver, relative to this file
 
 
 def load_project(checkout: Path) -> Project:
@@ -32,3 +34,17 @@ def known_file(specs: list[TargetSpec]) -> Path | None:
         return None
     folder = specs[-1].checkout or Path()
     return folder / name if (name := load_project(folder).known) else None
+
+
+def bundled_driver(spec: TargetSpec) -> Path:
+    return Path(__file__).resolve().parents[1] / "drivers" / spec.kind.engine.lower()
+
+
+def driver_folder(spec: TargetSpec) -> Path:
+    """The checkout's own, if it names one."""
+    top = spec.checkout or Path()
+    if not (name := load_project(top).driver):
+        return bundled_driver(spec)
+    if not (top / name / "__init__.py").is_file():
+        raise UsageError(f"{top / FILE_NAME} names the driver {name}, and there is none; run `hybridcheck driver copy`")
+    return (top / name).resolve()

@@ -33,11 +33,9 @@ SGLANG_CACHE = (
 
 VLLM_CACHE = (
     *_under("vllm/v1", "core kv_cache_interface.py request.py kv_offload attention/backends/gdn_attn.py"),
-    *_under("vllm/v1/worker/cpu", "standalone_model_runner.py block_table.py model_states/mamba*"),
-    *_under("vllm/distributed/kv_transfer/kv_connector/v1", "offloading offloading_connector.py nixl/*scheduler.py"),
+    *_under("vllm/v1/worker", "gpu mamba_utils.py"),
+    *_under("vllm/distributed/kv_transfer/kv_connector/v1", "offloading offloading_connector.py nixl"),
 )
-
-VLLM_GPU_RUNNER = _under("vllm/v1/worker", "gpu mamba_utils.py")
 
 LIGHTLLM_UNRELATED = (
     *IN_ANY_REPOSITORY,

@@ -6,7 +6,6 @@ import traceback
 from contextlib import nullcontext
 from importlib import import_module
 from multiprocessing.connection import Connection
-from pkgutil import resolve_name
 from typing import Any
 
 from hybridcheck.core.child_process import run_as_child
@@ -18,6 +17,7 @@ from hybridcheck.execution.runner import run_plan
 from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Branches, Frame, Frames, Reached
 from hybridcheck.targets.child_options import Loader, Tracer, given
+from hybridcheck.targets.engines import followed_renames, open_engine
 from hybridcheck.targets.spec import parse_target
 
 FRAMES_AT_ONCE = 16
@@ -25,9 +25,8 @@ FRAMES_AT_ONCE = 16
 
 def load(name: str) -> Target:
     spec = parse_target(name)
-    if spec.kind.factory:
-        ours: Target = resolve_name(spec.kind.factory)(spec.argument)
-        return ours
+    if spec.kind.engine:
+        return open_engine(spec)
     try:
         made = getattr(import_module(spec.head), spec.argument)()
     except UsageError:
@@ -95,7 +94,7 @@ def _answer(
         with tracer.tracing() if verb == "trace" else nullcontext():
             failure = run_plan(plan, target.open, record, sources)
         last = Frames(unsent)
-        last.reached = Reached(tracer.take() if verb == "trace" else Branches(), *loader.take())
+        last.reached = Reached(tracer.take() if verb == "trace" else Branches(), *loader.take(), followed_renames())
         pipe.send(last)
         return failure
     try:

@@ -1,26 +1,25 @@
 """The child's side of `hybridcheck serve`."""
 
 import sys
-from collections.abc import Callable
-from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from hybridcheck.core.errors import UsageError
-from hybridcheck.schedule.case import Mode
+from hybridcheck.execution.order import Order
+from hybridcheck.session.loading import importing, load_driver, part
+from hybridcheck.targets.engines import find_engine
+from hybridcheck.targets.spec import parse_target
 
 
-class Order(Struct, frozen=True):
-    folder: str  # of the engine's sources, unless it is installed
-    port: int
-    mode: Mode
-    family: str
-    config: dict[str, Any]
-    model_name: str
+def serve(order: Order) -> None:
+    tree, folder = find_engine(parse_target(order.target))
+    load_driver(folder, tree)
+    with importing(tree, folder):
+        run = part("server").prepare(order, tree)
+    run()
 
 
-def carry_out(serve: Callable[[Order], None]) -> None:
+if __name__ == "__main__":
     try:
         serve(msgspec.json.decode(sys.argv[1], type=Order))
     except UsageError as error:

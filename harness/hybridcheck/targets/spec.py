@@ -14,7 +14,6 @@ Place = Literal["here", "child", "remote"]
 class Server:
     """An engine's own HTTP server, for `serve`."""
 
-    module: str  # of ours, that starts it
     policy: str
     families: tuple[str, ...]
     defaults: dict[str, int]  # of the config
@@ -23,7 +22,7 @@ class Server:
 @dataclass(frozen=True)
 class Kind:
     place: Place  # where it runs
-    factory: str = ""  # of ours, as module:function, which is given the argument
+    engine: str = ""  # the name of one that has a driver
     stands_alone: bool = False  # whether it needs no argument
     takes_checkout: bool = False  # whether the argument is the folder of its sources
     package_folder: str = ""  # where its repository keeps the package, if not at the top
@@ -33,7 +32,6 @@ class Kind:
     unrelated: tuple[str, ...] = ()  # those that `check` leaves out of its scope
     findings: str = ""  # the folder of cases that show its known defects
     server: Server | None = None
-    deeper: tuple[str, tuple[str, ...]] | None = None  # a slower target, and the files that only it runs
 
     def in_folder(self, top: Path) -> "Kind":
         """An unpacked wheel has the package at its top."""
@@ -62,17 +60,28 @@ LIGHTLLM_SIZES = {"device_tokens": 8192, "linear_att_hash_page_size": 64, "linea
 SGLANG_DEFAULTS = {"device_tokens": 8192, "disaggregation_decode_enable_radix_cache": False}
 SGLANG_FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full")
 VLLM_FAMILIES = ("linear_full", "window_full", "linear_window_full", "deepseek_v4", "full")
+SGLANG = Kind(
+    "child",
+    "SGLang",
+    stands_alone=True,
+    takes_checkout=True,
+    package_folder="python",
+    marker="python/sglang/srt",
+    cache=scopes.SGLANG_CACHE,
+    unrelated=scopes.SGLANG_UNRELATED,
+    findings="sglang_scheduler",
+    server=Server("sglang", SGLANG_FAMILIES, SGLANG_DEFAULTS),
+)
 VLLM = Kind(
     "child",
-    "hybridcheck.drivers.vllm:at_cpu_runner",
+    "vLLM",
     stands_alone=True,
     takes_checkout=True,
     marker="vllm/v1",
-    cache=(*scopes.VLLM_CACHE, *scopes.VLLM_GPU_RUNNER),
+    cache=scopes.VLLM_CACHE,
     unrelated=scopes.VLLM_UNRELATED,
     findings="vllm",
-    deeper=("vllm:gpu-runner", scopes.VLLM_GPU_RUNNER),
-    server=Server("hybridcheck.drivers.vllm.server", "vllm", VLLM_FAMILIES, {"device_tokens": 8192}),
+    server=Server("vllm", VLLM_FAMILIES, {"device_tokens": 8192}),
 )
 
 KINDS = {
@@ -80,40 +89,20 @@ KINDS = {
     "fault": Kind("here"),
     "lightllm": Kind(
         "child",
-        "hybridcheck.drivers.lightllm:LightLLM",
+        "LightLLM",
         takes_checkout=True,
         extra="[lightllm]",
         marker="lightllm/server",
         cache=scopes.LIGHTLLM_CACHE,
         unrelated=scopes.LIGHTLLM_UNRELATED,
         findings="lightllm",
-        server=Server("hybridcheck.drivers.lightllm.server", "lightllm", ("linear_full",), LIGHTLLM_SIZES),
+        server=Server("lightllm", ("linear_full",), LIGHTLLM_SIZES),
     ),
-    "sglang": Kind(
-        "child",
-        "hybridcheck.targets.sglang:open_sglang",
-        stands_alone=True,
-        package_folder="python",
-        marker="python/sglang/srt",
-        cache=scopes.SGLANG_CACHE,
-        unrelated=scopes.SGLANG_UNRELATED,
-        findings="sglang",
-    ),
-    "sglang:scheduler": Kind(
-        "child",
-        "hybridcheck.drivers.sglang:open_scheduler",
-        stands_alone=True,
-        takes_checkout=True,
-        package_folder="python",
-        marker="python/sglang/srt",
-        cache=scopes.SGLANG_CACHE,
-        unrelated=scopes.SGLANG_UNRELATED,
-        findings="sglang_scheduler",
-        server=Server("hybridcheck.drivers.sglang.server", "sglang", SGLANG_FAMILIES, SGLANG_DEFAULTS),
-    ),
+    "sglang": SGLANG,
+    "sglang:scheduler": SGLANG,
     "vllm": VLLM,
-    "vllm:scheduler": replace(VLLM, factory="hybridcheck.drivers.vllm:at_scheduler", server=None, deeper=None),
-    "vllm:gpu-runner": replace(VLLM, factory="hybridcheck.drivers.vllm:at_gpu_runner", server=None, deeper=None),
+    "vllm:scheduler": VLLM,
+    "vllm:gpu-runner": VLLM,
     "http": Kind("remote"),
     "https": Kind("remote"),
     "launch": Kind("remote"),
@@ -164,8 +153,7 @@ def parse_target(name: str) -> TargetSpec:
         raise UsageError(f"the target `{name}` is not known; for a live server, begin it with http://")
     if not head or not (argument or spec.kind.stands_alone) or (head == "bundled" and argument):
         raise UsageError(
-            f"the target `{name}` is not known; use lightllm:PATH, sglang:scheduler, vllm, module:factory, a URL or "
-            "bundled"
+            f"the target `{name}` is not known; use lightllm:PATH, sglang, vllm, module:factory, a URL or bundled"
         )
     return spec
 

@@ -64,6 +64,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     running_max_req_size: Annotated[int, Meta(ge=1, le=4096)] = 256
     mtp_step: Annotated[int, Meta(ge=0, le=8)] = 0
     pd_kv_page_size: Tokens = 1024
+    # How a transfer between workers fails. status: half of it lands, and it is then reported. raise: the call that
+    # would start it raises. late: it is reported at once, and lands all the same, even after its handle is released.
+    pd_fault: Literal["status", "raise", "late"] = "status"
     # GPUs, as upstream counts them: `dp` replicas share out `tp`, and each has at least one.
     tp: Ranks = 1
     decode_tp: Ranks | None = None
@@ -158,6 +161,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def may_share_tiers(self) -> bool:
         """Whether one worker of a pair may be given what only the other has computed."""
         return self.has_storage
+
+    @property
+    def failed_load_ends_request(self) -> bool:
+        """If not, the request computes what it could not load."""
+        return False
 
     @property
     def ssm_dtype(self) -> str:

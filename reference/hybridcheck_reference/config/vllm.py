@@ -35,6 +35,12 @@ class VllmConfig(Config, frozen=True, kw_only=True):
     blocks_per_chunk: Annotated[int, Meta(ge=1, le=64)] = 1
     offload_prompt_only: bool = True
     kv_load_failure_policy: Literal["recompute", "fail"] = "recompute"
+    eviction_policy: Literal["lru", "arc"] = "lru"
+    store_threshold: Annotated[int, Meta(ge=0, le=16)] = 0
+    async_init: bool = False
+    # NIXL's.
+    nixl_mode: Literal["pull", "push"] = "pull"
+    kv_buffer_device: Literal["cuda", "cpu"] = "cuda"
 
     def __post_init__(self) -> None:
         if self.batch_max_tokens:
@@ -42,8 +48,6 @@ class VllmConfig(Config, frozen=True, kw_only=True):
         super().__post_init__()
         if (self.kv_connector or self.kv_connector_extra_config) and not self.host_pages:
             raise ValueError("a connector is run as the host tier; set host_pages above 0")
-        if self.kv_load_failure_policy == "fail" and self.host_pages:
-            raise ValueError("only a failed handoff may fail a request; drop kv_load_failure_policy or host_pages")
         if (self.prefix_cache_retention_interval or 0) % self.block_size:
             raise ValueError("states are kept at the ends of blocks; make the retention interval a multiple of one")
 
@@ -53,7 +57,12 @@ class VllmConfig(Config, frozen=True, kw_only=True):
     @classmethod
     def _keys_for(cls, other: Config) -> dict[str, Any]:
         own = {"mamba_ssm_cache_dtype": other.ssm_dtype} if cls.recurrent else {}
-        return {"block_size": other.page_tokens, "batch_max_tokens": None, **own}
+        in_production = {"overlap_schedule": True, "kv_load_failure_policy": "fail"}
+        return {"block_size": other.page_tokens, "batch_max_tokens": None, **in_production, **own}
+
+    @property
+    def failed_load_ends_request(self) -> bool:
+        return self.kv_load_failure_policy == "fail"
 
     @property
     def ssm_dtype(self) -> str:

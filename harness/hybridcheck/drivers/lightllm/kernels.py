@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridcheck.session.twins import Twin, indexes
+from hybridcheck.simulator.triton.twins import Twin, indexes
 
 
 def write_kv(a: Any) -> None:

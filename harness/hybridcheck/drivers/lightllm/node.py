@@ -1,159 +1,86 @@
-"""One LightLLM server: its router starts its ranks and its transfer processes, as it does in a deployment."""
+"""One LightLLM server. Its router starts its ranks and its transfer processes, and we play its HTTP server."""
 
 import json
 import os
-from collections import deque
+from functools import cache
 from typing import Any
 
-import torch
+import zmq
+from lightllm.server.core.objs import FinishStatus, SamplingParams, ShmReqManager
+from lightllm.server.core.objs.io_objs.group_req import GroupReqIndexes
+from lightllm.server.multi_level_kv_cache.manager import MultiLevelKVCacheManager
+from lightllm.server.multimodal_params import MultimodalParams
+from lightllm.server.router.manager import RouterManager
+from lightllm.utils.envs_utils import get_env_start_args
 
-from hybridcheck.core.errors import TargetFault, Undrivable
-from hybridcheck.drivers.lightllm.checkout import Checkout
-from hybridcheck.drivers.lightllm.model import Model, Watcher
-from hybridcheck.drivers.lightllm.options import options_for
-from hybridcheck.drivers.lightllm.stand_ins import Options
-from hybridcheck.execution.trace import Plan
-from hybridcheck.session.hooks import after
-from hybridcheck.session.names import spelling
+from hybridcheck.session import Deployment, Node, TargetFault, Tree, declarations, events
 from hybridcheck.simulator.collectives import Meeting, Member
-from hybridcheck.simulator.concurrency import finish
-from hybridcheck.simulator.placeholders import Anything
-from hybridcheck.simulator.threads import Process, Task, world
-from hybridcheck_reference.config import FREED, LinearFullConfig
-from hybridcheck_reference.events import Role
+from hybridcheck.simulator.stdlib import finish
+from hybridcheck.simulator.world import Process, world
+
+from .libraries import Options
+from .model import Model
+from .options import launcher_of, options_for
+from .ranks import Rank
+from .requests import ID_STRIDE, Served
 
 MIN_PD_BUFFER_TOKENS = 64  # the state must fit in a page's buffer, which a tiny page would not allow
 
 
-class Rank:
-    """Its two scheduler threads take turns through an event manager. This one lets the first make a pass at a time."""
-
-    def __init__(self, node: "Node", number: int, model: Model, arguments: tuple[Any, ...]) -> None:
-        self.number, self._their, self._model, self._arguments = number, node.their, model, arguments
-        self.process = Process(dict(node.process.environ), node.process, has_singletons=True)
-        self.process.callbacks |= {"member": Member(number, node.everyone, node.meetings), "matched": Anything}
-        self.process.can_sleep = False
-        self.is_resting, self._has_drafts = True, node.config.mtp_step > 0
-        self._thread: Task | None = None
-        self._waiters: list[Task] = []
-        self._signals = deque[Any](maxlen=2)  # by which each of the last two passes waits for the one after it
-
-    async def init_model(self, kvargs: dict[str, Any], *arguments: object, **keywords: object) -> None:
-        world.spawn(lambda: self._start(kvargs), self.process)
-
-    def begin_pass(self) -> None:
-        self.is_resting = False
-        world.wake(self._waiters)
-
-    def _start(self, kvargs: dict[str, Any]) -> None:
-        their, args = self._their, self._their.get_env_start_args()
-        server = their.ModelRpcServer(args, *self._arguments)
-        server.exposed_init_model({key: args if type(value) is type(args) else value for key, value in kvargs.items()})
-        self.backend, self.context = server.backend, their.g_infer_context
-        self.tree, self.requests = self.backend.radix_cache, self.context.requests_mapping
-        model, turns = self.backend.model, self.backend.overlap_event_manager
-        self.allocator, self.rows = model.mem_manager.allocator, model.req_manager.req_list
-        self.checkpoints = self.tree.linear_att_big_page_buffers, self.tree.linear_att_small_page_buffers
-        self.shard = self._model.add_rank(self.number, self.process, model)
-        self._next_turn = turns.get_overlap_event_pack
-        setattr(turns, spelling(turns, "get_overlap_event_pack"), self._await_pass)
-        setattr(model, spelling(model, "forward"), self._model.forward)
-        for draft in self.backend.draft_models if self._has_drafts else ():
-            if not isinstance(draft, their.Qwen3_5MTPModel):
-                raise Undrivable(f"its draft model is a {type(draft).__name__}, and only Qwen3.5's has a stand-in")
-            setattr(draft, spelling(draft, "forward"), self._model.forward_draft)
-        after(self.allocator, "free", self._poison_slots)
-        after(self.rows, "free", lambda _, row, *__: self.shard.poison_state(row))
-        for pool in self.checkpoints:
-            after(pool, "free_state_cache", lambda _, slots, *__, pool=pool: _poison_checkpoints(pool, slots))
-
-    def _await_pass(self, *arguments: object, **keywords: object) -> Any:
-        """A pass is let past its wait for the next. That one must still signal, or two threads would deadlock."""
-        self._thread = self._thread or world.task
-        if world.task is not self._thread:
-            world.wait(lambda: False, [])
-        if len(self._signals) == 2 and not self._signals[0].is_set():
-            raise TargetFault("deadlock", "a pass never let the other scheduler thread finish its own")
-        self.is_resting = True
-        world.wait(lambda: not self.is_resting, self._waiters)
-        for signal in self._signals:
-            signal.clear()
-        turn = self._next_turn(*arguments, **keywords)
-        self._signals.append(turn.wait_post_handle_event)
-        self._signals[-1].set()
-        return turn
-
-    def _poison_slots(self, _: None, slots: Any, *more: object) -> None:
-        self.shard.poison_slots(self.shard.checked(torch.as_tensor(slots, dtype=torch.int64).numpy(), "what is freed"))
-
-
-def _poison_checkpoints(pool: Any, slots: list[int]) -> None:
-    for part in (part for slot in slots for part in pool.get_state_cache(slot)):
-        part.view(torch.uint8).view(-1).view(torch.int32).fill_(FREED)
-
-
-class Node:
-    def __init__(
-        self,
-        checkout: Checkout,
-        plan: Plan,
-        role: Role,
-        callbacks: dict[str, Any],
-        more_options: dict[str, Any] | None = None,
-    ) -> None:
-        assert isinstance(plan.config, LinearFullConfig)
-        self.checkout, self.their, self.config = checkout, checkout.their, plan.config
-        self.everyone = tuple(range(max(self.config.dp, self.config.tp_of(role))))
-        self.meetings: dict[tuple[int, ...], Meeting] = {}
-        given = checkout.options(options_for(self.config, role, plan, checkout.model_dir) | (more_options or {}))
-        options = checkout.launcher.complete(checkout.defaults, given)
-        environ = {**os.environ, "LIGHTLLM_START_ARGS": json.dumps(options)}
-        environ["LIGHTLLM_DISK_CACHE_PROMPT_LIMIT_LENGTH"] = str(self.config.disk_cache_prompt_limit_length)
-        self.process, self.inbox = Process(environ), deque[Any]()  # the router's, and the HTTP server's
-        self.helpers: list[Process] = []
-        self.process.callbacks = callbacks | {
-            "inbox": self.inbox,
-            "send": Anything,
-            "handles": [],
-            "host_pages": self.config.host_pages,
-            "started": self.helpers.append,
-            "start_rank": self._start_rank,
-        }
-        self._ranks: list[Rank] = []
-        # Later decode servers end a request that has no room, and leave it to the master to go on with.
-        cannot_pause = role == "decode" and hasattr(self.their.FinishStatus, "is_finished_pd_decode_capacity")
-        self._expected_tokens = self.config.device_tokens if cannot_pause else 0
+class Server(Node[Served]):
+    def __init__(self, deployment: Deployment[Any], role: events.Role, tree: Tree, more: dict[str, Any]) -> None:
+        config: Any = deployment.plan.config
+        self.options = options = options_for(config, role, deployment.plan) | more
+        environ = {**os.environ, "LIGHTLLM_START_ARGS": json.dumps(launcher_of(tree).complete(options))}
+        environ["LIGHTLLM_DISK_CACHE_PROMPT_LIMIT_LENGTH"] = str(config.disk_cache_prompt_limit_length)
+        self.has_host = bool(options["enable_cpu_cache"])
+        super().__init__(deployment, role, Process(environ))
+        self.by_row: dict[int, Served] = {}  # those of the last batch, if a probe can tell
+        self._ranks, self._meetings = list[Rank](), dict[tuple[int, ...], Meeting]()
+        # A decode server that has this ending uses it where it has no room, and leaves the rest to the master.
+        cannot_pause = role == "decode" and hasattr(FinishStatus, "is_finished_pd_decode_capacity")
+        self._expected_tokens = config.device_tokens if cannot_pause else 0
         with self.process:
-            self.shm_requests = self.their.ShmReqManager()
+            self._start()
+        self.attach_probes()
+        deployment.events += declarations(config, role)
 
-    def start(self, watcher: Watcher) -> None:
-        """All requests go to the last DP replica, whose ranks are `ranks`. Any other runs padded batches."""
-        size = len(self.everyone) // self.config.dp
-        groups = [self.everyone[first : first + size] for first in range(0, len(self.everyone), size)]
-        make = self.their.ModelOutput
-        self._models = [Model(make, self.config, group, watcher if group is groups[-1] else None) for group in groups]
+    def listen(self) -> None:
+        """As the HTTP server and the detokenizer do."""
         with self.process:
-            args = Options(self.their.get_env_start_args())
-            self._router = self.their.RouterManager(args)
-            # Its queue wants a token to spare, where a case may fill the pool.
-            page_tokens = max(self.config.pd_kv_page_size, MIN_PD_BUFFER_TOKENS)
-            roomier = {"max_total_token_num": self.config.device_tokens + 1, "pd_kv_page_size": page_tokens}
-            args.update(self.checkout.options(roomier))
-            finish(self._router.wait_to_model_ready())
-            self._routing = self._router.loop_for_fwd()
-        world.settle()
-        self.ranks, self.pools = self._ranks[-size:], self._models[-1].pools
+            first = "multi_level_kv_cache_port" if self.has_host else "router_port"
+            self._to_router, self._from_router = map(zmq.Context().socket, (zmq.PUSH, zmq.PULL))
+            self._to_router.connect(f":{self.options[first]}")
+            self._from_router.bind(f":{self.options['detokenization_port']}")
+
+    def submit(self, request: events.Request, pd_params: bytes | None = None) -> None:
+        self.track(Served(request, self.deployment.numbers[request.id], pd_params=pd_params))
+        with self.process:
+            self._serve()
+
+    def abort(self, tracked: Served) -> None:
+        if tracked.is_finished:
+            return
+        tracked.is_aborted = True
+        if tracked.shm:
+            tracked.shm.is_aborted = True
+        else:
+            self.finish(self.requests.pop(tracked.number))
+
+    def run_step(self) -> None:
+        # Forward passes give the router nothing to do.
+        if any(each.is_aborted or each.is_finished or not each.infer for each in self.requests.values()):
+            self.route()
+            self._serve()
+        self.run_one_pass()
+        for tracked in self.requests.values():
+            if tracked.shm and not tracked.infer:
+                self.emit_tokens(tracked)
 
     def route(self) -> None:
         """The router's margins would dwarf tiny pools, so it expects no output, and it is output that causes pauses."""
-        with self.process:
-            self._router.router_statics.ema_req_out_len = self._expected_tokens
-            self._routing.send(None)
-
-    def tokens_in_use(self) -> int:
-        """As the router sees them, through shared memory."""
-        with self.process:
-            return int(self._router.get_used_tokens(self.config.dp - 1))
+        self.router.router_statics.ema_req_out_len = self._expected_tokens
+        self._routing.send(None)
 
     def run_one_pass(self) -> None:
         for rank in self._ranks:
@@ -162,8 +89,91 @@ class Node:
         if stuck := [rank.number for rank in self._ranks if not rank.is_resting]:
             raise TargetFault("deadlock", f"the pass of rank {stuck[0]} never ended")
 
-    async def _start_rank(self, *arguments: Any, **keywords: Any) -> Rank:
-        number = len(self._ranks)
-        model = self._models[number * self.config.dp // len(self.everyone)]
-        self._ranks.append(Rank(self, number, model, (*arguments, *keywords.values())[1:5]))
+    def with_id(self, request_id: int) -> Served:
+        return self.tracked(request_id // ID_STRIDE if request_id % ID_STRIDE == 0 else -1)
+
+    def admitted(self) -> list[Served]:
+        return [each for each in self.requests.values() if each.infer and not each.is_finished]
+
+    def draft(self, row: int, position: int, depth: int) -> int:
+        return tracked.drafts(position - depth, depth + 1)[depth] if (tracked := self.by_row.get(row)) else 0
+
+    def emit_tokens(self, tracked: Served) -> None:
+        """As the detokenizer finds them. An abort or an error ends with one that no client is shown."""
+        length, count = len(tracked.request.prompt), tracked.shm.candetoken_out_len
+        count -= tracked.reason not in (None, *events.COMPLETE)
+        if count > tracked.num_emitted:
+            tokens = tracked.shm.shm_prompt_ids.arr[length + tracked.num_emitted : length + count].tolist()
+            tracked.num_emitted = count
+            if self.role != "prefill":
+                self.emit(events.Emitted(self.role, tracked.name, tokens))
+
+    def finish(self, tracked: Served) -> None:
+        tracked.is_finished, shm = True, tracked.shm
+        ending = next((each for each in events.COMPLETE if shm and tracked.reason == each), None)
+        if tracked.infer:
+            tracked.hits = events.Hits(shm.prompt_cache_len, shm.cpu_prompt_cache_len, shm.disk_prompt_cache_len)
+        reason: events.Reason = ending or ("abort" if tracked.is_aborted else "error")
+        self.emit(events.Finished(self.role, tracked.name, reason, tracked.hits))
+
+    async def start_rank(self, *arguments: Any) -> Rank:
+        member = Member(len(self._ranks), self._everyone, self._meetings)
+        model = self._models[member.rank * self.config.dp // len(self._everyone)]
+        self._ranks.append(Rank(self.process, member, model, arguments[1:5]))
         return self._ranks[-1]
+
+    def _start(self) -> None:
+        """All requests go to the last DP replica, whose ranks are `ranks`. Any other runs padded batches."""
+        self._shm_requests, config = ShmReqManager(), self.config
+        if self.has_host:
+            self.host_process = Process(dict(self.process.environ), self.process)
+            with self.host_process:
+                self.host_manager = MultiLevelKVCacheManager(get_env_start_args())
+                world.spawn(self.host_manager.recv_loop)
+        self._everyone = everyone = tuple(range(self.options["tp"]))
+        size = len(everyone) // config.dp
+        self._models = [Model(self, everyone[first : first + size]) for first in range(0, len(everyone), size)]
+        self.router = RouterManager(args := Options(get_env_start_args()))
+        args.max_total_token_num = config.device_tokens + 1  # its queue wants one to spare, and a case may fill the pool
+        args.pd_kv_page_size = max(config.pd_kv_page_size, MIN_PD_BUFFER_TOKENS)
+        finish(self.router.wait_to_model_ready())
+        self._routing = self.router.loop_for_fwd()
+        world.settle()
+        self.ranks, self.pools = self._ranks[-size:], self._models[-1].pools
+
+    def _serve(self) -> None:
+        """Takes back each `Req` that all others have let go of, and hands out free ones."""
+        manager = self._shm_requests
+        while self._from_router.poll(0):
+            self.with_id(self._from_router.recv_pyobj().group_req_id).is_routed = True
+        for tracked in [each for each in self.requests.values() if each.shm and each.shm.ref_count == 1]:
+            tracked.shm.can_released_mark = tracked.is_routed and bool(tracked.reason or tracked.is_aborted)
+            if tracked.shm.can_release():
+                if not tracked.is_finished:  # as when the router has dropped it from its queue
+                    self.finish(tracked)
+                manager.put_back_req_obj(tracked.shm)
+                manager.release_req_index(self.requests.pop(tracked.number).shm.index_in_shm_mem)
+        for tracked in [each for each in self.requests.values() if not each.shm]:
+            if (index := manager.alloc_req_index()) is None:
+                break
+            self.receive(tracked, int(index))
+            self._to_router.send_pyobj(GroupReqIndexes(tracked.id, MultimodalParams(), [int(index)], world.now_seconds))
+            world.settle()
+
+    def receive(self, tracked: Served, index: int) -> None:
+        request, tracked.shm = tracked.request, self._shm_requests.get_req_obj_by_index(index)
+        sampling = SamplingParams.from_buffer_copy(_greedy(request.max_new_tokens))
+        sampling.suggested_dp_index = self.config.dp - 1
+        if request.stop_token is not None:
+            sampling.stop_sequences.initialize([[request.stop_token]], None)
+        if tracked.pd_params:
+            sampling.pd_kv_trans_params.set(tracked.pd_params)
+        tracked.shm.init(tracked.id, request.prompt.tolist(), sampling, None, self.config.chunked_prefill_size)
+        if not self.has_host:
+            self.emit(events.Arrived(self.role, tracked.name))
+
+
+@cache
+def _greedy(num_tokens: int) -> Any:
+    (params := SamplingParams()).init(None, do_sample=False, max_new_tokens=num_tokens)
+    return params

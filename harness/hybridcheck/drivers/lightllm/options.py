@@ -1,24 +1,37 @@
 """A server's options: those that the case gives, and those that LightLLM's launcher would work out from them."""
 
 import ast
+import json
+import os
 from contextlib import suppress
-from pathlib import Path
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from hybridcheck.execution.trace import Plan
+from hybridcheck.session import Plan, Tree, model_folder, spelling
 from hybridcheck_reference.config import LinearFullConfig
 from hybridcheck_reference.events import Role
 
+from .pools import MODEL_CONFIG
+
 NO_BIG_PAGES = 10_000_000  # what the launcher forces on a decode node
+PORTS = ("router_port", "detokenization_port", "multi_level_kv_cache_port", "http_server_port")
 PD_BUFFERS = 4  # few, so that one that is never given back is soon missed
 ARITHMETIC = {each.__name__: each for each in (bool, float, int, len, max, min, round)}
+
+
+class Ports:
+    """In place of those that the launcher would find free."""
+
+    def __getattr__(self, name: str) -> Any:
+        return json.loads(os.environ["LIGHTLLM_START_ARGS"]).get(name)
 
 
 class Launcher:
     """Only its arithmetic is run. A statement that calls anything else, or refuses our tiny sizes, is passed over."""
 
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, tree: Tree) -> None:
+        files = tree.files_with(f"args.{spelling(default_options(), 'batch_max_tokens')} =")
         functions = [
             node for path in files for node in ast.parse(path.read_bytes()).body if isinstance(node, ast.FunctionDef)
         ]
@@ -30,13 +43,26 @@ class Launcher:
                 if isinstance(statement, ast.Assign | ast.If):
                     self._statements.append(compile(ast.Module([statement], []), "<launcher>", "exec"))
 
-    def complete(self, defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        args = SimpleNamespace(**self._unset | defaults | given)
+    def complete(self, ours: dict[str, Any]) -> dict[str, Any]:
+        given = {spelling(default_options(), name): value for name, value in ours.items()}
+        args = SimpleNamespace(**self._unset | default_options() | given)
         variables = {"__builtins__": ARITHMETIC, "args": args}
         for statement in self._statements:
             with suppress(Exception):
                 exec(statement, variables)
         return vars(args) | given
+
+
+launcher_of = cache(Launcher)
+
+
+@cache
+def default_options() -> dict[str, Any]:
+    from lightllm.server.api_cli import make_argument_parser
+
+    options = make_argument_parser().parse_args([])
+    options.model_dir, options.data_type = model_folder(MODEL_CONFIG), "float32"
+    return dict(vars(options))
 
 
 def _assigned(function: ast.FunctionDef) -> list[str]:
@@ -46,8 +72,10 @@ def _assigned(function: ast.FunctionDef) -> list[str]:
     return [node.attr for node in stores if isinstance(node.value, ast.Name) and node.value.id == "args"]
 
 
-def options_for(config: LinearFullConfig, role: Role, plan: Plan, model_dir: str) -> dict[str, Any]:
+def options_for(config: LinearFullConfig, role: Role, plan: Plan) -> dict[str, Any]:
     own = {name: getattr(config, name) for name in config.__struct_fields__ if "linear_att" in name}
+    own |= {name: port for port, name in enumerate(PORTS, 1 + len(PORTS) * (role == "decode"))}
+    model_dir = model_folder(MODEL_CONFIG)
     has_host = config.host_pages > 0 and role != "decode"
     return own | {
         "run_mode": "normal" if role == "main" else role,
@@ -59,7 +87,7 @@ def options_for(config: LinearFullConfig, role: Role, plan: Plan, model_dir: str
         "max_total_token_num": config.device_tokens,
         "max_req_total_len": config.max_request_tokens,
         "running_max_req_size": min(config.running_max_req_size, len(plan.requests)) * config.dp,
-        "router_token_ratio": 2.0,  # never busy, and no margin for each chunk: see `Node.route`
+        "router_token_ratio": 2.0,  # never busy, and no margin for each chunk: see `Server.route`
         "router_max_wait_tokens": -1,
         "eos_id": [-1],
         "penalty_counter_mode": "cpu_counter",

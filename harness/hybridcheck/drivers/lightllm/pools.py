@@ -12,11 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hybridcheck.core.errors import TargetFault, Undrivable
+from hybridcheck.session import TargetFault, Undrivable, Words
 from hybridcheck_reference.config import FREED, TORN, UNWRITTEN, Layout
 from hybridcheck_reference.weights import VOCAB_SIZE
-
-Words = NDArray[np.int32]
 
 NUM_LAYERS, INTERVAL = 6, 3
 LINEAR_LAYERS = [layer for layer in range(NUM_LAYERS) if (layer + 1) % INTERVAL]

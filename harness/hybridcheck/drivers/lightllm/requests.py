@@ -1,48 +1,33 @@
-"""A request as the HTTP server and the hooks know it."""
+"""A request as the HTTP server and the probes know it."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from hybridcheck.core.errors import TargetFault
-from hybridcheck_reference.events import Request
+from hybridcheck.session import Tracked
 
 ID_STRIDE = 8  # LightLLM keeps the IDs in between for the other samples of a request
 
 
 @dataclass(eq=False)
-class Tracked:
-    request: Request
-    number: int
+class Served(Tracked):
     pd_params: bytes | None = None
     shm: Any = None  # LightLLM's `Req`, once there is a free one
+    is_routed: bool = False  # and so known to the detokenizer
+    is_finished: bool = False  # then only its `Req` is still to be given back
+    num_emitted: int = 0
+    # Only probes can tell the rest.
     infer: Any = None  # its `InferReq` on the first rank, once admitted
     host_tokens: int | None = None  # how far the pages found on the host reach, once they have been looked up
-    is_aborted: bool = False
     is_receiving: bool = False
     is_retired: bool = False
-    is_finished: bool = False  # then only its `Req` is still to be given back
     has_lost_page: bool = False
-    num_emitted: int = 0
-    num_decodes: int = 0
 
+    @property
+    def id(self) -> int:
+        return self.number * ID_STRIDE
 
-class Requests(dict[int, Tracked]):
-    """By LightLLM's ID."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.prefixes: dict[int, tuple[str, int]] = {}  # by hash: a request with that prefix, and its length
-
-    def __missing__(self, number: int) -> Tracked:
-        raise TargetFault("unknown-request", f"it names a request {number}, which it was never given or has ended")
-
-    def named(self, name: str) -> Tracked | None:
-        return next((each for each in self.values() if each.request.id == name and not each.is_finished), None)
-
-    def admitted(self) -> list[Tracked]:
-        return [each for each in self.values() if each.infer and not each.is_finished]
-
-    def prefix(self, key: int, holder: str) -> tuple[str, int]:
-        if key not in self.prefixes:
-            raise TargetFault("unknown-hash", f"{holder} is kept under a hash that no prompt has")
-        return self.prefixes[key]
+    @property
+    def reason(self) -> str | None:
+        """Some commits have no word for a failed transfer, and call it a stop."""
+        reason: str | None = self.shm.finish_status.get_finish_reason()
+        return "error" if reason == "stop" and self.has_lost_page else reason

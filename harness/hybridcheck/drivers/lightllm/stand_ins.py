@@ -1,122 +1,146 @@
-"""What stands in for the libraries that LightLLM uses. Each accepts arguments that it does not know."""
+"""Imports LightLLM over the simulator, and replaces the few functions of its own that reach outside a server."""
 
+import dis
+import importlib.util
+import inspect
 import json
+import os
 import sys
-from contextlib import nullcontext
-from functools import cache
-from importlib import import_module
-from pathlib import Path
-from types import ModuleType
-from typing import Any, Self
+from typing import Any
+from weakref import WeakSet
 
-from hybridcheck.core.errors import TargetFault
-from hybridcheck.drivers.lightllm import light_mem, nixl
-from hybridcheck.drivers.lightllm.kernels import TWINS
-from hybridcheck.session.twins import use_twins
-from hybridcheck.simulator import collectives, concurrency
-from hybridcheck.simulator.cpu_torch import patch, pretend_cuda
-from hybridcheck.simulator.kernel_bounds import check_kernel_bounds
+import numpy as np
+import torch
+
+from hybridcheck.session import Tree, current_node, module_of, replace_everywhere, spelling
+from hybridcheck.simulator.patching import do_nothing, patch
 from hybridcheck.simulator.placeholders import Anything, any_class, install_placeholders
-from hybridcheck.simulator.threads import world
+from hybridcheck.simulator.shared_memory import SharedMemory
+from hybridcheck.simulator.world import world
+from hybridcheck_reference.weights import VOCAB_SIZE
 
-UNTESTED = (
-    "CUDA streams and the overlapped scheduler, HTTP and the PD master, the model's layers and their kernels, "
-    "sampling, and DP's balancer and sharing"
-)
-# No cache code needs these to do anything.
-UNUSED = "fastapi interegular librosa PIL prometheus_client psutil requests rpyc setproctitle torchvision transformers"
-UNUSED += " uvloop websockets torch._dynamo torch._inductor torch._namedtensor_internals lightllm.server.metrics"
-STOOD_IN_FOR = "atomics easydict filelock light_mem nixl zmq"
+from . import libraries
+from .options import Ports, default_options
 
-# An interpreted program costs milliseconds. Two still show a kernel that gets its stride over the grid wrong.
-GRID_PROGRAMS = 2
+SKIPPED_STEPS = ("_init_quant", "_init_weights")  # of a model's set-up, before its managers are made
+GRID_PROGRAMS = 2  # of a copy kernel. Two still show one that gets its stride over the grid wrong
+
+_models_cut_short = WeakSet[Any]()
 
 
-class NothingYet(Exception):
-    pass
+class _HasManagers(BaseException):
+    """The rest of a model's set-up is its layers, weights and graphs."""
 
 
-class Socket(Anything):
-    """Each of these processes has one queue in, and one way out."""
-
-    def __init__(self, *arguments: object, **keywords: object) -> None:
-        self._callbacks = world.task.process.callbacks
-
-    def recv_pyobj(self, *arguments: object, **keywords: object) -> Any:
-        if not self._callbacks["inbox"]:
-            raise NothingYet
-        return self._callbacks["inbox"].popleft()
-
-    def send_pyobj(self, message: object, *arguments: object, **keywords: object) -> None:
-        self._callbacks["send"](message)
-
-
-class Options(dict[str, Any]):
-    """EasyDict, which is slow to make, for a dict with no others in it."""
-
-    def __init__(self, *values: Any, **more: Any) -> None:
-        super().__init__(*values, **more)
-        self.__dict__ = self
+def install(tree: Tree, unused: str = libraries.UNUSED) -> None:
+    os.environ["LIGHTLLM_UNIQUE_SERVICE_NAME_ID"] = "hybridcheck"
+    libraries.install(unused)
+    install_placeholders("lightllm.server.metrics", "lightllm.utils.shm_port_args", make=any_class)
+    patch(importlib.import_module("lightllm.utils.shm_port_args"), get_shm_port_args=Ports)
+    os.environ["LIGHTLLM_START_ARGS"] = json.dumps(default_options())
+    _import_models(tree)
+    _replace_functions()
+    _stop_models_at_their_managers()
+    for name, module in [*sys.modules.items()]:
+        if name.startswith("lightllm."):
+            _narrow_grids(module)
 
 
-class AtomicWord:
-    def __init__(self, buffer: memoryview, *arguments: object, **keywords: object) -> None:
-        self._word = buffer.cast("i")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        pass
-
-    def store(self, value: int, *arguments: object, **keywords: object) -> None:
-        self._word[0] = value
-
-    def cmpxchg_weak(self, expected: int, value: int, *arguments: object, **keywords: object) -> bool:
-        """No thread is interrupted here, so one that had to try again would spin for ever."""
-        if self._word[0] != expected:
-            raise TargetFault("lock", "a lock was never released" if value else "a lock was released twice")
-        self._word[0] = value
-        return True
+def lacks(error: BaseException, tree: Tree) -> bool:
+    """Whether it missed an attribute only because most of the launcher, and of a model's set-up, is not run."""
+    if not (isinstance(error, AttributeError) and error.name):
+        return False
+    if isinstance(error.obj, libraries.Options) or any(error.obj is each for each in _models_cut_short):
+        return bool(tree.files_with(f".{error.name} ="))
+    return error.name in _attributes_set_by(type(error.obj), [spelling(error.obj, step) for step in SKIPPED_STEPS])
 
 
-def patch_libraries() -> None:
-    """Must come before LightLLM or Triton is imported."""
-    pretend_cuda()
-    check_kernel_bounds()
-    use_twins(TWINS)
-    collectives.install()
-    concurrency.install("lightllm")
-    install_placeholders(*UNUSED.split(), *STOOD_IN_FOR.split(), make=any_class)
-    _fill("atomics", atomicview=AtomicWord, INT=int)
-    _fill("easydict", EasyDict=Options)
-    _fill("filelock", FileLock=lambda *_, **__: nullcontext())
-    _fill("light_mem", PyLocalCacheService=light_mem.Service, PyState=light_mem.State)
-    _fill("nixl._api", nixl_agent=nixl.Agent)
-    _fill("rpyc", Service=object)
-    _fill("rpyc.utils.classic", obtain=lambda value: value)
-    _fill("zmq", Context=type("Context", (Anything,), {"socket": Socket}), ZMQError=NothingYet, NOBLOCK=1)
-    reader = type("PretrainedConfig", (), {"get_config_dict": staticmethod(_read_config)})
-    for name in ("transformers", "transformers.configuration_utils"):
-        _fill(name, PretrainedConfig=reader)
+def _import_models(tree: Tree) -> None:
+    """Qwen3.5 and all that it builds on are real. The package's own import would bring forty others."""
+    spec = importlib.util.find_spec("lightllm.models")
+    assert spec and spec.loader
+    package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    folders = [path.name for path in (tree.folder / "models").iterdir() if path.is_dir()]
+    for folder in sorted({"qwen3_5", "qwen3_5_mtp"}.intersection(folders)):
+        importlib.import_module(f"{spec.name}.{folder}.model")
+    install_placeholders(*(name for each in folders if (name := f"{spec.name}.{each}") not in sys.modules), make=any_class)
+    spec.loader.exec_module(package)
 
 
-def narrow_grids(modules: list[ModuleType]) -> None:
-    for launcher in (value for module in modules for value in list(vars(module).values())):
-        code = getattr(launcher, "__code__", None)
-        if code and launcher.__defaults__ and code.co_varnames[code.co_argcount - 1] == "grid_num":
+def _replace_functions() -> None:
+    from lightllm.common.cpu_cache.creator import CpuCacheCreator
+    from lightllm.distributed.communication_op import dist_group_manager
+    from lightllm.server.core.objs.req import Req
+    from lightllm.server.router.manager import start_model_process
+    from lightllm.server.router.model_infer.mode_backend.generic_post_process import sample
+    from lightllm.utils.kv_cache_utils import calcu_cpu_cache_meta
+
+    def sized(*arguments: object, **keywords: object) -> Any:
+        sizes = calcu_cpu_cache_meta(*arguments, **keywords)
+        sizes.page_num = current_node().config.host_pages
+        return sizes
+
+    replace_everywhere(calcu_cpu_cache_meta, sized, is_wrapped=True)
+    replace_everywhere(dist_group_manager, Anything())
+    replace_everywhere(sample, _greedy)
+    replace_everywhere(start_model_process, lambda *given, **named: current_node().start_rank(*given, *named.values()))
+    replace_everywhere(CpuCacheCreator.create_or_attach, _host_pages)
+    module_of(Req).ADDED_OUTPUT_LEN = 0  # see `Server.route`
+
+
+def _stop_models_at_their_managers() -> None:
+    from lightllm.common.basemodel.basemodel import TpPartBaseModel
+
+    set_up = TpPartBaseModel.__init__
+    backends = [name for name in _attributes_set_by(TpPartBaseModel, ["__init__"]) if "backend" in name]
+
+    def stop(*arguments: object, **keywords: object) -> None:
+        raise _HasManagers
+
+    def passed_on(model: Any, *arguments: object, **keywords: object) -> None:
+        steps = dict.fromkeys(SKIPPED_STEPS, do_nothing) | {"_check_mem_size": stop}
+        vars(model).update({spelling(model, name): step for name, step in steps.items()})
+        try:
+            set_up(model, *arguments, **keywords)
+        except _HasManagers:
+            _models_cut_short.add(model)
+            model.vocab_size = VOCAB_SIZE
+            vars(model).update(dict.fromkeys(backends))
+
+    for name in (*SKIPPED_STEPS, "_check_mem_size"):
+        getattr(TpPartBaseModel, spelling(TpPartBaseModel, name))  # or the real set-up would go on
+    TpPartBaseModel.__init__ = passed_on
+
+
+def _attributes_set_by(owner: type, methods: list[str]) -> set[str]:
+    """By those methods in any of its bases, and by the others of its methods that they name."""
+    attributes, pending, seen = set[str](), list(methods), set(methods)
+    while pending:
+        name = pending.pop()
+        for method in (vars(base).get(name) for base in owner.__mro__):
+            if inspect.isfunction(method):
+                code = inspect.unwrap(method).__code__
+                attributes.update(each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
+                pending += set(code.co_names) - seen
+                seen.update(code.co_names)
+    return attributes
+
+
+def _narrow_grids(module: Any) -> None:
+    for launcher in filter(inspect.isfunction, vars(module).values()):
+        code = launcher.__code__
+        if launcher.__defaults__ and code.co_varnames[code.co_argcount - 1] == "grid_num":
             launcher.__defaults__ = (*launcher.__defaults__[:-1], GRID_PROGRAMS)
 
 
-def _fill(name: str, **members: object) -> None:
-    sys.modules.pop(name, None)  # torch may have imported the real one
-    patch(import_module(name), **members)
+def _greedy(logits: torch.Tensor, *arguments: object, **keywords: object) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens = logits.numpy().argmax(1)
+    return torch.from_numpy(tokens), torch.from_numpy(np.zeros(len(tokens), np.float32))
 
 
-def _read_config(folder: str, *arguments: object, **keywords: object) -> tuple[Any, dict[str, Any]]:
-    return json.loads(_text(folder)), {}
-
-
-@cache
-def _text(folder: str) -> str:
-    return Path(folder, "config.json").read_text()
+def _host_pages(creator: Any, *arguments: object, **keywords: object) -> torch.Tensor:
+    """In place of System V memory."""
+    spec, name = creator.tensor_spec, "host pages"
+    size = torch.Size(spec.shape).numel() * spec.dtype.itemsize
+    segment = SharedMemory(name, name not in world.process.segments, size)
+    return torch.frombuffer(segment.buf, dtype=spec.dtype).view(spec.shape)

@@ -1,24 +1,39 @@
-"""vLLM's own engine core, scheduler, cache managers, runners and connectors, with the witness as the model.
+"""vLLM's own engine, scheduler, GPU runner, offloading worker and NIXL workers, with the witness as the model."""
 
-This runs only in a child process, because its stand-ins patch vLLM and torch for good.
+from hybridcheck.session import Capabilities, Driver, Tree
+
+FAMILIES = ("linear_full", "window_full", "linear_window_full", "deepseek_v4", "full")
+FEATURES = """
+    mtp pause namespace delay overlap lora media stop flush priority state-shapes host tiny-host-pages failed-copy
+    failed-load inner-checkpoints vllm-options partial-hits retention connector-drafts kv-events lost-page pd-faults
+    slow-router
 """
-
-from functools import partial
-
-from hybridcheck.drivers.vllm.source import Depth, Source
-from hybridcheck.execution.target import Target
-from hybridcheck.session.driving import importing
+NOT_SHOWN = {
+    "steps_in_flight": "vLLM frees their blocks on purpose. A copy that races with such a step leaves wrong cells",
+    "reported_hits_after_failed_loads": "vLLM then reports the request's last start, and not its first",
+}
 
 
-def _open(depth: Depth, folder: str) -> Target:
-    source = Source(folder, depth)
-    source.load()
-    with importing(source.title, source.package):
-        from hybridcheck.drivers.vllm.target import Vllm  # its classes inherit from vLLM's
+def describe(tree: Tree) -> Capabilities:
+    return Capabilities(
+        f"the engine and GPU runner of {tree.title}, on CPU",
+        FAMILIES,
+        ("witness",),
+        ("normal", "pd"),
+        frozenset(FEATURES.split()),  # type: ignore[arg-type]
+        follows_policy=False,
+        untested="vLLM's attention and GDN kernels, CUDA graphs, TP, PP, DP, and real draft models",
+        policies=dict.fromkeys(FAMILIES, "vllm"),
+        not_shown=NOT_SHOWN,
+        lists_cache=True,
+        page_layout="vllm",
+    )
 
-        return Vllm(source)
 
-
-at_scheduler = partial(_open, "scheduler")
-at_cpu_runner = partial(_open, "CPU runner")
-at_gpu_runner = partial(_open, "GPU runner")
+DRIVER = Driver(
+    describe,
+    ("keys", "steps", "hazards", "host", "handoffs", "pauses", "evictions"),
+    ("audit",),
+    oldest_release="0.34",
+    renames={"get_prefill_checkpoint_alignment": "get_cache_checkpoint_alignment"},
+)

@@ -53,14 +53,19 @@ class Layout:
         self.recurrent = [layer for layer in self.layers if layer.is_recurrent]
         self.shortest_block_tokens = min(layer.block_tokens for layer in self.layers)
 
-        # vLLM's groups share one pool, so all pages have one size. Half of a row is called K, and half V.
+        # vLLM's groups share one pool, so all pages have one size. Half of a row is called K, and half V, and each is even.
         share = self.witness.linear_layers // max(1, len(self.recurrent))
-        columns = self.witness.conv_columns + config.mtp_step
-        self.state_shapes = (columns, share * self.witness.conv_words), (1, share * self.witness.ssm_words)
+        self.conv_words, self.ssm_words = share * self.witness.conv_words, share * self.witness.ssm_words
+        self.conv_columns = self.witness.conv_columns + config.mtp_step
+        self.conv_width = max(3, self.conv_words | 1)  # NIXL splits it into two keys, and a value of one word
         needs = [layer.block_tokens * self.row_words(layer) for layer in self.attending]
-        needs += [sum(rows * words for rows, words in self.state_shapes)] * config.recurrent
-        unit = 2 * lcm(*(layer.block_tokens for layer in self.layers))
+        if config.recurrent:
+            needs.append(self.conv_columns * self.conv_width + self.ssm_words)
+        unit = 4 * lcm(*(layer.block_tokens for layer in self.layers))
         self.page_words = _up(max(needs), unit) * unit
+
+    def head_size(self, layer: Layer) -> int:
+        return self.page_words // layer.block_tokens // 2
 
     def row_words(self, layer: Layer) -> int:
         return sum(self.shapes[name][0] * self.shapes[name][1] for name in layer.components)

@@ -1,15 +1,19 @@
-"""Where the witness's words lie in vLLM's blocks."""
+"""Where the witness's words lie in vLLM's blocks.
 
-from dataclasses import dataclass, field
+Where a row is wider than the witness needs, its words are repeated to its end, so that a copy which loses any byte of a
+page is seen. A row whose repeats disagree reads as torn.
+"""
+
+from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from hybridcheck.drivers.vllm.layout import Layer, Layout
-from hybridcheck.session.witness import Components
+from hybridcheck.session import Row, State, Words, stride_of
+from hybridcheck_reference.config import TORN
 
-Words = NDArray[np.int32]
+from .layout import Layer, Layout
 
 
 class Place(NamedTuple):
@@ -31,43 +35,39 @@ class Memory:
     def __init__(self, layout: Layout, arrays: dict[str, tuple[Words, ...]]) -> None:
         """By layer: [block, token, word], or the conv state and the SSM's, each [block, row, word]."""
         self.layout, self.arrays = layout, arrays
-        self.components: dict[str, tuple[Layer, Words, int]] = {}  # each with the tokens that one row stands for
-        strides = {each.name: self._stride(each) for each in layout.config.family.components}
+        self.components: dict[str, tuple[Layer, Words]] = {}
         for layer in layout.attending:
             offset = 0
             for name in layer.components:
-                depth, width = layout.shapes[name]
-                self.components[name] = (
-                    layer,
-                    arrays[layer.name][0][..., offset : offset + depth * width],
-                    strides[name],
-                )
-                offset += depth * width
+                end = None if name == layer.components[-1] else offset + int(np.prod(layout.shapes[name]))
+                self.components[name], offset = (layer, arrays[layer.name][0][..., offset:end]), end or 0
 
     def fill(self, blocks: Any, filler: int) -> None:
         for array in (array for arrays in self.arrays.values() for array in arrays):
             array[blocks] = filler
 
     def page(self, layer: Layer, block: int) -> Words:
-        arrays = self.arrays[layer.name]
+        layout, arrays = self.layout, self.arrays[layer.name]
         if not layer.is_recurrent:
-            return arrays[0][block, :, : self.layout.row_words(layer)].flatten()
-        return np.concatenate([arrays[0][block, : self.layout.witness.conv_columns].ravel(), arrays[1][block].ravel()])
+            return arrays[0][block, :, : layout.row_words(layer)].flatten()
+        conv = arrays[0][block, : layout.witness.conv_columns, : layout.conv_words]
+        return np.concatenate([conv.ravel(), arrays[1][block].ravel()])
 
     def written(self, layer: Layer, block: int) -> list[Words]:
         """Views of the words that a whole block is sure to have. Only some rows of a compressor's ring are written."""
         arrays = self.arrays[layer.name]
         if layer.is_recurrent:
             return [arrays[0][block, : self.layout.witness.conv_columns], arrays[1][block]]
-        parts = (self.components[name] for name in layer.components if not name.endswith("_ring"))
-        return [array[block, stride - 1 :: stride] for _, array, stride in parts]
+        strides = {name: stride_of(self.layout.config, name) for name in layer.components if not name.endswith("_ring")}
+        return [self.components[name][1][block, stride - 1 :: stride] for name, stride in strides.items()]
 
-    def read_state(self, places: list[Place | None]) -> tuple[Words, Words]:
-        """From each recurrent layer in turn, as [layer, column, word] and [layer, word] of the witness."""
+    def read_state(self, places: list[Place | None]) -> State:
+        """From each recurrent layer in turn."""
         witness, convs, ssms = self.layout.witness, [], []
         for layer, place in zip(self.layout.recurrent, places, strict=True):
             (conv, ssm), (block, column, ssm_block) = self.arrays[layer.name], place or (0, 0, 0)
-            convs.append(conv[block, column : column + witness.conv_columns] * bool(place))
+            columns = conv[block, column : column + witness.conv_columns] * bool(place)
+            convs.append(_narrowed(columns, self.layout.conv_words))
             ssms.append(ssm[ssm_block, 0] * bool(place))
         conv = np.concatenate(convs, 1).reshape(witness.conv_columns, -1, witness.conv_words).swapaxes(0, 1)
         return conv, np.concatenate(ssms).reshape(-1, witness.ssm_words)
@@ -77,57 +77,72 @@ class Memory:
         convs, ssms = self.arrays[self.layout.recurrent[index].name]
         count, columns = len(conv) // len(self.layout.recurrent), conv.shape[1]
         share = slice(index * count, (index + 1) * count)
-        rows = conv[share].swapaxes(0, 1).reshape(columns, -1)
+        rows = _widened(conv[share].swapaxes(0, 1).reshape(columns, -1), convs.shape[2])
         convs[place.conv_block, place.conv_column : place.conv_column + columns] = rows
         ssms[place.ssm_block, 0] = ssm[share].ravel()
 
-    def _stride(self, component: Any) -> int:
-        return int(self.layout.config.compress_ratios[component.level]) if component.kind == "compressed" else 1
 
+class BatchRow(Row):
+    def __init__(self, memory: Memory, index: int, start: int, inputs: Any, by_layer: dict[str, Any]) -> None:
+        """`by_layer` has an attending layer's table and new slots, and a recurrent layer's `StatePlan`."""
+        layout = memory.layout
+        # Only a probe can tell drafts from the end of a prompt.
+        super().__init__(layout.config, start, inputs, min(len(inputs), 1 + layout.config.mtp_step))
+        self.memory, self.index = memory, index  # in the batch
+        self.tables = {layer.name: by_layer[layer.name][0] for layer in layout.attending}
+        self.slots = {layer.name: by_layer[layer.name][1] for layer in layout.attending}
+        self.states: list[StatePlan] = [by_layer[layer.name] for layer in layout.recurrent]
+        self.tracked: Any = None
 
-@dataclass
-class Row:
-    """One request's part of a step. As the kernels do, it reads through its tables and writes where the batch says."""
+    def read(self, component: str, positions: Any) -> Words:
+        (layer, array), (depth, width) = self.memory.components[component], self.memory.layout.shapes[component]
+        columns, offsets = np.divmod(positions, layer.block_tokens)
+        rows = _narrowed(array[self.tables[layer.name][columns], offsets], depth * width)
+        return rows.reshape(-1, depth, width).swapaxes(0, 1)
 
-    memory: Memory
-    rid: str
-    start: int
-    inputs: Any
-    num_candidates: int
-    tables: dict[str, Any]  # by layer, as are the slots
-    slots: dict[str, Any]
-    states: list[StatePlan]
-    # What the witness made of it: a token and a word for each candidate, and how many of those are not rejected drafts.
-    tokens: list[int] = field(default_factory=list)
-    logits: Any = None
-    num_kept: int = 1
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.inputs) - self.num_candidates + self.num_kept
-
-    def read_words(self, name: str, start: int, end: int) -> Words:
-        layer, array, stride = self.memory.components[name]
-        columns, offsets = np.divmod(np.arange((start + 1) * stride - 1, end * stride, stride), layer.block_tokens)
-        rows: Words = array[self.tables[layer.name][columns], offsets]
-        return rows.reshape(-1, *self.memory.layout.shapes[name]).swapaxes(0, 1)
-
-    def write_words(self, name: str, start: int, rows: Any) -> None:
-        layer, array, stride = self.memory.components[name]
-        slots = self.slots[layer.name][(start + 1) * stride - 1 - self.start :: stride][: rows.shape[1]]
-        rows = rows.swapaxes(0, 1).reshape(len(slots), -1)
+    def write(self, component: str, positions: Any, rows: Words) -> None:
+        layer, array = self.memory.components[component]
+        slots = self.slots[layer.name][positions - self.start]
+        rows = _widened(rows.swapaxes(0, 1).reshape(len(slots), -1), array.shape[2])
         if slots.min() < 0:  # padding
             slots, rows = slots[slots >= 0], rows[slots >= 0]
         array[np.divmod(slots, layer.block_tokens)] = rows
 
-    def cells(self, start: int, end: int) -> Components:
-        """With the state that it begins from, if `end` is its start."""
-        config, cells = self.memory.layout.config, {}
-        for each in config.family.components:
-            if each.kind != "recurrent" and (span := config.live_rows(each, start, end)):
-                cells[each.name] = self.read_words(each.name, span.start, span.stop).swapaxes(0, 1)
-        if self.states:
-            places = [plan.keeps[end - self.start] if end > self.start else plan.source for plan in self.states]
-            conv, ssm = self.memory.read_state(places)
-            cells |= {"conv": conv.swapaxes(0, 1), "ssm": ssm[None]}
-        return cells
+    def state_at(self, end: int) -> State | None:
+        """The one that it begins from, or one that it has kept."""
+        taken, places = end - self.start, [plan.source for plan in self.states]
+        if taken:  # a layer that was not told of the drafts has only the state after them all
+            places = [plan.keeps.get(taken, plan.keeps[len(self.inputs)]) for plan in self.states]
+        return self.memory.read_state(places) if places else None
+
+    def written_blocks(self) -> set[int]:
+        layers = self.memory.layout.attending
+        blocks = {slot // each.block_tokens for each in layers for slot in self.slots[each.name].tolist()}
+        return blocks | {place.ssm_block for plan in self.states for place in plan.keeps.values()}
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """The address and the size of what it writes."""
+        layout, arrays = self.memory.layout, self.memory.arrays
+        for layer in layout.attending:
+            [array], slots = arrays[layer.name], self.slots[layer.name]
+            for slot in slots[slots >= 0].tolist():
+                yield (row := array[divmod(slot, layer.block_tokens)]).ctypes.data, row.nbytes
+        for layer, plan in zip(layout.recurrent, self.states, strict=True):
+            for place in plan.keeps.values():
+                yield (ssm := arrays[layer.name][1][place.ssm_block]).ctypes.data, ssm.nbytes
+
+
+def _widened(rows: Words, width: int) -> Words:
+    return rows if rows.shape[1] == width else rows.take(_repeats(rows.shape[1], width), 1)
+
+
+def _narrowed(rows: Words, width: int) -> Words:
+    own = rows[:, :width]
+    if rows.shape[1] > width and (is_torn := rows[:, width:] != rows[:, :-width]).any():
+        own[is_torn.any(1)] = TORN
+    return own
+
+
+@cache
+def _repeats(period: int, width: int) -> Any:
+    return np.arange(width) % period

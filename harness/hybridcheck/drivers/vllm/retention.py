@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from hybridcheck.drivers.vllm.layout import Layout
-from hybridcheck.drivers.vllm.options import has_option
 from hybridcheck_reference.events import Event, Intends, Retains, Role
+
+from .layout import Layout
 
 
 def retention(layout: Layout, role: Role, longest: int) -> list[Event]:
@@ -14,7 +14,7 @@ def retention(layout: Layout, role: Role, longest: int) -> list[Event]:
         # The scheduler plans checkpoints by the shortest block, and the cache by the state's.
         intended.append(Intends(role, device, "untaken-checkpoint"))
         device = replace(device, page_tokens=config.block_size, at_prompt_end=False)
-    if config.kv_connector or config.kv_connector_extra_config:
+    if config.kv_connector or config.kv_connector_extra_config or config.store_threshold > 1 or config.async_init:
         return [device, *intended]
     chunk = config.big_page_tokens
     host = Retains(role, "host", chunk, capacity_tokens=config.host_pages * chunk, min_tokens=chunk)
@@ -51,6 +51,6 @@ def _device(layout: Layout, role: Role, longest: int) -> Retains:
 def _hit_unit(layout: Layout) -> int:
     """Keys are as short as the shortest block, and a state can be hit at any key."""
     config = layout.config
-    if config.recurrent and has_option("prefix_match_unit"):
+    if config.recurrent:
         return int(getattr(config, "prefix_match_unit", None) or layout.shortest_block_tokens)
     return int(config.block_size)

@@ -33,7 +33,7 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
     """Everything but capacity, which follows from the requests. Some have real sizes and upstream's thresholds."""
     host_pages = choices.pick(0, 32, 32, 8, 4, 2) if "host" in features else 0
     if issubclass(kind, VllmConfig):
-        return vllm_keys(choices, kind, features, host_pages) | _event_keys(choices, features)
+        return vllm_keys(choices, kind, features, host_pages) | _event_keys(choices, features) | _fault(choices, features)
     is_own = "sglang-options" in features and issubclass(kind, SGLangConfig)
     if kind.family.is_compressed and "tiny-host-pages" not in features and not is_own and choices.pick(False, True):
         host_pages = 0  # or nearly every schedule would have the real geometry
@@ -62,7 +62,13 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
     if "state-shapes" in features and kind.recurrent and choices.pick(False, False, False, True):
         config["conv_words"] = choices.pick([4, 4], [2, 3, 3], [5], [1, 6, 2, 2])
         config |= choices.pick({}, {"linear_conv_kernel_dim": 2}, {"linear_conv_kernel_dim": 7}, {"ssm_words": 3})
+    config |= _fault(choices, features)
     return config | _scheduler_keys(choices, kind, config) | _event_keys(choices, features) if is_own else config
+
+
+def _fault(choices: Choices, features: frozenset[Feature]) -> dict[str, Any]:
+    """`late` is not drawn: no engine can guard against a write that lands after it was told that none would."""
+    return choices.pick({}, {}, {"pd_fault": "raise"}) if "pd-faults" in features else {}
 
 
 def longest_prompt(config: Config) -> int:

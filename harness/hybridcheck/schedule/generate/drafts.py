@@ -96,6 +96,8 @@ def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
     # Nothing can happen to a copy that ends at once, or to one that never starts.
     if (slowness := choices.pick(0, 3, 6)) and disruptions and "delay" in swarm.extras:
         extras["delay"] = dict.fromkeys(LINKS, (slowness,))
+    if swarm.has_router and (held := swarm.draws(choices, "slow-router", None, None, 1, 3, 40)):
+        extras["delay"] = extras.get("delay", {}) | {"route": (held,)}
     unasked = choices.pick(*[0] * 14, 1, 2) * ("device" in swarm.disruptions)
     num_emptied = max(unasked, *(TIERS_BEFORE.get(link, 0) for link in extras.get("fail", ())), 0)
     if choices.pick(False, True) and (depth := TIERS_BEFORE.get(first)):

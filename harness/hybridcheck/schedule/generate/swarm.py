@@ -12,7 +12,7 @@ T = TypeVar("T")
 # What a request may ask for, and what may be done to it. Each is drawn only for a target with the feature of that name.
 EXTRAS: tuple[Feature, ...] = (
     "delay", "namespace", "lora", "media", "stop", "priority", "sessions",
-    "lost-page", "failed-copy", "failed-disk", "failed-load",
+    "lost-page", "failed-copy", "failed-disk", "failed-load", "slow-router",
 )  # fmt: skip
 DISRUPTIONS: tuple[Feature, ...] = ("pause", "pause", "rewind", "flush")
 CANCEL_NO_DEBTS = ("abort", "pause", "rewind", "close")
@@ -28,6 +28,7 @@ class Swarm:
     is_wordy: bool = False  # outputs are long enough to cross boundaries
     is_staggered: bool = False  # a request comes as the one before begins to decode, as in a loaded server
     is_aimed: bool = True  # disruptions come in runs, timed by the scheduler's steps
+    has_router: bool = False  # that can hold a request, whether or not it does in this schedule
 
     def draws(self, choices: Choices, extra: Feature, *options: T) -> T | None:
         """Takes one byte whatever the answer, so that switching a kind off changes nothing else."""
@@ -52,6 +53,6 @@ def draw_swarm(choices: Choices, config: Config, features: frozenset[Feature], k
     }
     off |= {each for each in disruptions if keeps_debts and each not in CANCEL_NO_DEBTS}
     left = tuple(each for each in disruptions if each not in off)
-    return Swarm(
-        frozenset(each for each in extras if each not in off), left, config.mtp_step > 0, is_focused, is_busy, is_wordy
-    )
+    kinds = frozenset(each for each in extras if each not in off)
+    has_router = "slow-router" in features
+    return Swarm(kinds, left, config.mtp_step > 0, is_focused, is_busy, is_wordy, has_router=has_router)

@@ -6,6 +6,8 @@ from hybridcheck.schedule.features import Feature
 from hybridcheck.schedule.generate.choices import Choices
 from hybridcheck_reference.config import Config
 
+RARE_HOST_KEYS = ({"store_threshold": 2}, {"async_init": True})
+
 
 def vllm_keys(choices: Choices, kind: type[Config], features: frozenset[Feature], host_pages: int) -> dict[str, Any]:
     scale, keys = _geometry(choices, kind)
@@ -14,15 +16,17 @@ def vllm_keys(choices: Choices, kind: type[Config], features: frozenset[Feature]
     keys |= choices.pick(*[{}] * 5, {"running_max_req_size": 3}, {"long_prefill_token_threshold": block + 3})
     if "mtp" in features and (mtp_step := choices.pick(0, 0, 0, 0, 1, 2, 3)):
         keys["mtp_step"] = min(mtp_step, block - 1) if kind.recurrent else mtp_step
-    if "overlap" in features and choices.pick(False, True):
+    if "overlap" in features and choices.pick(False, True, True):
         keys["overlap_schedule"] = True
     elif "mtp_step" in keys:
         keys |= choices.pick({}, {}, {"speculative_method": "ngram"})
     if host_pages and choices.pick(False, True, True):
         keys["host_pages"] = host_pages
         keys |= choices.pick({}, {}, {"blocks_per_chunk": 2}) | choices.pick({}, {"offload_prompt_only": False})
-    else:
-        keys |= choices.pick({}, {"kv_load_failure_policy": "fail"})
+        keys |= choices.pick(*[{}] * 5, {"eviction_policy": "arc"}, {"eviction_policy": "arc"}, *RARE_HOST_KEYS)
+    keys |= choices.pick({}, {"kv_load_failure_policy": "fail"})
+    host_buffer = {} if kind.recurrent else {"kv_buffer_device": "cpu"}  # which has no room for a state's padding
+    keys |= choices.pick(*[{}] * 6, {"nixl_mode": "push"}, {"nixl_mode": "push"}, host_buffer)
     if "retention" in features and not kind.family.resumes_anywhere:
         keys |= choices.pick({}, {}, *({"prefix_cache_retention_interval": each} for each in (None, 2 * block)))
     return keys | (_recurrent_keys(choices, kind, features, block) if kind.recurrent else {})

@@ -21,7 +21,7 @@ from sglang.srt.server_args import ServerArgs, set_global_server_args_for_schedu
 
 from hybridcheck import Config, Pool, Retains, Reuse, Tally
 from hybridcheck.execution.adapter import Adapter
-from hybridcheck.targets.declarations import declarations
+from hybridcheck.execution.declarations import declarations
 
 Slots = NDArray[np.int64]
 MAMBA_CHUNK_TOKENS = 64

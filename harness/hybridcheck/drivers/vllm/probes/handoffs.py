@@ -1,0 +1,90 @@
+"""Tells whose each of NIXL's transfers is, and which of the decode node's pages it fills."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from hybridcheck.session import Probe, TargetFault, before, events
+from hybridcheck.simulator.transfers import Transfer
+from hybridcheck.simulator.world import world
+
+from ..connectors import metadata_of
+from ..memory import BatchRow
+from ..node import Engine
+from ..requests import Served, number_of
+from .hazards import Hazards
+from .steps import Steps
+
+UNSAVED = "half-saved-block"
+MAX_WAIT_SECONDS = 600  # which is longer than any of NIXL's timeouts
+
+
+class Handoffs(Probe[Engine]):
+    needs = ("steps", "hazards")
+
+    def applies(self) -> bool:
+        return self.role != "main"
+
+    def attach(self) -> None:
+        self._steps = self.node.needed(Steps)
+        self._pages: dict[int, list[int]] = {}  # by request, where those of the full group begin
+        self._hopeless: dict[Served, float] = {}  # since when each has waited for a write that cannot come
+        self.unsaved: set[int] = set()  # blocks that have been written since they were copied to NIXL's host buffer
+        before(self.node.worker, "execute_model", self._on_step)
+
+    def after_forward(self, rows: Sequence[BatchRow]) -> None:
+        if self.role == "prefill" and self.config.kv_buffer_device == "cpu":
+            self.unsaved |= {block for row in rows for block in row.written_blocks()} - self._saved
+
+    def on_transfer(self, transfer: Transfer) -> bool:
+        """Its note to the peer begins with the request's ID."""
+        if transfer.kind != "network":
+            return False
+        number, decode = number_of(transfer.note.decode().partition(":")[0]), self.node.deployment.nodes[1]
+        self.node.schedule(transfer, self.node.deployment.by_number[number])
+        transfer.listeners.append(partial(decode.needed(Handoffs).on_ended, number))
+        return True
+
+    def on_ended(self, number: int, is_ok: bool) -> None:
+        tracked, size = self.node.known[number], self.config.block_size
+        if not is_ok:
+            self.emit(events.Moved("decode", tracked.name, "pd", False))
+            self._hopeless.setdefault(tracked, world.now_seconds)
+            return
+        for start in self._pages.pop(number, ()):
+            self.emit(events.Moved("decode", tracked.name, "pd", True, "kv", start, start + size))
+
+    def after_step(self) -> None:
+        """This hang has a signature of its own, so that accepting it hides no other."""
+        if self.role != "decode" or self.config.nixl_mode != "push":
+            return
+        for tracked in self.node.requests.values():
+            if tracked.is_handed_over and tracked.number not in self.node.deployment.nodes[0].requests:
+                self._hopeless.setdefault(tracked, world.now_seconds)
+            waited = world.now_seconds - self._hopeless.get(tracked, world.now_seconds)
+            if tracked.is_handed_over and tracked.number in self._pages and waited > MAX_WAIT_SECONDS:
+                message = f"request {tracked.name} waits for ever for a write that the prefill node has given up"
+                raise TargetFault("write-never-comes", message)
+
+    def _on_step(self, scheduler_output: Any) -> None:
+        prefill, size = self.node.deployment.nodes[0], self.config.block_size
+        metadata = metadata_of(scheduler_output, 1 + bool(self.config.host_pages))[0]
+        self._saved = {block for each in metadata.reqs_to_save.values() for own in each.local_block_ids for block in own}
+        self.unsaved -= self._saved
+        for request_id, asked in metadata.reqs_to_recv.items():
+            tracked, groups = self._steps.of(request_id), asked.local_block_ids
+            if tracked.ending or tracked.theirs.status.name != "WAITING_FOR_REMOTE_KVS":
+                continue
+            tracked.is_handed_over = tracked.is_handed_over or asked.awaiting_kvs or any(groups)
+            for mine, theirs in zip(groups, prefill.known[tracked.number].blocks, strict=False):
+                hazard = prefill.needed(Hazards).of(theirs)
+                is_saved = prefill.needed(Handoffs).unsaved.isdisjoint(theirs)
+                self.node.needed(Hazards).mark(mine, hazard if is_saved else UNSAVED)
+            full = self._steps.groups[self.node.layout.layers[0].name]
+            own = {block: index * size for index, block in enumerate(self._steps.blocks_of(tracked)[full])}
+            if not own.keys() >= {*(mine := groups[full] if groups else ())}:
+                raise TargetFault("stray-page", f"a block of request {tracked.name} is to land where it holds none")
+            self._pages[tracked.number] = [own[block] for block in mine]
+
+
+PROBE = Handoffs

@@ -1,0 +1,95 @@
+"""An engine under its driver, as a target. It runs only in a child process, since stand-ins patch torch for good."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hybridcheck.core.errors import AdapterFault, CannotStart, Undrivable
+from hybridcheck.execution.blame import Blame, Stopped, gaps_told_by
+from hybridcheck.execution.runner import Session
+from hybridcheck.execution.target import Target
+from hybridcheck.execution.trace import Plan
+from hybridcheck.session import hooks
+from hybridcheck.session.loading import importing, load_driver, part
+from hybridcheck.session.misfits import is_ours, misfit
+from hybridcheck.session.tree import Tree
+from hybridcheck.simulator.world import world
+
+
+class Driven(Target):
+    def __init__(self, tree: Tree, folder: Path) -> None:
+        """`folder` is the driver's."""
+        self._tree, self._folder, self._driver = tree, folder, load_driver(folder, tree)
+        self._failure: BaseException | None = None  # of a checkout's own import, which is a finding in every run
+        try:
+            with importing(tree, folder):
+                capabilities = self._driver.describe(tree)
+                part("stand_ins").install(tree)
+                part("deployment")
+        except CannotStart as error:
+            if not (tree.is_named and _is_surely_broken(error.__cause__, tree.package)):
+                raise
+            self._failure = error.__cause__
+        self._failure_trace = self._failure and self._failure.__traceback__
+        self.capabilities = replace(
+            capabilities,
+            sources=(tree.folder,),
+            replaced=(*capabilities.replaced, *hooks.replaced),
+            probes=(*self._driver.request_probes, *self._driver.other_probes),
+            request_probes=self._driver.request_probes,
+        )
+
+    @contextmanager
+    def open(self, plan: Plan) -> Iterator[Session]:
+        deployment = None
+        try:
+            with gaps_told_by(self._is_ours):
+                with Blame(0, self.capabilities.sources):
+                    if self._failure:
+                        raise self._failure.with_traceback(self._failure_trace)
+                    deployment = part("deployment").start(plan, self._tree)
+                yield deployment
+            self._raise_swallowed(plan)
+        except Undrivable as error:
+            error.part = error.part or _part(plan)
+            raise
+        except (Stopped, AdapterFault) as stop:
+            self._raise_swallowed(plan)
+            must_start = not (deployment or self._tree.is_named)  # an installed release does, on a GPU
+            if (cause := stop.__cause__) and (isinstance(stop, AdapterFault) or must_start or self._is_ours(cause)):
+                raise misfit(cause, self._tree.package, self._folder, _part(plan)) from None
+            raise
+        finally:
+            world.end()
+
+    def _is_ours(self, error: BaseException) -> bool:
+        if error is self._failure:
+            return False
+        return is_ours(error, self._tree.package) or bool(part("stand_ins").lacks(error, self._tree))
+
+    def _raise_swallowed(self, plan: Plan) -> None:
+        for error in world.shared(hooks.HookErrors):
+            try:
+                with Blame(0, self.capabilities.sources):
+                    raise error
+            except AdapterFault:
+                raise misfit(error, self._tree.package, self._folder, _part(plan)) from None
+            except Stopped:
+                continue
+
+
+def _is_surely_broken(error: BaseException | None, package: str) -> bool:
+    """Any other error may come of this machine's libraries, or of a compiled module that has not been built."""
+    if isinstance(error, ImportError):
+        return f"{error.name}.".startswith(f"{package}.") and "._" not in str(error.name)
+    return isinstance(error, SyntaxError | NameError)
+
+
+def _part(plan: Plan) -> str:
+    """The first thing that it needs beyond one plain server."""
+    config = plan.config
+    needs = {"pd": plan.mode == "pd", "mtp": config.mtp_step, "storage": config.has_storage, "host": config.host_pages}
+    needs |= {"dp": config.dp > 1, "tp": config.tp > 1}
+    return next((name for name, is_needed in needs.items() if is_needed), config.family.name)
