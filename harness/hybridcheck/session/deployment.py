@@ -98,6 +98,9 @@ class Deployment(EventQueue, Generic[N]):
         for node in self.nodes:
             node.show_cache()
 
+    def close(self) -> None:
+        """Its threads are still there."""
+
     def draw(self, request: Request, link: Link, timed_as: Link | None = None) -> tuple[int, bool]:
         """The steps that its next copy takes, and whether that fails. Only a probe can tell what a failure harmed."""
         ordinal, delays = self._ordinals[request.id, link], request.delay.get(timed_as or link) or (0,)

@@ -1,7 +1,8 @@
 """An engine under its driver, as a target. It runs only in a child process, since stand-ins patch torch for good."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from hybridcheck.session import hooks
 from hybridcheck.session.loading import importing, load_driver, part
 from hybridcheck.session.misfits import is_ours, misfit
 from hybridcheck.session.tree import Tree
+from hybridcheck.simulator.patching import do_nothing, patch
 from hybridcheck.simulator.world import world
 
 
@@ -44,13 +46,21 @@ class Driven(Target):
     @contextmanager
     def open(self, plan: Plan) -> Iterator[Session]:
         deployment = None
+        _collect_garbage()
         try:
             with gaps_told_by(self._is_ours):
                 with Blame(0, self.capabilities.sources):
                     if self._failure:
                         raise self._failure.with_traceback(self._failure_trace)
                     deployment = part("deployment").start(plan, self._tree)
-                yield deployment
+                try:
+                    yield deployment
+                except BaseException:
+                    with suppress(Exception):
+                        deployment.close()
+                    raise
+                with Blame(len(plan.steps) + 1, self.capabilities.sources):
+                    deployment.close()
             self._raise_swallowed(plan)
         except Undrivable as error:
             error.part = error.part or _part(plan)
@@ -78,6 +88,14 @@ class Driven(Target):
                 raise misfit(error, self._tree.package, self._folder, _part(plan)) from None
             except Stopped:
                 continue
+
+
+def _collect_garbage(collect: Callable[[], int] = gc.collect) -> None:
+    """Only between runs, so that no destructor of an earlier engine takes part in one."""
+    collect()
+    world.end()
+    gc.disable()
+    patch(gc, collect=lambda *_: 0, freeze=do_nothing, unfreeze=do_nothing)  # which an engine calls as it starts
 
 
 def _is_surely_broken(error: BaseException | None, package: str) -> bool:

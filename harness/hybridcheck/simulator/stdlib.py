@@ -1,6 +1,7 @@
 """The standard library's threads, processes, queues and clocks, in the simulated `world`."""
 
 import asyncio
+import atexit
 import concurrent.futures
 import functools
 import itertools
@@ -14,6 +15,7 @@ import threading
 import time
 import types
 import uuid
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -176,6 +178,22 @@ class Condition(nullcontext[None]):
     acquire = release = do_nothing
 
 
+class _Finalizer:
+    """It runs only if it is called."""
+
+    atexit = False
+
+    def __init__(self, owner: object, function: Callable[..., object], /, *arguments: object, **keywords: object) -> None:
+        self.alive, self._call = True, functools.partial(function, *arguments, **keywords)
+
+    def __call__(self) -> object:
+        return self._call() if self.detach() else None
+
+    def detach(self) -> bool:
+        was_alive, self.alive = self.alive, False
+        return was_alive
+
+
 class _Uuids:
     def __init__(self) -> None:
         self.numbers = itertools.count()
@@ -218,6 +236,9 @@ def install_threads() -> None:
     _replace(signal, signal=do_nothing)
     _replace(os, kill=_kill, killpg=_kill, sched_setaffinity=do_nothing)
     _replace(socket.socket, bind=_refuse, connect=_refuse)
+    # An engine's exit hooks would keep it alive, and its finalizers would shut down what the next one is using.
+    patch(atexit, register=lambda function, *_, **__: function)
+    patch(weakref, finalize=_Finalizer)
     logging.disable()
 
 

@@ -72,6 +72,8 @@ class Review(Comparison):
     def weigh(self, case: Case, old: Run, new: Run) -> Result:
         before, after = self.a.judge(case, old), self.b.judge(case, new)
         if new.trace.undriven:
+            if old.trace.undriven and old.trace.undriven[0] == new.trace.undriven[0] == "options":
+                after.withheld.discard("options")  # the engine has no such set-up, so the case does not apply
             return after
         if old.trace.undriven or (old.trace.misfits and not new.trace.misfits):
             return self._without_base(after)

@@ -20,6 +20,10 @@ class Single(Deployment[Engine]):
         for role in plan.roles:
             self.nodes.append(Engine(self, role))
 
+    def close(self) -> None:
+        for node in self.nodes:
+            node.close()
+
     def evict(self, tier: events.Tier) -> None:
         self.finish_copies()
         super().evict(tier)

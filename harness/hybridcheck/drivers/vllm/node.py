@@ -93,6 +93,13 @@ class Engine(Node[Served]):
                 self.on_ending(tracked, output.kv_transfer_params)
         self._finish_ended()
 
+    def close(self) -> None:
+        """Of all that an engine has, only its connectors hold files."""
+        with self.process:
+            if connector := self.core.scheduler.connector:
+                get_kv_transfer_group().shutdown()
+                connector.shutdown()
+
     def has_work(self) -> bool:
         return bool(self.requests or self.core.scheduler.has_requests() or self.core.batch_queue)
 

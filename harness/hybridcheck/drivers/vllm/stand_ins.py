@@ -1,6 +1,5 @@
 """Imports vLLM as for a GPU, over the simulator, and gives it the compiled operators that move its cache."""
 
-import gc
 import os
 import sys
 from importlib import import_module
@@ -10,7 +9,7 @@ import torch
 
 from hybridcheck.session import Tree
 from hybridcheck.simulator import cuda, nixl, shared_memory, stdlib, streams, triton, zeromq
-from hybridcheck.simulator.patching import do_nothing, patch
+from hybridcheck.simulator.patching import patch
 from hybridcheck.simulator.placeholders import install_placeholders
 from hybridcheck.simulator.transfers import Piece
 
@@ -63,9 +62,6 @@ def import_engine() -> None:
     patch(sys.modules["vllm.platforms"], current_platform=NonNvmlCudaPlatform())
     import_module(f"{__package__}.worker")
     torch.cuda.set_stream(streams.DEFAULT_STREAM)  # type: ignore[arg-type]  # or vLLM would make one, and keep it for good
-    # Each engine would collect several times as it starts, and then keep all of the last one for good.
-    gc.freeze()
-    patch(gc, collect=lambda *_: 0, freeze=do_nothing, unfreeze=do_nothing)
 
 
 def _swap_blocks_batch(sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor, *hints: Any) -> None:

@@ -28,7 +28,8 @@ def vllm_keys(choices: Choices, kind: type[Config], features: frozenset[Feature]
     host_buffer = {} if kind.recurrent else {"kv_buffer_device": "cpu"}  # which has no room for a state's padding
     keys |= choices.pick(*[{}] * 6, {"nixl_mode": "push"}, {"nixl_mode": "push"}, host_buffer)
     if "retention" in features and not kind.family.resumes_anywhere:
-        keys |= choices.pick({}, {}, *({"prefix_cache_retention_interval": each} for each in (None, 2 * block)))
+        interval = None if kind.recurrent else 2 * block  # the newest vLLM takes none for a recurrent state
+        keys |= choices.pick({}, {}, *({"prefix_cache_retention_interval": each} for each in (None, interval)))
     return keys | (_recurrent_keys(choices, kind, features, block) if kind.recurrent else {})
 
 

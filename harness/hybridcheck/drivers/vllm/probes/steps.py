@@ -112,7 +112,9 @@ class Steps(Probe[Engine]):
         tracked.arrived = request.num_computed_tokens
         result = yield
         if tracked.is_handed_over and not has_failed:
-            tracked.route, tracked.handed_tokens = "handoff", tracked.arrived - tracked.matched
+            tracked.route = "handoff"
+            if not tracked.was_preempted:
+                tracked.handed_tokens = tracked.arrived - tracked.matched
             self.emit(events.Received(self.role, tracked.name, tracked.arrived))
         elif request.num_computed_tokens:
             self._loaded(tracked, request.num_computed_tokens)
