@@ -271,6 +271,13 @@ class Lost(Event, frozen=True):
     component: StoredComponent
 
 
+class Omitted(Event, frozen=True):
+    """The target ran without something that the plan has. The report lists it as not checked."""
+
+    what: str
+    reason: str
+
+
 class Handled(Event, frozen=True):
     """The target caught an exception of its own and logged it. The runner adds these, under the first worker's name."""
 

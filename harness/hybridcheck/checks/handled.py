@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run
 from hybridcheck.core.findings import Finding
-from hybridcheck_reference.events import Handled
+from hybridcheck_reference.events import Handled, Omitted
 
 
 def list_handled(run: Run) -> Checked:
@@ -13,6 +13,8 @@ def list_handled(run: Run) -> Checked:
     for _, event in run.decisions:
         if isinstance(event, Handled):
             checked.handled.setdefault(event.place, event.message)
+        elif isinstance(event, Omitted):
+            checked.not_checked[event.what] = event.reason
     return checked
 
 

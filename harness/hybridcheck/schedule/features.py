@@ -65,6 +65,8 @@ SGLANG_OPTIONS = (
     "disaggregation_decode_enable_radix_cache",
     "lift_decode_radix_refusal",
     "node_order",
+    "hicache_io_backend",
+    "disaggregation_transfer_backend",
 )
 MAMBA_OPTIONS = ("mamba_radix_cache_strategy", "hybrid_cache_checkpoints_level", "mamba_chunk_size")
 

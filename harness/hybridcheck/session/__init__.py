@@ -5,6 +5,7 @@ from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.order import Order
 from hybridcheck.execution.target import Capabilities
 from hybridcheck.execution.trace import Plan
+from hybridcheck.execution.damage import Damage
 from hybridcheck.execution.declarations import declarations
 from hybridcheck.session.deployment import Deployment
 from hybridcheck.session.driver import Driver
@@ -19,7 +20,7 @@ from hybridcheck.session.witness import Components, Row, State, Witness, Words, 
 from hybridcheck_reference import events
 
 __all__ = [
-    "Blame", "Capabilities", "Components", "Deployment", "Driver", "Node", "Order", "Plan", "Probe", "Row", "State", "Stopped",
+    "Blame", "Capabilities", "Components", "Damage", "Deployment", "Driver", "Node", "Order", "Plan", "Probe", "Row", "State", "Stopped",
     "Subscriber", "TargetFault", "Tracked", "Tree", "Undrivable", "UsageError", "Witness", "Words", "Wrapper", "after",
     "before", "cause_of", "current_node", "declarations", "events", "model_folder", "module_of", "one_hot_logits",
     "replace_everywhere", "spelling", "stride_of", "wrap",

@@ -36,7 +36,7 @@ class Deployment(EventQueue, Generic[N]):
         self.probe_names = [each for each in (*driver.request_probes, *driver.other_probes) if self._has(each)]
         self.is_fully_observed = all(map(self._has, driver.request_probes))
         if not self.is_fully_observed and any(each.lora or each.media for each in plan.requests.values()):
-            raise Undrivable("they need a probe that does not fit", part="adapters and media")
+            raise Undrivable("they need a probe that does not fit", part="some_cases")
         self._ordinals, self._planter = Counter[tuple[str, Link]](), Planter(plan.planted)
         self._num_quiet, self._has_run = 0, False
 

@@ -78,10 +78,11 @@ class Node(ABC, Generic[T]):
         self.newest: Request | None = None
         self._num_changes, self._has_stepped = 1 << 30, False  # since the last audit
         process.owner = self
-        kinds = (import_module(f"{DRIVER}.probes.{name}").PROBE for name in deployment.probe_names)
+        kinds = [_probe_class(name) for name in deployment.probe_names]
         with process:
-            probes: list[Probe[Any]] = [kind(self) for kind in kinds if {*kind.needs} <= {*deployment.probe_names}]
+            probes = [kind(self) for kind in kinds if {*kind.needs} <= {*deployment.probe_names}]
         self.probes = [probe for probe in probes if probe.applies()]
+        self._left_out = [kind for kind in kinds if not any(type(probe) is kind for probe in probes)]
 
     @abstractmethod
     def submit(self, request: Request) -> None: ...
@@ -109,10 +110,14 @@ class Node(ABC, Generic[T]):
         return next(probe for probe in self.probes if isinstance(probe, kind))
 
     def act(self, verb: str, *arguments: object) -> None:
-        """Through each probe that can. With one missing, the step might be left undone."""
+        """Through each probe that can."""
         actions = [getattr(probe, verb) for probe in self.probes if hasattr(probe, verb)]
-        if self.plan.without_probes and not (actions and self.deployment.is_fully_observed):
-            raise Undrivable(f"`{verb}` needs a probe that does not fit", part=f"the step `{verb}`")
+        try:
+            is_lacking = any(hasattr(each, verb) for each in (*self._left_out, *map(_probe_class, self.plan.without_probes)))
+        except ImportError:
+            is_lacking = True
+        if is_lacking:
+            raise Undrivable("they need a probe that does not fit", part="some_cases")
         with self.process:
             for action in actions:
                 action(*arguments)
@@ -196,6 +201,11 @@ class Node(ABC, Generic[T]):
         with self.process:
             for probe in self.probes:
                 probe.show_cache()
+
+
+def _probe_class(name: str) -> type[Probe[Any]]:
+    kind: type[Probe[Any]] = import_module(f"{DRIVER}.probes.{name}").PROBE
+    return kind
 
 
 def current_node() -> Any:

@@ -5,7 +5,7 @@ from importlib import import_module
 from hybridcheck.core.errors import TargetFault
 from hybridcheck.execution.blame import LibraryError
 from hybridcheck.simulator.patching import patch
-from hybridcheck.simulator.placeholders import install_placeholders
+from hybridcheck.simulator.placeholders import install_placeholders, unmodelled
 from hybridcheck.simulator.transfers import Piece, Transfer, is_inside, move
 from hybridcheck.simulator.world import world
 
@@ -72,5 +72,5 @@ def _refuse_stray_write() -> None:
 
 
 def install(engine: type = TransferEngine) -> None:
-    install_placeholders("mooncake")
+    install_placeholders("mooncake", make=unmodelled)
     patch(import_module("mooncake.engine"), TransferEngine=engine)

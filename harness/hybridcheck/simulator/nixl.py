@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hybridcheck.execution.blame import LibraryError
 from hybridcheck.simulator.patching import do_nothing, patch
+from hybridcheck.simulator.placeholders import unmodelled
 from hybridcheck.simulator.streams import Span, races_of
 from hybridcheck.simulator.transfers import Piece, Transfer, is_inside, move, scribble
 from hybridcheck.simulator.world import world
@@ -262,11 +263,7 @@ def _unmodelled(name: str) -> type:
     """An engine takes an ImportError to mean that there is no NIXL, and would fail later for that."""
     if name.startswith("__"):
         raise AttributeError(name)
-
-    def refuse(*arguments: object, **keywords: object) -> None:
-        raise NotImplementedError(f"{name} is not simulated")
-
-    return type(name, (Exception,), {"__init__": refuse})
+    return unmodelled()
 
 
 def install() -> None:

@@ -23,12 +23,21 @@ class _AnyClass(type):
     def __getattr__(cls, name: str) -> type:
         if name.startswith("__"):
             raise AttributeError(name)
-        return any_class()
+        return unmodelled() if issubclass(cls, Exception) else any_class()
 
 
 def any_class() -> type:
     """For a name that is subclassed, or whose own attributes are read."""
     return _AnyClass("Placeholder", (Anything,), {})
+
+
+def unmodelled() -> type:
+    """For a compiled function. If it did nothing, the engine would be blamed for what follows."""
+    return _AnyClass("Unmodelled", (Exception,), {"__init__": _refuse})
+
+
+def _refuse(*arguments: object, **keywords: object) -> None:
+    raise NotImplementedError("it calls compiled code that is not simulated")
 
 
 class _Finder(MetaPathFinder, Loader):

@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Self
@@ -17,7 +17,6 @@ PAIR, PUB, SUB, REQ, REP, DEALER, ROUTER, PULL, PUSH = range(9)
 NOBLOCK = POLLIN = 1
 RCVTIMEO = 27
 FIRST_PORT = 20_000
-POLL_SECONDS = 0.001
 
 
 class Again(Exception):
@@ -28,6 +27,8 @@ class _Network:
     def __init__(self) -> None:
         self.inboxes: dict[str, Queue] = defaultdict(Queue)  # by address
         self.receivers: dict[Queue, Process] = {}
+        self.gates: dict[Queue, Callable[[], None]] = {}
+        self.futures: dict[Queue, asyncio.Future[None]] = {}  # that receives in an event loop wait for
         self.next_port = FIRST_PORT
 
 
@@ -37,8 +38,8 @@ class Socket:
     def __init__(self, kind: int) -> None:
         self._kind, self._inbox = kind, Queue()
         self._timeout: float | None = None
-        self._peer: Queue | None = None
-        self.closed = False
+        self._peer = ""  # its address, since an engine may keep a socket from one run to the next
+        self.closed, self._is_drained = False, True
 
     def setsockopt(self, option: int, value: Any) -> None:
         if option == RCVTIMEO:
@@ -69,16 +70,20 @@ class Socket:
             peer, *rest = frames
             peer.put([*map(bytes, rest)])
             return
-        assert self._peer
         envelope = {REQ: [self._inbox, b""], DEALER: [self._inbox]}.get(self._kind, [])
-        self._peer.put([*envelope, *map(bytes, frames)])
-        if receiver := world.shared(_Network).receivers.get(self._peer):
+        (peer := _inbox(self._peer)).put([*envelope, *map(bytes, frames)])
+        if receiver := (network := world.shared(_Network)).receivers.get(peer):
             receiver.wake_pollers()
+        if (future := network.futures.pop(peer, None)) and not future.done():
+            future.set_result(None)
 
     def recv_multipart(self, flags: int = 0, copy: bool = True, track: bool = False) -> Any:
         if not flags & NOBLOCK:
             world.wait(self._inbox.qsize, self._inbox.waiters, self._timeout)
-        if self._inbox.empty():
+        elif self._is_drained and (wait := world.shared(_Network).gates.get(self._inbox)):
+            wait()
+        self._is_drained = self._inbox.empty()
+        if self._is_drained:
             raise import_module("zmq").Again
         frames = self._inbox.get()
         return frames[1:] if self._kind == REQ else frames
@@ -106,17 +111,14 @@ class Socket:
     __exit__ = do_nothing
 
     def _join(self, address: str, receives: bool) -> None:
-        """All is on one host, so a TCP address is known by its port."""
-        queue = world.shared(_Network).inboxes[address.rpartition(":")[2]]
+        queue = _inbox(address)
         if receives:
             self._inbox, world.shared(_Network).receivers[queue] = queue, world.process
         else:
-            self._peer = queue
+            self._peer = address
 
 
 class AsyncSocket(Socket):
-    """A receive polls, so it suits an event loop that is stepped by hand too."""
-
     def send(self, *arguments: Any, **keywords: Any) -> Any:
         return _done(Socket.send(self, *arguments, **keywords))
 
@@ -128,7 +130,8 @@ class AsyncSocket(Socket):
 
     async def recv_multipart(self, flags: int = 0, copy: bool = True, track: bool = False) -> Any:
         while self._inbox.empty() and not flags & NOBLOCK:
-            await asyncio.sleep(POLL_SECONDS)
+            future = world.shared(_Network).futures[self._inbox] = asyncio.get_running_loop().create_future()
+            await future
         return Socket.recv_multipart(self, NOBLOCK)
 
     async def recv(self, flags: int = 0, copy: bool = True, track: bool = False) -> Any:
@@ -160,6 +163,18 @@ class AsyncContext(Context):
 class _Done:
     def __await__(self) -> Any:
         return iter(())
+
+
+def gate(address: str, wait: Callable[[], None]) -> Queue:
+    """A loop that drains that queue in each iteration then calls `wait` before it does."""
+    world.shared(_Network).gates[queue := _inbox(address)] = wait
+    return queue
+
+
+def _inbox(address: str) -> Queue:
+    """All is on one host, so a TCP address is known by its port."""
+    queue: Queue = world.shared(_Network).inboxes[address.rpartition(":")[2]]
+    return queue
 
 
 def _done(result: None) -> _Done:

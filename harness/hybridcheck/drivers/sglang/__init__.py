@@ -1,18 +1,57 @@
-"""SGLang's own scheduler, model runner, caches and PD queues, with the witness as the model.
+"""SGLang's own tokenizer manager, scheduler, model runner, caches and PD queues, with the witness as the model."""
 
-This runs only in a child process, because its stand-ins patch torch and the standard library for good.
+import os
+from typing import Any
+
+from hybridcheck.session import Capabilities, Driver, Tree
+
+FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full")
+FEATURES = """
+    host storage pause namespace delay lost-page failed-disk failed-load overlap lora stop flush priority sessions
+    sglang-options kv-events pd-faults
 """
+CORE_VARIABLE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
+LEVEL_OPTION = "hybrid_cache_checkpoints_level"
+# V4's pools exist only at these sizes, and it takes drafts only from a draft model.
+REAL_GEOMETRY = {"deepseek_v4": {"page_size": 256, "compress_ratios": (4, 128), "sliding_window": 128}}
+UNTESTED = "SGLang's attention kernels and CUDA graphs, V4's compressor plans, TP, and EAGLE or MTP draft models"
+NOT_SHOWN = {
+    "steps_in_flight": "SGLang leaves that to the order of its streams, and here a forward pass ends as it is launched",
+    "reported_tiers": "SGLang counts all that it fetched as storage's, so only the total of a reported hit is checked",
+    "reported_hits_after_retraction": "on a decode node they are not checked once a request is retracted or aborted",
+}
 
-import sys
-from importlib.util import find_spec
 
-from hybridcheck.core.errors import UsageError
-from hybridcheck.execution.target import Target
+def tree_core(tree: Tree) -> str:
+    """A checkout's Rust core is not built, and a change to the Python one should be what runs."""
+    return os.environ.get(CORE_VARIABLE, "python" if tree.is_named else "default")
 
 
-def open_scheduler(folder: str) -> Target:
-    if not find_spec("greenlet"):
-        raise UsageError(f"stepping SGLang's threads needs the package `greenlet`; install it for {sys.executable}")
-    from hybridcheck.drivers.sglang.target import SGLang
+def describe(tree: Tree) -> Capabilities:
+    fixed: dict[str, dict[str, Any]] = {**REAL_GEOMETRY}
+    if not tree.files_with(LEVEL_OPTION):
+        fixed["linear_full"] = {LEVEL_OPTION: 2}
+    return Capabilities(
+        f"the scheduler of {tree.title} with its {tree_core(tree)} tree core, on CPU",
+        FAMILIES,
+        ("witness",),
+        ("normal", "pd"),
+        frozenset(FEATURES.split()),  # type: ignore[arg-type]
+        follows_policy=False,
+        untested=UNTESTED,
+        family_features={family: frozenset({"mtp"}) for family in FAMILIES if family not in REAL_GEOMETRY},
+        policies=dict.fromkeys(FAMILIES, "sglang"),
+        not_shown=NOT_SHOWN,
+        lists_cache=tree_core(tree) == "python",  # the Rust core does not show its nodes
+        page_layout="sglang",
+        fixed=fixed,
+    )
 
-    return SGLang(folder)
+
+DRIVER = Driver(
+    describe,
+    ("steps", "host", "handoffs", "restores", "pauses", "evictions"),
+    ("audit", "contents"),
+    oldest_release="0.5.22",
+    renames={"reconstruct_indices_from_tree_mask_func": "reconstruct_indices_from_tree_mask"},
+)

@@ -1,91 +1,111 @@
-"""The session of one run: its nodes, and the clock, the network and the storage folder that they share."""
+"""One server, or two and the router's part between them. They share a storage folder."""
 
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from hybridcheck.drivers.sglang.hazards import Hazards
-from hybridcheck.drivers.sglang.network import Network
-from hybridcheck.drivers.sglang.source import Source, their
-from hybridcheck.drivers.sglang.tiers import Clock
-from hybridcheck.drivers.sglang.worker import Worker
-from hybridcheck.execution.runner import IDLE_STEPS
-from hybridcheck.execution.trace import Plan
-from hybridcheck.session.damage import Damage
-from hybridcheck.session.event_queue import EventQueue
-from hybridcheck.targets.sglang.files import stored_files
-from hybridcheck_reference import events
-from hybridcheck_reference.events import Request, StoredComponent, Tier
+from msgspec.structs import replace
+
+from hybridcheck.session import Damage, Deployment, Plan, Tree, Undrivable, events
+from hybridcheck.simulator.world import world
+
+from . import tree_core
+from .files import stored_files
+from .node import Server
+from .options import RADIX_OPTION
+from .requests import Served
+
+# By family, host tier and drafts: why SGLang has refused each of the decode node's caches. Each try costs a start-up.
+_refusals: dict[tuple[str, bool, bool], list[str]] = {}
 
 
-class Deployment(EventQueue):
-    def __init__(self, source: Source, plan: Plan) -> None:
-        super().__init__()
-        self.source, self.plan, self.network, self.clock = source, plan, Network(), Clock()
-        self.numbers = {name: number for number, name in enumerate(plan.requests, 1)}
+class Single(Deployment[Server]):
+    step_seconds, quiet_seconds, quiet_steps = 1e-6, 10.0, 12
+
+    def __init__(self, plan: Plan, tree: Tree) -> None:
+        super().__init__(plan)
         self.storage, self._damage = Path(tempfile.mkdtemp()), Damage()
-        self.workers: list[Worker] = []
-        self.hazards = Hazards(plan.config)  # which the nodes share through storage
+        world.at_end.callback(shutil.rmtree, self.storage)
+        self.lists_cache = tree_core(tree) == "python"
         self.prefill_hits: dict[int, int] = {}  # by request, in all tiers
-        self._was_quiet = False
+        self.nodes.append(Server(self, plan.prefill_role))
 
-    def start(self) -> None:
-        self.workers = [Worker(self, "main")]
+    def route(self, request: events.Request) -> None:
+        for node in self.nodes:
+            node.submit(request)
 
-    def close(self) -> None:
-        shutil.rmtree(self.storage)
-
-    def submit(self, request: Request) -> None:
-        for worker in self.workers:
-            worker.submit(request)
-
-    def abort(self, request_id: str) -> None:
-        for worker in self.workers:
-            if tracked := worker.requests.get(self.numbers[request_id]):
-                tracked.is_aborted = True
-                worker.node.inbox.append(their.AbortReq(rid=tracked.rid))
-
-    def pause(self, request_id: str) -> None:
-        self.workers[-1].pause(self.numbers[request_id])
-
-    def flush(self) -> None:
-        for worker in self.workers:
-            worker.flush()
-
-    def evict(self, tier: Tier) -> None:
-        """With no request left, the copies that it starts are let end, so that the next tier can be emptied too."""
-        for worker in self.workers:
-            worker.evict(tier)
-        for _ in range(IDLE_STEPS):
-            if self.is_idle() or any(worker.requests for worker in self.workers):
-                break
-            self.step()
+    def evict(self, tier: events.Tier) -> None:
+        """The copies that it starts are let end, so that the next tier can be emptied too."""
+        super().evict(tier)
+        self.finish_copies()
 
     def close_session(self, name: str) -> None:
-        for worker in self.workers:
-            worker.node.inbox.append(their.CloseSessionReqInput(session_id=name))
-            worker.tell(events.Closed(worker.role, name))
+        for node in self.nodes:
+            node.close_session(name)
 
     def damage_storage(self, bit: int) -> None:
         self._damage.flip(stored_files(self.storage), bit)
-        self.events += [events.Damaged(worker.role) for worker in self.workers]
+        self.events += [events.Damaged(node.role) for node in self.nodes]
 
-    def lose_storage(self, component: StoredComponent) -> None:
+    def lose_storage(self, component: events.StoredComponent) -> None:
         for path in stored_files(self.storage, component):
             path.unlink()
-        self.events += [events.Lost(worker.role, component) for worker in self.workers]
+        self.events += [events.Lost(node.role, component) for node in self.nodes]
 
     def step(self) -> None:
-        self.clock.tick(self._was_quiet)
-        self.take_turns()
-        self._was_quiet = all(isinstance(event, events.Audit) for event in self.events)
+        for node in self.nodes:
+            node.process.wake_pollers()
+        super().step()
+
+
+class Pair(Single):
+    prefill: Server  # which sets this as it starts
+
+    def __init__(self, plan: Plan, tree: Tree) -> None:
+        super().__init__(plan, tree)
+        self.nodes.append(self._decode_node())
+        self._first_hits: dict[int, events.Hits] = {}  # of the prefill node, which may be sent a request again
+        for node, other in (self.nodes, self.nodes[::-1]):
+            node.on_finished = partial(self._on_finished, node, other)
 
     def take_turns(self) -> None:
-        self.workers[0].step()
+        for letter in self.nodes[0].config.node_order:
+            self.nodes[letter == "D"].step()
 
-    def is_idle(self) -> bool:
-        return self.clock.is_idle and all(worker.is_idle() for worker in self.workers)
+    def _decode_node(self) -> Server:
+        """With as much of its cache as SGLang accepts for this model."""
+        config: Any = self.plan.config
+        if not getattr(config, RADIX_OPTION):
+            return Server(self, "decode", False, False)
+        tries = [(True, True), (True, False), (False, False)][not config.host_pages :]
+        key = config.family.name, bool(config.host_pages), config.mtp_step > 0
+        refusals = [] if config.lift_decode_radix_refusal else _refusals.setdefault(key, [])
+        while True:
+            has_radix, has_tiers = tries[len(refusals)]
+            try:
+                node = Server(self, "decode", has_radix, has_tiers)
+                break
+            except (ValueError, Undrivable) as error:
+                if not has_radix or RADIX_OPTION.replace("_", "-") not in str(error):
+                    raise
+                if config.lift_decode_radix_refusal:
+                    raise Undrivable(f"this refusal cannot be lifted: {error}", part="options") from None
+                refusals.append(str(error))
+        if refusals:
+            what = "decode_host_tier" if has_radix else "decode_cache"
+            self.events.append(events.Omitted("decode", what, "in the set-ups where SGLang refuses to start with it"))
+        return node
 
-    def audit(self) -> None:
-        for worker in self.workers:
-            worker.audit()
+    def _on_finished(self, node: Server, other: Server, tracked: Served, event: events.Finished) -> None:
+        if node is self.prefill:
+            event = replace(event, hits=self._first_hits.setdefault(tracked.number, event.hits))
+        node.emit(event)
+        if event.reason == "error" and (twin := other.requests.get(tracked.number)) and not twin.ending:
+            twin.cause = twin.cause or tracked.cause
+            other.cancel(twin)  # as the router does when one of its two requests fails
+
+
+def start(plan: Plan, tree: Tree) -> Single:
+    return Single(plan, tree) if plan.mode == "normal" else Pair(plan, tree)

@@ -1,16 +1,16 @@
 """Speculation: SGLang's NGRAM worker with scripted chains of drafts, and indexing in place of its kernels."""
 
 import ctypes
+import sys
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hybridcheck.session.hooks import modules_of
-from hybridcheck.simulator.cpu_torch import patch
+from hybridcheck.session import Tree, current_node, replace_everywhere, spelling
 from hybridcheck.simulator.placeholders import Anything
-from hybridcheck.simulator.threads import world
 
 
 class NgramCorpus(Anything):
@@ -18,8 +18,10 @@ class NgramCorpus(Anything):
         self._width = draft_token_num
 
     def batch_get(self, rids: list[str], tails: list[list[int]], lengths: list[int]) -> tuple[Any, Any]:
-        draft = world.task.process.callbacks["draft"]
-        chains = [[tail[-1], *draft(rid, length)] for rid, tail, length in zip(rids, tails, lengths, strict=True)]
+        chains = []
+        for tracked, tail, length in zip(map(current_node().of, rids), tails, lengths, strict=True):
+            chains.append([tail[-1], *tracked.drafts(length, self._width - 1)])
+            tracked.num_drafted += 1
         return np.array(chains, np.int64).ravel(), np.tile(np.tri(self._width, dtype=bool).ravel(), len(rids))
 
 
@@ -44,13 +46,13 @@ def verify_tree_greedy_func(**named: Any) -> tuple[Tensor, Tensor, Tensor]:
     for row, (drafts, due) in enumerate(
         zip(named["candidates"].tolist(), named["target_predict"].tolist(), strict=True)
     ):
-        counts[row] = count = num_right(drafts, due)
+        counts[row] = count = _num_right(drafts, due)
         accepted[row, : count + 1] = kept = named["retrieve_index"][row, : count + 1]
         predicts[kept] = predicts.new_tensor(due[: count + 1])
     return predicts, accepted, counts
 
 
-def num_right(inputs: list[int], picked: list[int]) -> int:
+def _num_right(inputs: list[int], picked: list[int]) -> int:
     """Of the drafts, which follow the first input."""
     return next((depth for depth, draft in enumerate(inputs[1:]) if draft != picked[depth]), len(inputs) - 1)
 
@@ -115,9 +117,14 @@ KERNELS = {
         scatter_mamba_states_after_mtp_verify,
         reconstruct_indices_from_tree_mask_func,
     )
-} | {"reconstruct_indices_from_tree_mask": reconstruct_indices_from_tree_mask_func}  # before 0.5.23
+}
 
 
-def install() -> None:
-    for module in modules_of("sglang"):
-        patch(module, **{name: KERNELS[name] for name in KERNELS.keys() & vars(module).keys()})
+def install(tree: Tree) -> None:
+    for name, stand_in in KERNELS.items():
+        for module in tree.modules_defining(name):
+            if "hardware_backend" not in module:
+                replace_everywhere(getattr(import_module(module), name), stand_in)
+    for own in [vars(module) for name, module in sys.modules.items() if name.startswith("sglang.srt.")]:
+        # A compiled one is only a placeholder here, which no module defines.
+        own.update({spelling(own, name): KERNELS[name] for name in KERNELS if spelling(own, name) in own})

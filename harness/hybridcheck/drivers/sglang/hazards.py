@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from hybridcheck.drivers.sglang.requests import Tracked
 from hybridcheck_reference.events import Request
+
+from .requests import Served
 
 FIRST_BOUNDARY, TWO_BOUNDARIES = "first-boundary", "two-boundaries"
 
@@ -17,14 +18,12 @@ FIRST_BOUNDARY, TWO_BOUNDARIES = "first-boundary", "two-boundaries"
 class Hazards:
     """Under overlap a step is launched before the last one's result switches the slot that snapshots go to."""
 
-    def __init__(self, config: Any) -> None:
-        self._config = config
+    def __init__(self) -> None:
         self._marks: dict[int, list[tuple[Request, str]]] = defaultdict(list)  # by position
 
-    def follow(self, tracked: Tracked, start: int, end: int, is_decode: bool) -> None:
+    def follow(self, config: Any, tracked: Served, start: int, end: int, is_decode: bool) -> None:
         """A forward pass has taken the request from `start` to `end`."""
-        config, earlier = self._config, tracked.last_decode
-        tracked.last_decode = range(start, end) if is_decode else None
+        earlier, tracked.last_decode = tracked.last_decode, range(start, end) if is_decode else None
         if not (config.recurrent and config.overlap_schedule and is_decode):
             return
         interval = config.snapshot_interval_tokens

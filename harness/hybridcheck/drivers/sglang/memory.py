@@ -1,19 +1,16 @@
 """Where the witness's words lie in the pools that SGLang's model runner has made."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hybridcheck.core.errors import TargetFault
-from hybridcheck.session.witness import Components
-from hybridcheck.targets.sglang.v4_pools import RealPool, Slots, as_bytes
+from hybridcheck.session import Row, State, TargetFault, Words
 from hybridcheck_reference.config import FREED, UNWRITTEN
 from hybridcheck_reference.weights.witness import V4_WITNESS_LAYOUT, witness_layout
 
-Words = NDArray[np.int32]
+from .v4_pools import RealPool, Slots, as_bytes
 
 
 class Paged:
@@ -83,6 +80,16 @@ class Memory:
     def window_slots(self, slots: Slots) -> Slots:
         return np.asarray(self.pool.translate_loc_from_full_to_swa(torch.from_numpy(slots)).numpy(), np.int64)
 
+    def pages_at(self, address: int, size: int) -> range:
+        """Those of the first layer of full attention that the bytes lie in."""
+        if self.v4:
+            first, page_bytes = (rows := self.v4.views["c4"][0][0]).ctypes.data, rows.strides[0]
+        else:
+            first, page_bytes = (rows := self.paged["kv"].words[0]).ctypes.data, rows.strides[0] * self.config.page_size
+        if not first <= address < first + len(rows) * rows.strides[0]:
+            return range(0)
+        return range((address - first) // page_bytes, -((first - address - size) // page_bytes))
+
     def poison(self, kind: str, pages: Slots) -> None:
         """Or stale bytes could pass for restored ones."""
         page = self.config.page_size
@@ -94,47 +101,28 @@ class Memory:
             self.paged[kind].fill((pages[:, None] * page + np.arange(page)).ravel(), FREED)
 
 
-@dataclass
-class RequestRows:
-    """As the kernels do, it reads through the request table, and writes where the batch says."""
+class BatchRow(Row):
+    def __init__(self, memory: Memory, row: int, state_slot: int, start: int = 0, *batch: Any) -> None:
+        """One that runs is also given its new slots, its inputs and the number of its candidates."""
+        super().__init__(memory.config, start, *batch[1:])
+        self.memory, self.row, self.state_slot, self._new_slots = memory, row, state_slot, batch[0] if batch else None
 
-    memory: Memory
-    row: int
-    start: int = 0
-    new_slots: Slots | None = None
-
-    def read_words(self, name: str, start: int, end: int) -> Words:
-        positions = self._positions(name, start, end)
-        places = self._places(name, self.memory.checked(self.memory.table[self.row, positions]), positions)
+    def read(self, component: str, positions: Slots) -> Words:
+        places = self._places(component, self.memory.checked(self.memory.table[self.row, positions]), positions)
         if v4 := self.memory.v4:
-            return v4.read(name, places).view(np.int32).swapaxes(0, 1)
-        return self.memory.paged[name].read(places)
+            return v4.read(component, places).view(np.int32).swapaxes(0, 1)
+        return self.memory.paged[component].read(places)
 
-    def write_words(self, name: str, start: int, rows: Any) -> None:
-        assert self.new_slots is not None
-        positions = self._positions(name, start, start + rows.shape[1])
-        places = self._places(name, self.new_slots[positions - self.start], positions)
+    def write(self, component: str, positions: Slots, rows: Words) -> None:
+        assert self._new_slots is not None
+        places = self._places(component, self._new_slots[positions - self.start], positions)
         if v4 := self.memory.v4:
-            v4.write(name, places, np.ascontiguousarray(rows.swapaxes(0, 1)).view(np.uint8))
+            v4.write(component, places, np.ascontiguousarray(rows.swapaxes(0, 1)).view(np.uint8))
         else:
-            self.memory.paged[name].write(places, rows)
+            self.memory.paged[component].write(places, rows)
 
-    def cells(self, start: int, end: int, state_slot: int) -> Components:
-        config, cells = self.memory.config, {}
-        for each in config.family.components:
-            if each.kind != "recurrent" and (span := config.live_rows(each, start, end)):
-                cells[each.name] = self.read_words(each.name, span.start, span.stop).swapaxes(0, 1)
-        if self.memory.states:
-            conv, ssm = self.memory.states.read(state_slot)
-            cells |= {"conv": conv.swapaxes(0, 1), "ssm": ssm[None]}
-        return cells
-
-    def _positions(self, name: str, start: int, end: int) -> Slots:
-        """An entry goes by its group's last token."""
-        config = self.memory.config
-        component = next(each for each in config.family.components if each.name == name)
-        ratio = config.compress_ratios[component.level] if component.kind == "compressed" else 1
-        return np.arange((start + 1) * ratio - 1, end * ratio, ratio)
+    def state(self) -> State | None:
+        return self.memory.states.read(self.state_slot) if self.memory.states else None
 
     def _places(self, name: str, slots: Slots, positions: Slots) -> Slots:
         if self.memory.v4:

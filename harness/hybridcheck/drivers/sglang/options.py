@@ -1,31 +1,25 @@
 """A case's config as SGLang's options, and as the config.json of a model whose rows have the witness's widths."""
 
 import json
-import tempfile
-from functools import cache
 from math import lcm
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from hybridcheck.core.errors import Undrivable
-from hybridcheck.drivers.sglang.source import their
-from hybridcheck.session.names import spelling
-from hybridcheck.targets.sglang.v4_pools import LAYER_RATIOS
+from hybridcheck.session import Plan, Undrivable, model_folder
 from hybridcheck_reference.config import MAX_TOKENS
 from hybridcheck_reference.events import Role
-from hybridcheck_reference.families import DEEPSEEK_V4
 from hybridcheck_reference.weights import VOCAB_SIZE
 from hybridcheck_reference.weights.witness import witness_layout
 
+from . import LEVEL_OPTION
+from .v4_pools import LAYER_RATIOS
+
+BOOTSTRAP_PORT = 8998
 MODEL_KEY = "hybridcheck"  # in config.json: the family and the config
 RADIX_OPTION = "disaggregation_decode_enable_radix_cache"
-LEVEL_OPTION = "hybrid_cache_checkpoints_level"  # from 1.0 on
 UNUSED_TOKENS = 8  # SGLang keeps a few of a context's positions back
 STATE_SLOTS_PER_REQUEST = 5  # the most that any strategy asks for
-# V4's pools exist only at these sizes, and it takes drafts only from a draft model.
-REAL_GEOMETRY = {DEEPSEEK_V4.name: {"page_size": 256, "compress_ratios": (4, 128), "sliding_window": 128}}
 ON_CPU = {
     "device": "cpu",
     "host": "127.0.0.1",
@@ -35,13 +29,28 @@ ON_CPU = {
     "cuda_graph_backend_decode": "disabled",
     "cuda_graph_backend_prefill": "disabled",
     "grammar_backend": "none",
-    "hicache_io_backend": "direct",
-    "hicache_mem_layout": "page_first_direct",
     "mem_fraction_static": 0.5,
     "random_seed": 0,
     "watchdog_timeout": 1e6,
     "nccl_port": 1,  # which is never opened. Left out, a free one is looked for on every interface
 }
+
+
+def node_options(plan: Plan, role: Role, has_radix: bool, has_tiers: bool) -> dict[str, Any]:
+    requests = plan.requests.values()
+    longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
+    options = server_options(plan.config, role, longest, len(requests))
+    if has_tiers:
+        options |= tier_options(plan.config, options["max_total_tokens"])
+    if role != "main":
+        options["disaggregation_bootstrap_port"] = BOOTSTRAP_PORT
+    if role == "decode":
+        options[RADIX_OPTION] = has_radix
+    options["enable_session_radix_cache"] = has_radix and any(request.session for request in requests)
+    if any(request.priority for request in requests):
+        options |= {"enable_priority_scheduling": True, "schedule_low_priority_values_first": True}
+        options["priority_scheduling_preemption_threshold"] = 0
+    return options
 
 
 def server_options(config: Any, role: Role, longest_tokens: int, num_requests: int) -> dict[str, Any]:
@@ -51,7 +60,7 @@ def server_options(config: Any, role: Role, longest_tokens: int, num_requests: i
     beyond = 2 * page + 2 * (config.mtp_step + 1) + UNUSED_TOKENS
     size = _round_up(max(config.device_tokens, longest_tokens + beyond), page)
     options = ON_CPU | {
-        "model_path": _folder(json.dumps(_model(config))),
+        "model_path": model_folder(_model(config)),
         "page_size": page,
         "max_total_tokens": size,
         "context_length": longest_tokens + beyond,
@@ -63,6 +72,7 @@ def server_options(config: Any, role: Role, longest_tokens: int, num_requests: i
     }
     if role != "main":
         options |= {"disaggregation_mode": role, "num_reserved_decode_tokens": page}
+        options["disaggregation_transfer_backend"] = config.disaggregation_transfer_backend
     if config.enable_kv_cache_events:
         options["kv_events_config"] = json.dumps({"publisher": "null"})
     if config.recurrent:
@@ -95,6 +105,8 @@ def tier_options(config: Any, device_tokens: int) -> dict[str, Any]:
         "hicache_ratio": max(1.0, config.host_pages * config.page_size / device_tokens),
         "hicache_write_policy": config.hicache_write_policy,
     }
+    if config.hicache_io_backend == "direct":
+        options |= {"hicache_io_backend": "direct", "hicache_mem_layout": "page_first_direct"}
     if config.has_storage:
         options |= {
             "hicache_storage_backend": config.hicache_storage_backend,
@@ -104,28 +116,16 @@ def tier_options(config: Any, device_tokens: int) -> dict[str, Any]:
     return options if config.host_pages else {}
 
 
-def is_recent() -> bool:
-    """Whether it is anything but a wheel from before 1.0, for which the `latest` names are not loaded."""
-    return hasattr(their, "ExecMamba")
-
-
-def known_options(options: dict[str, Any]) -> dict[str, Any]:
-    known = {name: value for name, value in options.items() if name != LEVEL_OPTION}
-    if LEVEL_OPTION in options and is_recent():
-        known[spelling(their.ExecMamba, LEVEL_OPTION)] = options[LEVEL_OPTION]
-    return known
-
-
 def _state_options(config: Any, role: Role) -> dict[str, Any]:
     strategy = config.mamba_radix_cache_strategy
     if strategy.endswith("_lazy") and role == "main" and not config.overlap_schedule:  # it would fail an assertion
         raise Undrivable("SGLang refuses these options (extra_buffer_lazy needs overlap_schedule)", part="options")
-    return {
+    level = config.hybrid_cache_checkpoints_level
+    return ({} if level == type(config)().hybrid_cache_checkpoints_level else {LEVEL_OPTION: level}) | {
         "max_mamba_cache_size": max(config.max_mamba_cache_size, STATE_SLOTS_PER_REQUEST),
         "mamba_ssm_dtype": config.mamba_ssm_dtype,
         "mamba_radix_cache_strategy": strategy if role == "main" else strategy.removesuffix("_lazy"),
         "mamba_track_interval": lcm(config.mamba_track_interval, config.page_size),
-        LEVEL_OPTION: config.hybrid_cache_checkpoints_level,
     }
 
 
@@ -167,7 +167,7 @@ def _model(config: Any) -> dict[str, Any]:
             "use_sliding_window": True,
             "sliding_window": config.sliding_window,
             "layer_types": ["sliding_attention", "full_attention"] * 2,
-            "is_hybrid_swa": True,  # these two say the same to releases before 1.0
+            "is_hybrid_swa": True,
             "hybrid_layer_pattern": [1, 0] * 2,
         }
     if config.recurrent:
@@ -192,13 +192,6 @@ def _model(config: Any) -> dict[str, Any]:
             "qk_rope_head_dim": 2 * layout.rotary_words,
         }
     return model
-
-
-@cache
-def _folder(model_json: str) -> str:
-    folder = tempfile.mkdtemp()
-    Path(folder, "config.json").write_text(model_json)
-    return folder
 
 
 def _round_up(count: int, unit: int) -> int:

@@ -4,9 +4,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hybridcheck.drivers.sglang.options import RADIX_OPTION, STATE_SLOTS_PER_REQUEST, is_recent
-from hybridcheck.targets.declarations import declarations
+from hybridcheck.session import declarations
 from hybridcheck_reference.events import Event, Intends, Retains, Role
+
+from .options import RADIX_OPTION, STATE_SLOTS_PER_REQUEST
 
 LEAST_LOAD_TOKENS = 10  # its `load_back_threshold`
 
@@ -19,11 +20,11 @@ def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Event]:
         if config.recurrent and each.at_output_end:
             each = _states(each, config, role)
         elif config.windowed and role == "decode":
-            if config.page_size > 1 and each.tier == "device" and is_recent():  # the window then comes with the handoff
+            if config.page_size > 1 and each.tier == "device":  # the window then comes with the handoff
                 declared.append(Intends(role, replace(each, pins_sessions=False), "short-window"))
             # It stops short where less than a window is live before its limit, even of a hit that it gave before.
             each = replace(each, margin_tokens=2 * each.margin_tokens + config.page_size, one_per_path=True)
-            each = each if config.page_size > 1 and is_recent() else Retains(role, each.tier)
+            each = each if config.page_size > 1 else Retains(role, each.tier)
         if each.tier != "device":
             each = replace(
                 each,
@@ -49,7 +50,6 @@ def _states(retains: Retains, config: Any, role: Role) -> Retains:
         return retains
     if config.enable_mixed_chunk:  # in whose batches a decoding request takes no snapshot
         return replace(retains, at_output_end=False)
-    # Before 1.0, a branch point's snapshot takes the place of the prompt's last.
-    if interval == config.page_size and role != "decode" and is_recent():
+    if interval == config.page_size and role != "decode":
         return retains
     return replace(retains, at_output_end=False, decode_every_tokens=interval)

@@ -9,53 +9,40 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
 from importlib.util import find_spec
 from multiprocessing.connection import Client, Listener, wait
 from typing import Any
 
 import msgspec
 
-from hybridcheck.core.errors import UsageError
-from hybridcheck.drivers.sglang import stand_ins
-from hybridcheck.drivers.sglang.options import (
-    RADIX_OPTION,
-    REAL_GEOMETRY,
-    known_options,
-    server_options,
-    tier_options,
-)
-from hybridcheck.drivers.sglang.source import Source, their
-from hybridcheck.session.driving import importing
-from hybridcheck.session.hooks import after
-from hybridcheck.simulator.cpu_torch import patch
-from hybridcheck.simulator.placeholders import Anything
-from hybridcheck.targets.serving import Order, carry_out
+from hybridcheck.session import Order, Tree, UsageError, after
+from hybridcheck.simulator import mooncake
+from hybridcheck.simulator.patching import do_nothing, patch
 from hybridcheck_reference.config import config_class
 from hybridcheck_reference.events import Role
+
+from . import REAL_GEOMETRY, stand_ins
+from .options import RADIX_OPTION, server_options, tier_options
 
 LOOPBACK = "127.0.0.1"
 MAX_REQUESTS = 16
 POLL_SECONDS = 0.002
 
 
-class TransferEngine(Anything):
-    """In place of Mooncake's. The bytes go over a Unix socket, and their receiver puts them in place."""
+class TransferEngine(mooncake.TransferEngine):
+    """Between processes. The bytes go over a Unix socket, and their receiver puts them in place."""
+
+    port = 0  # of this process's server
 
     def initialize(self, *arguments: object) -> int:
-        listener = Listener(_address(self.get_rpc_port()))
-        threading.Thread(target=self._receive, args=[listener], daemon=True).start()
+        threading.Thread(target=self._receive, args=[Listener(_address(self.port))], daemon=True).start()
         return 0
 
     def get_rpc_port(self) -> int:
-        return int(their.get_server_args().port)
-
-    def batch_register_memory(self, *arguments: object) -> int:
-        return 0
-
-    batch_unregister_memory = send_probe = batch_register_memory
+        return self.port
 
     def batch_transfer_sync_write(self, peer: str, sources: list[int], targets: list[int], sizes: list[int]) -> int:
         with Client(_address(int(peer.rpartition(":")[2]))) as connection:
@@ -74,36 +61,42 @@ def _address(port: int) -> str:
     return f"{tempfile.gettempdir()}/{port}"
 
 
-def serve(order: Order) -> None:
+def prepare(order: Order, tree: Tree) -> Callable[[], None]:
     if order.mode == "pd" and not find_spec("sglang_router"):
         raise UsageError(f"PD over HTTP needs the package `sglang-router`; install it for {sys.executable}")
-    source, config = Source(order.folder), msgspec.convert(order.config, config_class(order.family, "sglang"))
+    config: Any = msgspec.convert(order.config, config_class(order.family, "sglang"))
     for key, value in REAL_GEOMETRY.get(order.family, {}).items():
         if getattr(config, key) != value:
             raise UsageError(f"SGLang has {order.family} only with a {key} of {value}; drop that key")
-    source.lifts_refusal = order.config["lift_decode_radix_refusal"]
-    with importing(source.title, source.package):
-        stand_ins.before_import()
-        patch(import_module("mooncake.engine"), TransferEngine=TransferEngine)
-        source.load()
-        if config.has_storage:
-            stand_ins.build_extensions(source)
-        stand_ins.after_import(source, lambda copy, is_load: copy())
-        launch = import_module("sglang.srt.entrypoints.http_server").launch_server
+    if config.disaggregation_transfer_backend != "mooncake":
+        raise UsageError("NIXL is simulated only inside one process; drop disaggregation_transfer_backend")
+    stand_ins.install_device(tree)
+    mooncake.install(TransferEngine)
+    stand_ins.import_engine(tree)
+    if config.has_storage:
+        stand_ins.build_hashing()
+    if config.lift_decode_radix_refusal:
+        stand_ins.lift_decode_radix_refusal()
+    from sglang.srt.entrypoints.http_server import launch_server
+    from sglang.srt.managers.scheduler_components.request_receiver import SchedulerRequestReceiver
+    from sglang.srt.server_args import ServerArgs
+
     os.environ["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = tempfile.mkdtemp()
     # Its processes inherit the stand-ins.
     multiprocessing.set_start_method("fork")
-    patch(multiprocessing, set_start_method=Anything)
+    patch(multiprocessing, set_start_method=do_nothing)
     # With work in a queue, a scheduler never sleeps, and two would take a small machine's cores.
-    after(their.SchedulerRequestReceiver, "_pull_raw_reqs", lambda new, *_: time.sleep(0 if new else POLL_SECONDS))
+    after(SchedulerRequestReceiver, "_pull_raw_reqs", lambda result: time.sleep(0 if result else POLL_SECONDS))
 
     def run(role: Role, port: int, **more: object) -> None:
         stand_ins.use_own_store()
-        launch(their.ServerArgs(**known_options(_options(config, role, order) | {"port": port} | more)))
+        TransferEngine.port = port
+        launch_server(ServerArgs(**_options(config, role, order) | {"port": port} | more))
 
-    if order.mode == "normal":
-        run("main", order.port)
-        return
+    return partial(run, "main", order.port) if order.mode == "normal" else partial(_run_pair, run, order)
+
+
+def _run_pair(run: Callable[..., None], order: Order) -> None:
     prefill, decode, bootstrap, metrics = _free_ports(4)
     works = [
         partial(run, "prefill", prefill, disaggregation_bootstrap_port=bootstrap),
@@ -138,7 +131,3 @@ def _route(port: int, prefill: int, decode: int, bootstrap: int, metrics: int) -
 def _free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
-
-
-if __name__ == "__main__":
-    carry_out(serve)

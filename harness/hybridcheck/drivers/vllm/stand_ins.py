@@ -10,7 +10,7 @@ import torch
 from hybridcheck.session import Tree
 from hybridcheck.simulator import cuda, nixl, shared_memory, stdlib, streams, triton, zeromq
 from hybridcheck.simulator.patching import patch
-from hybridcheck.simulator.placeholders import install_placeholders
+from hybridcheck.simulator.placeholders import install_placeholders, unmodelled
 from hybridcheck.simulator.transfers import Piece
 
 ENVIRONMENT = {
@@ -49,7 +49,7 @@ def install_device() -> None:
     cuda.pretend_cuda()
     cuda.report_devices()
     triton.install()
-    install_placeholders(*COMPILED)
+    install_placeholders(*COMPILED, make=unmodelled)
     cuda.support_nothing("_C")
     patch(torch.ops._C, get_cuda_view_from_cpu_tensor=lambda tensor: tensor)
     patch(torch.ops._C_cache_ops, swap_blocks_batch=_swap_blocks_batch)

@@ -192,6 +192,8 @@ def _scheduler_keys(choices: Choices, kind: type[Config], drawn: dict[str, Any])
     """Those of SGLang's own scheduler, with the others kept to what it accepts."""
     keys: dict[str, Any] = {"node_order": choices.pick("PD", "PD", "DP", "PPPD", "DDDP")}
     keys |= choices.pick(*[{}] * 4, {"disaggregation_decode_enable_radix_cache": False})
+    keys |= choices.pick({}, {}, {}, {"hicache_io_backend": "direct"}) if "host_pages" in drawn else {}
+    keys |= choices.pick({}, {}, {"disaggregation_transfer_backend": "nixl"})
     if choices.pick(False, False, True) and "mtp_step" not in drawn:
         keys["enable_mixed_chunk"] = True
     if kind.family.is_compressed:

@@ -7,19 +7,16 @@ from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 from unittest import mock
 
 import torch
 from torch.utils import cpp_extension
 
-from hybridcheck.core.errors import Undrivable, clip
-
-LOADER = "_load_native_hash_module"
+from hybridcheck.session import Undrivable, module_of
 
 
-def build_now(module: ModuleType, loader: str) -> None:
+def build_now(loader: Callable[[], object]) -> None:
     """If the build fails, the runs that hash a page are inconclusive, and the others go on."""
     os.environ["PATH"] += f"{os.pathsep}{Path(sys.executable).parent}"  # where pip puts ninja
     failures: list[Exception] = []
@@ -33,12 +30,12 @@ def build_now(module: ModuleType, loader: str) -> None:
 
     try:
         with mock.patch.object(cpp_extension, "load", partial(load, cpp_extension.load)):
-            getattr(module, loader)()
+            loader()
     except RuntimeError as error:
         # SGLang wraps whatever went wrong. Unless that was the compiler, the disk or the platform, it is its own bug.
         if not failures and not isinstance(error.__cause__, OSError | None):
             raise
-        setattr(module, loader, partial(_refuse, failures[-1] if failures else error.__cause__ or error))
+        setattr(module_of(loader), loader.__name__, partial(_refuse, failures[-1] if failures else error.__cause__ or error))
 
 
 def _load_once(real: Callable[..., Any], sources: list[str], **options: Any) -> Any:
@@ -62,6 +59,6 @@ def _load_once(real: Callable[..., Any], sources: list[str], **options: Any) -> 
 
 def _refuse(cause: BaseException) -> NoReturn:
     lines = str(cause).splitlines() or [type(cause).__name__]
-    reason = clip(next((line for line in lines if "error:" in line or "not found" in line), lines[-1]))
+    reason = next((line for line in lines if "error:" in line or "not found" in line), lines[-1])[:500]
     message = f"SGLang's hashing extension was not built ({reason}); it needs g++, ninja and OpenSSL's headers"
     raise Undrivable(message, part="page hashes")

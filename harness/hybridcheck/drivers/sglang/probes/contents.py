@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from hybridcheck.core.errors import TargetFault
-from hybridcheck.drivers.sglang.requests import Tracked
-from hybridcheck_reference.events import Entry, Role, Stored, Tier
+from hybridcheck.session import Probe, TargetFault, before
+from hybridcheck_reference.events import Audit, Entry, Stored, Tier
+
+from ..node import Server
+from ..requests import Served
 
 PAGE_KINDS = {"FULL": "kv", "SWA": "swa", "MAMBA": "linear_att_state"}
 # V4's compressor states are left out, since most of a ring is whatever its page's last owner left there.
@@ -18,33 +20,38 @@ HOST_POOLS = {
 }
 
 
-class Contents:
-    def __init__(self, tree: Any, role: Role, page_tokens: int) -> None:
-        self._tree, self._role, self._page_tokens = tree, role, page_tokens
-        self._requests: list[Tracked] = []
+class Contents(Probe[Server]):
+    needs = ("steps",)
+
+    def applies(self) -> bool:
+        return self.node.plan.with_entries and self.node.deployment.lists_cache
+
+    def attach(self) -> None:
+        self._tree, self._page_tokens = self.node.scheduler.tree_cache, self.config.page_tokens
+        self._requests: dict[Served, None] = {}
         self._entries: dict[tuple[object, ...], list[Entry]] = {}  # most nodes outlive many audits
         self._shown: set[tuple[Entry, int]] = set()  # host pages, each with its first slot
+        before(self.node.scheduler, "_add_request_to_queue", lambda req: self._requests.setdefault(self.node.of(req.rid)))
 
-    def add(self, tracked: Tracked) -> None:
-        self._requests.append(tracked)
+    def audit(self, audit: Audit) -> None:
+        audit.entries.extend(entry for tier in ("device", "host") for entries, _ in self._held(tier) for entry in entries)
+        if self.node.has_host and self.node.plan.with_pages:
+            self.node.deployment.events += self._new_pages()
 
-    def entries(self) -> list[Entry]:
-        return [entry for tier in ("device", "host") for entries, _ in self._held(tier) for entry in entries]
-
-    def new_pages(self) -> Iterator[Stored]:
+    def _new_pages(self) -> Iterator[Stored]:
         """The bytes of each host page that has not been shown yet, as a storage backend would be given them."""
         controller = self._tree.cache_controller
         if controller.write_queue or controller.ack_write_queue:
             return
         pools = {str(entry.name): entry.host_pool for entry in controller.mem_pool_host.entries}
-        before, self._shown = self._shown, set()
+        shown, self._shown = self._shown, set()
         for entries, slots in self._held("host"):
             for entry, slot in zip(entries, slots[:: self._page_tokens].tolist(), strict=True):
                 self._shown.add((entry, slot))
-                if (entry, slot) not in before:
+                if (entry, slot) not in shown:
                     parts = (pools[name].get_data_page(slot) for name in HOST_POOLS[entry.page_kind] if name in pools)
                     content = b"".join(part.view(torch.uint8).numpy().tobytes() for part in parts if len(part))
-                    yield Stored(self._role, entry.request, "host", entry.end, content, entry.page_kind)
+                    yield Stored(self.role, entry.request, "host", entry.end, content, entry.page_kind)
 
     def _held(self, tier: Tier) -> Iterator[tuple[list[Entry], Any]]:
         """The pages of each component of each node, with their slots."""
@@ -81,3 +88,6 @@ class Contents:
             if (req.extra_key, req.cache_salt or None) == namespace and own[: len(tokens)] == tokens:
                 return tracked.request.id
         raise TargetFault("foreign-prefix", f"the tree holds a prefix of {len(tokens)} tokens that no request has had")
+
+
+PROBE = Contents

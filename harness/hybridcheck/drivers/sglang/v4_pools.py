@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hybridcheck import Bytes, DeepseekV4Config
-from hybridcheck_reference.config import FREED, TORN
+from hybridcheck_reference.config import FREED, TORN, DeepseekV4Config
 
 LAYER_RATIOS = [0, 4, 128, 4]  # the witness's layers
 IN_WINDOW_PAGES = ("window", "c4_ring", "key_ring")
-ON_CPU: dict[str, Any] = {"device": "cpu", "enable_memory_saver": False}
+Bytes = NDArray[np.uint8]
 Shapes = dict[str, tuple[int, int]]
 Slots = NDArray[np.int64]
 
@@ -79,7 +78,7 @@ class RealPool(V4Pool):
             "c128": [_split(pool.get_extra_key_buffer(layer), 2, 576, 8) for layer in c128],
         }
         for name, rings in self._rings.items():
-            self.views[name] = [[_paged(as_bytes(ring.kv_score_buffer.kv_score), ring.ring_size)] for ring in rings]
+            self.views[name] = [[paged(as_bytes(ring.kv_score_buffer.kv_score), ring.ring_size)] for ring in rings]
 
     def locate(self, component: str, slots: Slots, positions: Slots, request_row: int) -> Slots:
         if component in ("c4", "key", "c128"):
@@ -94,35 +93,11 @@ class RealPool(V4Pool):
         return np.asarray(rows.numpy())
 
 
-class PlainPool(V4Pool):
-    """`SWAKVPool`, for any other geometry: each layer of each component is a layer there, with a row per token."""
-
-    def __init__(self, config: DeepseekV4Config, shapes: Shapes, window_tokens: int) -> None:
-        from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
-
-        super().__init__(config, shapes)
-        names = [name for name, (num_layers, _) in shapes.items() for _ in range(num_layers)]
-        windowed = [layer for layer, name in enumerate(names) if name in IN_WINDOW_PAGES]
-        full = [layer for layer in range(len(names)) if layer not in windowed]
-        words = max(width for _, width in shapes.values()) // 4
-        self.pool = SWAKVPool(
-            config.device_tokens, window_tokens, config.page_size, torch.float32, 1, words, windowed, full, "cpu"
-        )
-        self.views = {name: [] for name in shapes}
-        for layer, name in enumerate(names):
-            self.views[name].append(
-                [_paged(as_bytes(half), config.page_size) for half in self.pool.get_kv_buffer(layer)]
-            )
-
-    def locate(self, component: str, slots: Slots, positions: Slots, request_row: int) -> Slots:
-        return self.window_slots(slots) if component in IN_WINDOW_PAGES else slots
-
-
 def _split(buffer: torch.Tensor, num_rows: int, data_bytes: int, scale_bytes: int) -> list[Bytes]:
     """A page has all of its rows' data, and then all of their scales."""
     data, scales, _ = np.split(as_bytes(buffer), [num_rows * data_bytes, num_rows * (data_bytes + scale_bytes)], axis=1)
     return [part.reshape(len(part), num_rows, -1) for part in (data, scales)]
 
 
-def _paged(rows: Bytes, rows_per_page: int) -> Bytes:
+def paged(rows: Bytes, rows_per_page: int) -> Bytes:
     return rows[: len(rows) - len(rows) % rows_per_page].reshape(-1, rows_per_page, rows.shape[1])

@@ -1,0 +1,1 @@
+"""What watches SGLang through its private names, and acts for some steps of a schedule."""
