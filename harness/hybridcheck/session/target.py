@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from hybridcheck.core.errors import AdapterFault, CannotStart, Undrivable
@@ -12,18 +13,21 @@ from hybridcheck.execution.blame import Blame, Stopped, gaps_told_by
 from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Plan
+from hybridcheck.schedule.case import Action, Submit
 from hybridcheck.session import hooks
 from hybridcheck.session.loading import importing, load_driver, part
 from hybridcheck.session.misfits import is_ours, misfit
 from hybridcheck.session.tree import Tree
 from hybridcheck.simulator.patching import do_nothing, patch
 from hybridcheck.simulator.world import world
+from hybridcheck_reference.events import Request
 
 
 class Driven(Target):
     def __init__(self, tree: Tree, folder: Path) -> None:
         """`folder` is the driver's."""
         self._tree, self._folder, self._driver = tree, folder, load_driver(folder, tree)
+        self._is_answering: bool | None = None
         self._failure: BaseException | None = None  # of a checkout's own import, which is a finding in every run
         try:
             with importing(tree, folder):
@@ -67,12 +71,24 @@ class Driven(Target):
             raise
         except (Stopped, AdapterFault) as stop:
             self._raise_swallowed(plan)
-            must_start = not (deployment or self._tree.is_named)  # an installed release does, on a GPU
-            if (cause := stop.__cause__) and (isinstance(stop, AdapterFault) or must_start or self._is_ours(cause)):
+            if not (cause := stop.__cause__):
+                raise
+            # An installed release starts on a GPU, and answers a request there.
+            is_beyond_belief = not (self._tree.is_named or (deployment and self._answers_a_request(plan)))
+            if isinstance(stop, AdapterFault) or self._is_ours(cause) or is_beyond_belief:
                 raise misfit(cause, self._tree.package, self._folder, _part(plan)) from None
             raise
         finally:
             world.end()
+
+    def _answers_a_request(self, like: Plan) -> bool:
+        if self._is_answering is None:
+            self._is_answering, request = False, Request("a", np.arange(1, 4), 2)
+            steps = (Action(submit=Submit(id="a", prompt=(), max_new_tokens=2)),)
+            plan = Plan(type(like.config)(), like.model, "normal", steps, {"a": request}, without_probes=like.without_probes)
+            with suppress(Undrivable):
+                self._is_answering = not self.run(plan).failure
+        return self._is_answering
 
     def _is_ours(self, error: BaseException) -> bool:
         if error is self._failure:
@@ -92,6 +108,7 @@ class Driven(Target):
 
 def _collect_garbage(collect: Callable[[], int] = gc.collect) -> None:
     """Only between runs, so that no destructor of an earlier engine takes part in one."""
+    world.end()
     collect()
     world.end()
     gc.disable()

@@ -60,8 +60,8 @@ def ignore_placement() -> None:
     patch(Tensor, record_stream=do_nothing, pin_memory=lambda tensor, *_: _pinned(tensor.clone()))
     patch(Tensor, is_pinned=lambda tensor, *_: hasattr(tensor.untyped_storage(), "is_page_locked"))
     for device in (torch.cpu, torch.cuda, torch.accelerator):
-        patch(device, Stream=streams.Stream, Event=streams.Event, StreamContext=streams.on_stream)
-        patch(device, stream=streams.on_stream, set_stream=streams.set_stream, current_stream=streams.current_stream)
+        patch(device, Stream=streams.Stream, Event=streams.Event, StreamContext=streams.StreamContext)
+        patch(device, stream=streams.StreamContext, set_stream=streams.set_stream, current_stream=streams.current_stream)
         patch(device, synchronize=streams.synchronize, default_stream=lambda *_: streams.DEFAULT_STREAM)
     patch(torch.cuda, cudart=Runtime)
 

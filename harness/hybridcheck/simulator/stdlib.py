@@ -118,6 +118,7 @@ class Queue:
         world.wake(self.waiters)
 
     put_nowait = put
+    task_done = do_nothing
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if block:

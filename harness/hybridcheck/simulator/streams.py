@@ -7,7 +7,7 @@ Tensor operations run at once, on whichever stream is current.
 
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -92,7 +92,7 @@ class Stream:
     def __init__(self, device: object = None, priority: int = 0) -> None:
         self.last: Sequence[Work] = ()  # what anything that is put on it comes after
         self.runs_kernels = False
-        self._entered: list[AbstractContextManager[None]] = []
+        self._context = StreamContext(self)
 
     def wait_stream(self, other: "Stream") -> None:
         self._wait_for(other.last)
@@ -117,12 +117,11 @@ class Stream:
             work.order_on_device()
 
     def __enter__(self) -> Self:
-        self._entered.append(on_stream(self))
-        self._entered[-1].__enter__()
+        self._context.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._entered.pop().__exit__(*error)
+        self._context.__exit__(*error)
 
     def _wait_for(self, works: Sequence[Work]) -> None:
         self.last = _unfinished(dict.fromkeys([*self.last, *works]))
@@ -156,11 +155,25 @@ class Event:
         return 1.0
 
 
+class StreamContext:
+    """An engine may keep one, and enter it again and again."""
+
+    def __init__(self, stream: Stream | None) -> None:
+        self._stream, self._outer = stream, list[Stream]()
+
+    def __enter__(self) -> None:
+        self._outer.append(current_stream())
+        _switch_to(self._stream or self._outer[-1])
+
+    def __exit__(self, *error: object) -> None:
+        _switch_to(self._outer.pop())
+
+
 class _DefaultStream(Stream):
     """An engine may keep it in a global, and it is still each node's own."""
 
     def __init__(self) -> None:
-        self.runs_kernels, self._entered = True, []
+        self.runs_kernels, self._context = True, StreamContext(self)
 
     @property
     def last(self) -> Sequence[Work]:
@@ -180,10 +193,6 @@ def current_stream(device: object = None) -> Stream:
 
 def set_stream(stream: Stream) -> None:
     _device().current[world.task] = stream
-
-
-def on_stream(stream: Stream | None) -> AbstractContextManager[None]:
-    return _on_stream(stream) if stream else nullcontext()
 
 
 def synchronize(device: object = None) -> None:
@@ -280,14 +289,8 @@ def launch(kernel: Callable[[], Written]) -> None:
             ahead.written.append(written)
 
 
-@contextmanager
-def _on_stream(stream: Stream) -> Iterator[None]:
-    outer = current_stream()
-    torch.cuda.set_stream(stream)  # type: ignore[arg-type]  # which an engine may have wrapped
-    try:
-        yield
-    finally:
-        torch.cuda.set_stream(outer)  # type: ignore[arg-type]
+def _switch_to(stream: Any) -> None:
+    torch.cuda.set_stream(stream)  # which an engine may have wrapped
 
 
 def _device() -> _Device:

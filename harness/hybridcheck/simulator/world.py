@@ -193,10 +193,12 @@ class World:
         if not task.is_event_loop:
             is_long = seconds >= LONG_SLEEP_SECONDS
             self._pause_in([] if is_long else task.process.pollers, self.now_seconds + seconds if is_long else None)
-        elif seconds and self.is_busy:  # it may be waiting for a copy
-            self.tick()
-        elif task is not self.main:
-            self.give_way()
+        elif task is not self.main or self.is_busy:
+            self.wake(task.process.pollers)
+            if seconds:  # it may be waiting for a copy
+                self.tick(seconds)
+            else:
+                self.give_way()
 
     def sleep_for_steps(self, num_steps: int) -> None:
         """For a call that blocks until its transfer has ended."""

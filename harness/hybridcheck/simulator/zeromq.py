@@ -33,7 +33,7 @@ class _Network:
 
 
 class Socket:
-    close = do_nothing
+    close = set_hwm = do_nothing
 
     def __init__(self, kind: int) -> None:
         self._kind, self._inbox = kind, Queue()

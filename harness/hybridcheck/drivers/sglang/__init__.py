@@ -8,7 +8,7 @@ from hybridcheck.session import Capabilities, Driver, Tree
 FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full")
 FEATURES = """
     host storage pause namespace delay lost-page failed-disk failed-load overlap lora stop flush priority sessions
-    sglang-options kv-events pd-faults
+    sglang-options pd-faults
 """
 CORE_VARIABLE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
 LEVEL_OPTION = "hybrid_cache_checkpoints_level"
@@ -31,12 +31,15 @@ def describe(tree: Tree) -> Capabilities:
     fixed: dict[str, dict[str, Any]] = {**REAL_GEOMETRY}
     if not tree.files_with(LEVEL_OPTION):
         fixed["linear_full"] = {LEVEL_OPTION: 2}
+    features: set[Any] = {*FEATURES.split()}
+    if tree.files_with("kv_event_lora_names"):  # or two adapters' blocks would be announced as one
+        features.add("kv-events")
     return Capabilities(
         f"the scheduler of {tree.title} with its {tree_core(tree)} tree core, on CPU",
         FAMILIES,
         ("witness",),
         ("normal", "pd"),
-        frozenset(FEATURES.split()),  # type: ignore[arg-type]
+        frozenset(features),
         follows_policy=False,
         untested=UNTESTED,
         family_features={family: frozenset({"mtp"}) for family in FAMILIES if family not in REAL_GEOMETRY},
@@ -50,7 +53,7 @@ def describe(tree: Tree) -> Capabilities:
 
 DRIVER = Driver(
     describe,
-    ("steps", "host", "handoffs", "restores", "pauses", "evictions"),
+    ("steps", "adapters", "host", "handoffs", "restores", "pauses", "evictions"),
     ("audit", "contents"),
     oldest_release="0.5.22",
     renames={"reconstruct_indices_from_tree_mask_func": "reconstruct_indices_from_tree_mask"},

@@ -53,7 +53,7 @@ class Server(Node[Served]):
         self.runner = self.scheduler.tp_worker.model_runner
         self.memory = self.runner.model.memory
         self.attach_probes()
-        world.spawn(self.scheduler.run_event_loop, self.process)
+        world.spawn(self.scheduler.run_event_loop, self.process).is_event_loop = True
         world.settle()
         deployment.events += retention(self.config, role, options)
 
@@ -103,6 +103,12 @@ class Server(Node[Served]):
     def has_work(self) -> bool:
         return not (self.has_rested and self._is_done())
 
+    def act(self, verb: str, *arguments: object) -> None:
+        """An iteration may be waiting for one of its threads, and that for a copy."""
+        while not self.is_between_iterations and world.is_busy:
+            world.tick()
+        super().act(verb, *arguments)
+
     def audit(self) -> None:
         if self.is_between_iterations:
             super().audit()
@@ -140,6 +146,8 @@ class Server(Node[Served]):
             self._loop, self._manager = SteppedLoop(), TokenizerManager(args, ports)
         self.bootstrap_server = self._manager.bootstrap_server
         self.scheduler = Scheduler(args, ports)
+        limits = {name: value for name, value in self.scheduler.get_init_info().items() if name.startswith("max_")}
+        vars(self._manager).update(limits)  # as its launcher does
         self._inbox = zeromq.gate(ports.scheduler_input_ipc_name, self._await_turn)
 
     def _await_turn(self) -> None:

@@ -74,7 +74,7 @@ def server_options(config: Any, role: Role, longest_tokens: int, num_requests: i
         options |= {"disaggregation_mode": role, "num_reserved_decode_tokens": page}
         options["disaggregation_transfer_backend"] = config.disaggregation_transfer_backend
     if config.enable_kv_cache_events:
-        options["kv_events_config"] = json.dumps({"publisher": "null"})
+        options["kv_events_config"] = json.dumps({"publisher": "zmq", "endpoint": "inproc://events"})
     if config.recurrent:
         options |= _state_options(config, role)
     if config.windowed:

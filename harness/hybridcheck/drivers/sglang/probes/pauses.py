@@ -18,10 +18,10 @@ class Pauses(Probe[Server]):
 
     def attach(self) -> None:
         self._victims: set[Served] = set()
-        wrap(ScheduleBatch, "_get_decode_retraction_order", self._order)
+        wrap(module_of(ScheduleBatch), "beam_retraction_order", self._order)
 
     def pause(self, tracked: Served) -> None:
-        if tracked.reached is None or tracked.ending:
+        if tracked.reached is None or tracked.ending or self.role == "prefill":
             return
         if sum(each.reached is not None for each in self.node.requests.values()) > 1:
             self._victims.add(tracked)
