@@ -5,11 +5,11 @@ from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
+from hybridcheck.session.driving import importing
+from hybridcheck.session.names import Names, released_version
 
 from hybridcheck.core.errors import CannotStart, Undrivable, UsageError
-from hybridcheck.session.driving import importing
 from hybridcheck.session.hooks import after
-from hybridcheck.session.names import Names, released_version
 
 NAMES = """
 release = "2.0"

@@ -12,7 +12,7 @@ from hybridcheck.core.errors import UsageError
 from hybridcheck.core.findings import Finding
 from hybridcheck.execution.target import Capabilities
 from hybridcheck.schedule.case import Case
-from hybridcheck.schedule.features import FEATURES, DRIVER_FEATURES
+from hybridcheck.schedule.features import DRIVER_FEATURES, FEATURES
 from hybridcheck.schedule.files import format_case, load_cases
 from hybridcheck.schedule.generate import FamilyGenerator
 from hybridcheck.schedule.generate.recipe import small_recipe

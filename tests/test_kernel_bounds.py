@@ -1,8 +1,8 @@
 import pytest
 import torch
+from hybridcheck.simulator.kernel_bounds import check_kernel_bounds
 
 from hybridcheck.core.errors import TargetFault
-from hybridcheck.simulator.kernel_bounds import check_kernel_bounds
 from hybridcheck_kernels import load_ops
 from support import KERNELS
 

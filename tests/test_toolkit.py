@@ -5,9 +5,9 @@ import textwrap
 from types import SimpleNamespace
 
 import pytest
+from hybridcheck.session.names import Names
 
 from hybridcheck.core.errors import TargetFault
-from hybridcheck.session.names import Names
 from hybridcheck.simulator import threads
 from support import INPUTS
 

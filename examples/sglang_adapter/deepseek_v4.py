@@ -12,14 +12,17 @@ from sglang.srt.mem_cache.kv.plan import TREE_WINDOW, TreeSlot
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 
 from hybridcheck import Bytes, Config, DeepseekV4Config, Pool, Retains, Reuse, Tally, V4Adapter
-from hybridcheck.targets.sglang.hicache import PREFETCH_POLICY, HiCache
-from hybridcheck.targets.sglang.tree import SGLangTree, Slots
-from hybridcheck.targets.sglang.v4_pools import LAYER_RATIOS, ON_CPU, PlainPool, RealPool
+from hybridcheck.drivers.sglang.v4_pools import LAYER_RATIOS, RealPool
 from hybridcheck_reference.events import StoredComponent
+
+from .hicache import PREFETCH_POLICY, HiCache
+from .plain_pool import ON_CPU, PlainPool
+from .tree import SGLangTree, Slots
 
 
 class SGLangV4(SGLangTree, V4Adapter):
     features = frozenset({"host", "storage"})
+    follows_until_eviction = True
     tiers: HiCache | None = None
 
     def reset(self, config: DeepseekV4Config, row_shapes: dict[str, tuple[int, int]]) -> None:

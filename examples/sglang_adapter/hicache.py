@@ -15,11 +15,11 @@ from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.runtime_context import get_parallel
 
-from hybridcheck import DeepseekV4Config, Reuse
-from hybridcheck.core.errors import TargetFault
-from hybridcheck.targets.sglang.files import stored_files
-from hybridcheck.targets.sglang.tree import EVERYTHING
+from hybridcheck import DeepseekV4Config, Reuse, TargetFault
+from hybridcheck.drivers.sglang.files import stored_files
 from hybridcheck_reference.events import StoredComponent
+
+from .tree import EVERYTHING
 
 # The other two race the clock, and agree with this one when storage is quick.
 PREFETCH_POLICY = "wait_complete"

@@ -9,8 +9,10 @@ from sglang.srt.mem_cache.kv.plan import TREE_STATE, TreeSlot
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, HybridReqToTokenPool, MHATokenToKVPool, ReqToTokenPool
 
 from hybridcheck import Bytes, CacheAdapter, Config, Pool, Retains, Reuse, Tally
-from hybridcheck.targets.sglang.tree import MAMBA_CHUNK_TOKENS, SGLangTree
-from hybridcheck.targets.sglang.v4_pools import ON_CPU, as_bytes
+from hybridcheck.drivers.sglang.v4_pools import as_bytes
+
+from .plain_pool import ON_CPU
+from .tree import MAMBA_CHUNK_TOKENS, SGLangTree
 
 
 class SGLangFull(SGLangTree, CacheAdapter):

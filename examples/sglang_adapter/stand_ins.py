@@ -5,19 +5,10 @@ from importlib import import_module
 from importlib.util import find_spec
 from unittest import mock
 
-from torch import Tensor
-
-from hybridcheck.simulator.cpu_torch import ignore_placement
+from hybridcheck.drivers.sglang.copies import transfer_kv_direct
+from hybridcheck.drivers.sglang.extension import build_now
+from hybridcheck.simulator.cuda import ignore_placement
 from hybridcheck.simulator.placeholders import install_placeholders
-from hybridcheck.targets.sglang.extension import LOADER, build_now
-
-
-def copy_rows(
-    src_layers: list[Tensor], dst_layers: list[Tensor], src_indices: Tensor, dst_indices: Tensor, page_size: int
-) -> None:
-    """In place of the CUDA extension's `transfer_kv_direct`."""
-    for source, target in zip(src_layers, dst_layers, strict=True):
-        target[dst_indices] = source[src_indices]
 
 
 def install_stand_ins() -> None:
@@ -28,10 +19,5 @@ def install_stand_ins() -> None:
     ignore_placement()
 
     host = "sglang.srt.mem_cache"
-    for name, replacement in {
-        f"{host}.pool_host.common._cuda_host_register": lambda *arguments, **options: None,
-        f"{host}.pool_host.common._cuda_host_unregister": lambda *arguments, **options: None,
-    }.items():
-        mock.patch(name, replacement).start()
-    mock.patch(f"{host}.memory_pool_host.transfer_kv_direct", copy_rows, create=True).start()
-    build_now(import_module(f"{host}.cpp_utils.native_hash"), LOADER)
+    mock.patch(f"{host}.memory_pool_host.transfer_kv_direct", transfer_kv_direct, create=True).start()
+    build_now(import_module(f"{host}.cpp_utils.native_hash")._load_native_hash_module)

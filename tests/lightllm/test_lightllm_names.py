@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 from checkouts import BACKENDS, CURRENT, KNOWN, OPERATOR, REFACTOR, RENAMES, TREE, refactor, rename
-
 from outlines import outlines
+
 from support import ROOT, commit_all, read_report
 
 

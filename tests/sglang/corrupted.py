@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
+from hybridcheck.targets.sglang import open_sglang
 
 from hybridcheck.targets.adapted import Adapted
-from hybridcheck.targets.sglang import open_sglang
 
 POOLS = {"window": (576, 256), "c4": (576, 64), "key": (128, 64), "c128": (576, 2)}  # a row's data bytes, and rows
 

@@ -60,7 +60,11 @@ class Scope:
 
     def may_matter(self, path: str) -> bool:
         """Whether it may turn out to be in the scope, once the runs have shown what they load."""
-        if path.endswith(PROSE) or matches(path, self.drivers) or not ENVIRONMENTS.isdisjoint(PurePosixPath(path).parts):
+        if (
+            path.endswith(PROSE)
+            or matches(path, self.drivers)
+            or not ENVIRONMENTS.isdisjoint(PurePosixPath(path).parts)
+        ):
             return False
         return not self.package or matches(path, [self.package]) or self.holds(path, frozenset())
 

@@ -9,6 +9,7 @@ from typing import Annotated, Literal, NoReturn
 import typer
 from typer import Argument, Option
 
+from hybridcheck.cli import driver
 from hybridcheck.cli.options import (
     FAILURES,
     FOR_SERVERS,
@@ -37,6 +38,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+app.add_typer(driver.app, name="driver")
 
 Paths = Annotated[
     list[Path] | None, Argument(help="Case files or folders. Default: the bundled cases.", show_default=False)

@@ -94,7 +94,7 @@ def _place_in(folder: Path, spec: TargetSpec) -> str:
 
 
 def _is_recognised(spec: TargetSpec, folder: Path) -> bool:
-    """`check` then needs no --target, and without one it also chooses how deep to run the engine."""
+    """`check` then needs no --target."""
     found = recognise(folder)
     return found is not None and found.kind == spec.kind and _place_in(folder, spec) == "."
 

@@ -43,7 +43,13 @@ def serve(
         raise UsageError(f"--port {port} cannot be used ({error.strerror}); choose another") from None
     order = Order(str(spec), port, mode, family, msgspec.to_builtins(config), served_name(config))
     with closing(Guard()) as guard:
-        command = [python or sys.executable, "-u", "-m", "hybridcheck.targets.serving", msgspec.json.encode(order).decode()]
+        command = [
+            python or sys.executable,
+            "-u",
+            "-m",
+            "hybridcheck.targets.serving",
+            msgspec.json.encode(order).decode(),
+        ]
         try:
             process = guard.start(command, env=environment_for(guard.folder))
         except OSError as error:

@@ -32,6 +32,7 @@ class Adapter(ABC):
     features: frozenset[Feature] = frozenset()  # "host", "storage", "overlap", "lora", "media", "state-shapes"
     case_policy: str | None = None  # "lightllm" or "sglang", to get its config keys and be held to its cases' `expect`
     not_shown: Mapping[str, str] = {}  # {"slots": "why"} lets a cache with an empty audit pass
+    follows_until_eviction = False  # whether its hits must be exactly its family's policy's while it has room
     num_evictions = 0  # how often it has run short of room; only counted by a cache that is held to a policy
 
     @abstractmethod

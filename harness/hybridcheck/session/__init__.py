@@ -2,11 +2,11 @@
 
 from hybridcheck.core.errors import TargetFault, Undrivable, UsageError
 from hybridcheck.execution.blame import Blame, Stopped
+from hybridcheck.execution.damage import Damage
+from hybridcheck.execution.declarations import declarations
 from hybridcheck.execution.order import Order
 from hybridcheck.execution.target import Capabilities
 from hybridcheck.execution.trace import Plan
-from hybridcheck.execution.damage import Damage
-from hybridcheck.execution.declarations import declarations
 from hybridcheck.session.deployment import Deployment
 from hybridcheck.session.driver import Driver
 from hybridcheck.session.hooks import Wrapper, after, before, module_of, replace_everywhere, wrap

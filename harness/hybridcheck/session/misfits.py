@@ -34,7 +34,9 @@ def misuses_a_stand_in(error: BaseException) -> bool:
     """Asking one for a member or an argument that it lacks raises in the engine's frame, and is our fault."""
     if isinstance(error, AttributeError):
         owner = error.obj if isinstance(error.obj, type) else type(error.obj)
-        is_operator = any(each.__name__ == "_OpNamespace" for each in owner.__mro__)  # of torch, which has only the compiled ones that we give it
+        is_operator = any(
+            each.__name__ == "_OpNamespace" for each in owner.__mro__
+        )  # of torch, which has only the compiled ones that we give it
         return is_operator or all(each.__module__.startswith("hybridcheck") for each in owner.__mro__[:-1])
     if not isinstance(error, TypeError):
         return False
@@ -54,7 +56,9 @@ def misfit(error: BaseException, package: str, driver: Path, part: str = "") -> 
     fix = "take the driver over with `hybridcheck driver copy`, and mend it" if is_bundled else "mend it there"
     if probe := _probe_of(places):
         line = _line(next(each for each in places if _probe_of([each])))
-        return Misfit(f"the probe `{probe}` does not fit this tree ({line} raised {_summary(error)}); {fix}", part=probe)
+        return Misfit(
+            f"the probe `{probe}` does not fit this tree ({line} raised {_summary(error)}); {fix}", part=probe
+        )
     inner = frames[frames.index(places[0]) :] if places else []
     if inner and not any(_is_in(each, package) or _module(each).startswith("hybridcheck.simulator") for each in inner):
         line = _line(places[0])

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from hybridcheck.core.errors import TargetFault, Undrivable
+from hybridcheck.execution.trace import Plan
 from hybridcheck.session.misfits import DRIVER
 from hybridcheck.session.requests import Tracked
 from hybridcheck.session.witness import Row
@@ -13,9 +14,6 @@ from hybridcheck.simulator.transfers import Kind, Transfer
 from hybridcheck.simulator.world import Process, world
 from hybridcheck_reference import events
 from hybridcheck_reference.events import Audit, Event, Link, Request, Role, Tier
-
-if TYPE_CHECKING:
-    from hybridcheck.session.deployment import Deployment
 
 T = TypeVar("T", bound=Tracked)
 N = TypeVar("N", bound="Node[Any]")
@@ -71,8 +69,9 @@ class Probe(Generic[N]):
 class Node(ABC, Generic[T]):
     changes_per_audit = 1  # a large pool is audited less often, and always when it comes to rest
 
-    def __init__(self, deployment: "Deployment[Any]", role: Role, process: Process) -> None:
-        self.deployment, self.role, self.plan, self.process = deployment, role, deployment.plan, process
+    def __init__(self, deployment: Any, role: Role, process: Process) -> None:
+        self.deployment, self.role, self.process = deployment, role, process
+        self.plan: Plan = deployment.plan
         self.config: Any = self.plan.config
         self.requests: dict[int, T] = {}  # those that it still has, by number
         self.newest: Request | None = None
@@ -113,7 +112,9 @@ class Node(ABC, Generic[T]):
         """Through each probe that can."""
         actions = [getattr(probe, verb) for probe in self.probes if hasattr(probe, verb)]
         try:
-            is_lacking = any(hasattr(each, verb) for each in (*self._left_out, *map(_probe_class, self.plan.without_probes)))
+            is_lacking = any(
+                hasattr(each, verb) for each in (*self._left_out, *map(_probe_class, self.plan.without_probes))
+            )
         except ImportError:
             is_lacking = True
         if is_lacking:

@@ -16,7 +16,9 @@ class Planter:
     def before_request(self, nodes: Sequence[Node[Any]]) -> None:
         for node in nodes:
             if self._fault == "lost hit":
-                node.act("evict", "device")  # of which no event tells
+                num_events = len(node.deployment.events)
+                node.act("evict", "device")
+                del node.deployment.events[num_events:]
             elif self._fault == "leaked slot":
                 node.act("leak")
 

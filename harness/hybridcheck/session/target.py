@@ -85,7 +85,9 @@ class Driven(Target):
         if self._is_answering is None:
             self._is_answering, request = False, Request("a", np.arange(1, 4), 2)
             steps = (Action(submit=Submit(id="a", prompt=(), max_new_tokens=2)),)
-            plan = Plan(type(like.config)(), like.model, "normal", steps, {"a": request}, without_probes=like.without_probes)
+            plan = Plan(
+                type(like.config)(), like.model, "normal", steps, {"a": request}, without_probes=like.without_probes
+            )
             with suppress(Undrivable):
                 self._is_answering = not self.run(plan).failure
         return self._is_answering

@@ -25,7 +25,6 @@ GPU, CPU = torch.device("cuda:0"), torch.device("cpu")
 _for_good = ExitStack()
 
 
-
 class Card:
     name, major, minor, is_integrated, multi_processor_count = "CPU", 9, 0, False, 2
     total_memory = MEMORY_BYTES
@@ -61,7 +60,9 @@ def ignore_placement() -> None:
     patch(Tensor, is_pinned=lambda tensor, *_: hasattr(tensor.untyped_storage(), "is_page_locked"))
     for device in (torch.cpu, torch.cuda, torch.accelerator):
         patch(device, Stream=streams.Stream, Event=streams.Event, StreamContext=streams.StreamContext)
-        patch(device, stream=streams.StreamContext, set_stream=streams.set_stream, current_stream=streams.current_stream)
+        patch(
+            device, stream=streams.StreamContext, set_stream=streams.set_stream, current_stream=streams.current_stream
+        )
         patch(device, synchronize=streams.synchronize, default_stream=lambda *_: streams.DEFAULT_STREAM)
     patch(torch.cuda, cudart=Runtime)
 

@@ -184,7 +184,9 @@ class _Finalizer:
 
     atexit = False
 
-    def __init__(self, owner: object, function: Callable[..., object], /, *arguments: object, **keywords: object) -> None:
+    def __init__(
+        self, owner: object, function: Callable[..., object], /, *arguments: object, **keywords: object
+    ) -> None:
         self.alive, self._call = True, functools.partial(function, *arguments, **keywords)
 
     def __call__(self) -> object:
@@ -248,7 +250,9 @@ def install_processes(package: str) -> None:
     for module in (multiprocessing, torch.multiprocessing):
         patch(module, Process=Subprocess, Queue=Queue, SimpleQueue=Queue, Event=Event)
     patch(reduction, ForkingPickler=_HandlePickler)
-    _replace(asyncio, sleep=_sleep, create_task=lambda work, **_: work, gather=_gather, set_event_loop_policy=do_nothing)
+    _replace(
+        asyncio, sleep=_sleep, create_task=lambda work, **_: work, gather=_gather, set_event_loop_policy=do_nothing
+    )
     patch(functools, lru_cache=functools.partial(_lru_cache, functools.lru_cache, package))
 
 

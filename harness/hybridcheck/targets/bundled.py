@@ -11,14 +11,14 @@ import torch
 
 from hybridcheck.core.child_process import folder_of
 from hybridcheck.core.errors import UsageError
+from hybridcheck.execution.damage import Damage
+from hybridcheck.execution.declarations import declarations
+from hybridcheck.execution.event_queue import EventQueue
 from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.execution.trace import Plan
 from hybridcheck.schedule.features import FEATURES
-from hybridcheck.execution.damage import Damage
-from hybridcheck.execution.event_queue import EventQueue
 from hybridcheck.stores.remote import RemoteStores
-from hybridcheck.execution.declarations import declarations
 from hybridcheck_engine.memory import PoolTooLarge
 from hybridcheck_engine.pd.master import Master
 from hybridcheck_engine.pd.processes import DistributedMaster, ProcessPair

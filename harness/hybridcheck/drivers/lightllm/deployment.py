@@ -5,8 +5,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hybridcheck.session import Blame, Deployment, Plan, Stopped, Tree, Undrivable, current_node, events
-from hybridcheck.session import replace_everywhere
+from hybridcheck.session import (
+    Blame,
+    Deployment,
+    Plan,
+    Stopped,
+    Tree,
+    Undrivable,
+    current_node,
+    events,
+    replace_everywhere,
+)
 from hybridcheck.simulator.light_mem import Records
 from hybridcheck.simulator.stdlib import Queue
 from hybridcheck.simulator.transfers import Transfer

@@ -1,19 +1,16 @@
 """The witness in place of the layers of LightLLM's model, and a script in place of its draft model's."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from lightllm.common.basemodel.batch_objs import ModelOutput
 
-from hybridcheck.session import Row, TargetFault, Undrivable, Witness, Words, one_hot_logits
+from hybridcheck.session import Node, Row, TargetFault, Undrivable, Witness, Words, one_hot_logits
 from hybridcheck.simulator.world import Process, world
 from hybridcheck_reference.config import UNWRITTEN
 
 from .pools import Pools, Shard
-
-if TYPE_CHECKING:
-    from .node import Server
 
 
 class Span(NamedTuple):
@@ -43,8 +40,9 @@ class BatchRow(Row):
 class Model:
     """One for all the ranks that serve a request. Their forward passes meet, and the first does the work of all."""
 
-    def __init__(self, node: "Server", group: tuple[int, ...]) -> None:
-        self._node, self._group = node, group
+    def __init__(self, node: Node[Any], group: tuple[int, ...]) -> None:
+        self._node: Any = node
+        self._group = group
         self.witness, self._num_drafts = Witness(node.config), node.config.mtp_step
         self._ranks: dict[int, tuple[Process, Shard]] = {}
         self._depth = 0  # of the drafts since the last forward pass

@@ -134,7 +134,9 @@ class Server(Node[Served]):
         size = len(everyone) // config.dp
         self._models = [Model(self, everyone[first : first + size]) for first in range(0, len(everyone), size)]
         self.router = RouterManager(args := Options(get_env_start_args()))
-        args.max_total_token_num = config.device_tokens + 1  # its queue wants one to spare, and a case may fill the pool
+        args.max_total_token_num = (
+            config.device_tokens + 1
+        )  # its queue wants one to spare, and a case may fill the pool
         args.pd_kv_page_size = max(config.pd_kv_page_size, MIN_PD_BUFFER_TOKENS)
         finish(self.router.wait_to_model_ready())
         self._routing = self.router.loop_for_fwd()

@@ -63,7 +63,9 @@ def _import_models(tree: Tree) -> None:
     folders = [path.name for path in (tree.folder / "models").iterdir() if path.is_dir()]
     for folder in sorted({"qwen3_5", "qwen3_5_mtp"}.intersection(folders)):
         importlib.import_module(f"{spec.name}.{folder}.model")
-    install_placeholders(*(name for each in folders if (name := f"{spec.name}.{each}") not in sys.modules), make=any_class)
+    install_placeholders(
+        *(name for each in folders if (name := f"{spec.name}.{each}") not in sys.modules), make=any_class
+    )
     spec.loader.exec_module(package)
 
 

@@ -95,7 +95,12 @@ def transfer_kv_all_layer_direct_lf_pf(
 
 
 def transfer_kv_per_layer_direct_pf_lf(
-    src_ptrs: list[Tensor], dst_ptrs: list[Tensor], src_indices: Tensor, dst_indices: Tensor, layer_id: int, page_size: int
+    src_ptrs: list[Tensor],
+    dst_ptrs: list[Tensor],
+    src_indices: Tensor,
+    dst_indices: Tensor,
+    layer_id: int,
+    page_size: int,
 ) -> None:
     sources = [_direct(host, layer_id, src_indices, page_size) for host in src_ptrs]
     pairs = zip(sources, dst_ptrs, strict=True)

@@ -35,7 +35,9 @@ def build_now(loader: Callable[[], object]) -> None:
         # SGLang wraps whatever went wrong. Unless that was the compiler, the disk or the platform, it is its own bug.
         if not failures and not isinstance(error.__cause__, OSError | None):
             raise
-        setattr(module_of(loader), loader.__name__, partial(_refuse, failures[-1] if failures else error.__cause__ or error))
+        setattr(
+            module_of(loader), loader.__name__, partial(_refuse, failures[-1] if failures else error.__cause__ or error)
+        )
 
 
 def _load_once(real: Callable[..., Any], sources: list[str], **options: Any) -> Any:

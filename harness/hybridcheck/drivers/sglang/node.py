@@ -133,7 +133,9 @@ class Server(Node[Served]):
                 tracked.cause = tracked.cause or "-".join(re.findall("[a-z]+", message.lower())[:3])
             del self.requests[tracked.number]
             cause = tracked.cause if reason == "error" else ""
-            self.on_finished(tracked, events.Finished(self.role, tracked.name, reason, self._hits(tracked), cause, message))
+            self.on_finished(
+                tracked, events.Finished(self.role, tracked.name, reason, self._hits(tracked), cause, message)
+            )
 
     def _start(self, args: Any, environ: dict[str, str]) -> None:
         ports, self._front = PortArgs.init_new(args), _process(environ)
@@ -165,7 +167,9 @@ class Server(Node[Served]):
         if self.options.get("enable_priority_scheduling"):
             keys["priority"] = request.priority
         with self._front:
-            self._loop.start(self._listen(tracked, GenerateReqInput(**body | keys | {"rid": tracked.rid, "stream": True})))
+            self._loop.start(
+                self._listen(tracked, GenerateReqInput(**body | keys | {"rid": tracked.rid, "stream": True}))
+            )
 
     async def _listen(self, tracked: Served, message: Any) -> None:
         async for reply in self._manager.generate_request(message):
@@ -183,7 +187,9 @@ class Server(Node[Served]):
             is_comparable = not tracked.was_retracted and tracked.ending and tracked.ending["type"] in events.COMPLETE
             if total is None or not is_comparable:
                 return hits
-            total -= max(0, self.deployment.prefill_hits.get(tracked.number, 0) - hits.device - hits.host - hits.storage)
+            total -= max(
+                0, self.deployment.prefill_hits.get(tracked.number, 0) - hits.device - hits.host - hits.storage
+            )
         return hits if total is None else events.Hits(total - hits.host - hits.storage, hits.host, hits.storage)
 
     def _is_done(self) -> bool:
@@ -201,6 +207,8 @@ def _process(environ: dict[str, str]) -> Process:
 
 def _publish(options: dict[str, Any]) -> Any:
     args = ServerArgs(**options)
-    runtime_context.publish(args, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
+    runtime_context.publish(
+        args, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)
+    )
     args.check_server_args()
     return args

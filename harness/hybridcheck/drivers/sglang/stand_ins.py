@@ -1,9 +1,7 @@
 """Imports SGLang over the simulator, with what it needs to start without a GPU. None of it decides what is cached."""
 
 import os
-import sys
 import tempfile
-from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any

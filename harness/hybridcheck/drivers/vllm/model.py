@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from vllm import ModelRegistry
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.mamba.abstract import MambaBase
@@ -19,6 +18,7 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from hybridcheck.session import TargetFault, Witness, current_node, one_hot_logits
 from hybridcheck.simulator import streams
 from hybridcheck_reference.config import config_class
+from vllm import ModelRegistry
 
 from .layout import Layer, Layout
 from .memory import BatchRow, Memory, Place, StatePlan
@@ -187,7 +187,9 @@ def _layout(vllm_config: Any) -> Layout:
 
 def _attention(layout: Layout, layer: Layer) -> Any:
     window, backend = layer.window or None, backend_for(layer.block_tokens)
-    return Attention(1, layout.head_size(layer), 1.0, per_layer_sliding_window=window, prefix=layer.name, attn_backend=backend)
+    return Attention(
+        1, layout.head_size(layer), 1.0, per_layer_sliding_window=window, prefix=layer.name, attn_backend=backend
+    )
 
 
 def _state_shapes(layout: Layout) -> Any:

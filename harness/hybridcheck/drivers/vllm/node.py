@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
-from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from hybridcheck.session import Deployment, Node, Undrivable, cause_of, events, module_of
 from hybridcheck.simulator.world import Process
+from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 
 from .layout import Layout
 from .memory import BatchRow, Memory
@@ -132,7 +132,9 @@ class Engine(Node[Served]):
         options = engine_options(layout, self.role, longest, len(requests))
         options["scheduling_policy"] = "priority" if any(request.priority for request in requests) else "fcfs"
         _forget_environment()
-        self.engine = LLMEngine.from_engine_args(EngineArgs(**options, skip_tokenizer_init=True, disable_log_stats=True))
+        self.engine = LLMEngine.from_engine_args(
+            EngineArgs(**options, skip_tokenizer_init=True, disable_log_stats=True)
+        )
         return options
 
     def _finish_ended(self) -> None:

@@ -29,7 +29,9 @@ def prepare(order: Order, tree: Tree) -> Callable[[], None]:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     stand_ins.install_device()
     stand_ins.import_engine()
-    options = engine_options(Layout(config), "main", config.max_req_total_len or config.device_tokens // 2, MAX_REQUESTS)
+    options = engine_options(
+        Layout(config), "main", config.max_req_total_len or config.device_tokens // 2, MAX_REQUESTS
+    )
     _write_tokenizer(folder := options.pop("model"))
     options |= {"served_model_name": order.model_name, "enable_prompt_tokens_details": True}
     sys.argv[1:] = ["serve", folder, "--host", "127.0.0.1", "--port", str(order.port), *_flags(options)]

@@ -33,7 +33,9 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
     """Everything but capacity, which follows from the requests. Some have real sizes and upstream's thresholds."""
     host_pages = choices.pick(0, 32, 32, 8, 4, 2) if "host" in features else 0
     if issubclass(kind, VllmConfig):
-        return vllm_keys(choices, kind, features, host_pages) | _event_keys(choices, features) | _fault(choices, features)
+        return (
+            vllm_keys(choices, kind, features, host_pages) | _event_keys(choices, features) | _fault(choices, features)
+        )
     is_own = "sglang-options" in features and issubclass(kind, SGLangConfig)
     if kind.family.is_compressed and "tiny-host-pages" not in features and not is_own and choices.pick(False, True):
         host_pages = 0  # or nearly every schedule would have the real geometry

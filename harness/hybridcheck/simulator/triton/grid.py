@@ -58,7 +58,9 @@ def run_kernel(kernel: Any, grid: Any, arguments: tuple[Any, ...], keywords: dic
 
 def run_at_once(kernel: Any, grid: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     function, (names, defaults, constants) = _translated(kernel.fn), _parameters(kernel.fn)
-    given = defaults | dict(zip(names, arguments, strict=False)) | {key: keywords[key] for key in names if key in keywords}
+    given = (
+        defaults | dict(zip(names, arguments, strict=False)) | {key: keywords[key] for key in names if key in keywords}
+    )
     values = {name: _constant(each) if name in constants else _argument(name, each) for name, each in given.items()}
     sizes = [*map(int, grid(given) if callable(grid) else grid), 1, 1]
     language.kernel_name, language.grid, language.overwritten = kernel.fn.__name__, (sizes[0], sizes[1], sizes[2]), []

@@ -128,7 +128,9 @@ class Language:
     def where(condition: Any, left: Any, right: Any) -> Value:
         one, other = operands(left, right)
         dtype = np.result_type(one, other)
-        return Value(np.where(*_spread(array_of(condition), *(np.array(each, dtype, ndmin=1) for each in (one, other)))))
+        return Value(
+            np.where(*_spread(array_of(condition), *(np.array(each, dtype, ndmin=1) for each in (one, other))))
+        )
 
     @staticmethod
     def minimum(left: Any, right: Any) -> Value:
@@ -150,7 +152,12 @@ class Language:
         counter, key = [offsets & WORD, high, 0 * offsets, 0 * offsets], [seeds & WORD, seeds >> 32]
         for _ in range(10):
             first, second = counter[0] * 0xD2511F53, counter[2] * 0xCD9E8D57
-            counter = [second >> 32 ^ counter[1] ^ key[0], second & WORD, first >> 32 ^ counter[3] ^ key[1], first & WORD]
+            counter = [
+                second >> 32 ^ counter[1] ^ key[0],
+                second & WORD,
+                first >> 32 ^ counter[3] ^ key[1],
+                first & WORD,
+            ]
             key = [key[0] + 0x9E3779B9 & WORD, key[1] + 0xBB67AE85 & WORD]
         signed = counter[0].astype(np.uint32).view(INT32)
         return Value(np.where(signed < 0, ~signed, signed).astype(np.float32) * np.float32(4.6566127342e-10))

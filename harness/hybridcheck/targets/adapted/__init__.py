@@ -27,6 +27,7 @@ class Adapted(Target):
             ("normal", "pd") if all(has(cache, "decode_cache") for cache in caches) else ("normal",),
             frozenset({"pause", "namespace", "stop", "priority", "flush"}),  # the scheduler's own
             follows_policy=False,
+            follows_until_eviction=tuple(cache.family for cache in caches if cache.follows_until_eviction),
             family_features={cache.family: features_of(cache) for cache in caches},
             policies={cache.family: cache.case_policy for cache in caches if cache.case_policy},
             not_shown={"reported_hits": "an adapter reports none of its own"}

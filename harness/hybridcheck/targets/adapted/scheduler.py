@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from hybridcheck.core.errors import TargetFault
 from hybridcheck.execution.adapter import Adapter, Reuse
-from hybridcheck.execution.trace import Plan
 from hybridcheck.execution.damage import Damage
 from hybridcheck.execution.event_queue import EventQueue
+from hybridcheck.execution.trace import Plan
 from hybridcheck.targets.adapted.values import as_audit, as_contents, as_count, as_declarations, as_reuse
 from hybridcheck.targets.adapted.witness import witness_on
 from hybridcheck_engine import drafts

@@ -86,7 +86,11 @@ class Auditor(Probe[Server]):
 
     def _add_rank(self, audit: Audit, rank: Rank) -> list[Entry]:
         suffix = "" if rank is self.node.ranks[0] else f" of rank {rank.number}"
-        tree, allocator, (big_pool, small_pool) = rank.backend.radix_cache, rank.shard.memory.allocator, _checkpoint_pools(rank)
+        tree, allocator, (big_pool, small_pool) = (
+            rank.backend.radix_cache,
+            rank.shard.memory.allocator,
+            _checkpoint_pools(rank),
+        )
         marks = rank.backend.model.req_manager.req_list.marks
         slots = {"the free list": allocator.mem_state.numpy()[allocator.mark_start : allocator.mark_end].copy()}
         big, small = ({"the free list": _slots(*pool.free_list)} for pool in (big_pool, small_pool))

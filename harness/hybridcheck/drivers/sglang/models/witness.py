@@ -70,7 +70,9 @@ class WitnessModel(torch.nn.Module):
             if not (0 <= row < len(memory.table) and end <= memory.table.shape[1]):
                 raise TargetFault("row-out-of-range", f"a batch runs up to {end} in a row {row}")
             new, offset = slice(offset, offset + count), offset + count
-            forwards.append(BatchRow(memory, row, state, end - count, slots[new], inputs[new], count if is_verify else 1))
+            forwards.append(
+                BatchRow(memory, row, state, end - count, slots[new], inputs[new], count if is_verify else 1)
+            )
         return forwards
 
     def _run(self, index: int, row: BatchRow, is_verify: bool, keeps_all: bool) -> Words | None:

@@ -27,7 +27,9 @@ class Auditor(Probe[Server]):
         after(self.node, "evict", lambda tier: tier == "host" and self._count_host_slots())
         self._router = Subscriber(self.role, self.emit)
         if self.config.enable_kv_cache_events:
-            before(scheduler.kv_events_publisher.kv_event_publisher, "publish", lambda events: self._router.hear(events))
+            before(
+                scheduler.kv_events_publisher.kv_event_publisher, "publish", lambda events: self._router.hear(events)
+            )
 
     def leak(self) -> None:
         self._allocator.alloc(self._page)
@@ -49,17 +51,25 @@ class Auditor(Probe[Server]):
                 readers[name], rows[name] = self._pages(slots[: gap.start] if gap else slots), [row - 1]
             held = [_array(each) for each in (kv.mamba_pool_idx, kv.mamba_ping_pong_track_buffer) if each is not None]
             states[name] = [slot - 1 for each in held for slot in each.tolist() if slot >= 0]
-        tallies = [Tally("tokens in the tree", tree.full_evictable_size() + tree.full_protected_size(), len(owners[TREE]))]
+        tallies = [
+            Tally("tokens in the tree", tree.full_evictable_size() + tree.full_protected_size(), len(owners[TREE]))
+        ]
         full = allocator.full_attn_allocator if self.config.windowed else allocator
-        pools = {"kv": self._pool("Full pages", full, {name: self._pages(each) for name, each in owners.items()}, readers)}
+        pools = {
+            "kv": self._pool("Full pages", full, {name: self._pages(each) for name, each in owners.items()}, readers)
+        }
         if self.config.windowed:
             mapped = {name: memory.window_slots(memory.checked(slots)) for name, slots in owners.items()}
             pages = {name: np.unique(slots[slots > 0] // self._page) - 1 for name, slots in mapped.items()}
             pools["window"] = self._pool("window pages", allocator.swa_attn_allocator, pages, {})
         if memory.states:
             own, cached = memory.rows.mamba_allocator, _array(tree.all_mamba_values_flatten())
-            pools["state"] = Pool("state slots", own.size, {FREE: _array(own.free_slots) - 1, TREE: cached - 1, **states})
-            tallies.append(Tally("states in the tree", tree.mamba_evictable_size() + tree.mamba_protected_size(), len(cached)))
+            pools["state"] = Pool(
+                "state slots", own.size, {FREE: _array(own.free_slots) - 1, TREE: cached - 1, **states}
+            )
+            tallies.append(
+                Tally("states in the tree", tree.mamba_evictable_size() + tree.mamba_protected_size(), len(cached))
+            )
         if not world.is_busy:
             for kind, pool in pools.items():
                 self._poison(kind, pool)

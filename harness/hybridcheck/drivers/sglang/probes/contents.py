@@ -31,10 +31,14 @@ class Contents(Probe[Server]):
         self._requests: dict[Served, None] = {}
         self._entries: dict[tuple[object, ...], list[Entry]] = {}  # most nodes outlive many audits
         self._shown: set[tuple[Entry, int]] = set()  # host pages, each with its first slot
-        before(self.node.scheduler, "_add_request_to_queue", lambda req: self._requests.setdefault(self.node.of(req.rid)))
+        before(
+            self.node.scheduler, "_add_request_to_queue", lambda req: self._requests.setdefault(self.node.of(req.rid))
+        )
 
     def audit(self, audit: Audit) -> None:
-        audit.entries.extend(entry for tier in ("device", "host") for entries, _ in self._held(tier) for entry in entries)
+        audit.entries.extend(
+            entry for tier in ("device", "host") for entries, _ in self._held(tier) for entry in entries
+        )
         if self.node.has_host and self.node.plan.with_pages:
             self.node.deployment.events += self._new_pages()
 

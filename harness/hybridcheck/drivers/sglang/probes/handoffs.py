@@ -57,12 +57,18 @@ class Handoffs(Probe[Server]):
 
     def _on_ended(self, room: int, transfer: Transfer, is_ok: bool) -> None:
         """Where its pages landed is read from the decode node's own table."""
-        name, decode, page = self.node.deployment.by_number[room].id, self.node.deployment.nodes[1], self.config.page_tokens
+        name, decode, page = (
+            self.node.deployment.by_number[room].id,
+            self.node.deployment.nodes[1],
+            self.config.page_tokens,
+        )
         if not is_ok:
             self._lost.add(room)
             self.emit(events.Moved("prefill", name, "pd", False))
             return
-        if not (targets := [each for piece in transfer.pieces for each in decode.memory.pages_at(piece.target, piece.size)]):
+        if not (
+            targets := [each for piece in transfer.pieces for each in decode.memory.pages_at(piece.target, piece.size)]
+        ):
             return
         if not (tracked := decode.requests.get(room)) or row_of(tracked) is None:
             self.emit(events.Moved("prefill", name, "pd", True, "kv"))

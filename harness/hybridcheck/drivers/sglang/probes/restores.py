@@ -42,8 +42,14 @@ class Restores(Probe[Server]):
 
     def _on_restore(self, result: bool, dr: Any) -> None:
         """Other requests can match what it loads before it has its handoff, or though it fails."""
-        tracked, status, promised = self.node.of(dr.req.rid), dr.hicache_restore_status.name, dr.prefix_match.l3_storage_hit_length
-        if (gap := tracked.gap) is not None and (result or status == "READY" or (status == "FAILED" and self._controller.load_queue)):
+        tracked, status, promised = (
+            self.node.of(dr.req.rid),
+            dr.hicache_restore_status.name,
+            dr.prefix_match.l3_storage_hit_length,
+        )
+        if (gap := tracked.gap) is not None and (
+            result or status == "READY" or (status == "FAILED" and self._controller.load_queue)
+        ):
             self.emit(events.Loaded(self.role, tracked.name, gap.stop, gap.stop - promised))
             if not dr.req.output_ids:
                 tracked.hits = Hits(gap.start, len(gap) - promised, promised)

@@ -11,7 +11,10 @@ class Evictions(Probe[Engine]):
         if tier == "device" and not self.node.engine.reset_prefix_cache():
             if self.node.is_idle():
                 raise TargetFault("reset-refused", "no request is left, and the prefix cache cannot be reset")
-            pool, deferred = scheduler.kv_cache_manager.block_pool, (each for _, own in scheduler.deferred_frees for each in own)
+            pool, deferred = (
+                scheduler.kv_cache_manager.block_pool,
+                (each for _, own in scheduler.deferred_frees for each in own),
+            )
             pool.evict_blocks({block.block_id for block in (*pool.free_block_queue.get_all_free_blocks(), *deferred)})
         elif tier == "host" and (not scheduler.reset_connector_cache() or self.config.kv_connector):
             return  # a connector that has no reset passes for one that has done it

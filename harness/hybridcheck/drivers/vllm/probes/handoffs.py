@@ -69,7 +69,9 @@ class Handoffs(Probe[Engine]):
     def _on_step(self, scheduler_output: Any) -> None:
         prefill, size = self.node.deployment.nodes[0], self.config.block_size
         metadata = metadata_of(scheduler_output, 1 + bool(self.config.host_pages))[0]
-        self._saved = {block for each in metadata.reqs_to_save.values() for own in each.local_block_ids for block in own}
+        self._saved = {
+            block for each in metadata.reqs_to_save.values() for own in each.local_block_ids for block in own
+        }
         self.unsaved -= self._saved
         for request_id, asked in metadata.reqs_to_recv.items():
             tracked, groups = self._steps.of(request_id), asked.local_block_ids

@@ -55,7 +55,9 @@ class Host(Probe[Engine]):
             return False
         job = self._jobs[job_id]
         transfer.kind = "to host" if job_id in self._sources else "to device"
-        self.node.schedule(transfer, self._steps.of(job.req_id).request, None if job_id in self._sources else "prefetch")
+        self.node.schedule(
+            transfer, self._steps.of(job.req_id).request, None if job_id in self._sources else "prefetch"
+        )
         if job_id not in self._sources and job.sync:  # vLLM ends if a load fails that its step is waiting for
             transfer.failure = None
         transfer.listeners.append(partial(self._on_ended, job_id, transfer))
@@ -120,7 +122,10 @@ class Host(Probe[Engine]):
         addresses, page = np.concatenate([np.empty(0, np.int64), *map(_addresses, views)]), b""
         for target, first, size in transfer.pieces:
             if (is_inside := (first <= addresses) & (addresses < first + size // WORD_BYTES * WORD_BYTES)).any():
-                words, places = np.frombuffer(ctypes.string_at(target, size), np.int32, size // WORD_BYTES), addresses[is_inside]
+                words, places = (
+                    np.frombuffer(ctypes.string_at(target, size), np.int32, size // WORD_BYTES),
+                    addresses[is_inside],
+                )
                 kept = np.zeros_like(words)
                 kept[(places - first) // WORD_BYTES] = words[(places - first) // WORD_BYTES]
                 page += kept.tobytes()

@@ -108,7 +108,10 @@ class Steps(Probe[Engine]):
 
     def _on_arrival(self, request: Any) -> Wrapper:
         """A load has ended. Where it brought the whole prompt, the last token is computed again."""
-        tracked, has_failed = self.of(request.request_id), request.request_id in self.scheduler.failed_recving_kv_req_ids
+        tracked, has_failed = (
+            self.of(request.request_id),
+            request.request_id in self.scheduler.failed_recving_kv_req_ids,
+        )
         tracked.arrived = request.num_computed_tokens
         result = yield
         if tracked.is_handed_over and not has_failed:
@@ -166,7 +169,9 @@ class Steps(Probe[Engine]):
             column = max(0, row.start + 1 - layer.window) // layer.block_tokens
             block, held = row.tables[layer.name][column], row.tracked.blocks[self.groups[layer.name]]
             if block and held[column] != block:
-                message = f"request {row.tracked.name} attends from {row.start} to block {block}, which it no longer holds"
+                message = (
+                    f"request {row.tracked.name} attends from {row.start} to block {block}, which it no longer holds"
+                )
                 raise TargetFault("freed-block-read", message)
 
 

@@ -1,0 +1,36 @@
+"""The commands for a checkout's own driver."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from hybridcheck.cli.options import Python
+
+app = typer.Typer(no_args_is_help=True, help="Take over, and try, the code that starts and watches your engine.")
+Checkout = Annotated[Path, Argument(help="The top of a checkout of LightLLM, SGLang or vLLM.")]
+
+
+@app.command()
+def copy(
+    path: Checkout = Path(),
+    to: Annotated[str, Option(help="The folder for it, from the top.")] = "tests/hybridcheck_driver",
+) -> None:
+    """Put this engine's driver and probes in the checkout, and name them in hybridcheck.yaml."""
+    from hybridcheck.commands.driver import copy_driver
+
+    typer.echo(copy_driver(path, to))
+
+
+@app.command()
+def test(path: Checkout = Path(), python: Python = None) -> None:
+    """Does each probe fit, and is each of a few planted faults caught? Exits 3 if not."""
+    from hybridcheck.cli.running import progress
+    from hybridcheck.commands.driver import try_driver
+
+    with progress() as show:
+        outcomes = [*try_driver(path, python, show)]
+    for outcome in outcomes:
+        typer.echo(f"{'ok  ' if outcome.is_ok else 'FAIL'} {outcome.text}")
+    raise typer.Exit(0 if all(outcome.is_ok for outcome in outcomes) else 3)

@@ -1,0 +1,117 @@
+"""`driver copy` and `driver test`: an engine's repository takes over its driver, and tries it."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from msgspec.structs import replace
+
+from hybridcheck.checks.run import Run
+from hybridcheck.core.documents import check_writable, write_atomically
+from hybridcheck.core.errors import UsageError
+from hybridcheck.execution.trace import Planted
+from hybridcheck.schedule.case import Mode
+from hybridcheck.schedule.files import bundled_cases, known_defects, load_cases
+from hybridcheck.subjects.single import SingleTarget
+from hybridcheck.targets import open_target
+from hybridcheck.targets.project import FILE_NAME, FORMAT, bundled_driver, driver_folder, load_project
+from hybridcheck.targets.spec import TargetSpec, recognise
+
+PLANTED_CASE = "linear_full/any_policy.yaml"
+# The mode that each fault is planted in, and the kinds of finding that count as catching it.
+FAULTS: dict[Planted, tuple[Mode, tuple[str, ...]]] = {
+    "wrong KV": ("normal", ("state",)),
+    "lost hit": ("normal", ("hit",)),
+    "leaked slot": ("normal", ("accounting",)),
+    "torn handoff": ("pd", ("state", "crash")),
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    is_ok: bool
+    text: str
+
+
+def engine_in(top: Path) -> TargetSpec:
+    if not (spec := recognise(top)):
+        raise UsageError(f"{top} is no checkout of LightLLM, SGLang or vLLM; name the top of one")
+    return spec
+
+
+def copy_driver(top: Path, name: str) -> str:
+    """Returns what to tell the user."""
+    spec, project, folder = engine_in(top), top / FILE_NAME, top / name
+    if own := load_project(top).driver:
+        folder = top / own
+    if Path(os.path.relpath(folder, top)).parts[:1] in ((), ("..",)) or folder.is_relative_to(top / spec.kind.package):
+        raise UsageError(
+            f"the driver cannot be {folder}; name a folder in the checkout, and outside the engine's package"
+        )
+    if folder.exists() or folder.is_symlink():
+        raise UsageError(f"{folder} is already there, so nothing was written; edit it, or move it away")
+    text = None if own else _naming(project, folder.relative_to(top).as_posix())
+    for path in (project, folder / "__init__.py"):
+        check_writable(path)
+    shutil.copytree(bundled_driver(spec), folder, ignore=shutil.ignore_patterns("__pycache__"))
+    if text:
+        write_atomically(project, text)
+    return (
+        f"Copied the driver of {spec.kind.engine} to {folder}, which {project} names.\n"
+        f"Mend it there, try it with `hybridcheck driver test {top}`, and commit both with your change."
+    )
+
+
+def try_driver(top: Path, python: str | None, show: Callable[[str], None]) -> Iterator[Outcome]:
+    spec = engine_in(top)
+    with closing(open_target(spec, python)) as target:
+        subject = SingleTarget(target)
+        yield Outcome(True, f"the driver in {driver_folder(spec)} starts {target.capabilities.description}")
+        yield from _fit(subject, [bundled_cases(), known_defects() / spec.kind.findings], show)
+        for fault in FAULTS:
+            show(f"planting a fault: {fault}")
+            yield _catch(subject, fault)
+
+
+def _naming(project: Path, folder: str) -> str:
+    """The file's text with one line more, so that its comments stay."""
+    text = project.read_text("utf-8-sig") if project.exists() else f"format: {FORMAT}\n"
+    longer = text.rstrip("\n") + "\n" + yaml.safe_dump({"driver": folder})
+    try:
+        if yaml.safe_load(longer) == yaml.safe_load(text) | {"driver": folder} and "driver" not in yaml.safe_load(text):
+            return longer
+    except yaml.YAMLError:
+        pass
+    raise UsageError(f"a line cannot be added to {project}; write `driver: {folder}` there, and run this again")
+
+
+def _fit(subject: SingleTarget, folders: list[Path], show: Callable[[str], None]) -> Iterator[Outcome]:
+    misfits, undriven = dict[str, str](), dict[str, str]()
+    for file in load_cases(folders):
+        if not subject.lacks(file.case):
+            show(f"playing {file.name}")
+            oracle = subject.oracle(file.case, "witness")
+            for mode in (mode for mode in file.case.modes if mode in subject.capabilities.modes):
+                trace = subject.target.run(oracle.plan(mode))
+                misfits |= trace.misfits
+                if trace.undriven and not trace.misfits and trace.undriven[0] != "options":
+                    undriven.setdefault(*trace.undriven)
+    yield from (Outcome(False, reason) for reason in dict.fromkeys(undriven.values()))
+    for probe in subject.capabilities.probes:
+        yield Outcome(probe not in misfits, misfits.get(probe, f"the probe `{probe}` fits"))
+
+
+def _catch(subject: SingleTarget, fault: Planted) -> Outcome:
+    [file], (mode, kinds) = load_cases([bundled_cases() / PLANTED_CASE]), FAULTS[fault]
+    oracle, results = subject.oracle(file.case, "witness"), []
+    for plan in (oracle.plan(mode), replace(oracle.plan(mode), planted=fault)):
+        results.append(subject.judge(file.case, Run(oracle.case, plan, oracle, subject.target.run(plan))))
+    usual = {finding.signature for finding in results[0].findings}
+    caught = [each.signature for each in results[1].findings if each.kind in kinds and each.signature not in usual]
+    if caught:
+        return Outcome(True, f"a planted fault, {fault}, is caught as {caught[0]}")
+    return Outcome(False, f"a planted fault, {fault}, is not caught")
