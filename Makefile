@@ -12,8 +12,6 @@ KERNEL_TESTS := tests/test_kernels.py tests/test_model_kernels.py tests/test_bat
 # The engines' packages for a CPU. `hybridcheck init` gives a user's workflow the same lists.
 LISTS := harness/hybridcheck/commands/templates/requirements
 SGLANG := .venv-sglang
-# Unpacked wheels of SGLang's earlier releases, which run in the same environment.
-OLD_SGLANGS := $(addprefix $(SGLANG)/releases/,0.5.20 0.5.21 0.5.22 0.5.23)
 VLLM := .venv-vllm
 UCM := .venv-ucm
 # UCM's wheels are for Python 3.12 only. The variable chooses it where pyenv is in use.
@@ -22,7 +20,7 @@ PYTHON312 ?= PYENV_VERSION=3.12 python3.12
 LLAMA := .venv-llama/bin/llama-server
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(CURDIR)/$(LLAMA))
 
-.PHONY: verify test test-cuda-model test-lightllm test-sglang test-sglang-releases test-vllm test-ucm test-llama soak faults history verify-gpu bench lint lint-workflows format
+.PHONY: verify test test-cuda-model test-lightllm test-sglang test-vllm test-releases test-ucm test-llama soak faults verify-gpu bench lint lint-workflows format
 
 verify: $(READY)
 	$(BIN)/hybridcheck verify --jobs $(JOBS) $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
@@ -40,7 +38,7 @@ bench: $(READY)
 	$(if $(LIGHTLLM_REPO),$(BIN)/python benchmarks/lightllm_speed.py $(LIGHTLLM_REPO),@echo "LightLLM: not measured; give LIGHTLLM_REPO")
 
 test: $(READY)
-	$(BIN)/pytest -n auto --dist worksteal -m "not (soak or cuda_model or lightllm or sglang or vllm or ucm or llama)"
+	$(BIN)/pytest -n auto --dist worksteal -m "not (soak or cuda_model or lightllm or sglang or vllm or releases or ucm or llama)"
 
 # On a CPU. docs/gpu.md says what the model does and does not show.
 test-cuda-model: $(READY)
@@ -50,13 +48,14 @@ test-lightllm: $(READY)
 	LIGHTLLM_REPO='$(abspath $(LIGHTLLM_REPO))' $(BIN)/pytest -n auto -m lightllm
 
 test-sglang: $(READY) $(SGLANG)/ready
-	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m "sglang and not (soak or sglang_releases)"
-
-test-sglang-releases: $(READY) $(OLD_SGLANGS)
-	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python SGLANG_RELEASES=$(CURDIR)/$(SGLANG)/releases $(BIN)/pytest -n auto -m sglang_releases
+	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m "sglang and not soak"
 
 test-vllm: $(READY) $(VLLM)/ready
 	VLLM_PYTHON=$(CURDIR)/$(VLLM)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m "vllm and not soak"
+
+# The three newest releases of each engine, whichever those are today.
+test-releases: $(READY) $(SGLANG)/ready $(VLLM)/ready
+	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python VLLM_PYTHON=$(CURDIR)/$(VLLM)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m releases
 
 test-ucm: $(READY) $(UCM)/ready
 	UCM_PYTHON=$(CURDIR)/$(UCM)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m ucm
@@ -70,9 +69,6 @@ soak: $(READY) $(SGLANG)/ready $(VLLM)/ready
 
 faults: $(READY)
 	$(BIN)/hybridcheck faults --seed 1 --schedules 300 --no-baselines --jobs $(JOBS)
-
-history: $(READY) $(SGLANG)/ready $(VLLM)/ready
-	$(BIN)/python benchmarks/history.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -99,9 +95,6 @@ $(SGLANG)/ready: $(LISTS)/sglang.txt $(LISTS)/sglang-no-deps.txt tests/sglang/re
 	$(SGLANG)/bin/pip install --quiet --requirement $(LISTS)/sglang.txt
 	$(SGLANG)/bin/pip install --quiet --no-deps --requirement $(LISTS)/sglang-no-deps.txt --requirement tests/sglang/release.txt
 	touch $@
-
-$(SGLANG)/releases/%: | $(SGLANG)/ready
-	$(SGLANG)/bin/pip install --quiet --no-deps --target $@ sglang==$*
 
 # So do vLLM's.
 $(VLLM)/ready: $(LISTS)/vllm.txt $(LISTS)/vllm-no-deps.txt tests/vllm/release.txt

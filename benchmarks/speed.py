@@ -20,7 +20,7 @@ from test_reference_models import tokens, transformers_qwen
 
 FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full", "linear_window_full")
 ROOT = Path(__file__).resolve().parents[1]
-ENGINES = {"sglang:scheduler": ".venv-sglang", "vllm": ".venv-vllm"}
+ENGINES = {"sglang": ".venv-sglang", "vllm": ".venv-vllm"}
 
 
 def hybridcheck(*arguments, statuses=(0,)):

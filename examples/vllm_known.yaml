@@ -1,4 +1,4 @@
-# What vLLM 0.35.0 is known to do. docs/findings.md describes each, by the name that its reason begins with.
+# What vLLM 0.35.0 and 0.36.0 are known to do. docs/findings.md has each, by the name that its reason begins with.
 format: 1
 known:
   - signature: state.half-saved-block

@@ -62,6 +62,16 @@ def depth(request):
 
 
 @pytest.fixture
+def world(monkeypatch):
+    """The simulator's, with none of its fakes installed."""
+    from hybridcheck.simulator.world import world
+
+    monkeypatch.setattr("os.environ", os.environ)  # each of its processes brings its own
+    yield world
+    world.end()
+
+
+@pytest.fixture
 def outside_code(monkeypatch):
     """Lets a child process import the examples, `outside_caches` and `outside_stores`."""
     from support import OUTSIDE

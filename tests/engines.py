@@ -1,5 +1,7 @@
 """What the tests of vLLM and SGLang share: an engine with one line changed, and how two runs of a case differ."""
 
+import shutil
+import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from hybridcheck.targets.child_options import ChildOptions
+from support import commit_all
 
 
 def planted(target, name, python, file, before, after):
@@ -23,6 +26,22 @@ def planted(target, name, python, file, before, after):
     [(number, line)] = [each for each in enumerate(path.read_text().splitlines(), 1) if before in each[1]]
     slip = Slip(str(path), number, line, line.replace(before, after))
     return closing(open_target(name, python, options=ChildOptions(slip=slip)))
+
+
+def checkout_of(package, python, top, folder="."):
+    """A repository at `top`, whose one commit has the installed package in that folder."""
+    code = f"import importlib.util as u; print(u.find_spec({package!r}).submodule_search_locations[0])"
+    installed = subprocess.check_output([python, "-c", code], text=True).strip()
+    unused = shutil.ignore_patterns("*.so", "__pycache__", "multimodal_gen")
+    shutil.copytree(installed, top / folder / package, ignore=unused)
+    (top / ".gitignore").write_text("__pycache__\nr.json\n")
+    commit_all(top, "Base", "main")
+    return top / folder / package
+
+
+def rewrite(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
 
 
 def unexcused(case, target, known_file):

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import msgspec
 import torch
+import typer
 
 from hybridcheck.checks.oracle import Oracle
 from hybridcheck.checks.run import Run
+from hybridcheck.cli.commands import app
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.schedule.validation import validate
@@ -94,6 +96,12 @@ def play(case, model="witness", mode="normal", target=None):
 def read_report(path="r.json"):
     report = json.loads(Path(path).read_text())
     return report | {"signatures": [finding["signature"] for finding in report["findings"]]}
+
+
+def commands():
+    """By the words that follow `hybridcheck`."""
+    found = dict(typer.main.get_command(app).commands)
+    return found | {f"driver {name}": command for name, command in found["driver"].commands.items()}
 
 
 def events_of(run, kind):

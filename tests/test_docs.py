@@ -1,10 +1,8 @@
 import re
 
 import pytest
-import typer
 
-from hybridcheck.cli.commands import app
-from support import ROOT
+from support import ROOT, commands
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -22,13 +20,12 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_every_command_shown_has_those_flags():
-    commands = typer.main.get_command(app).commands
     shown = [
         line
         for page in PAGES
-        for line in re.findall(r"(?:\n(?=.* --)|`|\$ )hybridcheck (\w+)( [^`\n]*)", page.read_text())
+        for line in re.findall(r"(?:\n(?=.* --)|`|\$ )hybridcheck ((?:driver )?\w+)( [^`\n]*)", page.read_text())
     ]
     assert len(shown) > 10
     for name, rest in shown:
-        flags = {flag for parameter in commands[name].params for flag in (*parameter.opts, *parameter.secondary_opts)}
+        flags = {flag for parameter in commands()[name].params for flag in (*parameter.opts, *parameter.secondary_opts)}
         assert set(re.findall(r" (--[\w-]+)", re.sub(r'"[^"]*"', "", rest))) <= flags, name + rest

@@ -4,10 +4,10 @@ import logging
 from contextlib import suppress
 
 import pytest
-from hybridcheck.session.wants import cause_of, misuses_a_stand_in
 
 from hybridcheck.core.errors import AdapterFault, TargetFault
 from hybridcheck.execution.blame import Blame, LibraryError, Stopped, gaps_told_by
+from hybridcheck.session.misfits import cause_of, misuses_a_stand_in
 from hybridcheck.simulator.placeholders import Anything
 from hybridcheck_engine.worker import Worker
 from support import check, make_case, submit, wrap

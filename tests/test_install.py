@@ -33,7 +33,7 @@ def test_the_wheel_verifies_its_own_cases_and_goldens_from_an_empty_folder(tmp_p
     assert f"{len(list(ROOT.glob('cases/*/*'))) - 5} schedules" in done.stdout
     assert "Skipped 5 cases: needs tp (3); needs dp (2)." in done.stdout
     assert (site / "hybridcheck/commands/templates/requirements/vllm.txt").is_file()
-    assert (site / "hybridcheck/drivers/lightllm/names.toml").is_file()
+    assert (site / "hybridcheck/drivers/lightllm/probes/steps.py").is_file()
     assert (empty / "report.html").is_file()
 
 
@@ -87,7 +87,7 @@ def run_step(name, *labels):
     ("marker", "target", "named"),
     [
         ("server/lightllm/server", "lightllm:{}/server", "lightllm:server"),
-        ("vllm/v1", "vllm:scheduler:{}", "vllm:scheduler:."),
+        ("vllm/v1", "vllm:scheduler:{}", None),
         ("vllm/v1", "vllm:{}", None),
     ],
 )

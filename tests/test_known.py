@@ -183,3 +183,13 @@ def test_taking_a_condition_away_leaves_a_valid_case_that_does_not_have_it(name)
     plain = [remove(case) for case in map(generator.build, recipes) if remove(case) != case]
     assert plain
     assert all(is_valid(case) and remove(case) == case for case in plain)
+
+
+def test_the_project_file_gives_the_default_known_file(cli, in_process, tmp_path):
+    (tmp_path / "hybridcheck.yaml").write_text("format: 1\nknown: accepted.yaml\n")
+    (tmp_path / "accepted.yaml").write_text("format: 1\nknown: [{signature: hit.old, reason: Long known.}]\n")
+    arguments = "verify", INPUTS / "one.yaml", "--target", "block_adapter:BlockAdapter"
+    assert "NOT SEEN hit.old" in cli(*arguments)[1]
+    (tmp_path / "hybridcheck.yaml").write_text("format: 1\nknwon: accepted.yaml\n")
+    status, output = cli(*arguments)
+    assert (status, "did you mean `known`" in output) == (2, True), output

@@ -156,7 +156,7 @@ def test_a_child_passes_on_what_its_target_can_turn_off_and_can_be_driven_call_b
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--target", "nonsense"], "use lightllm:PATH, sglang:scheduler, vllm, module:factory, a URL or bundled"),
+        (["--target", "nonsense"], "use lightllm:PATH, sglang, vllm, module:factory, a URL or bundled"),
         (["--target", "127.0.0.1:8000"], "begin it with http://"),
         (["--target", "outside_caches:Stateless"], "no `read_state`"),
         (["--target", "absent:make"], "No module named 'absent'"),

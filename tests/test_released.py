@@ -1,20 +1,19 @@
 """What has been released keeps working.
 
-`python tests/test_released.py` appends what is new to tests/released/surface.txt. It never removes a line.
+`python tests/test_released.py` appends what the docs newly show to tests/released/surface.txt. It never removes a line.
 """
 
 import inspect
 import json
+import re
 from pathlib import Path
 
 import msgspec
 import pytest
-import typer
 import yaml
 
 import hybridcheck
 from hybridcheck import UsageError, load_case, load_report, pytest_plugin
-from hybridcheck.cli.commands import app
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.servers import golden as server_golden
 from hybridcheck.servers.deployment import load_deployment
@@ -23,6 +22,7 @@ from hybridcheck.stores.case import load_store_case
 from hybridcheck.subjects.golden import golden_path, read_golden, record
 from hybridcheck.subjects.known import load_known
 from hybridcheck.targets.project import FILE_NAME, load_project
+from support import ROOT, commands
 
 RELEASED = Path(__file__).parent / "released"
 FORMAT_1 = RELEASED / "format_1"
@@ -35,6 +35,20 @@ LOADERS = {
     "server-golden.json": server_golden.read_golden,
     "store_case.yaml": lambda path: load_store_case(path, []),
 }
+
+
+def words_of_the_docs():
+    """Those that a reader could have copied: in code on a page, or in an example."""
+    pages = "\n".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    code = [*re.findall(r"(?s)```.*?```|`[^`]+`", pages), *(path.read_text() for path in ROOT.glob("examples/*/*.py"))]
+    return {*re.findall(r"\w+", " ".join(code))}
+
+
+def is_shown(line, words):
+    """The events and a session's methods are documented by their docstrings."""
+    if line.startswith(("Capabilities(", "Plan(")) and " at " in line:  # no page gives their order
+        return False
+    return line.startswith(("events", "Session")) or {*re.findall(r"\w+", re.sub(r" at \d+", "", line))} <= words
 
 
 def is_ours(thing):
@@ -58,7 +72,7 @@ def describe(name, thing):
 
 
 def surface():
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in commands().items():
         yield from (
             f"hybridcheck {name} {word}"
             for parameter in command.params
@@ -146,4 +160,5 @@ def test_a_report_still_has_every_key_of_format_1(cli):
 
 if __name__ == "__main__":
     with (RELEASED / "surface.txt").open("r+") as listed:
-        listed.writelines(f"{line}\n" for line in sorted(set(surface()) - set(listed.read().splitlines())))
+        new, words = set(surface()) - set(listed.read().splitlines()), words_of_the_docs()
+        listed.writelines(f"{line}\n" for line in sorted(new) if "--" in line or is_shown(line, words))

@@ -46,6 +46,6 @@ def test_a_port_in_use_is_refused(cli):
 def test_a_checkout_and_an_unpacked_wheel_are_both_recognised(tmp_path, folder, first):
     (tmp_path / folder).mkdir(parents=True)
     spec = recognise(tmp_path)
-    assert spec == parse_target(f"sglang:scheduler:{tmp_path}") and spec.checkout == tmp_path
+    assert spec == parse_target(f"sglang:{tmp_path}") and spec.checkout == tmp_path
     assert all(entry.startswith(first) for entry in spec.kind.cache)
-    assert parse_target("sglang:scheduler").checkout is None and parse_target("sglang:python").argument == "python"
+    assert parse_target("sglang:scheduler").checkout is None and parse_target("sglang:scheduler:x").argument == "x"

@@ -34,8 +34,9 @@ def test_only_the_families_and_the_policies_own_files_tell_families_apart():
     assert files_with(switch) == {
         "checks/policies.py",
         "schedule/generate/configs.py",
-        "targets/declarations.py",
-        "drivers/lightllm/node.py",
+        "execution/declarations.py",
+        "drivers/lightllm/__init__.py",
+        "drivers/sglang/__init__.py",
         "models.py",
         "weights/witness.py",
         "rules/lightllm/cache.py",

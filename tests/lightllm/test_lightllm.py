@@ -90,13 +90,13 @@ def test_a_package_that_is_missing_is_named(unpack, cli):
     folder = unpack(CURRENT, [(INFER_BATCH, "import enum", "import absent_package")])
     status, output = cli("verify", REFACTOR, "--target", f"lightllm:{folder}")
     assert (status, len(output.splitlines())) == (2, 1)
-    assert "needs the package `absent_package`" in output
+    assert "install `absent_package` for" in output
 
 
 def test_a_folder_that_is_no_checkout_exits_2(cli):
     assert cli("verify", "--target", "lightllm:.") == (
         2,
-        "error: . has no lightllm/server folder; name the top of a LightLLM checkout\n",
+        "error: . has no lightllm/server folder; name the top of a checkout or an unpacked wheel\n",
     )
     Path("lightllm/server").mkdir(parents=True)
     status, output = cli("verify", "--target", "lightllm:.")
@@ -150,3 +150,12 @@ def test_it_gives_what_any_cache_owes(unpack, cli):
     options = ["--no-policy", "--known", KNOWN, "--seed", 0, "--schedules", 15, "--json", "r.json"]
     cli("fuzz", "--target", f"lightllm:{unpack(CURRENT)}", *options)
     assert (read_report()["findings"], read_report()["examined"]["hits_owed"] > 0) == ([], True)
+
+
+def test_its_driver_passes_driver_test_from_a_copy(unpack, cli):
+    folder = unpack()
+    assert cli("driver", "copy", folder)[0] == 0
+    status, output = cli("driver", "test", folder)
+    assert (status, f"{folder}/tests/hybridcheck_driver" in output, output.count(" is caught as ")) == (0, True, 4), (
+        output
+    )

@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 from checkouts import BACKENDS, CURRENT, KNOWN, OPERATOR, REFACTOR, RENAMES, TREE, refactor, rename
-from outlines import outlines
 
 from support import ROOT, commit_all, read_report
 
@@ -15,13 +14,12 @@ def project(names, **more):
     return f"format: 1\nnames: {names}\n" + "".join(f"{key}: {value}\n" for key, value in more.items())
 
 
-def test_a_refactor_gives_one_message_whose_lines_make_it_pass(unpack, cli):
+def test_a_refactor_is_not_verified_until_the_project_file_has_its_renames(unpack, cli):
     folder = refactor(unpack())
     arguments = "verify", "--target", f"lightllm:{folder}", "--known", KNOWN, "--json", "r.json"
     status, output = cli(*arguments)
-    first, *lines = output.splitlines()
-    assert (status, f"lacks {len(RENAMES)} names" in first, f"{folder}/hybridcheck.yaml" in first) == (3, True, True)
-    (folder / "hybridcheck.yaml").write_text("\n".join(lines))
+    assert (status, "does not fit this tree" in output, "driver copy" in output) == (3, True, True), output
+    (folder / "hybridcheck.yaml").write_text(project(RENAMES))
     status, output = cli(*arguments)
     assert status == 0, output
     assert {run["mode"] for run in read_report()["runs"]} == {"normal", "pd"}
@@ -34,15 +32,15 @@ def test_half_a_rename_is_a_finding(unpack, cli):
     operator.write_text(operator.read_text().replace("held_node", "shared_kv_node"))
     (folder / "hybridcheck.yaml").write_text(project({"shared_kv_node": "held_node"}))
     status, output = cli("verify", REFACTOR, "--target", f"lightllm:{folder}")
-    assert (status, "still uses InferReq.shared_kv_node" in output) == (1, True), output
+    assert (status, "no attribute 'shared_kv_node'" in output) == (1, True), output
 
 
-def test_a_mode_that_cannot_be_driven_leaves_the_others_results(unpack, cli):
+def test_a_probe_that_does_not_fit_is_named_and_the_tokens_are_still_checked(unpack, cli):
     folder = unpack()
     rename(folder, {"write_blocks_paged": "send_page"})
     status, output = cli("verify", REFACTOR, "--target", f"lightllm:{folder}", "--json", "r.json")
-    assert (status, "write_blocks_paged: send_page" in output) == (3, True), output
-    assert [run["mode"] for run in read_report()["runs"] if run["requests"]] == ["normal"]
+    assert (status, "the probe `handoffs` does not fit" in output) == (3, True), output
+    assert [run["mode"] for run in read_report()["runs"] if run["requests"]] == ["normal", "pd"]
 
 
 def test_stand_ins_take_arguments_that_they_do_not_know(unpack, cli):
@@ -96,8 +94,3 @@ def test_open_branches_run_in_both_modes(unpack, cli, branch):
     )
     assert status == 0, output
     assert {run["mode"] for run in read_report()["runs"]} == {"normal", "pd"}
-
-
-def test_the_outlines_are_those_of_the_commit_that_the_names_come_from(unpack):
-    folder = ROOT / "harness/hybridcheck/drivers/lightllm"
-    assert outlines(folder, unpack() / "lightllm", "87881ae7") == (folder / "outlines.toml").read_text()

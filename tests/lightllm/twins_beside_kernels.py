@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 
 from hybridcheck.core.errors import TargetFault
-from hybridcheck.drivers.lightllm import LightLLM
-from hybridcheck.simulator import twins
+from hybridcheck.simulator.triton import twins
+from hybridcheck.targets.engines import open_engine
+from hybridcheck.targets.spec import TargetSpec
 
 run_twin = twins.run_twin
 
@@ -37,4 +38,4 @@ def fail(twin, what):
 
 def make():
     twins.run_twin = run_both
-    return LightLLM(os.environ["CHECKOUT"])
+    return open_engine(TargetSpec("lightllm", os.environ["CHECKOUT"]))

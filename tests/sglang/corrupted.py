@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
-from hybridcheck.targets.sglang import open_sglang
+from sglang_adapter import SGLangV4
 
-from hybridcheck.targets.adapted import Adapted
+from hybridcheck.drivers.sglang.files import POOL_NAMES
 
 POOLS = {"window": (576, 256), "c4": (576, 64), "key": (128, 64), "c128": (576, 2)}  # a row's data bytes, and rows
 
@@ -17,31 +17,26 @@ def byte_of(component, part):
     return data_bytes * num_rows - 1 + (part == "scales") * num_rows * (4 if component == "key" else 8)
 
 
+class Corrupted(SGLangV4):
+    def match(self, request, tokens, namespace):
+        if " " in request:
+            tier, component, part = request.split()
+            getattr(self, f"corrupt_{tier}")(component, part)
+        return super().match(request, tokens, namespace)
+
+    def corrupt_device(self, component, part):
+        self.memory.views[component][-1][part == "scales"][1:, -1 if component != "c128_ring" else 0, -1] ^= 4
+
+    def corrupt_host(self, component, part):
+        [entry] = [e for e in self.cache.host_pool_group.entries if e.name == POOL_NAMES[component]]
+        entry.host_pool.data_refs[-1].view(torch.uint8)[:, byte_of(component, part)] ^= 4
+
+    def corrupt_storage(self, component, part):
+        for path in self.storage_files(component):
+            content = np.fromfile(path, np.uint8)
+            content.reshape(len(self.memory.views[component]), -1)[-1, byte_of(component, part)] ^= 4
+            content.tofile(path)
+
+
 def target():
-    real = open_sglang("rust")
-    from hybridcheck.targets.sglang.deepseek_v4 import SGLangV4
-    from hybridcheck.targets.sglang.files import POOL_NAMES
-
-    class Corrupted(SGLangV4):
-        def match(self, request, tokens, namespace):
-            if " " in request:
-                tier, component, part = request.split()
-                getattr(self, f"corrupt_{tier}")(component, part)
-            return super().match(request, tokens, namespace)
-
-        def corrupt_device(self, component, part):
-            self.memory.views[component][-1][part == "scales"][1:, -1 if component != "c128_ring" else 0, -1] ^= 4
-
-        def corrupt_host(self, component, part):
-            [entry] = [e for e in self.cache.host_pool_group.entries if e.name == POOL_NAMES[component]]
-            entry.host_pool.data_refs[-1].view(torch.uint8)[:, byte_of(component, part)] ^= 4
-
-        def corrupt_storage(self, component, part):
-            for path in self.storage_files(component):
-                content = np.fromfile(path, np.uint8)
-                content.reshape(len(self.memory.views[component]), -1)[-1, byte_of(component, part)] ^= 4
-                content.tofile(path)
-
-    corrupted = Adapted([Corrupted("rust")], "SGLang with a flipped bit")
-    corrupted.capabilities = real.capabilities
-    return corrupted
+    return Corrupted("rust")

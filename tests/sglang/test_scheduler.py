@@ -1,8 +1,6 @@
 """SGLang's real scheduler, on a CPU."""
 
 import os
-import shutil
-import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -20,9 +18,9 @@ from hybridcheck.subjects.results import Report
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from hybridcheck_reference.events import Announced, Audit, Hits, Moved, Paused
-from support import COLD_TIERS, ROOT, check, commit_all, events_of, play, read_report, signatures, submit
+from support import COLD_TIERS, ROOT, check, events_of, play, read_report, signatures, submit
 
-PYTHON, RELEASES = os.environ.get("SGLANG_PYTHON", ""), Path(os.environ.get("SGLANG_RELEASES", ""))
+PYTHON = os.environ.get("SGLANG_PYTHON", "")
 pytestmark = [pytest.mark.sglang, pytest.mark.skipif(not PYTHON, reason="run `make test-sglang`")]
 shared = pytest.mark.xdist_group("scheduler")
 
@@ -68,7 +66,7 @@ def finding(name):
 
 @pytest.fixture(scope="module")
 def sglang():
-    with closing(open_target("sglang:scheduler", PYTHON)) as target:
+    with closing(open_target("sglang", PYTHON)) as target:
         yield target
 
 
@@ -76,7 +74,7 @@ def sglang():
 def python_core():
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv(CORE, "python")
-        target = open_target("sglang:scheduler", PYTHON)
+        target = open_target("sglang", PYTHON)
     with closing(target):
         yield target
 
@@ -84,7 +82,7 @@ def python_core():
 @pytest.fixture
 def changed(python_core, monkeypatch):
     monkeypatch.setenv(CORE, "python")
-    return lambda file, *change: planted(python_core, "sglang:scheduler", PYTHON, f"srt/{file}", *change)
+    return lambda file, *change: planted(python_core, "sglang", PYTHON, f"srt/{file}", *change)
 
 
 @shared
@@ -124,9 +122,10 @@ def test_a_defect_in_one_conversation_hides_none_in_another(sglang):
 
 @shared
 @pytest.mark.parametrize("family", ["full", "mla"])
-def test_decode_restores_what_it_promises_from_each_tier_and_is_sent_the_rest(sglang, family):
+@pytest.mark.parametrize("backends", [{}, {"hicache_io_backend": "direct", "disaggregation_transfer_backend": "nixl"}])
+def test_decode_restores_what_it_promises_from_each_tier_and_is_sent_the_rest(sglang, family, backends):
     steps = [submit("a", 41), "drain", submit("b", 45), "drain", {"evict": "device"}, submit("c", 45), "drain"]
-    case = make(family, *steps, *COLD_TIERS, submit("d", 45), **TIERS)
+    case = make(family, *steps, *COLD_TIERS, submit("d", 45), **TIERS, **backends)
     run = play(case, mode="pd", target=sglang)
     assert [run.reused(name, "decode") for name in "bcd"] == [Hits(40), Hits(0, 40), Hits(0, 0, 40)]
     sent = [each for each in events_of(run, Moved) if each.link == "pd"]
@@ -237,7 +236,7 @@ def test_another_checkpoint_from_a_later_position_is_not_known(changed):
 def test_a_machine_that_cannot_build_its_hashing_has_no_finding(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     monkeypatch.setenv("CXX", "false")
-    with closing(open_target("sglang:scheduler", PYTHON)) as target:
+    with closing(open_target("sglang", PYTHON)) as target:
         stored, plain = (check(make("full", submit("a", 17), **config), target=target) for config in (TIERS, {}))
     assert (stored.findings, stored.withheld, plain.findings, plain.withheld) == ([], {"page hashes"}, [], set())
 
@@ -318,10 +317,11 @@ def test_a_failed_restore_is_excused_only_by_the_loss_of_what_was_promised(sglan
 
 
 @shared
+@pytest.mark.parametrize("backend", ["mooncake", "nixl"])
 @pytest.mark.parametrize("length", [24, 30], ids=["only its first token is sent", "pages are sent"])
-def test_a_lost_write_fails_its_request_and_not_the_next(sglang, length):
+def test_a_lost_write_fails_its_request_and_not_the_next(sglang, length, backend):
     steps = [submit("a", 24), "drain", submit("b", length, fail={"pd": 0}), "drain", submit("c", 30)]
-    result = check(make("full", *steps, page_size=8), mode="pd", target=sglang)
+    result = check(make("full", *steps, page_size=8, disaggregation_transfer_backend=backend), mode="pd", target=sglang)
     assert not result.findings and [len(each.tokens) for each in result.answers] == [4, 0, 4]
 
 
@@ -361,7 +361,7 @@ def test_a_trace_is_replayed_in_both_modes(sglang):
 
 
 def test_the_bundled_cases_and_a_search_raise_no_false_alarm(cli, depth):
-    options = ["--target", "sglang:scheduler", "--python", PYTHON, "--known", KNOWN, "--json", "r.json"]
+    options = ["--target", "sglang", "--python", PYTHON, "--known", KNOWN, "--json", "r.json"]
     assert cli("verify", *options)[0] == 0
     status, output = cli("fuzz", *options, "--seed", 2, "--schedules", depth(6, 200))
     assert status in depth((0, 3), (0,)) and not read_report()["findings"], output
@@ -377,73 +377,7 @@ def test_the_bundled_cases_and_a_search_raise_no_false_alarm(cli, depth):
     ids=["three tiers", "pd behind the router"],
 )
 def test_its_own_http_server_gives_the_references_tokens(cli, options):
-    command = f"{sys.executable} -m hybridcheck serve sglang:scheduler --python {PYTHON} --port {{port}} {options}"
+    command = f"{sys.executable} -m hybridcheck serve sglang --python {PYTHON} --port {{port}} {options}"
     status, output = cli("verify", "--launch", command, "--json", "r.json")
     assert status == 0 and "held exactly to the reference" in output, output
     assert read_report()["paths"]["cache hit"] > 10 and read_report()["examined"]["tokens"] > 400
-
-
-def test_check_judges_a_change_to_the_scheduler_and_follows_a_rename(cli, tmp_path):
-    code = "import importlib.util as u; print(u.find_spec('sglang').submodule_search_locations[0])"
-    package = subprocess.run([PYTHON, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
-    shutil.copytree(package, tmp_path / "python/sglang", ignore=shutil.ignore_patterns("*.so", "multimodal_gen"))
-    (tmp_path / ".gitignore").write_text("__pycache__\n")
-    commit_all(tmp_path, "Base", "main")
-    for path in (tmp_path / "python/sglang/srt").rglob("*.py"):
-        if "_add_request_to_queue" in (text := path.read_text()):
-            path.write_text(text.replace("_add_request_to_queue", "_enqueue"))
-    common = tmp_path / "python/sglang/srt/mem_cache/common.py"
-    common.write_text(
-        common.read_text().replace("    tree_cache.unlock(req.lock)\n    req.lock = None\n", "    req.lock = None\n")
-    )
-    case = ROOT / "cases/full/prefix_cache.yaml"
-    status, output = cli("check", "--base", "main", "--python", PYTHON, "--case", case, "--mode", "normal")
-    assert status == 1 and "the scheduler of SGLang" in output and "mem_cache/common.py" in output, output
-
-
-BUGS = {
-    "39342": (
-        "0.5.22", "0.5.23", "normal", "state.resumed.conv.hit.mixed-chunks",
-        make("linear_full", submit("x", 80, "X", 8), {"step": 4}, submit("a", 12), "drain", submit("b", 12),
-             **MAMBA, chunked_prefill_size=24, enable_mixed_chunk=True),
-    ),
-    "44070": (
-        "0.5.22", "0.5.23", "pd", "state.resumed.kv.handoff",
-        make("full", submit("a", 17), "drain", {"evict": "device"}, submit("b", 17), submit("c", 17),
-             page_size=16, device_tokens=256, host_pages=64, disaggregation_decode_enable_radix_cache=False),
-    ),
-    "refused load": (
-        "0.5.23", None, "normal", "state.resumed.conv.hit",
-        make("linear_full", submit("a", 9), "drain", submit("b", 25), "drain", {"evict": "device"}, submit("c", 9),
-             "drain", submit("d", 25, fail={"load": 0}), **MAMBA, device_tokens=256, host_pages=64),
-    ),
-    "35049": (
-        "0.5.20", "0.5.21", "pd", "accounting.late-page",
-        make("full", submit("a", 17, delay={"pd": [9]}), {"until": {"id": "a", "tokens": 17}}, {"abort": "a"},
-             page_size=8),
-    ),
-}  # fmt: skip
-
-
-@pytest.mark.sglang_releases
-@pytest.mark.parametrize("name", BUGS)
-def test_a_public_bug_shows_on_its_release_and_not_on_the_next(name):
-    broken, fixed, mode, signature, case = BUGS[name]
-
-    def on(release):
-        with closing(
-            open_target(f"sglang:scheduler:{RELEASES / release}" if release else "sglang:scheduler", PYTHON)
-        ) as target:
-            result = check(case, mode=mode, target=target)
-        assert result.answers and not result.withheld
-        return [each.signature for each in result.findings]
-
-    assert (on(broken), on(fixed)) == ([signature], [])
-
-
-@pytest.mark.sglang_releases
-@pytest.mark.parametrize(("release", "due"), [("0.5.22", ["state.resumed.kv.handoff"]), ("0.5.23", [])])
-def test_the_bundled_cases_show_only_44070_on_an_earlier_release(cli, release, due):
-    options = ["--target", f"sglang:scheduler:{RELEASES / release}", "--python", PYTHON, "--known", KNOWN]
-    status, output = cli("verify", *options, "--json", "r.json")
-    assert (status, read_report()["signatures"]) == (len(due), due), output

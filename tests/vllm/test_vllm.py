@@ -1,8 +1,7 @@
-"""vLLM's real engine core, runners, connectors and HTTP server, on a CPU."""
+"""vLLM's real engine, GPU runner, connectors and HTTP server, on a CPU."""
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -12,36 +11,29 @@ import msgspec
 import pytest
 
 from engines import behaviour, differing_aspects, planted, unexcused
-from hybridcheck.core.errors import CannotStart, Undrivable
+from hybridcheck.core.errors import CannotStart
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.comparison import Comparison
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from hybridcheck.targets.child_options import ChildOptions
-from hybridcheck_reference.events import Announced, Cells, Emitted, Hits, Loaded, Moved, Paused, Ran, Received
-from support import ROOT, check, commit_all, events_of, play, read_report, signatures, submit
+from hybridcheck_reference.events import Announced, Cells, Emitted, Hits, Moved, Paused, Ran, Received
+from support import ROOT, check, events_of, play, read_report, signatures, submit
 
 PYTHON = os.environ.get("VLLM_PYTHON", "")
 pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not PYTHON, reason="run `make test-vllm`")]
-shared, on_gpu_runner = pytest.mark.xdist_group("vllm"), pytest.mark.xdist_group("gpu runner")
+shared = pytest.mark.xdist_group("vllm")
 
 KNOWN = ROOT / "examples/vllm_known.yaml"
 # With a change to the config that takes each one's trigger away.
 FINDINGS = {
-    "checkpoint_over_live_state": ("state.checkpoint-over-live-state", {"num_speculative_tokens": 0}),
-    "copy_of_a_copy": ("state.copy-of-a-copy", {"prefix_match_unit": None}),
+    "half_saved_block": ("state.half-saved-block", {"max_num_batched_tokens": 8}),
     "keyed_and_never_run": ("state.keyed-and-never-run", {"num_gpu_blocks_override": 12}),
-    "own_reservation": ("crash.own-reservation", {"device_tokens": 128}),
-    "short_window_hit": (
-        "crash.AssertionError.kv_cache_manager.py:truncate_computed_blocks.2cf3",
-        {"window_block_size": 4},
-    ),
-    "stale_after_reset": ("crash.KeyError.scheduler.py:_remove_pending_job.d01c", {"sliding_window": 64}),
-    "stored_after_reuse": ("state.stored-after-reuse", {"device_tokens": 512}),
-    "untaken_checkpoint": ("hit.lost.device.untaken-checkpoint", {"prefill_checkpoint_alignment": None}),
+    "padded_first_token": ("state.padded-first-token", {"num_speculative_tokens": 0}),
     "whole_window": ("hit.lost.host.whole-window", {"sliding_window": 10}),
     "window_of_repeated_token": ("state.window-of-repeated-token", {"sliding_window": 11}),
+    "write_never_comes": ("crash.write-never-comes", {"nixl_mode": "pull"}),
 }
 SIZES = {"block_size": 8, "device_tokens": 1024}
 
@@ -65,12 +57,6 @@ def sound_run(case, target, mode="normal"):
 @pytest.fixture(scope="module")
 def vllm():
     with closing(open_target("vllm", PYTHON, options=ChildOptions(imports=(str(Path(__file__).parent),)))) as target:
-        yield target
-
-
-@pytest.fixture(scope="module")
-def gpu_runner():
-    with closing(open_target("vllm:gpu-runner", PYTHON)) as target:
         yield target
 
 
@@ -109,7 +95,7 @@ def test_v4_runs_with_its_real_groups(vllm):
 
 
 @shared
-@pytest.mark.parametrize("drafts", [0, 2], ids=["CPU runner", "scheduler depth"])
+@pytest.mark.parametrize("drafts", [0, 2])
 def test_the_host_tier_restores_a_prompt_and_a_failed_load_is_recomputed(vllm, drafts):
     late, cold = {"delay": {"offload": [3], "prefetch": [2]}}, ["drain", {"evict": "device"}]
     steps = [submit("a", 37, **late), *cold, submit("b", 37, **late), *cold, submit("c", 37, fail={"load": 0})]
@@ -142,18 +128,30 @@ def test_a_failed_pull_follows_the_policy(vllm, policy, count):
 
 
 @shared
-def test_after_a_failed_pull_decode_may_load_from_its_own_host(vllm):
-    steps = [submit("a", 21), "drain", {"evict": "device"}, submit("b", 29, fail={"pd": 0})]
-    run = sound_run(make("full", *steps, host_pages=32), vllm, "pd")
-    assert [each.position for each in events_of(run, Loaded) if (each.worker, each.request) == ("decode", "b")][-1]
+@pytest.mark.parametrize("fault", ["status", "raise"])
+def test_it_recovers_however_a_pull_fails(vllm, fault):
+    steps = [submit("a", 21, fail={"pd": 0}, delay={"pd": [2]}), "drain", submit("b", 29)]
+    run = sound_run(make("full", *steps, pd_fault=fault), vllm, "pd")
+    assert [len(run.outcomes[name].tokens) for name in "ab"] == [4, 4]
 
 
 @shared
-def test_an_async_step_runs_after_the_abort_that_follows_it(vllm):
+def test_prefill_pushes_what_decode_lacks(vllm):
+    run = sound_run(make("full", submit("a", 17), "drain", submit("b", 21), nixl_mode="push"), vllm, "pd")
+    assert [(each.start, each.end) for each in events_of(run, Moved) if each.request == "b"] == [(16, 24)]
+
+
+@shared
+def test_a_pull_after_the_lease_is_recomputed(vllm):
+    run = sound_run(finding("pull_after_lease"), vllm, "pd")
+    assert [each.request for each in events_of(run, Received)] == ["b"]
+
+
+@shared
+def test_an_async_step_is_launched_before_the_abort_and_its_token_is_dropped(vllm):
     case = make("linear_full", submit("a", 5, max_new_tokens=9), {"step": 3}, {"abort": "a"}, async_scheduling=True)
     run = sound_run(case, vllm)
-    assert [step for step, event in run.events if isinstance(event, Ran)] == [2, 2, 4]
-    assert len(events_of(run, Emitted)) == 2
+    assert (len(events_of(run, Ran)), len(events_of(run, Emitted))) == (3, 2)
 
 
 @shared
@@ -242,22 +240,6 @@ def test_its_own_error_as_it_starts_is_no_refusal(vllm):
         planted(vllm, "vllm", PYTHON, "v1/core/block_pool.py", "class BlockPool:", "class BlockPool(Absent):")
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("name", ["KVCacheLayerConfig", "prefix_match_unit"])
-def test_a_tree_with_a_marker_renamed_does_not_pass_for_an_earlier_release(vllm, tmp_path, name):
-    shutil.copytree(vllm.capabilities.sources[0], tmp_path / "vllm", ignore=shutil.ignore_patterns("*.so", "*.pyc"))
-    for path in tmp_path.rglob("*.py"):
-        if name in (text := path.read_text()):
-            path.write_text(text.replace(name, "Renamed"))
-    if name == "prefix_match_unit":  # the other is only a marker, which hybridcheck does not use
-        with pytest.raises(Undrivable, match="lacks 1 name"):
-            open_target(f"vllm:{tmp_path}", PYTHON)
-        (tmp_path / "hybridcheck.yaml").write_text(f"format: 1\nnames: {{{name}: Renamed}}")
-    with closing(open_target(f"vllm:{tmp_path}", PYTHON)) as renamed:
-        assert renamed.capabilities.features == vllm.capabilities.features
-        assert signatures(finding("copy_of_a_copy"), target=renamed) == ["state.copy-of-a-copy"]
-
-
 @shared
 def test_a_connector_of_the_users_own_is_judged(vllm):
     def case(name):
@@ -282,25 +264,18 @@ def test_a_config_that_cannot_run_is_no_finding(vllm, config, cause):
     assert not trace.failure and cause in trace.undriven[1]
 
 
-@on_gpu_runner
+@shared
 @pytest.mark.parametrize("is_async", [False, True])
-def test_the_gpu_runner_verifies_drafts_and_keeps_the_state_at_a_blocks_end(gpu_runner, is_async):
+def test_it_verifies_drafts_and_keeps_the_state_at_a_blocks_end(vllm, is_async):
     turn = {"submit": {"id": "b", "prompt": [["A", 13], {"output": "a"}, ["B", 2]], "max_new_tokens": 2}}
     first = submit("a", 13, max_new_tokens=8, accept=[1, 2, 0])
     run = sound_run(
-        make("linear_full", first, "drain", turn, num_speculative_tokens=2, async_scheduling=is_async), gpu_runner
+        make("linear_full", first, "drain", turn, num_speculative_tokens=2, async_scheduling=is_async), vllm
     )
-    assert "GPU runner" in gpu_runner.capabilities.description and run.reused("b", "main") == Hits(16)
+    assert run.reused("b", "main") == Hits(16)
     assert {len(each.components["logits"]) for each in events_of(run, Cells) if each.origin == "written"} == {1, 2, 3}
 
 
-@on_gpu_runner
-@pytest.mark.parametrize("name", ["checkpoint_over_live_state", "copy_of_a_copy", "stored_after_reuse"])
-def test_the_gpu_runner_has_the_defects_of_the_worker_too(gpu_runner, name):
-    assert signatures(finding(name), target=gpu_runner) == [FINDINGS[name][0]]
-
-
-@on_gpu_runner
 def test_its_own_http_server_gives_the_references_tokens(cli):
     command = f"{sys.executable} -m hybridcheck serve vllm --python {PYTHON} --port {{port}}"
     status, output = cli("verify", "--launch", command, "--json", "r.json")
@@ -329,21 +304,16 @@ def test_a_search_finds_only_what_is_known(cli, depth):
     assert status == 0 and read_report()["examined"]["cached_pages"], output
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize(
-    ("file", "before", "after", "depth"),
-    [
-        ("core/block_pool.py", "block.ref_cnt += 1", "block.ref_cnt += 2", "CPU runner"),
-        ("worker/gpu/model_states/mamba_hybrid.py", "num_computed_tokens - 1)", "num_computed_tokens)", "GPU runner"),
-    ],
-)
-def test_check_judges_a_change_at_the_depth_that_runs_it(cli, tmp_path, file, before, after, depth):
-    code = "import importlib.util as u; print(u.find_spec('vllm').submodule_search_locations[0])"
-    package = subprocess.run([PYTHON, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
-    shutil.copytree(package, tmp_path / "vllm", ignore=shutil.ignore_patterns("*.so"))
-    (tmp_path / ".gitignore").write_text("__pycache__\n")
-    commit_all(tmp_path, "Base", "main")
-    path = tmp_path / "vllm/v1" / file
-    path.write_text(path.read_text().replace(before, after))
-    status, output = cli("check", "--base", "main", "--python", PYTHON)
-    assert status == 1 and f"and {depth} of vLLM" in output and file in output, output
+def test_each_kernel_that_runs_at_once_leaves_the_interpreters_bytes(cli, monkeypatch):
+    for name, value in {"PYTHONPATH": ROOT / "tests", "ENGINE": "vllm", "KERNEL_LOG": "kernels.log"}.items():
+        monkeypatch.setenv(name, str(value))
+    cases = [ROOT / "cases/linear_full/drafts.yaml", ROOT / "cases/full/slow_copies.yaml"]
+    status, output = cli("verify", *cases, "--target", "grid_beside_interpreter:make", "--python", PYTHON)
+    assert status == 0 and len({*Path("kernels.log").read_text().split()}) > 15, output
+
+
+def test_the_simulated_nixl_answers_as_the_real_one_does():
+    script = Path(__file__).with_name("nixl_calls.py")
+    commands = [PYTHON, script], [sys.executable, script, "fake"]
+    real, fake = (subprocess.check_output(each, text=True, timeout=300).splitlines() for each in commands)
+    assert fake == real and "read: (('DONE', 64), [b'read']" in real[5]

@@ -341,7 +341,7 @@ def trace(
 
 @app.command()
 def serve(
-    target: Annotated[str, Argument(help="vllm[:PATH], sglang:scheduler[:PATH] or lightllm:PATH.")],
+    target: Annotated[str, Argument(help="vllm[:PATH], sglang[:PATH] or lightllm:PATH.")],
     port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 30000,
     family: Annotated[str, Option(help="The kind of model.")] = "linear_full",
     mode: Annotated[Literal["normal", "pd"], Option(help="pd starts two SGLangs behind their router.")] = "normal",

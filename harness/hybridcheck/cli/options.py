@@ -19,10 +19,7 @@ if TYPE_CHECKING:
     from hybridcheck.commands.fuzz import Search
 
 DEFAULT_SCHEDULES = 300
-TARGETS = (
-    "bundled, fault:NAME, lightllm:PATH, sglang, sglang:scheduler[:PATH], vllm[:scheduler|:gpu-runner][:PATH], "
-    "module:factory, a URL or launch:COMMAND"
-)
+TARGETS = "bundled, fault:NAME, lightllm:PATH, sglang[:PATH], vllm[:PATH], module:factory, a URL or launch:COMMAND"
 STORES = "bundled, ucm, hicache:CLASS or module:factory"
 
 TargetName = Annotated[str, Option("--target", help=f"The cache under test: {TARGETS}.")]

@@ -102,7 +102,10 @@ def _fit(subject: SingleTarget, folders: list[Path], show: Callable[[str], None]
                     undriven.setdefault(*trace.undriven)
     yield from (Outcome(False, reason) for reason in dict.fromkeys(undriven.values()))
     for probe in subject.capabilities.probes:
-        yield Outcome(probe not in misfits, misfits.get(probe, f"the probe `{probe}` fits"))
+        if probe in misfits:
+            yield Outcome(False, misfits[probe])
+        elif not undriven:  # or it may not have been tried
+            yield Outcome(True, f"the probe `{probe}` fits")
 
 
 def _catch(subject: SingleTarget, fault: Planted) -> Outcome:

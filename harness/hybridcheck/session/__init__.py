@@ -20,8 +20,8 @@ from hybridcheck.session.witness import Components, Row, State, Witness, Words, 
 from hybridcheck_reference import events
 
 __all__ = [
-    "Blame", "Capabilities", "Components", "Damage", "Deployment", "Driver", "Node", "Order", "Plan", "Probe", "Row", "State", "Stopped",
-    "Subscriber", "TargetFault", "Tracked", "Tree", "Undrivable", "UsageError", "Witness", "Words", "Wrapper", "after",
-    "before", "cause_of", "current_node", "declarations", "events", "model_folder", "module_of", "one_hot_logits",
-    "replace_everywhere", "spelling", "stride_of", "wrap",
+    "Blame", "Capabilities", "Components", "Damage", "Deployment", "Driver", "Node", "Order", "Plan", "Probe", "Row",
+    "State", "Stopped", "Subscriber", "TargetFault", "Tracked", "Tree", "Undrivable", "UsageError", "Witness", "Words",
+    "Wrapper", "after", "before", "cause_of", "current_node", "declarations", "events", "model_folder", "module_of",
+    "one_hot_logits", "replace_everywhere", "spelling", "stride_of", "wrap",
 ]  # fmt: skip

@@ -32,7 +32,7 @@ class Deployment(EventQueue, Generic[N]):
         driver = sys.modules[DRIVER].DRIVER
         self.plan, self.nodes = plan, list[N]()  # in PD, the prefill node and the decode node
         self.numbers = {name: number for number, name in enumerate(plan.requests, 1)}
-        self.by_number = dict(enumerate(plan.requests.values(), 1))
+        self.by_number: dict[int, Request] = {}  # those that have come
         self.probe_names = [each for each in (*driver.request_probes, *driver.other_probes) if self._has(each)]
         self.is_fully_observed = all(map(self._has, driver.request_probes))
         if not self.is_fully_observed and any(each.lora or each.media for each in plan.requests.values()):
@@ -41,6 +41,7 @@ class Deployment(EventQueue, Generic[N]):
         self._num_quiet, self._has_run = 0, False
 
     def submit(self, request: Request) -> None:
+        self.by_number[self.numbers[request.id]] = request
         self._planter.before_request(self.nodes)
         self.route(request)
 

@@ -34,17 +34,16 @@ def misuses_a_stand_in(error: BaseException) -> bool:
     """Asking one for a member or an argument that it lacks raises in the engine's frame, and is our fault."""
     if isinstance(error, AttributeError):
         owner = error.obj if isinstance(error.obj, type) else type(error.obj)
-        is_operator = any(
-            each.__name__ == "_OpNamespace" for each in owner.__mro__
-        )  # of torch, which has only the compiled ones that we give it
+        # torch has only the compiled operators that we give it.
+        is_operator = any(each.__name__ == "_OpNamespace" for each in owner.__mro__)
         return is_operator or all(each.__module__.startswith("hybridcheck") for each in owner.__mro__[:-1])
     if not isinstance(error, TypeError):
         return False
     callee, is_call, _ = str(error).partition("() ")
     for name, module in [*sys.modules.items()]:
         if is_call and name.startswith("hybridcheck"):
-            owner = vars(module).get(callee.partition(".")[0])
-            if (inspect.isfunction(owner) or inspect.isclass(owner)) and owner.__module__ == name:
+            member = vars(module).get(callee.partition(".")[0])
+            if (inspect.isfunction(member) or inspect.isclass(member)) and member.__module__ == name:
                 return True
     return False
 

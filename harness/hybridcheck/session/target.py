@@ -38,7 +38,7 @@ class Driven(Target):
             if not (tree.is_named and _is_surely_broken(error.__cause__, tree.package)):
                 raise
             self._failure = error.__cause__
-        self._failure_trace = self._failure and self._failure.__traceback__
+        self._failure_trace = self._failure.__traceback__ if self._failure else None
         self.capabilities = replace(
             capabilities,
             sources=(tree.folder,),

@@ -1,4 +1,4 @@
-"""The `nixl` package's agents, in one process. tests/test_nixl.py holds them to the real ones.
+"""The `nixl` package's agents, in one process. `make test-vllm` holds them to the real ones.
 
 A transfer lands in two halves, and its notification follows. Other notifications arrive at once.
 """
@@ -72,8 +72,8 @@ class Handle:
             raise nixlBackendError("the schedule makes this transfer fail")
         self.state, self._races = "PROC", races_of(transfer.pieces)
         first, second = transfer.halves()
-        world.later(transfer.num_steps // 2, lambda: self.is_cancelled or move(first))
-        world.later(transfer.num_steps, lambda: self.is_cancelled or self._land(second))
+        world.later(transfer.num_steps // 2, lambda: None if self.is_cancelled else move(first))
+        world.later(transfer.num_steps, lambda: None if self.is_cancelled else self._land(second))
         if transfer.failure == "late":
             self._end("ERR")
 

@@ -15,7 +15,7 @@ from hybridcheck.simulator.world import Process, world
 
 PAIR, PUB, SUB, REQ, REP, DEALER, ROUTER, PULL, PUSH = range(9)
 NOBLOCK = POLLIN = 1
-RCVTIMEO = 27
+RCVTIMEO, LAST_ENDPOINT = 27, 32
 FIRST_PORT = 20_000
 
 
@@ -38,7 +38,7 @@ class Socket:
     def __init__(self, kind: int) -> None:
         self._kind, self._inbox = kind, Queue()
         self._timeout: float | None = None
-        self._peer = ""  # its address, since an engine may keep a socket from one run to the next
+        self._address = ""  # and not its queue, since an engine may keep a socket from one run to the next
         self.closed, self._is_drained = False, True
 
     def setsockopt(self, option: int, value: Any) -> None:
@@ -49,6 +49,11 @@ class Socket:
 
     def getsockopt(self, option: int) -> int:
         return 0
+
+    def getsockopt_string(self, option: int) -> str:
+        if option != LAST_ENDPOINT:
+            raise NotImplementedError(f"the socket option {option} is not simulated")
+        return self._address
 
     def bind(self, address: str) -> None:
         self._join(address, receives=self._kind not in (PUSH, PUB))
@@ -70,8 +75,8 @@ class Socket:
             peer, *rest = frames
             peer.put([*map(bytes, rest)])
             return
-        envelope = {REQ: [self._inbox, b""], DEALER: [self._inbox]}.get(self._kind, [])
-        (peer := _inbox(self._peer)).put([*envelope, *map(bytes, frames)])
+        envelopes: dict[int, list[object]] = {REQ: [self._inbox, b""], DEALER: [self._inbox]}
+        (peer := _inbox(self._address)).put([*envelopes.get(self._kind, []), *map(bytes, frames)])
         if receiver := (network := world.shared(_Network)).receivers.get(peer):
             receiver.wake_pollers()
         if (future := network.futures.pop(peer, None)) and not future.done():
@@ -111,22 +116,23 @@ class Socket:
     __exit__ = do_nothing
 
     def _join(self, address: str, receives: bool) -> None:
-        queue = _inbox(address)
+        queue, self._address = _inbox(address), address
         if receives:
             self._inbox, world.shared(_Network).receivers[queue] = queue, world.process
-        else:
-            self._peer = address
 
 
 class AsyncSocket(Socket):
     def send(self, *arguments: Any, **keywords: Any) -> Any:
-        return _done(Socket.send(self, *arguments, **keywords))
+        Socket.send(self, *arguments, **keywords)
+        return _Done()
 
     def send_multipart(self, *arguments: Any, **keywords: Any) -> Any:
-        return _done(Socket.send_multipart(self, *arguments, **keywords))
+        Socket.send_multipart(self, *arguments, **keywords)
+        return _Done()
 
     def send_pyobj(self, *arguments: Any, **keywords: Any) -> Any:
-        return _done(Socket.send_pyobj(self, *arguments, **keywords))
+        Socket.send_pyobj(self, *arguments, **keywords)
+        return _Done()
 
     async def recv_multipart(self, flags: int = 0, copy: bool = True, track: bool = False) -> Any:
         while self._inbox.empty() and not flags & NOBLOCK:
@@ -175,10 +181,6 @@ def _inbox(address: str) -> Queue:
     """All is on one host, so a TCP address is known by its port."""
     queue: Queue = world.shared(_Network).inboxes[address.rpartition(":")[2]]
     return queue
-
-
-def _done(result: None) -> _Done:
-    return _Done()
 
 
 def install() -> None:

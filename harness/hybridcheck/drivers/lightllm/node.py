@@ -15,6 +15,7 @@ from lightllm.utils.envs_utils import get_env_start_args
 
 from hybridcheck.session import Deployment, Node, TargetFault, Tree, declarations, events
 from hybridcheck.simulator.collectives import Meeting, Member
+from hybridcheck.simulator.patching import patch
 from hybridcheck.simulator.stdlib import finish
 from hybridcheck.simulator.world import Process, world
 
@@ -134,10 +135,9 @@ class Server(Node[Served]):
         size = len(everyone) // config.dp
         self._models = [Model(self, everyone[first : first + size]) for first in range(0, len(everyone), size)]
         self.router = RouterManager(args := Options(get_env_start_args()))
-        args.max_total_token_num = (
-            config.device_tokens + 1
-        )  # its queue wants one to spare, and a case may fill the pool
-        args.pd_kv_page_size = max(config.pd_kv_page_size, MIN_PD_BUFFER_TOKENS)
+        # Its queue wants a slot to spare, and a case may fill the pool.
+        buffer_tokens = max(config.pd_kv_page_size, MIN_PD_BUFFER_TOKENS)
+        patch(args, max_total_token_num=config.device_tokens + 1, pd_kv_page_size=buffer_tokens)
         finish(self.router.wait_to_model_ready())
         self._routing = self.router.loop_for_fwd()
         world.settle()

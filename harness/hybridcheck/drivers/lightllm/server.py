@@ -53,8 +53,9 @@ def prepare(order: Order, tree: Tree) -> Callable[[], None]:
     stand_ins.install(tree, libraries.UNUSED.replace("fastapi", FRONT_ONLY))
     from lightllm.server import api_http
     from lightllm.server.detokenization.manager import DeTokenizationManager
+    from lightllm.utils.envs_utils import get_env_start_args
 
-    from .node import Server, get_env_start_args
+    from .node import Server
 
     requests = {str(index): events.Request("", np.empty(0, np.int64), 1) for index in range(MAX_REQUESTS)}
     no_probes = dict.fromkeys((*DRIVER.request_probes, *DRIVER.other_probes), "")

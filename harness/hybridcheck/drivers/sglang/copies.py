@@ -23,7 +23,7 @@ class Rows(NamedTuple):
     def view(self) -> Any:
         count = int(self.indices.max(initial=0)) + 1
         memory = (ctypes.c_uint8 * ((count - 1) * self.stride + self.size)).from_address(self.address)
-        return np.ndarray((count, self.size), np.uint8, memory, strides=(self.stride, 1))
+        return np.ndarray((count, self.size), np.uint8, memoryview(memory), strides=(self.stride, 1))
 
 
 def transfer_kv_all_layer_mla_lf_pf(

@@ -82,10 +82,8 @@ class Memory:
 
     def pages_at(self, address: int, size: int) -> range:
         """Those of the first layer of full attention that the bytes lie in."""
-        if self.v4:
-            first, page_bytes = (rows := self.v4.views["c4"][0][0]).ctypes.data, rows.strides[0]
-        else:
-            first, page_bytes = (rows := self.paged["kv"].words[0]).ctypes.data, rows.strides[0] * self.config.page_size
+        rows = self.v4.views["c4"][0][0] if self.v4 else self.paged["kv"].words[0]
+        first, page_bytes = rows.ctypes.data, rows.strides[0] * (1 if self.v4 else self.config.page_size)
         if not first <= address < first + len(rows) * rows.strides[0]:
             return range(0)
         return range((address - first) // page_bytes, -((first - address - size) // page_bytes))

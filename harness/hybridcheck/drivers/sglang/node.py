@@ -58,7 +58,7 @@ class Server(Node[Served]):
         deployment.events += retention(self.config, role, options)
 
     def submit(self, request: events.Request) -> None:
-        sampling = {"max_new_tokens": request.max_new_tokens, "temperature": 0}
+        sampling: dict[str, Any] = {"max_new_tokens": request.max_new_tokens, "temperature": 0}
         if request.stop_token is not None:
             sampling["stop_token_ids"] = [request.stop_token]
         body = {"input_ids": request.prompt.tolist(), "sampling_params": sampling}
@@ -162,7 +162,7 @@ class Server(Node[Served]):
 
     def _send(self, tracked: Served, body: dict[str, Any]) -> None:
         request = self.track(tracked).request
-        keys = {"cache_salt": request.namespace or None, "session_id": request.session or None}
+        keys: dict[str, Any] = {"cache_salt": request.namespace or None, "session_id": request.session or None}
         keys["lora_id"] = f"adapter-{request.lora}" if request.lora else None  # the real ones are UUIDs
         if self.options.get("enable_priority_scheduling"):
             keys["priority"] = request.priority

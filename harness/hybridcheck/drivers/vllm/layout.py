@@ -53,7 +53,7 @@ class Layout:
         self.recurrent = [layer for layer in self.layers if layer.is_recurrent]
         self.shortest_block_tokens = min(layer.block_tokens for layer in self.layers)
 
-        # vLLM's groups share one pool, so all pages have one size. Half of a row is called K, and half V, and each is even.
+        # vLLM's groups share one pool, so all pages have one size. A row's halves, K and V, each have an even width.
         share = self.witness.linear_layers // max(1, len(self.recurrent))
         self.conv_words, self.ssm_words = share * self.witness.conv_words, share * self.witness.ssm_words
         self.conv_columns = self.witness.conv_columns + config.mtp_step

@@ -40,7 +40,8 @@ class Kernel(AttentionImpl):
 
     inner: Callable[[], object]
 
-    def __init__(self, *arguments: object, **keywords: object) -> None: ...
+    def __init__(self, num_heads: int, head_size: int, scale: float, *others: object, **keywords: object) -> None:
+        self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_heads, head_size, scale
 
     def forward(self, *arguments: object, **keywords: object) -> None:
         self.inner()

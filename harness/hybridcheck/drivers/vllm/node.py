@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from hybridcheck.session import Deployment, Node, Undrivable, cause_of, events, module_of
 from hybridcheck.simulator.world import Process
@@ -13,7 +14,6 @@ from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 
 from .layout import Layout
 from .memory import BatchRow, Memory
-from .model import is_conv_state_dim_first
 from .options import engine_options
 from .requests import Served
 from .retention import retention

@@ -38,8 +38,9 @@ def engine_options(layout: Layout, role: events.Role, longest: int, num_requests
         "enable_chunked_prefill": True,
         "async_scheduling": config.overlap_schedule,
         "distributed_executor_backend": "uni",
-        "disable_hybrid_kv_cache_manager": False,  # or a connector that knows no groups would make all layers full
     }
+    if len(layout.layers) > 1:  # or a connector that knows no groups would make all layers full
+        options["disable_hybrid_kv_cache_manager"] = False
     if connector := _connector(layout, role):
         options["kv_transfer_config"] = connector
     if config.enable_kv_cache_events:

@@ -30,11 +30,12 @@ class _Launch:
     def __init__(self, kernel: Callable[..., Any], arguments: dict[str, Any]) -> None:
         self.name = kernel.__name__
         self.fault: TargetFault | None = None
+        self.has_other_pointers = False  # which it has made from numbers, and which may lead anywhere
         self.spans = {name: span_of(each) for name, each in arguments.items() if isinstance(each, Tensor)}
 
     def check(self, verb: str, pointers: Any, mask: Any) -> None:
         active = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
-        if not active.size:
+        if self.has_other_pointers or not active.size:
             return
         low, high = int(active.min()), int(active.max())
         if any(start <= low and high < end for start, end in self.spans.values()):
@@ -49,11 +50,8 @@ def check_kernel_bounds() -> None:
     from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
     launches: list[_Launch] = []
-    run, load, store = (
-        GridExecutor.__call__,
-        InterpreterBuilder.create_masked_load,
-        InterpreterBuilder.create_masked_store,
-    )
+    run, make_pointer = GridExecutor.__call__, InterpreterBuilder.create_int_to_ptr
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
     def checked_run(executor: Any, *arguments: Any, **keywords: Any) -> Any:
         names = inspect.getfullargspec(executor.fn).args
@@ -73,6 +71,11 @@ def check_kernel_bounds() -> None:
         launches[-1].check("writes", pointers, mask)
         return store(builder, pointers, value, mask, *rest)
 
+    def noted_pointer(*arguments: Any) -> Any:
+        launches[-1].has_other_pointers = True
+        return make_pointer(*arguments)
+
     GridExecutor.__call__ = checked_run
+    InterpreterBuilder.create_int_to_ptr = noted_pointer
     InterpreterBuilder.create_masked_load = checked_load
     InterpreterBuilder.create_masked_store = checked_store

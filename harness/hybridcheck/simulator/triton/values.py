@@ -1,4 +1,4 @@
-"""A kernel's values for many programs at once. The first axis has one entry if they all agree, and else one for each."""
+"""A kernel's values for many programs at once. The first axis has one entry if they all agree, or one for each."""
 
 import operator
 from collections.abc import Callable
@@ -87,7 +87,7 @@ class Pointer:
     __radd__ = __add__
 
     def __sub__(self, offset: Any) -> "Pointer":
-        return self + -offset
+        return self.__add__(-offset)
 
     def __bool__(self) -> bool:
         raise NotImplementedError
@@ -137,7 +137,7 @@ def aligned(left: Array, right: Array) -> tuple[Array, Array]:
 
 
 def operands(left: Any, right: Any) -> tuple[Any, Any]:
-    """In the type in which Triton would compute. A Python number takes that of the other, if it is of no higher kind."""
+    """In the type in which Triton would compute. A Python number takes the other's, if it is of no higher kind."""
     if type(left) is not Value and type(right) is Value:
         return operands(right, left)[::-1]
     data = array_of(left)

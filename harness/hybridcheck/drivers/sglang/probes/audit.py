@@ -24,7 +24,7 @@ class Auditor(Probe[Server]):
         self._tree, self._allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
         self._were_free: dict[str, Any] = {}
         self._host_sizes, self._host_tallies = self._free_on_host(), list[Tally]()
-        after(self.node, "evict", lambda tier: tier == "host" and self._count_host_slots())
+        after(self.node, "evict", self._count_host_slots)
         self._router = Subscriber(self.role, self.emit)
         if self.config.enable_kv_cache_events:
             before(
@@ -34,9 +34,9 @@ class Auditor(Probe[Server]):
     def leak(self) -> None:
         self._allocator.alloc(self._page)
 
-    def _count_host_slots(self) -> None:
+    def _count_host_slots(self, tier: str) -> None:
         """The tree lists no host slots. So they are counted once an idle node has evicted all: none may be held."""
-        if self.node.deployment.is_idle() and not len(self._tree.all_values_flatten()):
+        if tier == "host" and self.node.deployment.is_idle() and not len(self._tree.all_values_flatten()):
             free, sizes = self._free_on_host(), self._host_sizes.items()
             self._host_tallies = [Tally(f"free host slots ({name})", free[name], size) for name, size in sizes]
 
@@ -78,7 +78,7 @@ class Auditor(Probe[Server]):
             tallies.append(Tally("blocks that its KV events announce", self._router.num_device_blocks, num_pages))
         free_rows = [row - 1 for row in memory.rows.free_slots]
         audit.pools.extend([*pools.values(), Pool("request rows", len(memory.table) - 1, {FREE: free_rows, **rows})])
-        audit.tallies.extend([*tallies, *self._host_tallies])
+        audit.tallies.extend([*self._host_tallies, *tallies])
         self._host_tallies = []
 
     def _free_on_host(self) -> dict[str, int]:

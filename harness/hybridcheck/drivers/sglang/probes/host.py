@@ -59,7 +59,8 @@ class Host(Probe[Server]):
         return self._store("prefetch", self.node.requests.get(number_of(operation.handle.rid)))
 
     def _store(self, link: events.Link, owner: Served | None) -> Wrapper:
-        assert (request := self.node.newest)
+        request = self.node.newest
+        assert request
         num_steps, fails = self.node.deployment.draw(request, link)
         world.sleep_for_steps(num_steps)
         if fails or owner:

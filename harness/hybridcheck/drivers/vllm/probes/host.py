@@ -44,9 +44,9 @@ class Host(Probe[Engine]):
         self._entries: dict[int, list[events.Entry]] = {}  # by chunk, as are the hazards
         self._chunk_hazards: dict[int, str] = {}
         self._job_id: int | None = None  # that is being submitted
-        after(self._steps.scheduler, "schedule", lambda: setattr(self, "_renewed", self._hazards.renewed))
+        after(self._steps.scheduler, "schedule", self._on_scheduled)
         before(self.node.worker, "execute_model", self._on_step)
-        after(self._steps.scheduler, "reset_connector_cache", lambda result: result and self._entries.clear())
+        after(self._steps.scheduler, "reset_connector_cache", self._on_reset)
         wrap(CPUOffloadingWorker, "submit_store", self._submit)
         wrap(CPUOffloadingWorker, "submit_load", self._submit_load)
 
@@ -66,6 +66,13 @@ class Host(Probe[Engine]):
     def audit(self, audit: events.Audit) -> None:
         if self.node.plan.with_entries:
             audit.entries.extend(entry for entries in self._entries.values() for entry in entries)
+
+    def _on_scheduled(self) -> None:
+        self._renewed = self._hazards.renewed
+
+    def _on_reset(self, result: bool) -> None:
+        if result:
+            self._entries.clear()
 
     def _on_step(self, scheduler_output: Any) -> None:
         metadata, hazards = metadata_of(scheduler_output, 1 + (self.role != "main"))[-1], self._chunk_hazards

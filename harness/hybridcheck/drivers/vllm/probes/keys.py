@@ -34,7 +34,7 @@ class Keys(Probe[Engine]):
         ]
         result = yield
         if own.media:
-            result[0].__class__ = _with_no_encoder(type(result[0]))
+            result[0].__class__ = _with_no_encoder(result[0].__class__)
         return result
 
 

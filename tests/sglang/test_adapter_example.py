@@ -1,6 +1,5 @@
-"""The harness against the real SGLang 1.0.1, on a CPU."""
+"""examples/sglang_adapter: SGLang's tree and HiCache under our scheduler."""
 
-import json
 import os
 import sys
 from contextlib import closing
@@ -10,11 +9,13 @@ import pytest
 
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.targets import open_target
-from support import COLD_TIERS, REAL_V4, ROOT, check, make_v4_case, signatures, submit
+from hybridcheck.targets.child_options import ChildOptions
+from support import COLD_TIERS, REAL_V4, ROOT, check, make_v4_case, read_report, signatures, submit
 
 PYTHON = os.environ.get("SGLANG_PYTHON", "")
 pytestmark = [pytest.mark.sglang, pytest.mark.skipif(not PYTHON, reason="run `make test-sglang`")]
 
+IMPORTS = ChildOptions(imports=(str(ROOT / "examples"), str(Path(__file__).parent)))
 REAL = REAL_V4 | {
     "chunked_prefill_size": 512,
     "device_tokens": 2048,
@@ -30,16 +31,16 @@ PLACES += ["c4_ring data", "key_ring data"]
     scope="module", params=[pytest.param(core, marks=pytest.mark.xdist_group(core)) for core in ("rust", "python")]
 )
 def sglang(request):
-    with closing(open_target(f"sglang:{request.param}", PYTHON)) as target:
-        yield target
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND", request.param)
+        with closing(open_target("sglang_adapter:v4", PYTHON, options=IMPORTS)) as target:
+            yield target
 
 
 @pytest.fixture(scope="module")
 def corrupted():
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
-        with closing(open_target("corrupted:target", PYTHON)) as target:
-            yield target
+    with closing(open_target("corrupted:target", PYTHON, options=IMPORTS)) as target:
+        yield target
 
 
 @pytest.mark.parametrize("file", OBSERVED, ids=lambda file: file.name)
@@ -103,22 +104,13 @@ def test_a_flipped_bit_in_a_running_requests_c128_ring_is_reported(corrupted):
     assert "state.written.c128" in signatures(case, target=corrupted)
 
 
-@pytest.mark.parametrize("name", ["sglang", pytest.param("sglang:python", marks=pytest.mark.soak)])
-def test_the_bundled_cases_and_a_search_raise_no_false_alarm(cli, name, depth):
-    options = [
-        "--target",
-        name,
-        "--python",
-        PYTHON,
-        "--known",
-        ROOT / "examples/sglang_known.yaml",
-        "--json",
-        "out.json",
-    ]
-    assert cli("verify", *options)[0] == 0
-    status, output = cli("fuzz", "--seed", 0, "--schedules", depth(30, 60), *options)
+@pytest.mark.parametrize("name", ["v4", *(pytest.param(each, marks=pytest.mark.soak) for each in ("mamba", "full"))])
+def test_the_bundled_cases_and_a_search_raise_no_false_alarm(cli, outside_code, name, depth):
+    options = ["--target", f"sglang_adapter:{name}", "--python", PYTHON, "--known", ROOT / "examples/sglang_known.yaml"]
+    status, output = cli("verify", *options)
     assert status == 0, output
-    assert json.loads(Path("out.json").read_text())["paths"]["branch point"] > 0
+    status, output = cli("fuzz", "--seed", 0, "--schedules", depth(30, 60), *options, "--json", "r.json")
+    assert (status, read_report()["examined"]["hits_owed"] > 0) == (0, True), output
 
 
 def test_an_interpreter_without_sglang_is_named(cli):

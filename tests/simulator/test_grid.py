@@ -1,0 +1,100 @@
+"""A grid that is run at once gives what Triton's interpreter does. The engines' own kernels are in their tests."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from hybridcheck.core.errors import TargetFault
+from hybridcheck.simulator.triton import grid
+from support import KERNELS
+
+pytestmark = pytest.mark.skipif(KERNELS != "interpreted", reason="needs Triton's interpreter")
+ROWS, WIDTH = 5, 8
+
+
+@triton.jit
+def masked_gather(p_in, p_out, WIDTH: tl.constexpr):
+    row, columns = tl.program_id(0), tl.arange(0, WIDTH)
+    values = tl.load(p_in + (4 - row) * WIDTH + columns, columns <= row, other=-1)
+    tl.store(p_out + row * WIDTH + columns, values, columns != 2)
+
+
+@triton.jit
+def branch_after_a_store(p_in, p_out, WIDTH: tl.constexpr):
+    row = tl.program_id(0)
+    tl.store(p_out + row * WIDTH, tl.load(p_out + row * WIDTH) + 1)
+    if tl.load(p_in + row) < 0:
+        return
+    tl.store(p_out + row * WIDTH + 1, row)
+
+
+@triton.jit
+def unequal_trips(p_in, p_out, WIDTH: tl.constexpr):
+    row, total = tl.program_id(0), 0
+    for column in range(row, WIDTH, 2):
+        total += tl.load(p_in + row * WIDTH + column)
+    tl.store(p_out + row, total)
+
+
+@triton.jit
+def negative_division(p_in, p_out, WIDTH: tl.constexpr):
+    places = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    values = tl.load(p_in + places)
+    tl.store(p_out + places, values // 7 * 100 + values % 7 + (values >> 1) + values * 0x7FFFFFF)
+
+
+@triton.jit
+def reductions(p_in, p_out, WIDTH: tl.constexpr):
+    places = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    values = tl.load(p_in + places)
+    whole = tl.sum(values > 0) + tl.max(values) * tl.argmax(values, 0)
+    tl.store(p_out + places, tl.where(values > 0, tl.cumsum(values), whole))
+
+
+@triton.jit
+def two_dimensions(p_in, p_out, WIDTH: tl.constexpr):
+    places = tl.program_id(0) * WIDTH + tl.arange(0, 2)[:, None] * 4 + tl.arange(0, 4)[None, :]
+    values = tl.load(p_in + places)
+    tl.store(p_out + places, values - tl.min(values, 1)[:, None])
+
+
+@triton.jit
+def random_numbers(p_in, p_out, WIDTH: tl.constexpr):
+    places = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    tl.store(p_out + places, tl.rand(1234, places).to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def unknown_operation(p_in, p_out, WIDTH: tl.constexpr):
+    tl.store(p_out + 1 + tl.program_id(0), tl.load(p_out + 1 + tl.program_id(0)) + 1)
+    tl.atomic_add(p_out, 1)
+
+
+def buffers():
+    values = torch.randint(-50, 50, (ROWS, WIDTH), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    return values, torch.zeros_like(values)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [masked_gather, branch_after_a_store, unequal_trips, negative_division, reductions, two_dimensions, random_numbers],
+    ids=lambda kernel: kernel.__name__,
+)
+def test_it_leaves_the_interpreters_bytes(kernel):
+    ours, theirs = buffers(), buffers()
+    grid.run_at_once(kernel, (ROWS,), ours, {"WIDTH": WIDTH})
+    kernel[(ROWS,)](*theirs, WIDTH=WIDTH)
+    assert ours[1].tolist() == theirs[1].tolist() and ours[1].any()
+
+
+def test_a_kernel_that_needs_more_is_undone_and_interpreted():
+    values, out = buffers()
+    grid.run_kernel(unknown_operation, (ROWS,), (values, out), {"WIDTH": WIDTH})
+    assert out[0].tolist() == [5, 1, 1, 1, 1, 1, 0, 0]
+
+
+def test_a_store_past_an_argument_is_a_finding():
+    values, out = buffers()
+    with pytest.raises(TargetFault, match="reductions writes byte 156 of its argument p_out, which has 128 bytes"):
+        grid.run_kernel(reductions, (ROWS,), (values, out[:4]), {"WIDTH": WIDTH})

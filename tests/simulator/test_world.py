@@ -1,0 +1,59 @@
+"""Threads that take turns, and the time in which they live."""
+
+import pytest
+
+from hybridcheck.core.errors import TargetFault
+from hybridcheck.simulator.stdlib import Event
+
+
+def test_threads_take_turns_in_a_fixed_order_and_a_sleeper_wakes_only_when_told_to(world):
+    log, waiters, items = [], [], []
+
+    def consume():
+        world.wait(lambda: items, waiters)
+        log.append(items.pop())
+
+    def produce():
+        world.sleep(0.01)
+        items.append("page"), world.wake(waiters)
+
+    world.spawn(consume), world.spawn(produce), world.settle()
+    assert log == []
+    world.main.process.wake_pollers(), world.settle()
+    assert log == ["page"]
+
+
+def test_a_threads_error_reaches_the_caller_and_the_end_unwinds_the_others(world):
+    unwound = []
+
+    def wait_for_ever():
+        try:
+            world.wait(lambda: False, [])
+        finally:
+            unwound.append(True)
+
+    world.spawn(wait_for_ever), world.spawn(lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        world.settle()
+    world.end()
+    assert unwound == [True]
+    with pytest.raises(TargetFault, match="none of its threads will do"):
+        world.wait(lambda: False, [])
+
+
+def test_a_timeout_follows_the_virtual_clock_and_not_the_steps(world):
+    event, outcomes = Event(), []
+    world.spawn(lambda: outcomes.append(event.wait(30)))
+    for _ in range(100):
+        world.tick(0.25)
+    assert outcomes == []
+    world.tick(6)
+    assert outcomes == [False]
+
+
+def test_a_call_that_blocks_takes_its_steps(world):
+    ended = []
+    world.spawn(lambda: (world.sleep_for_steps(3), ended.append(world.step))), world.settle()
+    while world.is_busy:
+        world.tick()
+    assert ended == [3]

@@ -1,0 +1,76 @@
+"""`check` and `driver`, in a checkout of vLLM."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from engines import checkout_of, rewrite
+from support import ROOT, read_report
+
+PYTHON = os.environ.get("VLLM_PYTHON", "")
+pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not PYTHON, reason="run `make test-vllm`")]
+ONE_CASE = ["--case", ROOT / "cases/linear_full/any_policy.yaml", "--mode", "normal"]
+
+
+@pytest.fixture
+def package(tmp_path):
+    return checkout_of("vllm", PYTHON, tmp_path)
+
+
+@pytest.fixture
+def check(cli):
+    return lambda *options: cli("check", "--base", "main", "--python", PYTHON, "--json", "r.json", *options)
+
+
+def test_a_probe_that_no_longer_fits_is_named_and_is_mended_in_the_same_commit(cli, check, package):
+    """The parameter is put in a list, which no rename could say."""
+    scheduler = package / "v1/core/sched/scheduler.py"
+    head = "    def _update_waiting_for_remote_kv(self, request: Request) -> None:\n"
+    rewrite(scheduler, head, "    def _update_waiting_for_remote_kv(self, arrived):\n        [request] = arrived\n")
+    rewrite(scheduler, "self._update_waiting_for_remote_kv(request)", "self._update_waiting_for_remote_kv([request])")
+    status, output = check(*ONE_CASE)
+    assert (status, "the probe `steps` does not fit" in output, "driver copy" in output) == (3, True, True), output
+    assert read_report()["examined"]["tokens"] > 0
+
+    assert cli("driver", "copy")[0] == 0
+    probe = Path("tests/hybridcheck_driver/probes/steps.py")
+    rewrite(
+        probe,
+        "_on_arrival(self, request: Any) -> Wrapper:\n",
+        "_on_arrival(self, arrived):\n        [request] = arrived\n",
+    )
+    status, output = check(*ONE_CASE[:2])
+    assert status == 0, output
+
+
+@pytest.mark.soak
+def test_driver_test_passes_and_notices_a_probe_that_has_gone_blind(cli, package):
+    status, output = cli("driver", "test", "--python", PYTHON)
+    assert (status, "FAIL" in output) == (0, False), output
+    cli("driver", "copy")
+    rewrite(Path("tests/hybridcheck_driver/probes/audit.py"), "audit.pools.append(", "(")
+    status, output = cli("driver", "test", "--python", PYTHON)
+    assert (status, "FAIL a planted fault, leaked slot, is not caught" in output) == (3, True), output
+
+
+@pytest.mark.soak
+def test_a_change_cannot_drop_a_probe_from_its_own_test(cli, check, package):
+    cli("driver", "copy")
+    rewrite(Path("tests/hybridcheck_driver/__init__.py"), '"keys", ', "")
+    status, output = check(*ONE_CASE)
+    assert (status, "keys" in output) == (3, True), output
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("file", "before", "after"),
+    [
+        ("v1/core/block_pool.py", "block.ref_cnt += 1", "block.ref_cnt += 2"),
+        ("v1/worker/gpu/model_states/mamba_hybrid.py", "num_computed_tokens - 1)", "num_computed_tokens)"),
+    ],
+)
+def test_check_finds_a_mistake_and_names_its_file(check, package, file, before, after):
+    rewrite(package / file, before, after)
+    status, output = check()
+    assert (status, file in output) == (1, True), output
