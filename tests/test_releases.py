@@ -68,7 +68,6 @@ def test_the_driver_fits_and_the_release_restores_from_the_host_and_hands_over(c
         of("vllm", "checkpoint_over_live_state", "state.checkpoint-over-live-state", "0.35.0", "0.36.0"),
         of("vllm", "copy_of_a_copy", "crash.AssertionError.utils.py:copy_kv_cache_blocks_inplace", "0.35.0", "0.36.0"),
         of("vllm", "own_reservation", "crash.own-reservation", "0.35.0", "0.36.0"),
-        of("vllm", "short_window_hit", "crash.AssertionError.kv_cache_manager.py:truncate", "0.35.0", "0.36.0"),
         of("vllm", "stale_after_reset", "crash.KeyError.scheduler.py:_remove_pending_job", "0.35.0", None),
         of("vllm", "stored_after_reuse", "state.stored-after-reuse", "0.35.0", "0.36.0"),
         of("vllm", "untaken_checkpoint", "hit.lost.device.untaken-checkpoint", "0.35.0", "0.36.0"),

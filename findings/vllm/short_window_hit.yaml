@@ -7,4 +7,5 @@ modes: [pd]
 config: {block_size: 4, sliding_window: 6, window_block_size: 2, device_tokens: 256}
 steps:
   - submit: {id: a, prompt: [[A, 20]], max_new_tokens: 1}
+  - drain
   - submit: {id: b, prompt: [[A, 20]], max_new_tokens: 1}

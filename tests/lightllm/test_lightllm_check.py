@@ -2,6 +2,7 @@
 
 import subprocess
 from itertools import takewhile
+from pathlib import Path
 
 import pytest
 from checkouts import BACKENDS, CURRENT, KNOWN, REFACTOR, TREE, edit, refactor
@@ -86,9 +87,19 @@ def clone_at(repository, revision):
     subprocess.run(["git", "-C", "clone", "checkout", "-q", commit], check=True)
 
 
-def test_1472_ends_a_request_sooner_after_a_failed_transfer(lightllm_repo, cli):
+def test_1472_changes_how_transfers_fail_and_is_not_blamed(lightllm_repo, cli):
     clone_at(lightllm_repo, "refs/pull/1472/head")
-    status, output = cli("check", "clone", "--base", CURRENT, "--case", LOST_PAGE)
+    status, output = cli("check", "clone", "--base", CURRENT, "--case", LOST_PAGE, "--json", "r.json")
+    assert (status, read_report()["findings"]) == (3, []), output
+
+
+def test_a_request_that_gets_further_after_a_failed_transfer_is_not_verified(checkout, cli):
+    error = 'elif ret == "ERR"'
+    edit(
+        checkout, [(f"{BACKENDS}/pd/prefill_node_impl/prefill_trans_process.py", error, f"{error} and len(tasks) == 1")]
+    )
+    Path("slow.yaml").write_text(LOST_PAGE.read_text().replace("fail:", "delay: {pd: [1, 3]}, fail:"))
+    status, output = cli("check", checkout, "--case", "slow.yaml")
     assert (status, "only after a failed PD transfer" in output) == (3, True), output
 
 

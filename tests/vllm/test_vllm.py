@@ -31,6 +31,10 @@ FINDINGS = {
     "half_saved_block": ("state.half-saved-block", {"max_num_batched_tokens": 8}),
     "keyed_and_never_run": ("state.keyed-and-never-run", {"num_gpu_blocks_override": 12}),
     "padded_first_token": ("state.padded-first-token", {"num_speculative_tokens": 0}),
+    "short_window_hit": (
+        "crash.AssertionError.kv_cache_manager.py:truncate_computed_blocks.2cf3",
+        {"window_block_size": 4},
+    ),
     "whole_window": ("hit.lost.host.whole-window", {"sliding_window": 10}),
     "window_of_repeated_token": ("state.window-of-repeated-token", {"sliding_window": 11}),
     "write_never_comes": ("crash.write-never-comes", {"nixl_mode": "pull"}),

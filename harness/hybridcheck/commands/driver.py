@@ -21,7 +21,7 @@ from hybridcheck.targets import open_target
 from hybridcheck.targets.project import FILE_NAME, FORMAT, bundled_driver, driver_folder, load_project
 from hybridcheck.targets.spec import TargetSpec, recognise
 
-PLANTED_CASE = "linear_full/any_policy.yaml"
+PLANTED_CASES = ("full/prefix_cache.yaml", "linear_full/any_policy.yaml")  # the first that the engine can run
 # The mode that each fault is planted in, and the kinds of finding that count as catching it.
 FAULTS: dict[Planted, tuple[Mode, tuple[str, ...]]] = {
     "wrong KV": ("normal", ("state",)),
@@ -109,7 +109,8 @@ def _fit(subject: SingleTarget, folders: list[Path], show: Callable[[str], None]
 
 
 def _catch(subject: SingleTarget, fault: Planted) -> Outcome:
-    [file], (mode, kinds) = load_cases([bundled_cases() / PLANTED_CASE]), FAULTS[fault]
+    files = (file for name in PLANTED_CASES for file in load_cases([bundled_cases() / name]))
+    file, (mode, kinds) = next(each for each in files if not subject.lacks(each.case)), FAULTS[fault]
     oracle, results = subject.oracle(file.case, "witness"), []
     for plan in (oracle.plan(mode), replace(oracle.plan(mode), planted=fault)):
         results.append(subject.judge(file.case, Run(oracle.case, plan, oracle, subject.target.run(plan))))

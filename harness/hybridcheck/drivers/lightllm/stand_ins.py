@@ -38,6 +38,9 @@ def install(tree: Tree, unused: str = libraries.UNUSED) -> None:
     install_placeholders("lightllm.server.metrics", "lightllm.utils.shm_port_args", make=any_class)
     patch(importlib.import_module("lightllm.utils.shm_port_args"), get_shm_port_args=Ports)
     os.environ["LIGHTLLM_START_ARGS"] = json.dumps(default_options())
+    from lightllm.utils.device_utils import get_current_device_name
+
+    replace_everywhere(get_current_device_name, torch.cuda.get_device_name)  # by which kernels look for their tuning
     _import_models(tree)
     _replace_functions()
     _stop_models_at_their_managers()
