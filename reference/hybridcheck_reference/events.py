@@ -161,7 +161,7 @@ class Cells(RequestEvent, frozen=True):
     After a forward pass, the component "logits" holds the model's output for the last positions, as one layer.
     """
 
-    origin: Literal["resumed", "written", "held"]  # held: all of it, at other times, if the plan asks for contents
+    origin: Literal["resumed", "written", "held"]  # held: what it has between two forward passes
     end: int
     components: dict[str, NDArray[np.int32]]
     route: str = ""  # how it came by what it resumes from, such as "host-load". It tells one defect from another

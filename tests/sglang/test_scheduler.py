@@ -114,6 +114,19 @@ def test_a_finding_goes_with_its_trigger(sglang, name, control):
 
 
 @shared
+def test_damaged_rows_that_the_tree_gives_a_running_request_are_no_second_defect(sglang):
+    parts = [["s0", 16], ["r1", 1], ["s2", 13], ["r2", 4], ["s3", 7]]
+    first, *later = (
+        {"submit": {"id": f"r{number}", "prompt": parts[:length], "max_new_tokens": 1}}
+        for number, length in enumerate([5, 1, 4, 5, 4])
+    )
+    steps = first, "drain", {"damage_storage": 7957}, {"evict": "device"}, {"evict": "host"}, *later
+    config = MAMBA | TIERS | {"prefetch_threshold": 25, "chunked_prefill_size": 32, "mamba_track_interval": 32}
+    [finding] = check(make("linear_full", *steps, **config, overlap_schedule=True), target=sglang).findings
+    assert (finding.signature, set(dict(finding.harm))) == ("state.damaged-file", {"request r3", "request r4"})
+
+
+@shared
 def test_a_defect_in_one_conversation_hides_none_in_another(sglang):
     first, second = finding("unsent_window"), make("window_full", submit("c", 180, "C"), "drain", submit("d", 135, "C"))
     both = msgspec.structs.replace(first, steps=(*first.steps, "drain", *second.steps))

@@ -25,3 +25,11 @@ def test_it_judges_a_change_to_the_scheduler_and_follows_a_rename(cli, package):
     case = ROOT / "cases/full/prefix_cache.yaml"
     status, output = cli("check", "--base", "main", "--python", PYTHON, "--case", case, "--mode", "normal")
     assert status == 1 and "the scheduler of SGLang" in output and "mem_cache/common.py" in output, output
+
+
+@pytest.mark.soak
+def test_it_finds_host_pages_that_are_published_after_only_a_device_side_wait(cli, package):
+    loop = "for ack in cc.ack_write_queue:\n                    ack.finish_event."
+    rewrite(package / "srt/mem_cache/unified_radix_cache.py", f"{loop}synchronize()", f"{loop}wait()")
+    status, output = cli("check", "--base", "main", "--python", PYTHON)
+    assert (status, "unified_radix_cache.py" in output) == (1, True), output

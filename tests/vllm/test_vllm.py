@@ -146,6 +146,13 @@ def test_prefill_pushes_what_decode_lacks(vllm):
 
 
 @shared
+def test_decode_may_be_sent_its_own_prefix_once_it_has_been_preempted(vllm):
+    steps = submit("a", 33), "drain", submit("b", 33, max_new_tokens=2), {"until": {"id": "b", "tokens": 1}}
+    run = sound_run(make("linear_full", *steps, {"flush": "device"}, nixl_mode="push"), vllm, "pd")
+    assert [each.start for each in events_of(run, Moved) if each.request == "b"] == [0, 8, 16, 24]
+
+
+@shared
 def test_a_pull_after_the_lease_is_recomputed(vllm):
     run = sound_run(finding("pull_after_lease"), vllm, "pd")
     assert [each.request for each in events_of(run, Received)] == ["b"]

@@ -68,6 +68,13 @@ def test_a_change_cannot_drop_a_probe_from_its_own_test(cli, check, package):
     [
         ("v1/core/block_pool.py", "block.ref_cnt += 1", "block.ref_cnt += 2"),
         ("v1/worker/gpu/model_states/mamba_hybrid.py", "num_computed_tokens - 1)", "num_computed_tokens)"),
+        (
+            "v1/kv_offload/cpu/worker.py",
+            "end_idx] = data_ref.page_size_bytes",
+            "end_idx] = data_ref.page_size_bytes - 1",
+        ),
+        ("v1/kv_offload/cpu/engines/torch.py", "return self._end.query()", "return True"),
+        ("v1/kv_offload/cpu/engines/torch.py", "self._stream.wait_stream(torch.accelerator.current_stream())", "pass"),
     ],
 )
 def test_check_finds_a_mistake_and_names_its_file(check, package, file, before, after):

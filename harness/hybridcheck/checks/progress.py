@@ -136,6 +136,8 @@ def check_handoffs(run: Run, is_exact: bool) -> Checked:
             promised[event.request] = event.promised or 0
         elif isinstance(event, Loaded) and event.worker == "decode":  # what it falls short by is sent after all
             promised[event.request] = event.position
+        elif isinstance(event, Paused) and event.worker == "decode":  # it gives up the prefix with the rest
+            promised[event.request] = 0
         elif isinstance(event, Moved) and event.link == "pd" and event.ok:
             checked.examined["pd_pages"] += 1
             if event.request in released:

@@ -191,7 +191,7 @@ def _finding(run: Run, found: WrongCells) -> Finding:
     if bound := model.bounds.get(component):
         details.append(f"Largest error {np.abs(model.decode(component, words) - due).max():.1e}, bound {bound:.0e}.")
     is_damaged = any(isinstance(earlier, Damaged) and when <= step for when, earlier in run.events)
-    if is_damaged and event.origin == "resumed" and _is_one_flip(words[wrong.any(2)], due[wrong.any(2)]):
+    if is_damaged and event.origin != "written" and _is_one_flip(words[wrong.any(2)], due[wrong.any(2)]):
         details.append("A bit had been flipped in the storage tier's files, and they were restored as a hit.")
         return Finding("state", DAMAGE_SERVED, message, step, tuple(details))
     if event.hazard:

@@ -119,6 +119,9 @@ class BatchRow(Row):
         else:
             self.memory.paged[component].write(places, rows)
 
+    def slots(self, end: int) -> bytes:
+        return bytes(self.memory.table[self.row, :end])
+
     def state(self) -> State | None:
         return self.memory.states.read(self.state_slot) if self.memory.states else None
 

@@ -15,6 +15,7 @@ class Served(Tracked):
     # Only probes can tell the rest.
     req: Any = None  # SGLang's own, once the scheduler has made it
     last_decode: range | None = None  # the positions of its last step, if that only decoded
+    slots: bytes = b""  # of its tokens, after its last step
     is_admitted: bool = False  # ever
     was_retracted: bool = False
     loaded_tokens: int = 0  # from the host, for its next admission

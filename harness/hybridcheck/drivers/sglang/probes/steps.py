@@ -32,6 +32,8 @@ class Steps(Probe[Server]):
                 self._admit(tracked, row.start)
             if row.start and tracked.reached != row.start:
                 self.show(tracked, row, row.start)
+            elif row.start and tracked.slots != row.slots(row.start):  # the tree has given it another request's copy
+                self.emit(events.Cells(self.role, tracked.name, "held", row.start, row.cells(0, row.start, None)))
             row.apply_adapter_and_media(tracked.request)
             self._running.append((tracked, row))
 
@@ -67,7 +69,7 @@ class Steps(Probe[Server]):
         if not mode.is_decode():
             self.node.note_change()
         for tracked, row in running:
-            tracked.reached = row.end
+            tracked.reached, tracked.slots = row.end, row.slots(row.end)
             self._hazards.follow(self.config, tracked, row.start, row.end, mode.is_decode() or mode.is_target_verify())
             self.emit(events.Cells(self.role, tracked.name, "written", row.end, row.written_cells(row.state())))
 
