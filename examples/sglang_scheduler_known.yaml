@@ -69,6 +69,9 @@ known:
   - signature: token.past-stop.on-abort
     reason: "aborted_drafts: and the cut at the stop token."
     when: [drafts, aborts]
+  - signature: state.dropped-adapter
+    reason: "dropped_adapter: a retracted request is prefilled again without its LoRA adapter."
+    when: [pd, lora]
   - signature: state.damaged-file
     reason: "flipped_bit: the file backend has no checksum."
     when: [damage]

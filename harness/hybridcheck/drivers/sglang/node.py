@@ -61,7 +61,8 @@ class Server(Node[Served]):
         sampling: dict[str, Any] = {"max_new_tokens": request.max_new_tokens, "temperature": 0}
         if request.stop_token is not None:
             sampling["stop_token_ids"] = [request.stop_token]
-        body = {"input_ids": request.prompt.tolist(), "sampling_params": sampling}
+        body: dict[str, Any] = {"input_ids": request.prompt.tolist(), "sampling_params": sampling}
+        body["lora_id"] = f"adapter-{request.lora}" if request.lora else None  # the real ones are UUIDs
         if self.role != "main":
             room = self.deployment.numbers[request.id]
             body |= {"bootstrap_host": "127.0.0.1", "bootstrap_port": BOOTSTRAP_PORT, "bootstrap_room": room}
@@ -70,7 +71,7 @@ class Server(Node[Served]):
     def submit_again(self, body: dict[str, Any]) -> None:
         """A decode node's own request for another prefill."""
         number = number_of(body["rid"])
-        self._send(Served(self.deployment.by_number[number], number, is_admitted=True), body)
+        self._send(Served(self.deployment.by_number[number], number, is_rebootstrap=True, is_admitted=True), body)
 
     def abort(self, tracked: Served) -> None:
         tracked.is_aborted = True
@@ -163,7 +164,6 @@ class Server(Node[Served]):
     def _send(self, tracked: Served, body: dict[str, Any]) -> None:
         request = self.track(tracked).request
         keys: dict[str, Any] = {"cache_salt": request.namespace or None, "session_id": request.session or None}
-        keys["lora_id"] = f"adapter-{request.lora}" if request.lora else None  # the real ones are UUIDs
         if self.options.get("enable_priority_scheduling"):
             keys["priority"] = request.priority
         with self._front:

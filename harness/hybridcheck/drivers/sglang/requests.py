@@ -8,6 +8,7 @@ from hybridcheck.session import Tracked
 
 @dataclass(eq=False)
 class Served(Tracked):
+    is_rebootstrap: bool = False  # a decode node has asked for it again
     num_emitted: int = 0
     ending: dict[str, Any] | None = None  # what its client was told
     reported_tokens: int | None = None  # of its hit, in all tiers

@@ -16,8 +16,8 @@ class Adapters(Probe[Server]):
         wrap(self.node.scheduler, "_record_kv_event_lora_name", self._record)
 
     def _record(self, req: Any) -> Wrapper:
-        if name := self.node.of(req.rid).request.lora:
-            return self._names.register(req, name)
+        if req.lora_id:
+            return self._names.register(req, self.node.of(req.rid).request.lora)
         return (yield)
 
 

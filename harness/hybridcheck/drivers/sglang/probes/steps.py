@@ -34,7 +34,8 @@ class Steps(Probe[Server]):
                 self.show(tracked, row, row.start)
             elif row.start and tracked.slots != row.slots(row.start):  # the tree has given it another request's copy
                 self.emit(events.Cells(self.role, tracked.name, "held", row.start, row.cells(0, row.start, None)))
-            row.apply_adapter_and_media(tracked.request)
+            if tracked.req.lora_id:
+                row.apply_adapter_and_media(tracked.request)
             self._running.append((tracked, row))
 
     def show(self, tracked: Served, row: BatchRow, end: int) -> None:
@@ -71,7 +72,9 @@ class Steps(Probe[Server]):
         for tracked, row in running:
             tracked.reached, tracked.slots = row.end, row.slots(row.end)
             self._hazards.follow(self.config, tracked, row.start, row.end, mode.is_decode() or mode.is_target_verify())
-            self.emit(events.Cells(self.role, tracked.name, "written", row.end, row.written_cells(row.state())))
+            lacks_adapter = tracked.is_rebootstrap and tracked.request.lora and not tracked.req.lora_id
+            cells, hazard = row.written_cells(row.state()), "dropped-adapter" if lacks_adapter else ""
+            self.emit(events.Cells(self.role, tracked.name, "written", row.end, cells, hazard=hazard))
 
     def _on_queued(self, req: Any) -> None:
         if (tracked := self.node.of(req.rid)).req is None:
