@@ -30,7 +30,8 @@ def test_a_probe_that_no_longer_fits_is_named_and_is_mended_in_the_same_commit(c
     rewrite(scheduler, head, "    def _update_waiting_for_remote_kv(self, arrived):\n        [request] = arrived\n")
     rewrite(scheduler, "self._update_waiting_for_remote_kv(request)", "self._update_waiting_for_remote_kv([request])")
     status, output = check(*ONE_CASE)
-    assert (status, "the probe `steps` does not fit" in output, "driver copy" in output) == (3, True, True), output
+    assert (status, "INCONCLUSIVE: the probe `steps` does not fit" in output) == (3, True), output
+    assert "driver copy" in output and "--min-changed" not in output
     assert read_report()["examined"]["tokens"] > 0
 
     assert cli("driver", "copy")[0] == 0

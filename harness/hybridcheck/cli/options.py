@@ -25,7 +25,7 @@ STORES = "bundled, ucm, hicache:CLASS or module:factory"
 TargetName = Annotated[str, Option("--target", help=f"The cache under test: {TARGETS}.")]
 Python = Annotated[str | None, Option(help="The interpreter for outside code. Default: this one.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config key. Repeatable.")]
-Seed = Annotated[int | None, Option(help="Default: a fresh one.")]
+Seed = Annotated[int | None, Option(help="Default: 0 in `check`, and elsewhere a fresh one.")]
 Jobs = Annotated[int, Option(min=1, max=256, help="Processes to share the work, and the GPUs, between.")]
 Known = Annotated[Path | None, Option(help="A file of accepted findings, which then fail nothing.")]
 Failures = Annotated[Path, Option(help="Shrunk cases go here.")]

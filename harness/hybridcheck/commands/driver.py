@@ -62,7 +62,7 @@ def copy_driver(top: Path, name: str) -> str:
         write_atomically(project, text)
     return (
         f"Copied the driver of {spec.kind.engine} to {folder}, which {project} names.\n"
-        f"Mend it there, try it with `hybridcheck driver test {top}`, and commit both with your change."
+        f"Mend it there, try it with `hybridcheck driver test {top} --python EXE`, and commit both with your change."
     )
 
 

@@ -96,7 +96,8 @@ def _doubts(report: Report, is_verbose: bool) -> Iterator[str]:
 
 
 def _not_verified(report: Report, lines: ChangedLines, is_verbose: bool) -> Iterator[str]:
-    if not (lines.not_run and report.target.families):
+    assert report.reach
+    if not (lines.not_run and report.target.families) or report.reach.least_percent is None:  # as with --case
         return
     num_shown = OTHERS_SHOWN if report.has_findings else GAPS_SHOWN
     yield f"Not verified, {_since(report)}:"

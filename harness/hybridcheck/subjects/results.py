@@ -27,8 +27,10 @@ from hybridcheck_reference.events import Hits
 
 LABELS = {"pd": "PD mode", "mtp": "MTP", "tp": "TP", "dp": "DP", "host": "the host tier", "storage": "the storage tier"}
 LABELS |= {"hits_owed": "lost hits", "pd_pages": "PD pages", "expect": "`expect`", "policy": "the policy"}
+LABELS |= {"real_model": "the real model", "real_model_in_pd": "the real model in PD mode"}
 LABELS |= {"evidence": "what the base shows"}
 LABELS |= {"age_of_defects": "whether the change brought the excused defects", "known_defects": "an excuse"}
+PROBE_GAP = "what the probe"
 Verdict = Literal["pass", "fail", "inconclusive"]
 
 
@@ -240,8 +242,11 @@ class Report:
         missed = [path for path in self.required_paths if self.path_counts.get(path) == 0]
         if missed and not self.has_findings:
             doubts.append(f"the search never reached {', '.join(missed)}; give it more schedules, if it can take them")
+        # A probe that does not fit comes first, since the other gaps follow from it.
+        misfits = {what for what in self.withheld if what.startswith(PROBE_GAP)}
+        doubts[:0] = [self.gaps[what] for what in sorted(misfits)]
         doubts += self.reach.doubts() if self.reach and not self.has_findings else []
-        doubts += [self.unchecked(what) for what in sorted(self.withheld)]
+        doubts += [self.unchecked(what) for what in sorted(self.withheld - misfits)]
         for entry, files in self.fired.items():
             if entry.case and len(names := sorted(map(str, files))) > 1:
                 fix = f"add a folder, as in `case: {Path(names[0]).absolute().parent.name}/{entry.case}`"

@@ -19,7 +19,7 @@ from hybridcheck.schedule.paths import REQUIRED
 from hybridcheck.schedule.shrink import simpler
 from hybridcheck.subjects.base import Subject
 from hybridcheck.subjects.golden import check_golden
-from hybridcheck.subjects.results import Answer, Result
+from hybridcheck.subjects.results import PROBE_GAP, Answer, Result
 from hybridcheck_reference.config import ModelName, config_class
 
 
@@ -84,7 +84,7 @@ class SingleTarget(TracedSubject):
     def judge(self, case: Case, run: Run) -> Result:
         result = self._judge_run(case, run)
         for probe, reason in run.trace.misfits.items():
-            result.withhold(f"what the probe `{probe}` shows", reason)
+            result.withhold(f"{PROBE_GAP} `{probe}` shows", reason)
         return result
 
     def _judge_run(self, case: Case, run: Run) -> Result:
