@@ -13,10 +13,11 @@ import msgspec
 
 from hybridcheck.schedule.case import Case
 from hybridcheck.servers.apis.llama import LlamaServer
+from hybridcheck.servers.deployment import load_deployment
+from hybridcheck.servers.launch import Launch
 from hybridcheck.servers.options import ServerOptions
 from hybridcheck.servers.server import Server
 from hybridcheck.servers.subjects import SingleServer
-from hybridcheck.targets.spec import launched
 
 CACHED_TOKENS, SUFFIX_TOKENS = 200, 256
 STATE_BYTES = 2 * (12 + 4 * 32 * 32 * 4)  # a slot file ends with each recurrent layer's header and matrices
@@ -24,7 +25,7 @@ STATE_BYTES = 2 * (12 + 4 * 32 * 32 * 4)  # a slot file ends with each recurrent
 
 def count_catches(command, num_runs, is_stale):
     """Returns how many runs had a finding, and in how many of them a token differed."""
-    with closing(Server(launched(command), ServerOptions(), lambda message: None)) as server:
+    with closing(Server(Launch(load_deployment(command), print), ServerOptions(), lambda message: None)) as server:
 
         class Tampering(LlamaServer):
             async def move_slot(self, action, slot, number):

@@ -41,5 +41,7 @@ def test_a_checkout_runs_and_serves_with_nothing_else_installed(cli, unpack, pyt
         "verify", ROOT / "cases/linear_full/checkpoint_refactor.yaml", "--target", target, "--python", python
     )
     assert status == 0, output
+    status, output = cli("verify", "--target", target, "--python", python, "--model", "real", "--mode", "normal")
+    assert status == 0, output
     status, output = cli("verify", "--launch", f"{python} -m hybridcheck serve {target} --port {{port}}")
     assert status == 0, output

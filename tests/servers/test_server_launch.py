@@ -17,7 +17,6 @@ from hybridcheck.core.errors import UsageError
 from hybridcheck.servers.deployment import load_deployment
 from hybridcheck.servers.options import ServerOptions
 from hybridcheck.servers.server import Server
-from hybridcheck.targets.spec import parse_target
 from support import ROOT, submit
 
 SCRIPT = f"{shlex.quote(sys.executable)} {shlex.quote(doubles.__file__)}"
@@ -95,7 +94,7 @@ def test_sigterm_cancels_the_work_in_flight(serve):
 
     cancelled, previous = [], signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
-        closing(Server(parse_target(serve(doubles.SGLang).url), ServerOptions(), print)) as server,
+        closing(Server(serve(doubles.SGLang).url, ServerOptions(), print)) as server,
         pytest.raises(KeyboardInterrupt),
     ):
         server.run(work())

@@ -20,7 +20,6 @@ from hybridcheck.servers.replies import Reply
 from hybridcheck.servers.server import Server
 from hybridcheck.servers.strategies import ServerGenerator
 from hybridcheck.servers.verdicts import agreement
-from hybridcheck.targets.spec import parse_target
 from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.kinds.recurrent import Recurrent
 from hybridcheck_engine.pd.workers import DecodeWorker
@@ -148,7 +147,7 @@ def test_any_namespace_suits_vllm_and_two_stay_apart(serve, run):
 
 
 def meet(double, **options):
-    with closing(Server(parse_target(double.url), ServerOptions(**options), lambda _: None)) as server:
+    with closing(Server(double.url, ServerOptions(**options), lambda _: None)) as server:
         return server.facts
 
 

@@ -66,9 +66,33 @@ def random_numbers(p_in, p_out, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def counts(p_in, p_out, WIDTH: tl.constexpr):
+    values = tl.load(p_in + tl.program_id(0) * WIDTH + tl.arange(0, WIDTH))
+    tl.atomic_add(p_out + (values & 3), 1, values > 0)
+    tl.atomic_add(p_out + WIDTH, 2)
+
+
+@triton.jit
+def product_of_blocks(p_in, p_out, WIDTH: tl.constexpr):
+    row = 2 * tl.program_id(0)
+    block = tl.make_block_ptr(p_in, (5, WIDTH - 1), (WIDTH, 1), (row, 0), (2, WIDTH), (1, 0))
+    left = tl.load(block, boundary_check=(0, 1), padding_option="zero").to(tl.float32)
+    right = tl.load(tl.advance(block, (-1, 0)), boundary_check=(0, 1), padding_option="zero").to(tl.float32)
+    values = tl.sum(left[:, None, :] * right[None, :, :], 2) + 100 * tl.sigmoid(tl.sqrt(tl.abs(tl.sum(left, 1))))
+    place = tl.make_block_ptr(p_out, (5, WIDTH), (WIDTH, 1), (row, 1), (2, 2), (1, 0))
+    tl.store(place, tl.trans(values).to(tl.int32), boundary_check=(0,))
+
+
+@triton.jit
+def both_bounds(p_in, p_out, WIDTH: tl.constexpr):
+    row, columns = tl.program_id(0), tl.arange(0, WIDTH)
+    tl.store(p_out + row * WIDTH + columns, 1, row > 0 and columns >= row and (columns < 5 or columns == 7))
+
+
+@triton.jit
 def unknown_operation(p_in, p_out, WIDTH: tl.constexpr):
     tl.store(p_out + 1 + tl.program_id(0), tl.load(p_out + 1 + tl.program_id(0)) + 1)
-    tl.atomic_add(p_out, 1)
+    tl.atomic_max(p_out, tl.program_id(0) + 1)
 
 
 def buffers():
@@ -78,7 +102,17 @@ def buffers():
 
 @pytest.mark.parametrize(
     "kernel",
-    [masked_gather, branch_after_a_store, unequal_trips, negative_division, reductions, two_dimensions, random_numbers],
+    [
+        masked_gather,
+        branch_after_a_store,
+        unequal_trips,
+        negative_division,
+        reductions,
+        two_dimensions,
+        random_numbers,
+        counts,
+        product_of_blocks,
+    ],
     ids=lambda kernel: kernel.__name__,
 )
 def test_it_leaves_the_interpreters_bytes(kernel):
@@ -86,6 +120,12 @@ def test_it_leaves_the_interpreters_bytes(kernel):
     grid.run_at_once(kernel, (ROWS,), ours, {"WIDTH": WIDTH})
     kernel[(ROWS,)](*theirs, WIDTH=WIDTH)
     assert ours[1].tolist() == theirs[1].tolist() and ours[1].any()
+
+
+def test_and_and_or_act_on_each_lane_as_when_compiled_which_the_interpreter_gets_wrong():
+    values, out = buffers()
+    grid.run_at_once(both_bounds, (ROWS,), (values, out), {"WIDTH": WIDTH})
+    assert (out[0].tolist(), out[3].tolist()) == ([0] * WIDTH, [0, 0, 0, 1, 1, 0, 0, 1])
 
 
 def test_a_kernel_that_needs_more_is_undone_and_interpreted():

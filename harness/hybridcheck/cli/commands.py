@@ -13,7 +13,6 @@ from hybridcheck.cli import driver
 from hybridcheck.cli.options import (
     FAILURES,
     FOR_SERVERS,
-    FOR_THE_ENGINE,
     STORES,
     TARGETS,
     Failures,
@@ -61,7 +60,7 @@ def _options(
 
 
 @app.command()
-@partial(with_groups, without=(*FOR_SERVERS, *FOR_THE_ENGINE, "stop_at_first"))
+@partial(with_groups, without=(*FOR_SERVERS, "ops", "pd_processes", "store", "stop_at_first"))
 def check(
     *,
     path: Annotated[Path, Argument(help="A folder of your repository.")] = Path(),

@@ -20,7 +20,7 @@ from hybridcheck.commands.opening import OnlyTheBaseStarts
 from hybridcheck.commands.sides import Sides, against_base, alone, as_installed, target_in
 from hybridcheck.commands.verify import verify
 from hybridcheck.core.documents import check_writable, write_atomically
-from hybridcheck.core.errors import CannotStart
+from hybridcheck.core.errors import CannotStart, Undrivable
 from hybridcheck.core.findings import Finding
 from hybridcheck.core.jobs import in_processes
 from hybridcheck.execution.target import Capabilities, Target
@@ -106,9 +106,20 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
     if not (sides.reach.change.needs_runs or own.cases):
         return _without_runs(sides, "no cache code changed, so nothing was run")
     cases = own.cases or [*_bundled_for(sides.specs[-1]), *sides.cases]
+    if options.model == "real" and sides.specs[-1].kind.engine:
+        return _play_real(sides, own.cases, options)
+    may_use_real = sides.specs[-1].kind.has_real_model and not (options.model or options.settings or own.cases)
+    for_witness = replace(options, device="cpu") if may_use_real else options
     try:
-        report = _play(sides, cases, None if own.cases else search, options, jobs)
+        report = _play(sides, cases, None if own.cases else search, for_witness, jobs)
+        is_unfit = bool(report.withheld)
+    except Undrivable as error:
+        if not may_use_real:
+            raise
+        report, is_unfit = _without_runs(sides, "the witness did not run"), True
+        report.doubts.append(str(error))
     except OnlyTheBaseStarts as error:
+        is_unfit = True
         report = _without_runs(sides, "the base starts, and your tree does not")
         if isinstance(cause := error.cause, CannotStart):
             frames = [
@@ -120,7 +131,37 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
         elif cause:
             report.doubts.append(f"hybridcheck can drive the base, and not your tree: {cause}")
             report.notes += cause.details
+    if may_use_real and not (report.has_findings or report.is_interrupted):
+        lines = report.reach and report.reach.tally()
+        if is_unfit or options.device == "cuda" or (lines and lines.ran < lines.total):
+            _add_real(report, sides, options, search.budget_seconds)
     return report
+
+
+def _add_real(report: Report, sides: Sides, options: RunOptions, budget_seconds: float | None) -> None:
+    """For changed code that the witness has not run, or a tree that its driver does not fit."""
+    if budget_seconds and report.seconds > budget_seconds:
+        report.doubts.append("--budget ended before the real model had run; give more, or leave it out")
+        return
+    real = _play_real(sides, [], replace(options, model="real"))
+    report.absorb(real)
+    if report.reach:
+        report.reach.replaced = ()  # it has no stand-ins
+    if report.target.families:
+        both = f"{report.target.description}, and then on its own server and layers"
+        report.target = msgspec.structs.replace(report.target, description=both, untested=real.target.untested)
+    else:
+        report.target = real.target
+    if real.num_passed:
+        verified = f"{real.examined['tokens']} token IDs and their logprobs"
+        report.notes.append(f"With its own layers and kernels, your tree gave the reference's {verified}.")
+
+
+def _play_real(sides: Sides, cases: list[Path], options: RunOptions) -> Report:
+    """In one job, since a server has processes enough."""
+    with invoke(sides.specs, options, sides=sides) as job:
+        verify(job.subject, cases, job.selection, job.report)
+    return job.report
 
 
 def _bundled_for(spec: TargetSpec) -> list[Path]:

@@ -90,6 +90,7 @@ def invoke(
     )
     with progress(is_quiet) as show:
         setup = Setup(options.python, engine, not options.no_policy, server, options.golden, records, show)
+        setup = replace(setup, model=options.model)
         setup = (
             replace(setup, child_options=sides.child_options, purpose=sides.purpose, set_keys=(*overrides,))
             if sides

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from importlib.util import find_spec
+from itertools import repeat
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from hybridcheck.core.documents import check_writable
 from hybridcheck.core.errors import CannotStart, Undrivable, UsageError, redact
+from hybridcheck.core.jobs import visible_gpus
 from hybridcheck.execution.target import Target
 from hybridcheck.schedule.files import known_defects, load_cases
 from hybridcheck.servers.options import ServerOptions
@@ -22,6 +25,7 @@ from hybridcheck.targets import EngineOptions, open_target
 from hybridcheck.targets.child_options import ChildOptions
 from hybridcheck.targets.project import driver_folder
 from hybridcheck.targets.spec import TargetSpec
+from hybridcheck_reference.config import ModelName
 
 NO_BASE = "the working tree loads but its base does not, so name a later --base, or use `verify` and `fuzz`"
 
@@ -44,6 +48,7 @@ class Setup:
     child_options: Sequence[ChildOptions] = ()  # one for each target, if any
     purpose: Purpose | None = None
     set_keys: Sequence[str] = ()  # those of `--set`
+    model: ModelName | None = None
 
 
 @contextmanager
@@ -56,6 +61,9 @@ def open_subject(specs: Sequence[TargetSpec], setup: Setup) -> Iterator[Subject]
             except UsageError as error:
                 raise UsageError(redact(str(error))) from None
             yield subject
+            return
+        if setup.model == "real" and all(spec.kind.engine for spec in specs):
+            yield _open_real(specs, setup, stack)
             return
         targets = _open_targets(specs, setup, stack)
         first, *others = (SingleTarget(target, setup.uses_policy) for target in targets)
@@ -100,8 +108,37 @@ def _shipped_defects(spec: TargetSpec) -> ShippedDefects:
     return ShippedDefects(known, load_cases([known_defects() / name]))
 
 
+def _open_real(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -> Subject:
+    if not find_spec("safetensors"):
+        raise UsageError("the real model needs safetensors; install hybridcheck's `lightllm` extra")
+    from hybridcheck.servers.real.server import Checkout
+    from hybridcheck.servers.real.subjects import RealModel, RealPair
+
+    device = setup.engine.device
+    if setup.engine != EngineOptions(device):
+        raise UsageError("--ops, --pd-processes and --store are for the bundled engine; drop them")
+    if device not in ("cpu", "cuda"):
+        raise UsageError(f"--device {device} is not supported; use cpu or cuda")
+    if device == "cuda" and not visible_gpus():
+        raise UsageError("--device cuda needs a GPU, and nvidia-smi lists none; use --device cpu")
+    sides = []
+    for spec, options in zip(specs, setup.child_options or repeat(ChildOptions()), strict=False):
+        if not spec.kind.has_real_model:
+            raise UsageError(f"{spec.kind.engine} runs here only with the witness; drop --model real, or use --launch")
+        if not (spec.checkout and (spec.checkout / spec.kind.marker).is_dir()):
+            raise UsageError(f"{spec.argument} has no {spec.kind.marker} folder; name the top of a checkout")
+        checkout = stack.enter_context(closing(Checkout(spec, setup.python, device, options)))
+        sides.append(RealModel(checkout, f"{spec.kind.engine} at {spec.argument}", setup.show))
+    if len(sides) == 1:
+        return sides[0]
+    has_deleted_code = bool(setup.child_options and setup.child_options[0].marks)
+    return RealPair(sides[0], sides[1], setup.purpose is not None, has_deleted_code)
+
+
 def _open_servers(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -> Subject:
+    from hybridcheck.servers.deployment import load_deployment
     from hybridcheck.servers.golden import DEFAULT_PATH, read_golden
+    from hybridcheck.servers.launch import Launch
     from hybridcheck.servers.recording import Recorder
     from hybridcheck.servers.server import Server
     from hybridcheck.servers.subjects import ServerComparison, SingleServer
@@ -116,7 +153,8 @@ def _open_servers(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -
             read_golden(path)  # before a server that may take minutes to start
     if setup.records:
         check_writable(path)
-    first, *others = (stack.enter_context(closing(Server(spec, setup.server, setup.show))) for spec in specs)
+    places = (Launch(load_deployment(spec.launch), setup.show) if spec.launch else str(spec) for spec in specs)
+    first, *others = (stack.enter_context(closing(Server(place, setup.server, setup.show))) for place in places)
     if others:
         return ServerComparison(first, *others)
     if setup.records:

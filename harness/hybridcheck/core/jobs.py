@@ -62,15 +62,20 @@ def in_processes(work: Callable[[int], T], count: int) -> list[T]:
                 child.join()
 
 
-def take_a_gpu(index: int) -> None:
-    """Before this process first uses CUDA. Workers take the visible GPUs in turn."""
+def visible_gpus() -> list[str]:
+    """Found without starting CUDA."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         with suppress(OSError):
             query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-            listed = ",".join(subprocess.run(query, capture_output=True, text=True).stdout.split())
-    if listed:
-        gpus = listed.split(",")
+            answer = subprocess.run(query, capture_output=True, text=True)
+            listed = "" if answer.returncode else ",".join(answer.stdout.split())
+    return listed.split(",") if listed else []
+
+
+def take_a_gpu(index: int) -> None:
+    """Before this process first uses CUDA. Workers take the visible GPUs in turn."""
+    if gpus := visible_gpus():
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import os
 import shlex
 import signal
@@ -22,11 +23,14 @@ from hybridcheck.servers.http import Http
 from hybridcheck.servers.replies import ServerError
 
 LOGS = Path(".hybridcheck/logs")
-POLL_SECONDS, PROBE_SECONDS, GRACE_SECONDS = 0.02, 30, 10
+POLL_SECONDS, PROBE_SECONDS = 0.02, 30
 LOG_LINES = 12
 
 
 class Launch:
+    grace_seconds: float = 10
+    starts_all_at_once = False
+
     def __init__(self, deployment: Deployment, show: Callable[[str], None]) -> None:
         self.deployment, self._show = deployment, show
         try:
@@ -47,20 +51,23 @@ class Launch:
         self._guard = guard = Guard()
         self.scratch = guard.folder
         self._ports: dict[str, int] = defaultdict(self._free_port)
-        for process in self.deployment.processes:
-            self._spawn(process, guard)
-            await self._await(process.name, process.ready, started)
+        processes = self.deployment.processes
+        for group in [processes] if self.starts_all_at_once else [(each,) for each in processes]:
+            for process in group:
+                self._spawn(process, guard)
+            for process in group:
+                await self._await(process.name, process.ready, started)
         if self.deployment.ready:
             await self._await(self.deployment.entry_name, self.deployment.ready, started)
         self.start_seconds = time.monotonic() - started
-        return self._url(self.deployment.entry_name)
+        return self.url_of(self.deployment.entry_name)
 
     def stop(self) -> None:
         """Asks first, so that a server can give back its shared memory. Each has a process group of its own."""
         try:
             for process in reversed(self._running.values()):
                 signal_group(process, signal.SIGTERM)
-            deadline = time.monotonic() + (SHORT_GRACE_SECONDS if has_hung_up() else GRACE_SECONDS)
+            deadline = time.monotonic() + min(self.grace_seconds, SHORT_GRACE_SECONDS if has_hung_up() else math.inf)
             for process in self._running.values():
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(max(0, deadline - time.monotonic()))
@@ -99,7 +106,7 @@ class Launch:
         return self._hosts[owner or own] if what == "host" else str(self._ports[f"{owner or own}.{what}"])
 
     async def _await(self, name: str, path: str, started: float) -> None:
-        http = Http(self._url(name), PROBE_SECONDS)
+        http = Http(self.url_of(name), PROBE_SECONDS)
         try:
             while not (death := self.death()):
                 with suppress(ServerError):
@@ -115,7 +122,7 @@ class Launch:
             await http.close()
         raise UsageError(": ".join([f"before it was ready, {death}", *death.details[-1:]]))
 
-    def _url(self, name: str) -> str:
+    def url_of(self, name: str) -> str:
         return f"http://{self._hosts[name]}:{self._ports[f'{name}.port']}"
 
     def _free_port(self) -> int:

@@ -13,13 +13,11 @@ from hybridcheck.core.signals import TERMINATIONS, on_stop
 from hybridcheck.servers import apis
 from hybridcheck.servers.alphabet import WORDS, Alphabet
 from hybridcheck.servers.apis.base import Facts
-from hybridcheck.servers.deployment import load_deployment
 from hybridcheck.servers.http import Http
 from hybridcheck.servers.launch import Launch
 from hybridcheck.servers.options import ServerOptions
 from hybridcheck.servers.replies import Ask, Prompt, Reply, ServerError
 from hybridcheck.servers.witness import served_witness
-from hybridcheck.targets.spec import TargetSpec
 from hybridcheck_reference.events import Tier
 from hybridcheck_reference.weights import VOCAB_SIZE
 
@@ -35,18 +33,19 @@ MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 class Server:
     """Close it after use."""
 
-    def __init__(self, spec: TargetSpec, options: ServerOptions, show: Callable[[str], None]) -> None:
+    def __init__(self, place: Launch | str, options: ServerOptions, show: Callable[[str], None]) -> None:
+        """`place` is what starts it, or its URL."""
         self.options, self.show = options, show
         self.api_type = apis.named(options.api) if options.api else None
         for path in options.logs:
             if not path.is_file():
                 raise UsageError(f"--log {path} is not a file; name the log that the server is writing")
-        self.launch = Launch(load_deployment(spec.launch), show) if spec.launch else None
+        self.launch = place if isinstance(place, Launch) else None
         self.may_flush = options.may_flush or self.launch is not None
         self.is_clean = self.launch is not None  # whether it has served nothing yet
         self.is_broken = False
         self.notes: list[str] = []  # for the report
-        self._name, self._runner = str(spec), asyncio.Runner()
+        self._name, self._runner = str(place), asyncio.Runner()
         self._http: Http | None = None
         try:
             self.run(self._meet())

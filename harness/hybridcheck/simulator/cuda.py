@@ -41,6 +41,12 @@ class Runtime:
                 raise NotImplementedError(f"{name} is not simulated")
             return 0
 
+        def device_pointer(result: Any, host: ctypes.c_void_p, flags: int) -> int:
+            ctypes.cast(result, ctypes.POINTER(ctypes.c_void_p))[0] = host.value
+            return 0
+
+        if name == "cudaHostGetDevicePointer":
+            return device_pointer
         return call  # a new function each time, since ctypes' users give it its types
 
 
@@ -73,7 +79,9 @@ def pretend_cuda() -> None:
     ignore_placement()
     to, load_library = Tensor.to, ctypes.CDLL
     # Both directions must copy, or tree nodes alias the request table and corruption appears that is not there.
-    patch(Tensor, cuda=_copy, cpu=_copy, to=lambda tensor, *arguments, **keywords: _to(to, tensor, arguments, keywords))
+    patch(
+        Tensor, cuda=_to_gpu, cpu=_copy, to=lambda tensor, *arguments, **keywords: _to(to, tensor, arguments, keywords)
+    )
     # A tensor is taken to be on the GPU unless it was itself made for the host.
     patch(Tensor, is_on_host=False, is_cuda=property(lambda tensor: not tensor.is_on_host))
     for device in (torch.cuda, torch.accelerator):
@@ -149,6 +157,10 @@ def _tensor(values: Any, dtype: str) -> Tensor:
 
 def _copy(tensor: Tensor, *arguments: object, **keywords: object) -> Tensor:
     return tensor.clone()
+
+
+def _to_gpu(tensor: Tensor, *arguments: object, **keywords: object) -> Tensor:
+    return tensor if hasattr(tensor.untyped_storage(), "is_on_gpu") else _for_gpu(tensor.clone())
 
 
 def _to(to: Callable[..., Tensor], tensor: Tensor, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:

@@ -60,9 +60,9 @@ class Prepared:
 
 
 class Handle:
-    def __init__(self, agent: "nixl_agent", peer: str, pieces: list[Piece], note: bytes) -> None:
+    def __init__(self, agent: "nixl_agent", peer: str, pieces: list[Piece], note: bytes, is_read: bool) -> None:
         self.agent, self.peer, self.transfer = agent, peer, Transfer("network", pieces, note)
-        self.state, self.is_cancelled = "NEW", False
+        self.state, self.is_cancelled, self.is_read = "NEW", False, is_read
 
     def post(self) -> None:
         transfer = self.transfer
@@ -153,7 +153,7 @@ class nixl_agent:
         self, agent_name: str | bytes, xfer_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
     ) -> Prepared:
         peer, descriptors = _text(agent_name), _descriptors(xfer_list)
-        regions = self._regions if peer in OWN else self._regions_of(peer)
+        regions = self._regions if peer in OWN else self._peers[self.known_peer(peer)]
         if not all(is_inside(regions, address, size) for address, size, _ in descriptors):
             raise nixlNotFoundError("a descriptor lies outside the memory that was registered")
         return Prepared(peer, descriptors)
@@ -201,8 +201,7 @@ class nixl_agent:
         _checked(handle, Handle).release()
 
     def send_notif(self, remote_agent_name: str | bytes, notif_msg: bytes, backend: str | None = None) -> None:
-        self._regions_of(peer := _text(remote_agent_name))
-        _agents()[peer].receive(self.name, notif_msg)
+        _agents()[self.known_peer(remote_agent_name)].receive(self.name, notif_msg)
 
     def get_new_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
         notes, self._notes = dict(self._notes), defaultdict(list)
@@ -212,17 +211,18 @@ class nixl_agent:
         self._notes[sender].append(note.encode() if isinstance(note, str) else note)
         self.process.wake_pollers()
 
-    def _regions_of(self, peer: str) -> list[Span]:
-        if peer not in self._peers:
+    def known_peer(self, name: str | bytes) -> str:
+        if (peer := _text(name)) not in self._peers:
             raise nixlNotFoundError(f"no agent called {peer!r} has been added")
-        return self._peers[peer]
+        return peer
 
     def _handle(self, operation: str, near: Descriptors, far: Descriptors, peer: str, note: bytes) -> Handle:
-        self._regions_of(peer)
+        self.known_peer(peer)
         if not near or [each[1] for each in near] != [each[1] for each in far]:
             raise nixlInvalidParamError("the two sides of a transfer differ in their sizes")
         pairs = zip(near, far, strict=True) if operation == "READ" else zip(far, near, strict=True)
-        return Handle(self, peer, [Piece(target[0], source[0], target[1]) for target, source in pairs], note)
+        pieces = [Piece(target[0], source[0], target[1]) for target, source in pairs]
+        return Handle(self, peer, pieces, note, operation == "READ")
 
 
 def _agents() -> _Agents:
@@ -266,9 +266,9 @@ def _unmodelled(name: str) -> type:
     return unmodelled()
 
 
-def install() -> None:
+def install(agent: type = nixl_agent) -> None:
     members = {name: value for name, value in globals().items() if name.startswith("nixl")}
-    members |= {"nixl_agent_config": SimpleNamespace, "nixlXferTelemetry": SimpleNamespace}
+    members |= {"nixl_agent": agent, "nixl_agent_config": SimpleNamespace, "nixlXferTelemetry": SimpleNamespace}
     members["nixl_thread_sync_t"] = SimpleNamespace(NIXL_THREAD_SYNC_RW=1, NIXL_THREAD_SYNC_STRICT=2)
     members["nixlBind"] = SimpleNamespace(**members)
     for name in ("nixl", "nixl._api", "nixl._bindings"):

@@ -36,6 +36,7 @@ def open_target(
     if engine not in (None, EngineOptions()):
         raise UsageError(
             f"--device, --ops, --pd-processes and --store are for the bundled engine; drop them for {name}"
+            + (", or add --model real" if spec.kind.has_real_model else "")
         )
     from hybridcheck.targets.child import Child
 

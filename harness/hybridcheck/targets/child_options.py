@@ -5,7 +5,7 @@ import linecache
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from importlib.machinery import SourceFileLoader
@@ -49,13 +49,15 @@ def given() -> ChildOptions:
 class Loader:
     """Takes part in each import of a source file. What it plants is never written anywhere."""
 
-    def __init__(self, options: ChildOptions) -> None:
+    def __init__(self, options: ChildOptions, make_set: Callable[[], set[Any]] = set) -> None:
         self._options, self._get_code = options, SourceFileLoader.get_code
-        self._marks, self._files = Marks(options.marks), set[str]()
+        self._marks, self._files = Marks(options.marks, make_set()), make_set()
         if options.slip or options.root:
             SourceFileLoader.get_code = lambda loader, name: self._code(loader, name)  # type: ignore[method-assign,assignment]
         if options.root:
             sys.addaudithook(self._on_event)
+        if options.marks and TRITON_INTERPRETER in sys.modules:
+            vars(sys.modules[TRITON_INTERPRETER])["compile"] = self._compile_kernel
 
     def take(self) -> tuple[frozenset[int], frozenset[str]]:
         """The marks and the files that have been reached since the last call."""
@@ -73,18 +75,21 @@ class Loader:
             if name == TRITON_INTERPRETER and self._options.marks and name in sys.modules:
                 vars(sys.modules[name])["compile"] = self._compile_kernel
             return self._get_code(loader, name)
-        source = decode_source(loader.get_data(loader.path))
+        if own:
+            self._files.add(own)
+        return self.compile_own(loader, path, own)
+
+    def compile_own(self, loader: Any, path: str, own: str | None) -> Any:
+        source, slip = decode_source(loader.get_data(loader.path)), self._options.slip
         if slip and path == slip.path:
             lines = source.splitlines(keepends=True)
             lines[slip.line - 1] = f"{slip.after}\n"
             source = "".join(lines)
             linecache.cache[loader.path] = (0, None, lines, loader.path)  # where Triton and the twins read a kernel
         try:
-            if own:
-                self._files.add(own)
-                if self._marks.concern(own, source):
-                    with suppress(RecursionError):
-                        return loader.source_to_code(self._marks.plant(own, ast.parse(source, path)), loader.path)
+            if own and self._marks.concern(own, source):
+                with suppress(RecursionError):
+                    return loader.source_to_code(self._marks.plant(own, ast.parse(source, path)), loader.path)
             return loader.source_to_code(source, loader.path)
         except SyntaxError as error:  # which is raised from that file, so that it is not taken for ours
             raising = "\n" * ((error.lineno or 1) - 1) + f"raise SyntaxError({error.msg!r}, {error.args[1]!r})"

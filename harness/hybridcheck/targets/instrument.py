@@ -30,8 +30,8 @@ class Default:
 class Marks:
     """A mark is known by its index."""
 
-    def __init__(self, marks: Sequence[Mark]) -> None:
-        self.reached: set[int] = set()
+    def __init__(self, marks: Sequence[Mark], reached: set[int] | None = None) -> None:
+        self.reached = set() if reached is None else reached
         self._by_file: dict[str, dict[tuple[str, Position], int]] = defaultdict(dict)
         self._by_name: dict[str, list[int]] = defaultdict(list)
         self._marks, self._values = marks, dict[int, object]()

@@ -32,6 +32,7 @@ class Kind:
     unrelated: tuple[str, ...] = ()  # those that `check` leaves out of its scope
     findings: str = ""  # the folder of cases that show its known defects
     server: Server | None = None
+    has_real_model: bool = False  # whether its own layers and kernels can be run, through its server
 
     def in_folder(self, top: Path) -> "Kind":
         """An unpacked wheel has the package at its top."""
@@ -97,6 +98,7 @@ KINDS = {
         unrelated=scopes.LIGHTLLM_UNRELATED,
         findings="lightllm",
         server=Server("lightllm", ("linear_full",), LIGHTLLM_SIZES),
+        has_real_model=True,
     ),
     "sglang": SGLANG,
     "sglang:scheduler": SGLANG,

@@ -25,6 +25,7 @@ class LightLLM(Api):
 
     def __init__(self, http: Http, logs: Sequence[Path]) -> None:
         super().__init__(http, logs)
+        self._is_master = False
         self._offsets = dict.fromkeys(logs, 0)
         self._numbers: dict[str, str] = {}  # LightLLM's for each of our ids
         self._renamed: dict[str, str] = {}  # a PD master gives its workers another
@@ -61,6 +62,9 @@ class LightLLM(Api):
             "return_details": True,
             "add_special_tokens": False,
             # Left out, these come from the model's generation config.
+            "temperature": 1.0,
+            "top_p": 1.0,
+            "top_k": 1,
             "repetition_penalty": 1.0,
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,

@@ -6,6 +6,7 @@ again by itself. Programs that read each other's stores may act otherwise than o
 
 import builtins
 import inspect
+import threading
 from collections.abc import Callable
 from functools import cache, partial
 from types import CodeType, FunctionType, SimpleNamespace
@@ -20,6 +21,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from hybridcheck.core.errors import TargetFault
 from hybridcheck.simulator import streams
+from hybridcheck.simulator.triton.boolean import COMBINE, code_of, combine
 from hybridcheck.simulator.triton.bounds import span_of
 from hybridcheck.simulator.triton.language import Language, spans_of
 from hybridcheck.simulator.triton.values import INT32, INT64, OPAQUE, Bounds, Divergence, Pointer, Value, array_of
@@ -28,13 +30,16 @@ MAX_PROGRAMS = 1024  # at once
 
 interpret: Callable[..., None] = InterpretedFunction.run
 language = Language()
+_one_at_a_time = threading.RLock()  # a server launches kernels from several threads
+_ALIASES = {id(member): name for module in (tl, tl.math) for name, member in vars(module).items() if callable(member)}
 _interpreted: set[CodeType] = set()  # kernels that use something that `Language` lacks
 
 
 def install() -> None:
     def run(kernel: Any, *arguments: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
         if not warmup:
-            streams.launch(partial(run_kernel, kernel, grid, arguments, keywords))
+            with _one_at_a_time:
+                streams.launch(partial(run_kernel, kernel, grid, arguments, keywords))
 
     InterpretedFunction.run = run
     for name in ("cdiv", "next_power_of_2"):  # as they are, each takes longer than a small kernel
@@ -98,7 +103,7 @@ def _translated(function: FunctionType) -> FunctionType:
     own = {"range": language.range, "min": _either(min, language.minimum), "max": _either(max, language.maximum)} | own
     own |= {"__builtins__": builtins, "__name__": function.__module__, "__file__": function.__code__.co_filename}
     defaults = tuple(map(_constant, function.__defaults__ or ()))
-    return FunctionType(function.__code__, own, function.__name__, defaults, function.__closure__)
+    return FunctionType(code_of(function), own | {COMBINE: combine}, function.__name__, defaults, function.__closure__)
 
 
 def _names(code: CodeType) -> set[str]:
@@ -114,6 +119,8 @@ def _constant(value: Any) -> Any:
         return language
     if value is triton:
         return SimpleNamespace(cdiv=language.cdiv, next_power_of_2=triton.next_power_of_2, language=language)
+    if name := _ALIASES.get(id(value)):  # such as `exp = tl.exp`
+        return lambda *arguments, **keywords: getattr(language, name)(*arguments, **keywords)
     if isinstance(value, InterpretedFunction):
         return lambda *arguments, **keywords: _translated(value.fn)(*arguments, **keywords)
     return value.value if isinstance(value, tl.constexpr) else value

@@ -1,7 +1,7 @@
 """A kernel's values for many programs at once. The first axis has one entry if they all agree, or one for each."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -41,7 +41,13 @@ class Value:
     def dtype(self) -> Any:
         return self.data.dtype
 
-    def to(self, dtype: Any, bitcast: bool = False) -> Any:
+    @property
+    def T(self) -> "Value":
+        return Value(self.data.swapaxes(-1, -2))
+
+    def to(self, dtype: Any, bitcast: bool = False, fp_downcast_rounding: str = "rtne") -> Any:
+        if fp_downcast_rounding != "rtne":
+            raise NotImplementedError
         if hasattr(dtype, "element_ty"):
             return Pointer(self.data.astype(INT64, copy=False), numpy_type(dtype.element_ty), None)
         dtype = numpy_type(dtype)
@@ -52,6 +58,9 @@ class Value:
 
     def __bool__(self) -> bool:
         return bool(agreed(self.data.astype(BOOL, copy=False)))
+
+    def __index__(self) -> int:
+        return int(agreed(self.data))
 
     def __neg__(self) -> "Value":
         return Value(-self.data)
@@ -70,6 +79,8 @@ class Pointer:
     def dtype(self) -> Any:
         return SimpleNamespace(element_ty=self.element)
 
+    type = dtype
+
     def to(self, dtype: Any, bitcast: bool = False) -> Any:
         if hasattr(dtype, "element_ty"):
             return Pointer(self.data, numpy_type(dtype.element_ty), self.bounds)
@@ -79,7 +90,7 @@ class Pointer:
         return Pointer(_indexed(self.data, index), self.element, self.bounds)
 
     def __add__(self, offset: Any) -> "Pointer":
-        if type(offset) is not Value:
+        if not isinstance(offset, Value):
             return Pointer(self.data + offset * self.element.itemsize, self.element, self.bounds)
         addresses, counts = aligned(self.data, offset.data)
         return Pointer(addresses + counts.astype(INT64) * self.element.itemsize, self.element, self.bounds)
@@ -134,6 +145,20 @@ def aligned(left: Array, right: Array) -> tuple[Array, Array]:
     if missing:
         return left[(slice(None), *[None] * -missing)], right
     return left, right
+
+
+def spread(*arrays: Array) -> Sequence[Array]:
+    """To one shape."""
+    deepest = max(arrays, key=lambda each: each.ndim)
+    arrays = tuple(aligned(each, deepest)[0] for each in arrays)
+    shape = np.broadcast(*arrays).shape
+    spreads = []
+    for each in arrays:  # `broadcast_to` takes longer than a copy does
+        if each.shape != shape:
+            (whole := np.empty(shape, each.dtype))[...] = each
+            each = whole
+        spreads.append(each)
+    return spreads
 
 
 def operands(left: Any, right: Any) -> tuple[Any, Any]:

@@ -1,0 +1,1 @@
+"""What lies below a server that runs as it is, with its own processes, threads and sockets."""

@@ -1,0 +1,64 @@
+"""LightLLM's own server, layers and kernels."""
+
+import pytest
+from checkouts import CURRENT, edit, rename
+
+from support import commit_all, read_report
+
+GDN = "common/basemodel/attention/linear/gdn.py"
+SLOTS = "self.b_ssm_buffer_idx = self.infer_state.b_req_idx\n            return"
+MISTAKES = {
+    "slot 0 in decode": (GDN, SLOTS, SLOTS.replace("b_req_idx", "b_req_idx * 0"), "normal"),
+    "a restore without conv": (
+        "common/req_manager.py",
+        "..., :conv_cache_width] = conv_state",
+        "..., :conv_cache_width] = 0",
+        "normal",
+    ),
+    "a kernel's mask": (
+        "common/basemodel/triton_kernel/linear_att/fla/ops/chunk_o.py",
+        "o_t[:, None] >= o_t[None, :]",
+        "o_t[:, None] > o_t[None, :]",
+        "normal",
+    ),
+    "a lost first token": (
+        "server/httpserver_for_pd_master/manager.py",
+        "first_token_gen = False",
+        "first_token_gen = True",
+        "pd",
+    ),
+}
+SHORT = "--schedules", 1, "--json", "r.json"
+
+
+@pytest.fixture
+def checkout(unpack):
+    commit_all(folder := unpack(), "start")
+    return folder
+
+
+@pytest.mark.parametrize(("commit", "modes"), [(CURRENT, ["normal", "pd"]), ("c73698e39", ["normal"])])
+def test_it_gives_the_goldens_tokens(unpack, cli, commit, modes):
+    status, output = cli("verify", "--target", f"lightllm:{unpack(commit)}", "--model", "real", "--json", "r.json")
+    assert (status, [run["mode"] for run in read_report()["runs"]]) == (0, modes), output
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_check_finds_a_mistake_and_names_its_line(checkout, cli, name):
+    file, old, new, mode = MISTAKES[name]
+    status, output = cli("check", edit(checkout, [(file, old, new)]), "--model", "real", "--mode", mode)
+    assert (status, f"lightllm/{file}:" in output.partition("most likely at fault:")[2]) == (1, True), output
+
+
+def test_check_turns_to_it_for_a_line_that_the_witness_does_not_run(checkout, cli):
+    edit(checkout, [(GDN, SLOTS, SLOTS.replace("b_req_idx", "b_req_idx.clone()"))])
+    status, output = cli("check", checkout, *SHORT, "--mode", "normal")
+    assert (status, read_report()["changed_lines"]["ran"], "its own server" in output) == (0, 1, True), output
+
+
+def test_check_turns_to_it_when_the_driver_does_not_fit_and_still_does_not_pass(checkout, cli):
+    rename(checkout, {r"\bshared_kv_node\b": "held_node"})
+    commit_all(checkout, "rename")
+    edit(checkout, [(GDN, SLOTS, SLOTS.replace("b_req_idx", "b_req_idx.clone()"))])
+    status, output = cli("check", checkout, *SHORT, "--mode", "normal", "--verbose")
+    assert (status, "does not fit" in output, "your tree gave the reference's" in output) == (3, True, True), output
