@@ -18,7 +18,7 @@ from hybridcheck.subjects.comparison import Comparison
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from hybridcheck.targets.child_options import ChildOptions
-from hybridcheck_reference.events import Announced, Cells, Emitted, Hits, Moved, Paused, Ran, Received
+from hybridcheck_reference.events import Announced, Cells, Emitted, Finished, Hits, Moved, Paused, Ran, Received
 from support import ROOT, check, events_of, play, read_report, signatures, submit
 
 PYTHON = os.environ.get("VLLM_PYTHON", "")
@@ -150,6 +150,14 @@ def test_decode_may_be_sent_its_own_prefix_once_it_has_been_preempted(vllm):
     steps = submit("a", 33), "drain", submit("b", 33, max_new_tokens=2), {"until": {"id": "b", "tokens": 1}}
     run = sound_run(make("linear_full", *steps, {"flush": "device"}, nixl_mode="push"), vllm, "pd")
     assert [each.start for each in events_of(run, Moved) if each.request == "b"] == [0, 8, 16, 24]
+
+
+@shared
+def test_a_request_that_ends_while_it_is_preempted_is_not_held_to_have_cached_its_output(vllm):
+    first = submit("a", 2, max_new_tokens=5), submit("b", 15, max_new_tokens=2), {"step": 2}, {"pause": "a"}
+    next_turn = submit("c", 0, prompt=[["A", 15], {"output": "b"}])
+    run = sound_run(make("full", *first, next_turn, block_size=2, async_scheduling=True), vllm)
+    assert [each.hits.device for each in events_of(run, Finished) if each.request == "c"] == [14]
 
 
 @shared

@@ -67,6 +67,7 @@ class Debts:
             if tier in history.tiers and "device" in declared and (tier == "device" or role != "decode")
         }
         self._counted: set[str] = set()  # in the room, for their present admission
+        self._paused: set[str] = set()  # and not run since
         self._admissions: dict[str, list[int]] = {}  # where each resumed from the device
         self._resumed: dict[str, int] = {}  # the furthest, with any tier's help
         self._furthest: dict[str, int] = {}
@@ -99,6 +100,7 @@ class Debts:
                     self._last_load = step
             case events.Ran(phase=phase, chunks=chunks):
                 self._furthest |= {each.request: max(each.end, self._furthest.get(each.request, 0)) for each in chunks}
+                self._paused -= {each.request for each in chunks}
                 if phase == "prefill" and "device" in self._ledgers:
                     self._ledgers["device"].num_points += len(chunks)  # a cache may take a checkpoint after any
                 if any(chunk.request not in self._admissions for chunk in chunks):
@@ -107,10 +109,12 @@ class Debts:
                 self._furthest[name] = received or self.history.length(name)
             case events.Paused(request=name):
                 self._counted.discard(name)
+                self._paused.add(name)
             case events.Rewound(request=name, position=position):
                 self._admissions.setdefault(name, []).append(position)
             case events.Finished(request=name, reason="length" | "stop") if name in self._admissions:
-                self._leave(name, step)
+                if name not in self._paused:  # or a step in flight has ended it, and it had nothing left to cache
+                    self._leave(name, step)
                 self._keep(name)
             case events.Closed(session=session):
                 if self.history.is_done_in(step, "close_session") or not self._has_room("device"):
