@@ -43,6 +43,12 @@ def test_it_gives_the_goldens_tokens(unpack, cli, commit, modes):
     assert (status, [run["mode"] for run in read_report()["runs"]]) == (0, modes), output
 
 
+@pytest.mark.parametrize(("setting", "mode"), [("tp=2", "normal"), ("mtp_step=2", "pd")])
+def test_ranks_and_drafts_change_no_token(unpack, cli, setting, mode):
+    status, output = cli("verify", "--target", f"lightllm:{unpack()}", "--model=real", "--set", setting, "--mode", mode)
+    assert (status, "35 token IDs" in output) == (0, True), output
+
+
 @pytest.mark.parametrize("name", MISTAKES)
 def test_check_finds_a_mistake_and_names_its_line(checkout, cli, name):
     file, old, new, mode = MISTAKES[name]

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors.numpy import save_file
 
 from hybridcheck_reference.weights import VOCAB_SIZE
@@ -20,7 +21,7 @@ def word_of(token: int) -> str:
 
 def write_checkpoint(folder: Path, shape: QwenShape) -> None:
     folder.mkdir()
-    save_file(qwen_weights(shape), folder / "model.safetensors", {"format": "pt"})
+    save_file(qwen_weights(shape) | _draft_head(shape), folder / "model.safetensors", {"format": "pt"})
     # As the published checkpoints are laid out, less their vision tower.
     config = {
         "model_type": "qwen3_5",
@@ -35,6 +36,16 @@ def write_checkpoint(folder: Path, shape: QwenShape) -> None:
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
+
+
+def _draft_head(shape: QwenShape) -> dict[str, Any]:
+    """A copy of the last layer. It is untrained, so nearly all of its drafts are rejected."""
+    last, identity = f"model.layers.{len(shape.layer_types) - 1}.", np.eye(shape.hidden, dtype=np.float32)
+    weights = qwen_weights(shape)
+    head = {name.replace(last, "mtp.layers.0."): value for name, value in weights.items() if name.startswith(last)}
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        head[f"mtp.{norm}.weight"] = weights["model.norm.weight"]
+    return head | {"mtp.fc.weight": np.hstack([identity, identity])}
 
 
 def _text(shape: QwenShape) -> dict[str, Any]:

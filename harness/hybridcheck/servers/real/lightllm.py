@@ -1,5 +1,6 @@
 """All that the real model needs to know of LightLLM: the module that starts it, its flags and its routes."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybridcheck.schedule.case import Mode
@@ -20,20 +21,21 @@ class Role(NamedTuple):
     name: str
     host: str
     flags: Flags
-    gpu: int = 0
+    gpus: range
 
 
-def roles(config: LinearFullConfig, mode: Mode, device: str) -> list[Role]:
+def roles(config: LinearFullConfig, mode: Mode, device: str, model: Path) -> list[Role]:
     """The first takes the requests. A PD node refuses the address 127.0.0.1, so it is given another on loopback."""
-    common = _sizes(config) | _backends(device)
+    common = {"model_dir": model} | _sizes(config) | _backends(device) | _drafts(config, model)
     if mode == "normal":
-        return [Role("server", "127.0.0.1", common | _tiers(config))]
+        return [Role("server", "127.0.0.1", common | _tiers(config) | {"tp": config.tp}, range(config.tp))]
     node = common | {"pd_master_ip": "{master.host}", "pd_master_port": "{master.port}", "pd_trans_mode": "nixl"}
     node |= {"pd_kv_page_size": config.pd_kv_page_size, "pd_kv_page_num": 4}
+    prefill, decode = config.tp_of("prefill"), config.tp_of("decode")
     return [
-        Role("master", "127.0.0.1", common | {"run_mode": "pd_master"}),
-        Role("prefill", "127.0.0.2", node | _tiers(config) | {"run_mode": "prefill"}),
-        Role("decode", "127.0.0.2", node | {"run_mode": "decode"}, gpu=1),
+        Role("master", "127.0.0.1", common | {"run_mode": "pd_master"}, range(0)),
+        Role("prefill", "127.0.0.2", node | _tiers(config) | {"run_mode": "prefill", "tp": prefill}, range(prefill)),
+        Role("decode", "127.0.0.2", node | {"run_mode": "decode", "tp": decode}, range(prefill, prefill + decode)),
     ]
 
 
@@ -64,11 +66,18 @@ def _backends(device: str) -> Flags:
     return {"disable_cudagraph": True, "llm_prefill_att_backend": "triton", "llm_decode_att_backend": "triton"}
 
 
+def _drafts(config: LinearFullConfig, model: Path) -> Flags:
+    if not config.mtp_step:
+        return {}
+    mode = "vanilla_with_att" if config.mtp_step == 1 else "eagle_with_att"
+    return {"mtp_mode": mode, "mtp_step": config.mtp_step, "mtp_draft_model_dir": model}
+
+
 def _tiers(config: LinearFullConfig) -> Flags:
     """The CPU tier's size is given in GiB. Half a page more allows for its alignment."""
     if not config.host_pages:
         return {}
     layout = qwen_layout(config)
-    halves = config.big_page_tokens * layout.kv_layers * layout.kv_words
+    halves = config.big_page_tokens * (layout.kv_layers + bool(config.mtp_step)) * layout.kv_words
     halves += layout.linear_layers * (layout.conv_columns * layout.conv_words + 2 * layout.ssm_words)
     return {"enable_cpu_cache": True, "cpu_cache_storage_size": (config.host_pages + 0.5) * 2 * halves / 2**30}

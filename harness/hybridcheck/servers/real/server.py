@@ -61,7 +61,7 @@ class Checkout:
         return any(flag in path.read_bytes() for path in self.top.glob("lightllm/server/*.py"))
 
     def deployment(self, config: LinearFullConfig, mode: Mode) -> Deployment:
-        processes = [*map(self._process, lightllm.roles(config, mode, self.device))]
+        processes = [*map(self._process, lightllm.roles(config, mode, self.device, self.folder / "model"))]
         return Deployment(format=FORMAT, processes=(*processes,), entry=processes[0].name, ready=lightllm.READY_ROUTE)
 
     def errors(self) -> list[Raised]:
@@ -90,15 +90,15 @@ class Checkout:
     def _process(self, role: lightllm.Role) -> Process:
         python = str(Path(self._python).absolute()) if os.sep in self._python else self._python
         words = [python, "-u", "-m", "hybridcheck.targets.unmodified", str(self.folder), "{dir}"]
-        for name, value in {"model_dir": self.folder / "model", **role.flags}.items():
+        for name, value in role.flags.items():
             words += [self._flag(name)] if value is True else [self._flag(name), str(value)]
         environment = {key: value for key, value in self._environment.items() if os.environ.get(key) != value}
         environment |= OFFLINE | {"TMPDIR": "{dir}", VARIABLE: str(self.folder / "options.json")}
         if self.device == "cpu":
             environment["OMP_NUM_THREADS"] = "1"
         else:
-            gpus = visible_gpus()
-            environment["CUDA_VISIBLE_DEVICES"] = gpus[role.gpu % len(gpus)]  # with only one, the nodes share it
+            gpus = visible_gpus()  # with too few, the nodes share them
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index % len(gpus)] for index in role.gpus or [0])
         command = shlex.join(words)
         return Process(name=role.name, command=command, env=environment, ready=lightllm.ALIVE_ROUTE, host=role.host)
 

@@ -24,7 +24,7 @@ from hybridcheck.subjects.review import PRE_EXISTING
 from hybridcheck_reference.config import LinearFullConfig, ModelName
 
 OWN_CASES = {"cpu": "linear_full/scaled_refactor.yaml", "cuda": "linear_full/checkpoint_refactor.yaml"}
-FEATURES = frozenset({"host"})
+FEATURES = frozenset({"host", "tp", "mtp"})
 PATHS = ["cold", "device hit", "host restore", "concurrency"]
 UNTESTED = {
     "cpu": "CUDA graphs and streams, attention backends other than Triton's, and sgl_kernel's convolution",
