@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 
 from hybridcheck.servers.real.checkpoint import word_of, write_checkpoint
 from hybridcheck.simulator.processes import convolution
@@ -99,3 +100,16 @@ def test_the_convolution_gives_the_same_in_a_prefill_and_token_by_token():
         convolution.causal_conv1d_update(column, states, weight, None, True, None, slot, -1)
     torch.testing.assert_close(torch.cat([first, *(column[0] for column in rest)], 1), due)
     assert states[0].eq(1).all()
+
+
+def test_the_gpu_workflow_checks_on_cuda_and_runs_no_forks_code(cli):
+    assert cli("init", "--gpu")[0] == 2
+    Path("lightllm/server").mkdir(parents=True)
+    status, output = cli("init", "--gpu", "--source", "git+https://example.org/hybridcheck")
+    [path] = Path(".github").rglob("*.*")
+    job = yaml.safe_load(path.read_text())["jobs"]["verify"]
+    assert (status, job["runs-on"]) == (0, ["self-hosted", "h200"]), output
+    assert job["if"] == "github.event.pull_request.head.repo.full_name == github.repository"
+    _, install, check, _ = job["steps"]
+    assert "hybridcheck[lightllm]" in install["run"] and "--device cuda)" in check["run"]
+    assert "already there" in cli("init", "--gpu")[1]

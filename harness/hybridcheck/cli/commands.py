@@ -365,11 +365,15 @@ def init(
         str | None,
         Option(help="Where CI gets hybridcheck: git+URL@COMMIT, or a wheel's URL. Default: where pip got this one."),
     ] = None,
+    gpu: Annotated[bool, Option("--gpu", help="Write only a workflow for a self-hosted runner with a GPU.")] = False,
 ) -> None:
     """Give a repository a first case, its golden and a CI workflow. Overwrites nothing."""
     from hybridcheck.cli.running import progress
-    from hybridcheck.commands.init import start_repository
+    from hybridcheck.commands.init import add_gpu_workflow, start_repository
 
+    if gpu:
+        typer.echo(add_gpu_workflow(folder, target, source))
+        return
     with progress() as show:
         message = start_repository(folder, target, python, source, show)
     typer.echo(message)

@@ -16,7 +16,7 @@ from hybridcheck.cli.running import Invocation, finish, finish_runs, invoke, pro
 from hybridcheck.commands.check import Failures, merge_shares, play_share
 from hybridcheck.commands.fuzz import Search, fuzz
 from hybridcheck.commands.mutants import choose_sites, plant
-from hybridcheck.commands.opening import OnlyTheBaseStarts
+from hybridcheck.commands.opening import OnlyTheBaseStarts, check_device
 from hybridcheck.commands.sides import Sides, against_base, alone, as_installed, target_in
 from hybridcheck.commands.verify import verify
 from hybridcheck.core.documents import check_writable, write_atomically
@@ -109,7 +109,10 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
     if options.model == "real" and sides.specs[-1].kind.engine:
         return _play_real(sides, own.cases, options)
     may_use_real = sides.specs[-1].kind.has_real_model and not (options.model or options.settings or own.cases)
-    for_witness = replace(options, device="cpu") if may_use_real else options
+    for_witness = options
+    if may_use_real:
+        check_device(options.device)  # before the witness has taken minutes
+        for_witness = replace(options, device="cpu")
     try:
         report = _play(sides, cases, None if own.cases else search, for_witness, jobs)
         is_unfit = bool(report.withheld)

@@ -23,6 +23,7 @@ from hybridcheck_reference.config import LinearFullConfig, config_class
 
 TEMPLATES = Path(__file__).with_name("templates")
 CASE, GOLDEN, WORKFLOW = "cases/first.yaml", "golden/first.json", ".github/workflows/hybridcheck.yml"
+GPU_WORKFLOW = ".github/workflows/hybridcheck-gpu.yml"
 REQUIREMENTS, NO_DEPS = ".github/hybridcheck/requirements.txt", ".github/hybridcheck/no-deps.txt"
 ALLOW_CHANGE, ALLOW_UNRUN = "hybridcheck-allow-change", "hybridcheck-allow-unrun"  # labels of a pull request
 TORCH = "2.13.0"  # where no list pins one
@@ -34,15 +35,7 @@ def start_repository(
     folder: Path, target: str | None, python: str | None, source: str | None, show: Callable[[str], None]
 ) -> str:
     """Returns what to tell the user."""
-    spec = parse_target(target) if target else recognise(folder) or BUNDLED
-    if spec.is_server:
-        raise UsageError("a live server needs no case of yours to begin with; run `hybridcheck golden record` on it")
-    source = _installed_from() if source is None else source
-    if "${{" in f"{spec}{source}":
-        raise UsageError("GitHub would evaluate `${{` in the workflow; write the target and --source without it")
-    if _has_password(source):
-        raise UsageError("--source would be committed with the workflow, so it may have no password or token")
-
+    spec, source = _target_and_source(folder, target, source)
     # A folder of that name may be another tool's.
     cases = CASE if files_in(folder / "cases") else "cases"
     texts = _requirements(spec)
@@ -52,9 +45,7 @@ def start_repository(
         texts[FILE_NAME] = f"format: {FORMAT}\ncases: [{cases}]  # `check` plays these beside the bundled ones\n"
     paths = [folder / name for name in (CASE, GOLDEN, *texts)]
     for path in paths:
-        if path.exists() or path.is_symlink():
-            raise UsageError(f"{path} is already there, so nothing was written; move it, or name another folder")
-        check_writable(path)
+        _check_free(path)
 
     texts[CASE] = _first_case(spec, python, show)
     for name, text in texts.items():
@@ -76,6 +67,35 @@ def start_repository(
     if python and not spec.checkout:
         lines.append("The workflow does not use --python; install there what the target imports.")
     return "\n".join(lines)
+
+
+def add_gpu_workflow(folder: Path, target: str | None, source: str | None) -> str:
+    """Returns what to tell the user."""
+    spec, source = _target_and_source(folder, target, source)
+    if not spec.kind.has_real_model:
+        raise UsageError(f"--gpu is for an engine whose own layers run here, which is LightLLM and not {spec}")
+    _check_free(path := folder / GPU_WORKFLOW)
+    write_atomically(path, _workflow(spec, folder, source, "cases", on_gpu=True))
+    unset = "" if source else " Set SOURCE in it to where pip gets hybridcheck."
+    return f"Wrote {path}, for a self-hosted runner with the label h200.{unset}"
+
+
+def _target_and_source(folder: Path, target: str | None, source: str | None) -> tuple[TargetSpec, str]:
+    spec = parse_target(target) if target else recognise(folder) or BUNDLED
+    if spec.is_server:
+        raise UsageError("a live server needs no case of yours to begin with; run `hybridcheck golden record` on it")
+    source = _installed_from() if source is None else source
+    if "${{" in f"{spec}{source}":
+        raise UsageError("GitHub would evaluate `${{` in the workflow; write the target and --source without it")
+    if _has_password(source):
+        raise UsageError("--source would be committed with the workflow, so it may have no password or token")
+    return spec, source
+
+
+def _check_free(path: Path) -> None:
+    if path.exists() or path.is_symlink():
+        raise UsageError(f"{path} is already there, so nothing was written; move it, or name another folder")
+    check_writable(path)
 
 
 def _has_sources(spec: TargetSpec) -> bool:
@@ -107,10 +127,12 @@ def _requirements(spec: TargetSpec) -> dict[str, str]:
     return {REQUIREMENTS: own.read_text(), NO_DEPS: own.with_stem(f"{own.stem}-no-deps").read_text()}
 
 
-def _workflow(spec: TargetSpec, folder: Path, source: str, cases: str) -> str:
+def _workflow(spec: TargetSpec, folder: Path, source: str, cases: str, on_gpu: bool = False) -> str:
     target = replace(spec, argument=_place_in(folder, spec) or spec.argument)
     return _render(
         "workflow.yml.j2",
+        name=Path(GPU_WORKFLOW if on_gpu else WORKFLOW).stem,
+        on_gpu=on_gpu,
         target="" if _is_recognised(spec, folder) else str(target),
         source=source,
         cases=cases,
@@ -152,7 +174,7 @@ def _first_case(spec: TargetSpec, python: str | None, show: Callable[[str], None
     return _render("first.yaml.j2", family=family, config=keys, tiers=config.tiers)
 
 
-def _render(name: str, **values: object) -> str:
+def _render(name: str, /, **values: object) -> str:
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(TEMPLATES), keep_trailing_newline=True)
     return templates.get_template(name).render(values)
 

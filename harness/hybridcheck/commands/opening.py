@@ -108,6 +108,13 @@ def _shipped_defects(spec: TargetSpec) -> ShippedDefects:
     return ShippedDefects(known, load_cases([known_defects() / name]))
 
 
+def check_device(device: str) -> None:
+    if device not in ("cpu", "cuda"):
+        raise UsageError(f"--device {device} is not supported; use cpu or cuda")
+    if device == "cuda" and not visible_gpus():
+        raise UsageError("--device cuda needs a GPU, and nvidia-smi lists none; use --device cpu")
+
+
 def _open_real(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -> Subject:
     if not find_spec("safetensors"):
         raise UsageError("the real model needs safetensors; install hybridcheck's `lightllm` extra")
@@ -117,10 +124,7 @@ def _open_real(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -> S
     device = setup.engine.device
     if setup.engine != EngineOptions(device):
         raise UsageError("--ops, --pd-processes and --store are for the bundled engine; drop them")
-    if device not in ("cpu", "cuda"):
-        raise UsageError(f"--device {device} is not supported; use cpu or cuda")
-    if device == "cuda" and not visible_gpus():
-        raise UsageError("--device cuda needs a GPU, and nvidia-smi lists none; use --device cpu")
+    check_device(device)
     sides = []
     for spec, options in zip(specs, setup.child_options or repeat(ChildOptions()), strict=False):
         if not spec.kind.has_real_model:
