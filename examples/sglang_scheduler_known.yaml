@@ -51,6 +51,10 @@ known:
     reason: "window_cap: with pages of one, the window pool is too small for a prompt."
     families: [window_full]
     when: [pd, {key: page_size, value: 1, without: 2}]
+  - signature: crash.ended.error.out-of-memory
+    reason: "window_cap, where the prompt just fits and its first decode step does not."
+    families: [window_full]
+    when: [pd, {key: page_size, value: 1, without: 2}]
   - signature: crash.RuntimeError.allocation.py:alloc_token_slots.e1d0
     reason: "full_host: write_back cannot evict what admission counted on."
     when: [{key: hicache_write_policy, value: write_back, without: write_through}, full-pool]
