@@ -20,7 +20,7 @@ from test_reference_models import tokens, transformers_qwen
 
 FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full", "linear_window_full")
 ROOT = Path(__file__).resolve().parents[1]
-ENGINES = {"sglang": ".venv-sglang", "vllm": ".venv-vllm"}
+KNOWN_FILES = {"sglang": "sglang_scheduler_known.yaml", "vllm": "vllm_known.yaml"}
 
 
 def hybridcheck(*arguments, statuses=(0,)):
@@ -55,8 +55,8 @@ def search():
             *(stats[f"{end}_tokens"] / stats["requests"] for end in ("prompt", "output"))
         )
         print(f"fuzz {family}: {rate:.0f} requests/s, {rate / baseline:.1f} times; {size}; never ran: {missed}")
-    for target, venv in ENGINES.items():
-        engine(target, ROOT / venv, baseline)
+    for target in KNOWN_FILES:
+        engine(target, ROOT / f".venv-{target}", baseline)
 
 
 def engine(target, venv, baseline):
@@ -64,7 +64,7 @@ def engine(target, venv, baseline):
     if not (venv / "ready").exists():
         print(f"{target}: not measured; `make {venv.name}/ready` builds its environment")
         return
-    known = ROOT / f"examples/{target.replace(':', '_')}_known.yaml"
+    known = ROOT / "examples" / KNOWN_FILES[target]
     options = ["--target", target, "--python", venv / "bin/python", "--known", known, "--seed", 1, "--schedules", 20]
     stats = hybridcheck("fuzz", *options, statuses=(0, 3))[0]["stats"]
     rate = stats["requests"] / stats["seconds"]
