@@ -1,9 +1,13 @@
 """Threads that take turns, and the time in which they live."""
 
+import gc
+import weakref
+
 import pytest
 
 from hybridcheck.core.errors import TargetFault
 from hybridcheck.simulator.stdlib import Event
+from hybridcheck.simulator.world import Process
 
 
 def test_threads_take_turns_in_a_fixed_order_and_a_sleeper_wakes_only_when_told_to(world):
@@ -57,3 +61,13 @@ def test_a_call_that_blocks_takes_its_steps(world):
     while world.is_busy:
         world.tick()
     assert ended == [3]
+
+
+def test_a_thread_that_outlives_its_run_keeps_no_engine_alive(world):
+    process = Process({})
+    task, engine = world.spawn(lambda: world.sleep(60), process), weakref.ref(process)
+    world.settle()
+    del process
+    world.end()
+    gc.collect()
+    assert task.dead and engine() is None

@@ -216,6 +216,8 @@ class World:
                 with suppress(Exception):
                     self._turn(task, task.throw)
         self.at_end.close()
+        for task in self._started:  # greenlet can keep one that has ended, and with it a whole engine
+            vars(task).clear()
         for each in (self._started, self._ready, self._timed, self._due, self._shared, self.polled):
             each.clear()
         self._is_ending, self.step, self.now_seconds = False, 0, 0.0

@@ -84,6 +84,7 @@ def import_engine(tree: Tree) -> None:
     from sglang.srt.mem_cache.memory_pool import MambaPool
     from sglang.srt.mem_cache.pool_host import base
     from sglang.srt.speculative.ngram_worker import NGRAMWorker  # noqa: F401
+    from sglang.srt.utils.device import get_available_gpu_memory
     from sglang.srt.utils.numa_utils import init_threads_binding
 
     def backend(runner: Any) -> Any:
@@ -95,6 +96,8 @@ def import_engine(tree: Tree) -> None:
     # A load snapshot is a file in shared memory, which a kill would leave.
     for idle in (create_load_snapshot_writer, init_threads_binding, _disable_overlap_schedule_for_cpu):
         replace_everywhere(idle, do_nothing)
+    # Or a machine that is short of memory would get smaller pools than the case says.
+    replace_everywhere(get_available_gpu_memory, lambda *_, **__: cuda.MEMORY_BYTES / 2**30)
     wrap(MambaPool, "get_cpu_copy", _copied)
     base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # or a machine would need 10 GB to spare
     for path in {path for name in copies.KERNELS for path in tree.files_with(f"{name}(") if "mem_cache" in path.parts}:
