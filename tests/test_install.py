@@ -30,8 +30,8 @@ def test_the_wheel_verifies_its_own_cases_and_goldens_from_an_empty_folder(tmp_p
     done = run("verify", "--model", "witness", "--html", "report.html")
     [failure] = [line for line in done.stdout.splitlines() if line.startswith("FAIL ")]
     assert f"{site}/hybridcheck/bundled/golden/mla/hicache.json has no golden" in failure
-    assert f"{len(list(ROOT.glob('cases/*/*'))) - 5} schedules" in done.stdout
-    assert "Skipped 5 cases: needs tp (3); needs dp (2)." in done.stdout
+    assert f"{len(list(ROOT.glob('cases/*/*'))) - 6} schedules" in done.stdout
+    assert "Skipped 6 cases: needs tp (3); needs dp (2); needs slow-router (1)." in done.stdout
     assert (site / "hybridcheck/commands/templates/requirements/vllm.txt").is_file()
     assert (site / "hybridcheck/drivers/lightllm/probes/steps.py").is_file()
     assert (empty / "report.html").is_file()
