@@ -132,6 +132,12 @@ class Discarded(RequestEvent, frozen=True):
     """The decode worker gave back the slots that it had set aside, some time before it releases the request."""
 
 
+class Holds(RequestEvent, frozen=True):
+    """The request has slots for its first `end` tokens, ahead of the steps that fill them, and keeps them all."""
+
+    end: int
+
+
 class Chunk(Struct, frozen=True):
     """One request's part of a forward pass: it took `num_slots`, rejected drafts included, and kept [start, end)."""
 

@@ -101,6 +101,8 @@ class Lockstep:
                 self._planned |= {chunk.request: chunk for chunk in event.chunks}
             case events.Ran():
                 self._run(event)
+            case events.Holds(request=request):
+                rules.hold(request, event.end)
             case events.Rewound(request=request):
                 rules.advance(request, event.position)
             case events.Closed(session=session):

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from hybridcheck.checks.run import Run
 from hybridcheck.core.documents import check_writable, write_atomically
 from hybridcheck.core.errors import UsageError
+from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Planted
-from hybridcheck.schedule.case import Mode
+from hybridcheck.schedule.case import Case, Mode
 from hybridcheck.schedule.files import bundled_cases, known_defects, load_cases
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
@@ -69,12 +70,21 @@ def copy_driver(top: Path, name: str) -> str:
 def try_driver(top: Path, python: str | None, show: Callable[[str], None]) -> Iterator[Outcome]:
     spec = engine_in(top)
     with closing(open_target(spec, python)) as target:
-        subject = SingleTarget(target)
         yield Outcome(True, f"the driver in {driver_folder(spec)} starts {target.capabilities.description}")
-        yield from _fit(subject, [bundled_cases(), known_defects() / spec.kind.findings], show)
-        for fault in FAULTS:
-            show(f"planting a fault: {fault}")
-            yield _catch(subject, fault)
+        yield from trial(spec, target, show)
+
+
+def trial(spec: TargetSpec, target: Target, show: Callable[[str], None]) -> Iterator[Outcome]:
+    subject = SingleTarget(target)
+    files = (file for name in PLANTED_CASES for file in load_cases([bundled_cases() / name]))
+    case = next(each.case for each in files if not subject.lacks(each.case))
+    yield from _fit(subject, [bundled_cases(), known_defects() / spec.kind.findings], show)
+    [plain] = subject.check(case, "witness", ("normal",))
+    if plain.findings:
+        yield Outcome(False, f"a plain case fails with no fault planted ({plain.findings[0].message})")
+    for fault in (fault for fault in FAULTS if FAULTS[fault][0] in subject.capabilities.modes):
+        show(f"planting a fault: {fault}")
+        yield _catch(subject, case, fault)
 
 
 def _naming(project: Path, folder: str) -> str:
@@ -108,12 +118,10 @@ def _fit(subject: SingleTarget, folders: list[Path], show: Callable[[str], None]
             yield Outcome(True, f"the probe `{probe}` fits")
 
 
-def _catch(subject: SingleTarget, fault: Planted) -> Outcome:
-    files = (file for name in PLANTED_CASES for file in load_cases([bundled_cases() / name]))
-    file, (mode, kinds) = next(each for each in files if not subject.lacks(each.case)), FAULTS[fault]
-    oracle, results = subject.oracle(file.case, "witness"), []
+def _catch(subject: SingleTarget, case: Case, fault: Planted) -> Outcome:
+    (mode, kinds), oracle, results = FAULTS[fault], subject.oracle(case, "witness"), []
     for plan in (oracle.plan(mode), replace(oracle.plan(mode), planted=fault)):
-        results.append(subject.judge(file.case, Run(oracle.case, plan, oracle, subject.target.run(plan))))
+        results.append(subject.judge(case, Run(oracle.case, plan, oracle, subject.target.run(plan))))
     usual = {finding.signature for finding in results[0].findings}
     caught = [each.signature for each in results[1].findings if each.kind in kinds and each.signature not in usual]
     if caught:

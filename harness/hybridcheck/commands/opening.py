@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hybridcheck.commands.driver import trial
 from hybridcheck.core.documents import check_writable
 from hybridcheck.core.errors import CannotStart, Undrivable, UsageError, redact
 from hybridcheck.core.jobs import visible_gpus
@@ -66,11 +67,13 @@ def open_subject(specs: Sequence[TargetSpec], setup: Setup) -> Iterator[Subject]
             yield _open_real(specs, setup, stack)
             return
         targets = _open_targets(specs, setup, stack)
+        doubts = _try_new_shapes(specs, targets, setup)
         first, *others = (SingleTarget(target, setup.uses_policy) for target in targets)
         if setup.purpose == "survey":
             yield Survey(first.target, setup.uses_policy)
         elif setup.purpose:
-            yield Review(first, others[0], setup.purpose == "new policy", _shipped_defects(specs[-1]), setup.set_keys)
+            allows_change, shipped = setup.purpose == "new policy", _shipped_defects(specs[-1])
+            yield Review(first, others[0], allows_change, shipped, setup.set_keys, doubts)
         else:
             yield Comparison(first, *others) if others else first
 
@@ -99,6 +102,30 @@ def _open_targets(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -
             return [start(0, driver_folder(specs[1])), tree]
     except UsageError as error:
         raise UsageError(f"{NO_BASE}. In the base, {error}") from None
+
+
+def _try_new_shapes(specs: Sequence[TargetSpec], targets: list[Target], setup: Setup) -> list[str]:
+    """Runs `driver test` on a tree of a shape that the driver has never run on, and raises if it fails.
+
+    Where it passes on a base of the same shape, the change is what broke it: the run goes on, and cannot pass.
+    """
+
+    def failure(index: int) -> str | None:
+        if not (shape := targets[index].capabilities.untried_shape):
+            return None
+        options = setup.child_options[index] if setup.child_options else ChildOptions()
+        with closing(open_target(specs[index], setup.python, setup.engine, options)) as target:
+            failed = next((each for each in trial(specs[index], target, setup.show) if not each.is_ok), None)
+        return failed and f"this tree has {shape}, so `driver test` must pass first, and it does not: {failed.text}"
+
+    if setup.purpose not in ("refactor", "new policy"):
+        if reason := next(filter(None, map(failure, range(len(specs)))), None):
+            raise Undrivable(reason)
+        return []
+    reason = failure(1)
+    if reason and (len({each.capabilities.untried_shape for each in targets}) > 1 or failure(0)):
+        raise Undrivable(reason)
+    return [reason] if reason else []
 
 
 def _shipped_defects(spec: TargetSpec) -> ShippedDefects:

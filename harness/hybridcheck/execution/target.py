@@ -11,7 +11,7 @@ from msgspec import Struct
 from hybridcheck.execution.runner import Session, run_plan
 from hybridcheck.execution.trace import Plan, Trace
 from hybridcheck.schedule.case import Case, Mode, under_policy
-from hybridcheck.schedule.features import Feature, features_of
+from hybridcheck.schedule.features import Feature, features_of, paged_pool_tokens
 from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.families import FAMILIES
 
@@ -38,6 +38,7 @@ class Capabilities(Struct, frozen=True):
     request_probes: tuple[str, ...] = ()  # those of them without which no hit can be judged
     fixed: dict[str, dict[str, Any]] = {}  # by family: the config keys that it can run at only one value
     lists_cache: bool = False  # whether it sends audits' entries and Stored events, which `compare` reads
+    untried_shape: str = ""  # what the engine has that its driver has never run on. `driver test` must then pass first
 
     def policy_in(self, family: str) -> str | None:
         has_default = self.follows_policy or family in self.follows_until_eviction
@@ -55,6 +56,10 @@ class Capabilities(Struct, frozen=True):
         own = under_policy(case, self.policies.get(case.family))
         fixed = self.fixed.get(case.family, {}).items()
         others = [f"another {key} than {value}" for key, value in fixed if getattr(own.settings(), key) != value]
+        if "paged-kv" in self.features_in(case.family):
+            config = own.settings()
+            if config.device_tokens < paged_pool_tokens(config, max(own.request_lengths(), default=0)):
+                others.append("a pool with no room to spare")
         needs = features_of(own) | features_of(case) & {"storage"}  # which a policy may have no key for
         return [*sorted(needs - self.features_in(case.family)), *others]
 

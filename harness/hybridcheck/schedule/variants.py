@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hybridcheck.schedule.case import Action, Case, Step, prompt_length, with_submits
+from hybridcheck.schedule.features import features_of
 from hybridcheck.schedule.generate.configs import roomy_pools
 from hybridcheck.schedule.shrink import without_media
 from hybridcheck_reference.config.base import STATE_SHAPE_KEYS
@@ -95,6 +96,10 @@ def _without_other_shapes(case: Case) -> Case:
     return _without_keys(case, STATE_SHAPE_KEYS) if case.settings().has_other_state_shapes else case
 
 
+def _without_kv_pages(case: Case) -> Case:
+    return configured(case, page_size=1) if "paged-kv" in features_of(case) else case
+
+
 def _larger_pools(case: Case) -> dict[str, int]:
     """For twice the requests, since an engine keeps more in reserve than it uses."""
     config = case.settings()
@@ -120,6 +125,7 @@ CONDITIONS = {
     "drafts": Condition("speculation", lambda case: configured(_with_each_request(case, accept=()), mtp_step=0), True),
     "concurrency": Condition("concurrency", _without_concurrency),
     "overlap": Condition("overlap scheduling", partial(configured, overlap_schedule=False)),
+    "kv-pages": Condition("pages of KV", _without_kv_pages),
     "ranks": Condition("TP and DP", partial(configured, tp=1, decode_tp=None, dp=1)),
     "full-pool": Condition("a full pool", _without_full_pool),
     "full-host": Condition("a full host tier", _without_full_host),

@@ -7,6 +7,7 @@ from hybridcheck.execution.declarations import declarations
 from hybridcheck.execution.order import Order
 from hybridcheck.execution.target import Capabilities
 from hybridcheck.execution.trace import Plan
+from hybridcheck.schedule.features import Feature
 from hybridcheck.session.deployment import Deployment
 from hybridcheck.session.driver import Driver
 from hybridcheck.session.hooks import Wrapper, after, before, module_of, replace_everywhere, wrap
@@ -20,8 +21,8 @@ from hybridcheck.session.witness import Components, Row, State, Witness, Words, 
 from hybridcheck_reference import events
 
 __all__ = [
-    "Blame", "Capabilities", "Components", "Damage", "Deployment", "Driver", "Node", "Order", "Plan", "Probe", "Row",
-    "State", "Stopped", "Subscriber", "TargetFault", "Tracked", "Tree", "Undrivable", "UsageError", "Witness", "Words",
-    "Wrapper", "after", "before", "cause_of", "current_node", "declarations", "events", "model_folder", "module_of",
-    "one_hot_logits", "replace_everywhere", "spelling", "stride_of", "wrap",
+    "Blame", "Capabilities", "Components", "Damage", "Deployment", "Driver", "Feature", "Node", "Order", "Plan",
+    "Probe", "Row", "State", "Stopped", "Subscriber", "TargetFault", "Tracked", "Tree", "Undrivable", "UsageError",
+    "Witness", "Words", "Wrapper", "after", "before", "cause_of", "current_node", "declarations", "events",
+    "model_folder", "module_of", "one_hot_logits", "replace_everywhere", "spelling", "stride_of", "wrap",
 ]  # fmt: skip

@@ -52,10 +52,12 @@ class Review(Comparison):
         allows_change: bool,
         shipped: ShippedDefects,
         set_keys: Collection[str],
+        doubts: Sequence[str] = (),
     ) -> None:
         super().__init__(base, tree)
         self.targets, self.capabilities = (tree.target,), tree.capabilities
         self._allows_change, self._shipped, self._set_keys = allows_change, shipped, set_keys
+        self._doubts = doubts
         self._confirmed: set[str] = set()  # signatures that replays have laid to the change
         self._is_unsteady = False  # whether the base has been seen to differ from itself
         self._is_fixed: dict[str, bool] = {}  # by signature
@@ -103,6 +105,7 @@ class Review(Comparison):
         return after
 
     def conclude(self, report: Report) -> None:
+        report.doubts += self._doubts
         if lost := lost_capabilities(self.a.capabilities, self.b.capabilities):
             message = f"the base has {', '.join(lost)}, and your tree no longer declares that, so it was not tested"
             if self._allows_change:

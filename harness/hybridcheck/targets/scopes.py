@@ -20,7 +20,7 @@ LIGHTLLM_CACHE = (
     *_under(
         "lightllm/server/core/objs", "req.py shm_req_manager.py shm_objs_io_buffer.py token_chunck_hash_list.py pd_*"
     ),
-    *_under("lightllm/common", "*cache* kv_trans_kernel req_manager* basemodel/attention/linear"),
+    *_under("lightllm/common", "*cache* attention_state kv_trans_kernel req_manager* basemodel/attention/linear"),
     *_under("lightllm/common/basemodel/triton_kernel", "*copy* *kv_cache* kv_move.py mtp_utils.py gen_mtp*"),
     "lightllm/utils/kv_cache_utils.py",
 )

@@ -6,6 +6,8 @@ from hybridcheck_reference import families
 from hybridcheck_reference.config.base import MAX_TOKENS, Config, Count, Threshold, Tokens
 from hybridcheck_reference.families import Family
 
+DECODE_HEADROOM_TOKENS = 8  # that a decode step takes beyond its need, so that the next ones take none
+
 
 class LightLLMConfig(Config, frozen=True, kw_only=True):
     """The families that follow LightLLM's policy."""
@@ -24,6 +26,11 @@ class LightLLMConfig(Config, frozen=True, kw_only=True):
     @property
     def has_storage(self) -> bool:
         return self.enable_disk_cache
+
+    @property
+    def pool_tokens(self) -> int:
+        """Those of `device_tokens` that can be allocated."""
+        return self.device_tokens
 
 
 class FullConfig(LightLLMConfig, frozen=True, kw_only=True):
@@ -61,6 +68,22 @@ class LinearFullConfig(LightLLMConfig, frozen=True, kw_only=True):
     linear_att_cache_size: Count = 512
     linear_att_ssm_data_type: Literal["float32", "bfloat16"] = "float32"
     disable_linear_att_small_page_cpu_cache: bool = False
+    page_size: Tokens = 1  # of the KV pool's allocator
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("linear_att_hash_page_size", "pd_kv_page_size"):
+            if getattr(self, key) % self.page_size:
+                raise ValueError(f"{key} would split a page of KV; make it a multiple of page_size ({self.page_size})")
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.device_tokens - self.device_tokens % self.page_size
+
+    @property
+    def paged_room_tokens(self) -> int:
+        """With paged KV, how far a request's slots may reach beyond its last token."""
+        return 2 * (self.mtp_step + 1) + self.page_size + DECODE_HEADROOM_TOKENS
 
     @classmethod
     def _keys_for(cls, other: Config) -> dict[str, Any]:

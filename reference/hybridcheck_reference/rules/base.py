@@ -50,6 +50,10 @@ class Rules(ABC):
     @abstractmethod
     def allocate(self, request: str, num_tokens: int) -> None: ...
 
+    def hold(self, request: str, end: int) -> None:
+        """It takes slots up to `end` now, so its steps take none until they get there."""
+        raise Impossible("took slots ahead of a request's steps, which this policy has no rule for")
+
     @abstractmethod
     def advance(self, request: str, position: int) -> None:
         """Tokens up to `position` are in place, and slots beyond it (rejected drafts, or a rewind's) are free again."""

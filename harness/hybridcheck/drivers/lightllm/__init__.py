@@ -1,6 +1,8 @@
 """LightLLM's own router, scheduler, caches and PD transfers, with the witness as the model."""
 
-from hybridcheck.session import Capabilities, Driver, Tree, UsageError
+from hybridcheck.session import Capabilities, Driver, Feature, Tree, UsageError
+
+from .shape import shape_of
 
 UNTESTED = (
     "CUDA streams and the overlapped scheduler, HTTP and the PD master, the model's layers and their kernels, "
@@ -21,6 +23,8 @@ def describe(tree: Tree) -> Capabilities:
     if not tree.files_with("big_page"):
         raise UsageError(f"{tree.title} has no radix cache for hybrid attention; use a commit from June 2026 on")
     has_drafts, has_pd = (bool(tree.files_with(word)) for word in ("qwen3_5_mtp", "--pd_kv_page_size"))
+    shape = shape_of(tree)
+    own: dict[Feature, bool] = {"mtp": has_drafts, "paged-kv": shape.is_paged}
     return Capabilities(
         f"{tree.title} on CPU, with Triton's kernels in NumPy",
         ("linear_full",),
@@ -28,11 +32,12 @@ def describe(tree: Tree) -> Capabilities:
         ("normal", "pd") if has_pd else ("normal",),
         frozenset(("pause", "delay", "stop", "tp", "dp", "host", "storage", "failed-disk", "lost-page", "pd-faults")),
         untested=UNTESTED,
-        family_features={"linear_full": frozenset({"mtp"})} if has_drafts else {},
+        family_features={"linear_full": frozenset(feature for feature in own if own[feature])},
         needs_draft_room=True,  # which its launcher sees to
         lists_cache=True,
-        page_layout="lightllm",
+        page_layout="lightllm's states" if shape.has_states else "lightllm",
+        untried_shape=str(shape),  # both have run only as imitations
     )
 
 
-DRIVER = Driver(describe, ("steps", "host", "handoffs", "evictions"), ("audit", "poison"), renames=RENAMES)
+DRIVER = Driver(describe, ("steps", "holds", "host", "handoffs", "evictions"), ("audit", "poison"), renames=RENAMES)

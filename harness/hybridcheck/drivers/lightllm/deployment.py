@@ -29,8 +29,9 @@ AMPLE_SLOTS = 1 << 16
 class Single(Deployment[Server]):
     def __init__(self, plan: Plan, tree: Tree, extra_slots: list[int]) -> None:
         super().__init__(plan)
+        config: Any = plan.config
         for role, count in zip(plan.roles, extra_slots, strict=True):
-            self.nodes.append(Server(self, role, tree, {"max_total_token_num": plan.config.device_tokens + count}))
+            self.nodes.append(Server(self, role, tree, {"max_total_token_num": config.pool_tokens + count}))
             self.nodes[-1].listen()
 
     def evict(self, tier: events.Tier) -> None:
@@ -100,7 +101,7 @@ def start(plan: Plan, tree: Tree) -> Single:
 
 
 def _reserved(deployment: Single) -> list[int]:
-    allocators = (node.ranks[0].shard.memory.allocator for node in deployment.nodes)
+    allocators = (node.ranks[0].shard.storage.allocator for node in deployment.nodes)
     return [max(0, int(each.size - each.can_use_mem_size)) for each in allocators]
 
 

@@ -11,6 +11,7 @@ from hybridcheck.simulator.world import Process, world
 from hybridcheck_reference.config import UNWRITTEN
 
 from .pools import Pools, Shard
+from .storage import Managers, States
 
 
 class Span(NamedTuple):
@@ -47,8 +48,9 @@ class Model:
         self._ranks: dict[int, tuple[Process, Shard]] = {}
         self._depth = 0  # of the drafts since the last forward pass
 
-    def add_rank(self, rank: int, process: Process, model: Any) -> Shard:
-        self._ranks[rank] = process, Shard(model, self.witness.layout, self._num_drafts, len(self._group))
+    def add_rank(self, rank: int, process: Process, backend: Any) -> Shard:
+        storage, rows = (States if self._node.shape.has_states else Managers)(backend), backend.model.req_manager
+        self._ranks[rank] = process, Shard(storage, rows, self.witness.layout, self._num_drafts, len(self._group))
         if len(self._ranks) == len(self._group):
             self.pools = Pools([self._ranks[each][1] for each in self._group], self.witness.layout)
         return self._ranks[rank][1]
@@ -95,8 +97,12 @@ class Model:
         return tokens
 
     def _enter(self, batch: Any, shard: Shard) -> list[Span]:
-        """Like the real model, it enters the new slots in the request table."""
+        """Like the real model, it enters the new slots in the request table, or with paged KV finds them there."""
         rows, ends = batch.b_req_idx.tolist(), batch.b_seq_len.tolist()
+        if self._node.shape.is_paged:
+            starts = batch.b_ready_cache_len.tolist() if batch.is_prefill else [end - 1 for end in ends]
+            gathered = [np.empty(0, np.int32), *map(shard.slots, rows, starts, ends)]
+            batch.mem_indexes = torch.from_numpy(np.concatenate(gathered))
         slots = shard.checked(batch.mem_indexes.numpy(), "a batch")
         if batch.is_prefill:
             columns = rows, batch.b_ready_cache_len.tolist(), ends, batch.b_prefill_start_loc.tolist()

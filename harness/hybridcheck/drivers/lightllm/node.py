@@ -8,12 +8,13 @@ from typing import Any
 import zmq
 from lightllm.server.core.objs import FinishStatus, SamplingParams, ShmReqManager
 from lightllm.server.core.objs.io_objs.group_req import GroupReqIndexes
+from lightllm.server.core.objs.req import Req
 from lightllm.server.multi_level_kv_cache.manager import MultiLevelKVCacheManager
 from lightllm.server.multimodal_params import MultimodalParams
 from lightllm.server.router.manager import RouterManager
 from lightllm.utils.envs_utils import get_env_start_args
 
-from hybridcheck.session import Deployment, Node, TargetFault, Tree, declarations, events
+from hybridcheck.session import Deployment, Node, TargetFault, Tree, Undrivable, declarations, events, module_of
 from hybridcheck.simulator.collectives import Meeting, Member
 from hybridcheck.simulator.patching import patch
 from hybridcheck.simulator.stdlib import finish
@@ -24,6 +25,7 @@ from .model import Model
 from .options import launcher_of, options_for
 from .ranks import Rank
 from .requests import ID_STRIDE, Served
+from .shape import shape_of
 
 MIN_PD_BUFFER_TOKENS = 64  # the state must fit in a page's buffer, which a tiny page would not allow
 
@@ -34,13 +36,12 @@ class Server(Node[Served]):
         self.options = options = options_for(config, role, deployment.plan) | more
         environ = {**os.environ, "LIGHTLLM_START_ARGS": json.dumps(launcher_of(tree).complete(options))}
         environ["LIGHTLLM_DISK_CACHE_PROMPT_LIMIT_LENGTH"] = str(config.disk_cache_prompt_limit_length)
-        self.has_host = bool(options["enable_cpu_cache"])
+        self.has_host, self.shape = bool(options["enable_cpu_cache"]), shape_of(tree)
         super().__init__(deployment, role, Process(environ))
         self.by_row: dict[int, Served] = {}  # those of the last batch, if a probe can tell
         self._ranks, self._meetings = list[Rank](), dict[tuple[int, ...], Meeting]()
         # A decode server that has this ending uses it where it has no room, and leaves the rest to the master.
-        cannot_pause = role == "decode" and hasattr(FinishStatus, "is_finished_pd_decode_capacity")
-        self._expected_tokens = config.device_tokens if cannot_pause else 0
+        self._cannot_pause = role == "decode" and hasattr(FinishStatus, "is_finished_pd_decode_capacity")
         with self.process:
             self._start()
         self.attach_probes()
@@ -80,7 +81,9 @@ class Server(Node[Served]):
 
     def route(self) -> None:
         """The router's margins would dwarf tiny pools, so it expects no output, and it is output that causes pauses."""
-        self.router.router_statics.ema_req_out_len = self._expected_tokens
+        has_margin = self.shape.is_paged and self.role != "main"  # where what it admits must fit, whole pages and all
+        module_of(Req).ADDED_OUTPUT_LEN = self.config.paged_room_tokens if has_margin else 0
+        self.router.router_statics.ema_req_out_len = self.config.device_tokens if self._cannot_pause else 0
         self._routing.send(None)
 
     def run_one_pass(self) -> None:
@@ -111,6 +114,8 @@ class Server(Node[Served]):
 
     def finish(self, tracked: Served) -> None:
         tracked.is_finished, shm = True, tracked.shm
+        if shm and self._cannot_pause and shm.finish_status.is_finished_pd_decode_capacity():
+            raise Undrivable("its decode server ran out of room, and left a request for the master to continue")
         ending = next((each for each in events.COMPLETE if shm and tracked.reason == each), None)
         if tracked.infer:
             tracked.hits = events.Hits(shm.prompt_cache_len, shm.cpu_prompt_cache_len, shm.disk_prompt_cache_len)
@@ -137,7 +142,7 @@ class Server(Node[Served]):
         self.router = RouterManager(args := Options(get_env_start_args()))
         # Its queue wants a slot to spare, and a case may fill the pool.
         buffer_tokens = max(config.pd_kv_page_size, MIN_PD_BUFFER_TOKENS)
-        patch(args, max_total_token_num=config.device_tokens + 1, pd_kv_page_size=buffer_tokens)
+        patch(args, max_total_token_num=config.pool_tokens + 1, pd_kv_page_size=buffer_tokens)
         finish(self.router.wait_to_model_ready())
         self._routing = self.router.loop_for_fwd()
         world.settle()

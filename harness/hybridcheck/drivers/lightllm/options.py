@@ -1,5 +1,7 @@
 """A server's options: those that the case gives, and those that LightLLM's launcher would work out from them."""
 
+import __future__
+
 import ast
 import json
 import os
@@ -9,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from hybridcheck.session import Plan, Tree, model_folder, spelling
+from hybridcheck.simulator.placeholders import Anything
 from hybridcheck_reference.config import LinearFullConfig
 from hybridcheck_reference.events import Role
 
@@ -17,6 +20,7 @@ from .pools import MODEL_CONFIG
 NO_BIG_PAGES = 10_000_000  # what the launcher forces on a decode node
 PORTS = ("router_port", "detokenization_port", "multi_level_kv_cache_port", "http_server_port")
 PD_BUFFERS = 4  # few, so that one that is never given back is soon missed
+UNREAD_HINTS = __future__.annotations.compiler_flag
 ARITHMETIC = {each.__name__: each for each in (bool, float, int, len, max, min, round)}
 
 
@@ -28,7 +32,10 @@ class Ports:
 
 
 class Launcher:
-    """Only its arithmetic is run. A statement that calls anything else, or refuses our tiny sizes, is passed over."""
+    """Only its arithmetic is run, with that of its file's other functions.
+
+    A statement that needs any other name, or refuses our tiny sizes, is passed over.
+    """
 
     def __init__(self, tree: Tree) -> None:
         files = tree.files_with(f"args.{spelling(default_options(), 'batch_max_tokens')} =")
@@ -38,15 +45,16 @@ class Launcher:
         launch = max(functions, key=lambda function: len(_assigned(function)), default=None)
         self._unset = dict.fromkeys(_assigned(launch) if launch else ())
         self._statements = []
-        for statement in launch.body if launch else ():
+        for statement in (*functions, *launch.body) if launch else ():
             with suppress(SyntaxError):  # as for one that returns
-                if isinstance(statement, ast.Assign | ast.If):
-                    self._statements.append(compile(ast.Module([statement], []), "<launcher>", "exec"))
+                if isinstance(statement, ast.FunctionDef | ast.Assign | ast.If | ast.Expr):
+                    module = ast.Module([statement], [])
+                    self._statements.append(compile(module, "<launcher>", "exec", UNREAD_HINTS))
 
     def complete(self, ours: dict[str, Any]) -> dict[str, Any]:
         given = {spelling(default_options(), name): value for name, value in ours.items()}
         args = SimpleNamespace(**self._unset | default_options() | given)
-        variables = {"__builtins__": ARITHMETIC, "args": args}
+        variables = {"__builtins__": ARITHMETIC, "args": args, "logger": Anything()}
         for statement in self._statements:
             with suppress(Exception):
                 exec(statement, variables)
@@ -82,9 +90,10 @@ def options_for(config: LinearFullConfig, role: Role, plan: Plan) -> dict[str, A
         "tp": max(config.dp, config.tp_of(role)),
         "dp": config.dp,
         "linear_att_page_block_num": NO_BIG_PAGES if role == "decode" else config.linear_att_page_block_num,
+        "page_size": config.page_size,
         "chunked_prefill_size": config.chunked_prefill_size,
         "batch_max_tokens": config.prefill_batch_tokens,
-        "max_total_token_num": config.device_tokens,
+        "max_total_token_num": config.pool_tokens,
         "max_req_total_len": config.max_request_tokens,
         "running_max_req_size": min(config.running_max_req_size, len(plan.requests)) * config.dp,
         "router_token_ratio": 2.0,  # never busy, and no margin for each chunk: see `Server.route`

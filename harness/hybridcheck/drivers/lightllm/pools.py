@@ -5,7 +5,7 @@ the heads. Lanes that disagree read as torn.
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from hybridcheck.session import TargetFault, Undrivable, Words
 from hybridcheck_reference.config import FREED, TORN, UNWRITTEN, Layout
 from hybridcheck_reference.weights import VOCAB_SIZE
+
+from .storage import Checkpoints, Storage
 
 NUM_LAYERS, INTERVAL = 6, 3
 LINEAR_LAYERS = [layer for layer in range(NUM_LAYERS) if (layer + 1) % INTERVAL]
@@ -71,26 +73,33 @@ def _lanes(segments: tuple[int, ...], num_words: int, num_ranks: int) -> Lanes:
 class Shard:
     """One rank's pools."""
 
-    def __init__(self, model: Any, layout: Layout, num_drafts: int, num_ranks: int) -> None:
-        self.memory, rows = model.mem_manager, model.req_manager
+    def __init__(self, storage: Storage, rows: Any, layout: Layout, num_drafts: int, num_ranks: int) -> None:
+        """`rows` is its manager of requests."""
+        self.storage = storage
         self.layers, self.ssm_rows = FULL_LAYERS[: layout.kv_layers], num_drafts + 1
         self.table = rows.req_to_token_indexs.numpy()
         self.next_tokens = rows.req_sampling_params_manager.req_to_next_token_ids.numpy()
-        self.state_index = rows.req_to_mtp_state_index.numpy() if num_drafts else np.zeros(len(self.table), np.int32)
-        attention = [self.memory.get_att_input_params(layer) for layer in self.layers]
-        states = [rows.get_mamba_cache(layer) for layer in LINEAR_LAYERS]
+        self.state_index = np.zeros(len(self.table), np.int32)
+        if num_drafts:
+            self.state_index = storage.state_index(LINEAR_LAYERS[0]).numpy()
+        attention, states = [*map(storage.kv, self.layers)], [*map(storage.state, LINEAR_LAYERS)]
         channels = (2 * KEY_HEADS * KEY_SIZE + VALUE_HEADS * VALUE_SIZE) // num_ranks
         width = layout.conv_columns + num_drafts
         self.conv = [_words(conv, "convolution state", len(self.table), channels, width) for conv, _ in states]
         ssm_shape = (len(self.table) * self.ssm_rows, VALUE_HEADS // num_ranks, KEY_SIZE, VALUE_SIZE)
         self.ssm = [_words(ssm, "SSM state", *ssm_shape, is_flat=True) for _, ssm in states]
-        kv_shape = (self.memory.allocator.size + 1, 2 // num_ranks, 2)
+        kv_shape = (storage.allocator.size + 1, 2 // num_ranks, 2)
         kv = [_words(part, "KV", *kv_shape, is_flat=True) for pair in attention for part in pair]
-        self.num_slots, self._row_type = kv_shape[0], np.dtype((np.void, kv[0].shape[1] * 4))
+        self.num_slots, self._row_type = min(map(len, kv)), np.dtype((np.void, kv[0].shape[1] * 4))
         self.kv = [part.view(self._row_type)[:, 0] for part in kv]  # K and V by turns. Whole rows index fastest
         self.poison_slots(slice(None), UNWRITTEN)
         for pool in (*self.conv, *self.ssm):
             pool.fill(UNWRITTEN)
+
+    @cached_property
+    def checkpoints(self) -> tuple[Checkpoints, Checkpoints]:
+        """Only probes need them, so a tree whose checkpoints have changed still runs."""
+        return self.storage.checkpoints()
 
     def slots(self, row: int, start: int, end: int) -> NDArray[np.int32]:
         if not (0 <= row < len(self.table) and 0 <= start <= end <= self.table.shape[1]):
@@ -115,7 +124,7 @@ class Shard:
     def write_kv(self, slots: torch.Tensor, keys: Words) -> None:
         both = np.concatenate([keys, ~keys], 2).view(np.float32).reshape(*keys.shape, 2)
         for layer, rows in zip(self.layers, both, strict=True):
-            self.memory.operator.copy_kv_to_mem_manager(layer, slots, torch.from_numpy(rows))
+            self.storage.write_kv(layer, slots, torch.from_numpy(rows))
 
     def poison_slots(self, slots: Any, filler: int = FREED) -> None:
         row = np.full(self._row_type.itemsize // 4, filler, np.int32).view(self._row_type)

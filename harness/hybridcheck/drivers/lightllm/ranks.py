@@ -39,9 +39,11 @@ class Rank:
 
     def _start(self, kvargs: dict[str, Any]) -> None:
         server = ModelRpcServer(args := get_env_start_args(), *self._arguments)
+        if self.process.owner.shape.is_paged:  # the HTTP server, which we play, leaves room in a row for what it holds
+            kvargs = kvargs | {"max_seq_length": kvargs["max_seq_length"] + self.process.owner.config.paged_room_tokens}
         server.exposed_init_model({key: args if type(value) is type(args) else value for key, value in kvargs.items()})
         self.backend = backend = server.backend
-        self.shard = self._model.add_rank(self.number, self.process, backend.model)
+        self.shard = self._model.add_rank(self.number, self.process, backend)
         wrap(backend.overlap_event_manager, "get_overlap_event_pack", self._await_pass)
         backend.model.forward = self._model.forward
         if self.process.owner.config.mtp_step:

@@ -6,13 +6,16 @@ import inspect
 import json
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 import torch
 
-from hybridcheck.session import Tree, current_node, module_of, replace_everywhere, spelling
+from hybridcheck.session import Tree, current_node, replace_everywhere, spelling
 from hybridcheck.simulator.patching import do_nothing, patch
 from hybridcheck.simulator.placeholders import Anything, any_class, install_placeholders
 from hybridcheck.simulator.shared_memory import SharedMemory
@@ -21,9 +24,16 @@ from hybridcheck_reference.weights import VOCAB_SIZE
 
 from . import libraries
 from .options import Ports, default_options
+from .shape import shape_of
 
 SKIPPED_STEPS = ("_init_quant", "_init_weights")  # of a model's set-up, before its managers are made
+SKIPPED_BEFORE_STATES = ("_init_custom", "load_weights")  # and before attention states are
 GRID_PROGRAMS = 2  # of a copy kernel. Two still show one that gets its stride over the grid wrong
+LAYERS = {  # of which attention states need only the numbers
+    "pre_layer_infer_class": do_nothing,
+    "post_layer_infer_class": do_nothing,
+    "transformer_layer_infer_class": lambda number, *_, **__: SimpleNamespace(layer_num_=number),
+}
 
 _models_cut_short = WeakSet[Any]()
 
@@ -43,7 +53,7 @@ def install(tree: Tree, unused: str = libraries.UNUSED) -> None:
     replace_everywhere(get_current_device_name, torch.cuda.get_device_name)  # by which kernels look for their tuning
     _import_models(tree)
     _replace_functions()
-    _stop_models_at_their_managers()
+    _stop_models_at_their_managers(shape_of(tree).has_states)
     for name, module in [*sys.modules.items()]:
         if name.startswith("lightllm."):
             _narrow_grids(module)
@@ -75,7 +85,6 @@ def _import_models(tree: Tree) -> None:
 def _replace_functions() -> None:
     from lightllm.common.cpu_cache.creator import CpuCacheCreator
     from lightllm.distributed.communication_op import dist_group_manager
-    from lightllm.server.core.objs.req import Req
     from lightllm.server.router.manager import start_model_process
     from lightllm.server.router.model_infer.mode_backend.generic_post_process import sample
     from lightllm.utils.kv_cache_utils import calcu_cpu_cache_meta
@@ -90,31 +99,39 @@ def _replace_functions() -> None:
     replace_everywhere(sample, _greedy)
     replace_everywhere(start_model_process, lambda *given, **named: current_node().start_rank(*given, *named.values()))
     replace_everywhere(CpuCacheCreator.create_or_attach, _host_pages)
-    module_of(Req).ADDED_OUTPUT_LEN = 0  # see `Server.route`
 
 
-def _stop_models_at_their_managers() -> None:
+def _stop_models_at_their_managers(has_states: bool) -> None:
     from lightllm.common.basemodel.basemodel import TpPartBaseModel
 
-    set_up = TpPartBaseModel.__init__
-    backends = [name for name in _attributes_set_by(TpPartBaseModel, ["__init__"]) if "backend" in name]
+    set_up, skipped = TpPartBaseModel.__init__, SKIPPED_STEPS + SKIPPED_BEFORE_STATES * has_states
+    backends = [name for name in _attributes_set_by(TpPartBaseModel, ["__init__", "init_runtime"]) if "backend" in name]
 
     def stop(*arguments: object, **keywords: object) -> None:
         raise _HasManagers
 
     def passed_on(model: Any, *arguments: object, **keywords: object) -> None:
-        steps = dict.fromkeys(SKIPPED_STEPS, do_nothing) | {"_check_mem_size": stop}
+        steps = dict.fromkeys(skipped, do_nothing) | {"_check_mem_size": stop} | LAYERS
         vars(model).update({spelling(model, name): step for name, step in steps.items()})
-        try:
+        with suppress(_HasManagers):
             set_up(model, *arguments, **keywords)
-        except _HasManagers:
-            _models_cut_short.add(model)
-            model.vocab_size = VOCAB_SIZE
-            vars(model).update(dict.fromkeys(backends))
+        if has_states:  # then the backend makes the pools, and calls this for the rest
+            model.init_runtime = _until_managers(model.init_runtime)
+        _models_cut_short.add(model)
+        model.vocab_size = VOCAB_SIZE
+        vars(model).update(dict.fromkeys(backends))
 
-    for name in (*SKIPPED_STEPS, "_check_mem_size"):
+    for name in (*skipped, "_check_mem_size"):
         getattr(TpPartBaseModel, spelling(TpPartBaseModel, name))  # or the real set-up would go on
     TpPartBaseModel.__init__ = passed_on
+
+
+def _until_managers(step: Callable[..., None]) -> Callable[..., None]:
+    def passed_on(*arguments: object, **keywords: object) -> None:
+        with suppress(_HasManagers):
+            step(*arguments, **keywords)
+
+    return passed_on
 
 
 def _attributes_set_by(owner: type, methods: list[str]) -> set[str]:

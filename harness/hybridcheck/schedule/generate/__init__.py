@@ -12,7 +12,13 @@ from hypothesis.strategies import SearchStrategy
 
 from hybridcheck.core.documents import Invalid, convert
 from hybridcheck.schedule.case import FORMAT, Case
-from hybridcheck.schedule.features import FIRST_FEATURES, WITNESS_FEATURES, Feature, draft_room_tokens
+from hybridcheck.schedule.features import (
+    FIRST_FEATURES,
+    WITNESS_FEATURES,
+    Feature,
+    draft_room_tokens,
+    paged_pool_tokens,
+)
 from hybridcheck.schedule.generate.builder import Builder
 from hybridcheck.schedule.generate.choices import Choices
 from hybridcheck.schedule.generate.configs import longest_prompt, roomy_pools, tight_pools
@@ -100,6 +106,8 @@ class FamilyGenerator(Generator):
             )
         if "tight-drafts" not in self.features:
             values["device_tokens"] = max(values["device_tokens"], longest + draft_room_tokens(config))
+        if "paged-kv" in self.features:
+            values["device_tokens"] = max(values["device_tokens"], paged_pool_tokens(config, longest))
         values = kind.spelled(values) | kind.spelled(self.overrides)
         return Case(format=FORMAT, family=self.family, config=values, steps=tuple(builder.steps), policy=self.policy)
 

@@ -1,5 +1,6 @@
 """Each policy's config keys as schedules draw them: tiny pages, and grids that do not line up."""
 
+from math import gcd
 from typing import Any, get_args
 
 from hybridcheck.schedule.features import Feature
@@ -65,7 +66,16 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
         config["conv_words"] = choices.pick([4, 4], [2, 3, 3], [5], [1, 6, 2, 2])
         config |= choices.pick({}, {"linear_conv_kernel_dim": 2}, {"linear_conv_kernel_dim": 7}, {"ssm_words": 3})
     config |= _fault(choices, features)
+    if "paged-kv" in features and kind is LinearFullConfig:
+        config |= _kv_pages(choices, config)
     return config | _scheduler_keys(choices, kind, config) | _event_keys(choices, features) if is_own else config
+
+
+def _kv_pages(choices: Choices, drawn: dict[str, Any]) -> dict[str, Any]:
+    """A page of KV divides the hash page."""
+    hash_page, pd_page = drawn["linear_att_hash_page_size"], drawn["pd_kv_page_size"]
+    page = choices.pick(1, hash_page, gcd(hash_page, 2), gcd(hash_page, 4), gcd(hash_page, 8))
+    return {"page_size": page, "pd_kv_page_size": pd_page + -pd_page % page}
 
 
 def _fault(choices: Choices, features: frozenset[Feature]) -> dict[str, Any]:

@@ -68,11 +68,18 @@ class LightLLMRules(Rules):
         return self.device.chunk_end(request, self.num_tokens[request])
 
     def allocate(self, request: str, num_tokens: int) -> None:
-        self.device.allocate(request, num_tokens)
+        resident = self.device.residents[request]
+        in_hand = max(0, resident.ahead - resident.position)
+        self.device.allocate(request, max(0, num_tokens - in_hand))
+
+    def hold(self, request: str, end: int) -> None:
+        resident = self.device.residents[request]
+        self.device.allocate(request, max(0, end - resident.allocated))
+        resident.ahead = end
 
     def advance(self, request: str, position: int) -> None:
         resident = self.device.residents[request]
-        resident.position = resident.allocated = position
+        resident.position, resident.allocated = position, max(position, resident.ahead)
 
     def after_prefill(self, request: str) -> Literal["big", "small"] | None:
         return self.device.checkpoint(request)

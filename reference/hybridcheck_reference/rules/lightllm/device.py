@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import count, pairwise
 from typing import Literal
 
-from hybridcheck_reference.config import Config, LinearFullConfig
+from hybridcheck_reference.config import LightLLMConfig, LinearFullConfig
 from hybridcheck_reference.rules.base import Impossible
 from hybridcheck_reference.rules.prompts import Prefix, Prompt
 
@@ -28,11 +28,12 @@ class Resident:
     shared: int = 0  # tokens [0, shared) are the tree's
     allocated: int = 0  # tokens [shared, allocated) are its own
     position: int = 0  # tokens [0, position) are in place
+    ahead: int = 0  # it keeps slots up to here, whatever its position
     has_small_checkpoint: bool = False
 
 
 class DeviceRules:
-    def __init__(self, config: Config, big_page_tokens: int, paths: Counter[str]) -> None:
+    def __init__(self, config: LightLLMConfig, big_page_tokens: int, paths: Counter[str]) -> None:
         self.config = config
         self.page, self.big_page = config.page_tokens, big_page_tokens
         self.small_slots = config.linear_att_cache_size if isinstance(config, LinearFullConfig) else 0
@@ -43,7 +44,7 @@ class DeviceRules:
 
     def available_tokens(self) -> int:
         """Free tokens, and those that eviction could free."""
-        return self.config.device_tokens - self._private_tokens() - self._size(self._held())
+        return self.config.pool_tokens - self._private_tokens() - self._size(self._held())
 
     def match(self, request: str, prompt: Prompt) -> int:
         """Admits the request at the longest prefix that has both its KV and a checkpoint."""
@@ -132,7 +133,7 @@ class DeviceRules:
 
     def _make_room(self, num_tokens: int) -> None:
         """Evicts whole unreferenced leaves: those that nobody could resume from first, then the least recently used."""
-        while self.config.device_tokens - self._private_tokens() - self._size(set(self.nodes)) < num_tokens:
+        while self.config.pool_tokens - self._private_tokens() - self._size(set(self.nodes)) < num_tokens:
             kept = self._held() | {node.parent for node in self.nodes.values()}
             leaves = [(node.resumable, node.last_used, key) for key, node in self.nodes.items() if key not in kept]
             if not leaves:

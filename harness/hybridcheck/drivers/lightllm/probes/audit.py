@@ -14,6 +14,7 @@ from ..node import Server
 from ..prefixes import Prefixes
 from ..ranks import Rank
 from ..requests import Served
+from ..storage import as_slots
 from .steps import Steps
 
 STATE = "linear_att_state"
@@ -24,7 +25,7 @@ class Auditor(Probe[Server]):
 
     def attach(self) -> None:
         self._prefixes, self._steps, self._tree_tokens = Prefixes(), self.node.needed(Steps), 0
-        self._tree, self._allocator = self.node.ranks[0].backend.radix_cache, self.node.ranks[0].shard.memory.allocator
+        self._tree, self._allocator = self.node.ranks[0].backend.radix_cache, self.node.ranks[0].shard.storage.allocator
         after(self.node, "receive", self._on_received)
 
     def leak(self) -> None:
@@ -78,31 +79,29 @@ class Auditor(Probe[Server]):
 
     def _states(self, name: str, end: int, size: int, slots: list[int | None]) -> Iterator[Held]:
         """`slots` are each rank's, in its big pool of checkpoints or in its small one."""
-        places = [*zip((_checkpoint_pools(rank)[size] for rank in self.node.ranks), slots, strict=False)]
-        if places and all(slot in range(pool.size) for pool, slot in places):
-            parts = (part for pool, slot in places for part in pool.get_state_cache(slot))
+        places = [*zip((rank.shard.checkpoints[size] for rank in self.node.ranks), slots, strict=False)]
+        if places and all(slot in range(pool.capacity) for pool, slot in places):
+            parts = (part for pool, slot in places for part in pool.parts(slot))
             words = np.concatenate([part.reshape(-1).view(torch.int32).numpy() for part in parts])
             yield Held(self.role, name, "device", STATE, end, end, words)
 
     def _add_rank(self, audit: Audit, rank: Rank) -> list[Entry]:
         suffix = "" if rank is self.node.ranks[0] else f" of rank {rank.number}"
-        tree, allocator, (big_pool, small_pool) = (
-            rank.backend.radix_cache,
-            rank.shard.memory.allocator,
-            _checkpoint_pools(rank),
-        )
+        tree, allocator = rank.backend.radix_cache, rank.shard.storage.allocator
+        big_pool, small_pool = rank.shard.checkpoints
         marks = rank.backend.model.req_manager.req_list.marks
-        slots = {"the free list": allocator.mem_state.numpy()[allocator.mark_start : allocator.mark_end].copy()}
-        big, small = ({"the free list": _slots(*pool.free_list)} for pool in (big_pool, small_pool))
+        slots = {"the free list": rank.shard.storage.free_slots()}
+        big, small = ({"the free list": as_slots(*pool.free_list())} for pool in (big_pool, small_pool))
         rows = {"the free list": [row for row, is_taken in enumerate(marks) if not is_taken]}
 
         holders, readers = Counter[Any](), {}
         for number, request in self._steps.tables[rank].items():
             owner, node, seen = f"request {self.node.with_id(number).name}", request.shared_kv_node, set()
-            rows[owner] = _slots(request.req_idx)
+            rows[owner] = as_slots(request.req_idx)
             readers[owner] = rank.shard.slots(request.req_idx, 0, request.cur_kv_len).copy()
-            slots[owner] = readers[owner][node.node_prefix_total_len if node else 0 :]
-            big[owner] = _slots(*request.linear_att_len_to_big_page_id.values())
+            end = request.hold_kv_len if self.node.shape.is_paged else request.cur_kv_len
+            slots[owner] = rank.shard.slots(request.req_idx, 0, end)[node.node_prefix_total_len if node else 0 :].copy()
+            big[owner] = as_slots(*request.linear_att_len_to_big_page_id.values())
             small[owner] = _listed(request.tail_linear_att_small_page_buffer_id)
             while node and node is not tree.root_node and node not in seen:  # the root's count only grows, harmlessly
                 holders[node] += 1
@@ -128,8 +127,8 @@ class Auditor(Probe[Server]):
         pools = [
             Pool(f"KV slots{suffix}", allocator.size, slots, readers),
             Pool(f"request rows{suffix}", len(marks), rows),
-            Pool(f"big checkpoints{suffix}", big_pool.size - big_pool.keep_num, _used(big)),
-            Pool(f"small checkpoints{suffix}", small_pool.size - small_pool.keep_num, _used(small)),
+            Pool(f"big checkpoints{suffix}", big_pool.capacity, _used(big)),
+            Pool(f"small checkpoints{suffix}", small_pool.capacity, _used(small)),
         ]
         audit.tallies.extend(tallies)
         audit.pools.extend(pools)
@@ -144,10 +143,6 @@ class Auditor(Probe[Server]):
         return self._prefixes.of(node.page_hash, "a node of the tree")[0], end - slots.shape[0], end
 
 
-def _checkpoint_pools(rank: Rank) -> tuple[Any, Any]:
-    return rank.backend.radix_cache.linear_att_big_page_buffers, rank.backend.radix_cache.linear_att_small_page_buffers
-
-
 def _nodes(tree: Any) -> list[Any]:
     nodes = dict.fromkeys(pending := list(tree.root_node.children.values()))
     while pending:
@@ -159,13 +154,8 @@ def _nodes(tree: Any) -> list[Any]:
     return [*nodes]
 
 
-def _slots(*slots: Any) -> list[int]:
-    """Anything but a number is outside every pool."""
-    return [slot if isinstance(slot, int | np.integer) else -1 for slot in slots]  # type: ignore[misc]
-
-
 def _listed(slot: object) -> list[int]:
-    return [] if slot is None else _slots(slot)
+    return [] if slot is None else as_slots(slot)
 
 
 def _used(owners: dict[str, list[int]]) -> dict[str, list[int]]:

@@ -31,7 +31,8 @@ class Steps(Probe[Server]):
         after(InferReq, "_linear_match_radix_cache", self._on_matched)
         after(first.backend, "_init_reqs", self._on_admitted)
         after(first.backend, "_filter_not_ready_reqs", self._on_ready)
-        after(first.shard.memory.allocator, "alloc", self._on_allocated)
+        if not self.node.shape.is_paged:
+            after(first.shard.storage.allocator, "alloc", self._on_allocated)
         for phase in ("prefill", "decode"):
             after(first.backend, phase, partial(self._on_batch, phase))
         with first.process:
@@ -120,7 +121,9 @@ class Steps(Probe[Server]):
                 message = f"request {tracked.name} ran [{span.start}, {span.end}), and is then put at {end}"
                 raise TargetFault("position", message)
             taken: Any = "big" if now_big > num_big else "small" if has_small > had_small else None
-            num_slots = self._num_allocated // len(running) if phase == "decode" else end - span.start
+            num_slots = span.end - span.start
+            if phase == "decode":  # a draft model may take more
+                num_slots = max(num_slots, self._num_allocated // len(running))
             chunks.append(events.Chunk(tracked.name, span.start, end, num_slots, taken))
             self._ran.append((tracked, row, phase == "decode"))
             tracked.num_drafted += phase == "decode"
