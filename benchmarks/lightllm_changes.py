@@ -1,5 +1,6 @@
-"""`check` on each commit that touches the cache, against its parent: python benchmarks/lightllm_changes.py CLONE."""
+"""`check` on each commit that touches the cache, against its parent."""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 from hybridcheck.changes.repository import git
 from hybridcheck.targets.scopes import LIGHTLLM_CACHE
@@ -24,24 +26,31 @@ def check(folder, commit, *options):
     return status, lines["ran"], lines["total"], time.monotonic() - started
 
 
-def row(clone, commit):
+def row(clone, options, commit):
     """One that fails as a refactor is run again as a change that was meant."""
     with tempfile.TemporaryDirectory() as name:
         git(clone, "clone", "--quiet", "--shared", "--no-checkout", ".", name)
         git(folder := Path(name), "checkout", "--quiet", commit)
-        runs = [check(folder, commit)]
-        runs += [check(folder, commit, "--allow-change")] if runs[0][0] == 1 else []
+        runs = [check(folder, commit, *options)]
+        runs += [check(folder, commit, *options, "--allow-change")] if runs[0][0] == 1 else []
     (_, ran, total, seconds), statuses = runs[-1], ", then ".join(str(run[0]) for run in runs)
     subject = git(clone, "log", "-1", "--format=%s", commit)
     print(f"| `{commit}` | {subject} | {statuses} | {ran} of {total} | {seconds:.0f} |", flush=True)
+    return ran / total if total else None
 
 
-def main(clone, commits):
+def main(clone, commits, options):
     REPORTS.mkdir(parents=True, exist_ok=True)
     commits = commits or git(clone, "log", "--reverse", "--format=%h", COMMITS, "--", *LIGHTLLM_CACHE).split()
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        list(pool.map(partial(row, clone), commits))
+        shares = [share for share in pool.map(partial(row, clone, options), commits) if share is not None]
+    print(f"The median commit has {median(shares):.0%} of its changed lines run.")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), sys.argv[2:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("clone", type=Path)
+    parser.add_argument("commits", nargs="*")
+    parser.add_argument("--schedules", help="for each check")
+    given = parser.parse_args()
+    main(given.clone.resolve(), given.commits, ["--schedules", given.schedules] if given.schedules else [])

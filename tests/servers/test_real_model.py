@@ -35,11 +35,12 @@ def verify(cli, tmp_path):
     return run
 
 
-def test_transformers_loads_the_checkpoint_and_agrees_with_the_reference(tmp_path):
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_transformers_loads_the_checkpoint_and_agrees_with_the_reference(tmp_path, is_nested):
     from transformers import AutoTokenizer, Qwen3_5ForCausalLM
 
     config, prompt = LinearFullConfig(), np.arange(0, 4000, 57)
-    write_checkpoint(folder := tmp_path / "model", qwen_shape(config))
+    write_checkpoint(folder := tmp_path / "model", qwen_shape(config), is_nested)
     tokens = AutoTokenizer.from_pretrained(folder).encode("".join(map(word_of, prompt)), add_special_tokens=False)
     assert tokens == prompt.tolist()
     with torch.inference_mode():

@@ -172,7 +172,7 @@ def bisect(
     with invoke([spec], options) as job, job.report.until_stopped():
         failure = bisect_report(job.subject, case, job.selection, job.report, failures)
         if git:
-            narrowed = replace(options, model=failure.model, mode=failure.mode) if failure else options
+            narrowed = replace(options, model=options.model or failure.model, mode=failure.mode) if failure else options
             narrowed = replace(narrowed, known=options.known or known_file([spec]))
             arguments = [str(case.absolute()), *narrowed.from_anywhere()]
             signature = by_nearness(failure.findings)[0].signature if failure else None
@@ -327,7 +327,7 @@ def trace(
     from hybridcheck.commands.mooncake import read_trace
     from hybridcheck.commands.replay import replay_trace
 
-    if options.model == "real" or specs_of([target], options)[0].is_server:
+    if options.model_name == "real" or specs_of([target], options)[0].is_server:
         raise UsageError("a trace is replayed only with the witness, so not on a live server or with --model real")
     lines = read_trace(file, limit, max_new_tokens)
 

@@ -16,11 +16,11 @@ from hybridcheck.cli.running import Invocation, finish, finish_runs, invoke, pro
 from hybridcheck.commands.check import Failures, merge_shares, play_share
 from hybridcheck.commands.fuzz import Search, fuzz
 from hybridcheck.commands.mutants import choose_sites, plant
-from hybridcheck.commands.opening import OnlyTheBaseStarts, check_device
+from hybridcheck.commands.opening import check_device
 from hybridcheck.commands.sides import Sides, against_base, alone, as_installed, target_in
 from hybridcheck.commands.verify import verify
 from hybridcheck.core.documents import check_writable, write_atomically
-from hybridcheck.core.errors import CannotStart, Undrivable
+from hybridcheck.core.errors import CannotStart, OnlyTheBaseStarts, Undrivable
 from hybridcheck.core.findings import Finding
 from hybridcheck.core.jobs import in_processes
 from hybridcheck.execution.target import Capabilities, Target
@@ -33,6 +33,7 @@ from hybridcheck.targets.spec import TargetSpec, parse_target
 
 SURVEY_SCHEDULES = 120
 FRAMES_SHOWN = 3
+MORE_REAL_CASES = Path(__file__).parents[1] / "servers/real/suite"  # each is played only if lines are still unrun
 
 
 @dataclass(frozen=True)
@@ -106,14 +107,15 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
     if not (sides.reach.change.needs_runs or own.cases):
         return _without_runs(sides, "no cache code changed, so nothing was run")
     cases = own.cases or [*_bundled_for(sides.specs[-1]), *sides.cases]
-    if options.model == "real" and sides.specs[-1].kind.engine:
-        return _play_real(sides, own.cases, options)
-    may_use_real = sides.specs[-1].kind.has_real_model and not (options.model or options.settings or own.cases)
+    kind = sides.specs[-1].kind
+    may_use_real = options.device in kind.real_model_devices and not (options.model or options.settings or own.cases)
     for_witness = options
     if may_use_real:
         check_device(options.device)  # before the witness has taken minutes
         for_witness = replace(options, device="cpu")
     try:
+        if options.model_name == "real" and kind.engine:
+            return _play_real(sides, own.cases, options)
         report = _play(sides, cases, None if own.cases else search, for_witness, jobs)
         is_unfit = bool(report.withheld)
     except Undrivable as error:
@@ -131,32 +133,43 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
             message = f"your tree does not start, and the base does: {cause.summary}"
             finding = Finding("crash", f"crash.start.{cause.exception}", message, 0, tuple(frames[-FRAMES_SHOWN:]))
             report.loose_findings.append(LooseFinding("start", None, finding))
+        elif isinstance(cause, Finding):
+            report.loose_findings.append(LooseFinding("start", None, cause))
         elif cause:
             report.doubts.append(f"hybridcheck can drive the base, and not your tree: {cause}")
             report.notes += cause.details
     if may_use_real and not (report.has_findings or report.is_interrupted):
-        lines = report.reach and report.reach.tally()
-        if is_unfit or options.device == "cuda" or (lines and lines.ran < lines.total):
+        if is_unfit or options.device == "cuda" or _has_unrun_lines(report):
             _add_real(report, sides, options, search.budget_seconds)
     return report
 
 
+def _has_unrun_lines(report: Report) -> bool:
+    lines = report.reach and report.reach.tally()
+    return bool(lines and lines.ran < lines.total)
+
+
 def _add_real(report: Report, sides: Sides, options: RunOptions, budget_seconds: float | None) -> None:
     """For changed code that the witness has not run, or a tree that its driver does not fit."""
-    if budget_seconds and report.seconds > budget_seconds:
-        report.doubts.append("--budget ended before the real model had run; give more, or leave it out")
-        return
-    real = _play_real(sides, [], replace(options, model="real"))
-    report.absorb(real)
-    if report.reach:
-        report.reach.replaced = ()  # it has no stand-ins
-    if report.target.families:
-        both = f"{report.target.description}, and then on its own server and layers"
-        report.target = msgspec.structs.replace(report.target, description=both, untested=real.target.untested)
-    else:
-        report.target = real.target
-    if real.num_passed:
-        verified = f"{real.examined['tokens']} token IDs and their logprobs"
+    witness, num_tokens = report.target, 0
+    for cases in ([], *([path] for path in sorted(MORE_REAL_CASES.glob("*.yaml")))):
+        if cases and (report.has_findings or report.is_interrupted or not _has_unrun_lines(report)):
+            break
+        if budget_seconds and report.seconds > budget_seconds:
+            report.doubts.append("--budget ended before the real model had run; give more, or leave it out")
+            break
+        real = _play_real(sides, cases, replace(options, model="real"))
+        if cases and not real.num_schedules:  # the tree has no such feature
+            continue
+        report.absorb(real)
+        if report.reach:
+            report.reach.replaced = ()  # it has no stand-ins
+        report.target, num_tokens = real.target, num_tokens + real.examined["tokens"] * bool(real.num_passed)
+        if witness.families:
+            both = f"{witness.description}, and then on its own server and layers"
+            report.target = msgspec.structs.replace(witness, description=both, untested=real.target.untested)
+    if num_tokens:
+        verified = f"{num_tokens} token IDs and their logprobs"
         report.notes.append(f"With its own layers and kernels, your tree gave the reference's {verified}.")
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 DEFAULT_SCHEDULES = 300
 TARGETS = "bundled, fault:NAME, lightllm:PATH, sglang[:PATH], vllm[:PATH], module:factory, a URL or launch:COMMAND"
+MODELS = "Or a checkpoint, for an engine's own server. Default: all that the target has; a search takes the witness."
 STORES = "bundled, ucm, hicache:CLASS or module:factory"
 
 TargetName = Annotated[str, Option("--target", help=f"The cache under test: {TARGETS}.")]
@@ -43,9 +44,7 @@ def _for_servers(text: str, *names: str, **more: Any) -> Any:
 @dataclass(frozen=True)
 class RunOptions:
     python: Python = None
-    model: Annotated[
-        Literal["witness", "real"] | None, Option(help="Default: all that the target has; a search takes the witness.")
-    ] = None
+    model: Annotated[str | None, Option(metavar="witness|real|FOLDER", help=MODELS)] = None
     mode: Annotated[Literal["normal", "pd"] | None, Option(help="Default: all that the target has.")] = None
     device: Annotated[str, Option(help="cpu or cuda.")] = "cpu"
     ops: Annotated[
@@ -83,10 +82,25 @@ class RunOptions:
         int | None, _for_servers("The longest request, if a router does not say it, or to stay below it.", min=64)
     ] = None
 
+    def __post_init__(self) -> None:
+        if self.checkpoint and not (self.checkpoint / "config.json").is_file():
+            raise UsageError(f"--model {self.model} has no config.json; give witness, real, or a checkpoint's folder")
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return None if self.model is None or self.model in ("witness", "real") else Path(self.model)
+
+    @property
+    def model_name(self) -> Literal["witness", "real"] | None:
+        if self.model is None:
+            return None
+        return "witness" if self.model == "witness" else "real"
+
     def words(self) -> list[str]:
-        """As they would be typed, less the defaults, the model and the mode."""
+        """As they would be typed, less the defaults, the mode, and a model that is not a checkpoint."""
         words = [word for setting in self.settings or () for word in ("--set", setting)]
         words += [word for path in self.log or () for word in ("--log", str(path))]
+        words += ["--model", str(self.checkpoint)] if self.checkpoint else []
         for field in fields(self):
             value = getattr(self, field.name)
             if value != field.default and field.name not in ("settings", "log", "model", "mode"):
@@ -96,8 +110,9 @@ class RunOptions:
     def from_anywhere(self) -> list[str]:
         """All of them, for a command that runs in another folder."""
         python = str(Path(self.python).absolute()) if self.python and os.sep in self.python else self.python
-        words = replace(self, python=python, known=self.known and self.known.absolute()).words()
-        return words + ["--model", str(self.model)] * bool(self.model) + ["--mode", str(self.mode)] * bool(self.mode)
+        words = replace(self, python=python, known=self.known and self.known.absolute(), model=None).words()
+        model = self.checkpoint.absolute() if self.checkpoint else self.model
+        return words + ["--model", str(model)] * bool(model) + ["--mode", str(self.mode)] * bool(self.mode)
 
 
 @dataclass(frozen=True)

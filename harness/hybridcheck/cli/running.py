@@ -71,6 +71,8 @@ def invoke(
         _refuse(options, NOT_FOR_SERVERS, "does not reach a live server; give the server its own options")
     elif not any(spec.is_server for spec in specs):
         _refuse(options, FOR_SERVERS, "is for a live server; name one with --target URL or --launch")
+    if options.checkpoint:
+        _refuse(options, ("settings",), "does not reach the server of a checkpoint of yours; drop it")
     overrides = parse_settings(options.settings)
     store = {key.removeprefix(STORE_PREFIX): overrides.pop(key) for key in [*overrides] if key.startswith(STORE_PREFIX)}
     if sides and sides.known is not None:
@@ -90,7 +92,7 @@ def invoke(
     )
     with progress(is_quiet) as show:
         setup = Setup(options.python, engine, not options.no_policy, server, options.golden, records, show)
-        setup = replace(setup, model=options.model)
+        setup = replace(setup, model=options.model_name, checkpoint=options.checkpoint)
         setup = (
             replace(setup, child_options=sides.child_options, purpose=sides.purpose, set_keys=(*overrides,))
             if sides
@@ -99,7 +101,7 @@ def invoke(
         with open_subject(specs, setup) as subject, _seldom_collecting():
             reach = replace(sides.reach.fresh(), replaced=subject.capabilities.replaced) if sides else None
             report = Report(subject.capabilities, known, reach=reach)
-            yield Invocation(subject, Selection(options.model, options.mode, overrides, show), report)
+            yield Invocation(subject, Selection(options.model_name, options.mode, overrides, show), report)
             subject.conclude(report)
 
 

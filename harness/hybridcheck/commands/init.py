@@ -72,8 +72,8 @@ def start_repository(
 def add_gpu_workflow(folder: Path, target: str | None, source: str | None) -> str:
     """Returns what to tell the user."""
     spec, source = _target_and_source(folder, target, source)
-    if not spec.kind.has_real_model:
-        raise UsageError(f"--gpu is for an engine whose own layers run here, which is LightLLM and not {spec}")
+    if not spec.kind.real_model_devices:
+        raise UsageError(f"--gpu is for LightLLM, SGLang or vLLM, and not for {spec}; run it in a checkout of one")
     _check_free(path := folder / GPU_WORKFLOW)
     write_atomically(path, _workflow(spec, folder, source, "cases", on_gpu=True))
     unset = "" if source else " Set SOURCE in it to where pip gets hybridcheck."

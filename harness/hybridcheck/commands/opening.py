@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hybridcheck.commands.driver import trial
 from hybridcheck.core.documents import check_writable
-from hybridcheck.core.errors import CannotStart, Undrivable, UsageError, redact
+from hybridcheck.core.errors import CannotStart, OnlyTheBaseStarts, Undrivable, UsageError, redact
 from hybridcheck.core.jobs import visible_gpus
 from hybridcheck.execution.target import Target
 from hybridcheck.schedule.files import known_defects, load_cases
@@ -31,12 +31,6 @@ from hybridcheck_reference.config import ModelName
 NO_BASE = "the working tree loads but its base does not, so name a later --base, or use `verify` and `fuzz`"
 
 
-class OnlyTheBaseStarts(UsageError):
-    def __init__(self, *arguments: object, cause: CannotStart | Undrivable | None = None) -> None:
-        super().__init__(*arguments)
-        self.cause = cause
-
-
 @dataclass(frozen=True)
 class Setup:
     python: str | None = None
@@ -50,11 +44,14 @@ class Setup:
     purpose: Purpose | None = None
     set_keys: Sequence[str] = ()  # those of `--set`
     model: ModelName | None = None
+    checkpoint: Path | None = None  # the user's own, for an engine's real model
 
 
 @contextmanager
 def open_subject(specs: Sequence[TargetSpec], setup: Setup) -> Iterator[Subject]:
     """One target or server, or two that are compared."""
+    if setup.checkpoint and not all(spec.kind.engine for spec in specs):
+        raise UsageError("only an engine's server can load a checkpoint; give --target lightllm:PATH, vllm or sglang")
     with ExitStack() as stack:
         if any(spec.is_server for spec in specs):
             try:
@@ -116,7 +113,9 @@ def _try_new_shapes(specs: Sequence[TargetSpec], targets: list[Target], setup: S
         options = setup.child_options[index] if setup.child_options else ChildOptions()
         with closing(open_target(specs[index], setup.python, setup.engine, options)) as target:
             failed = next((each for each in trial(specs[index], target, setup.show) if not each.is_ok), None)
-        return failed and f"this tree has {shape}, so `driver test` must pass first, and it does not: {failed.text}"
+        if not failed:
+            return None
+        return f"this tree has {shape}, so `driver test` must pass first, and it does not: {failed.text}"
 
     if setup.purpose not in ("refactor", "new policy"):
         if reason := next(filter(None, map(failure, range(len(specs)))), None):
@@ -144,26 +143,28 @@ def check_device(device: str) -> None:
 
 def _open_real(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -> Subject:
     if not find_spec("safetensors"):
-        raise UsageError("the real model needs safetensors; install hybridcheck's `lightllm` extra")
-    from hybridcheck.servers.real.server import Checkout
+        raise UsageError("the real model needs safetensors; install that, or hybridcheck's `lightllm` extra")
+    from hybridcheck.servers.real.checkout import Checkout
+    from hybridcheck.servers.real.own_checkpoint import open_own_checkpoint
     from hybridcheck.servers.real.subjects import RealModel, RealPair
 
-    device = setup.engine.device
+    device, checkouts = setup.engine.device, []
     if setup.engine != EngineOptions(device):
         raise UsageError("--ops, --pd-processes and --store are for the bundled engine; drop them")
     check_device(device)
-    sides = []
     for spec, options in zip(specs, setup.child_options or repeat(ChildOptions()), strict=False):
-        if not spec.kind.has_real_model:
-            raise UsageError(f"{spec.kind.engine} runs here only with the witness; drop --model real, or use --launch")
-        if not (spec.checkout and (spec.checkout / spec.kind.marker).is_dir()):
+        if device not in spec.kind.real_model_devices:
+            raise UsageError(f"{spec.kind.engine}'s own layers need a GPU; add --device cuda, or drop --model")
+        if spec.checkout and not (spec.checkout / spec.kind.in_folder(spec.checkout).marker).is_dir():
             raise UsageError(f"{spec.argument} has no {spec.kind.marker} folder; name the top of a checkout")
-        checkout = stack.enter_context(closing(Checkout(spec, setup.python, device, options)))
-        sides.append(RealModel(checkout, f"{spec.kind.engine} at {spec.argument}", setup.show))
-    if len(sides) == 1:
-        return sides[0]
+        checkouts.append(stack.enter_context(closing(Checkout(spec, setup.python, device, options, setup.checkpoint))))
+    if setup.checkpoint:
+        return open_own_checkpoint(checkouts, setup.purpose is not None, setup.show, stack)
+    first, *others = (RealModel(checkout, setup.show) for checkout in checkouts)
+    if not others:
+        return first
     has_deleted_code = bool(setup.child_options and setup.child_options[0].marks)
-    return RealPair(sides[0], sides[1], setup.purpose is not None, has_deleted_code)
+    return RealPair(first, others[0], setup.purpose is not None, has_deleted_code)
 
 
 def _open_servers(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -> Subject:
@@ -187,7 +188,7 @@ def _open_servers(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -
     places = (Launch(load_deployment(spec.launch), setup.show) if spec.launch else str(spec) for spec in specs)
     first, *others = (stack.enter_context(closing(Server(place, setup.server, setup.show))) for place in places)
     if others:
-        return ServerComparison(first, *others)
+        return ServerComparison(*map(SingleServer, (first, *others)))
     if setup.records:
         return Recorder(first, path)
     return SingleServer(first, path if setup.golden or path.exists() else None)

@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+from hybridcheck.core.findings import Finding
+
 KEY_VARIABLE = "HYBRIDCHECK_API_KEY"
 SHORT_KEY_CHARACTERS = 8
 QUOTED_CHARACTERS = 2000
@@ -47,6 +49,12 @@ class CannotStart(UsageError):
         self.exception = type(cause).__name__
         self.summary = clip(f"{self.exception}: {cause}")
         self.missing_module = cause.name if isinstance(cause, ModuleNotFoundError) else None
+
+
+class OnlyTheBaseStarts(UsageError):
+    def __init__(self, *arguments: object, cause: CannotStart | Undrivable | Finding | None = None) -> None:
+        super().__init__(*arguments)
+        self.cause = cause
 
 
 class TargetFault(Exception):

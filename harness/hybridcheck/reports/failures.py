@@ -63,7 +63,8 @@ def story_lines(result: Result, replay: Replay) -> Iterator[str]:
     yield f"  Signatures: {', '.join(finding.signature for finding in result.findings)}"
     if result.file:
         words = [*replay.words, *(() if result.is_from_search else replay.settings), *replay.before_file]
-        yield f"  Replay: {command_line(*words, result.file, '--model', result.model, '--mode', result.mode)}"
+        model = [] if "--model" in words else ["--model", result.model]  # a checkpoint is among the options
+        yield f"  Replay: {command_line(*words, result.file, *model, '--mode', result.mode)}"
     else:
         yield "  It could not be saved, so here it is:"
         yield from (f"    {line}" for line in format_case(result.case).splitlines())

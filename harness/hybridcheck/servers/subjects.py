@@ -209,9 +209,9 @@ class SingleServer(ServerSubject):
 class ServerComparison(ServerSubject):
     """B against A. Each is held to its own cold runs too."""
 
-    def __init__(self, a: Server, b: Server) -> None:
-        super().__init__([a, b], f"A is {a.description}; B is {b.description}")
-        self._a, self._b = SingleServer(a), SingleServer(b)
+    def __init__(self, first: SingleServer, second: SingleServer) -> None:
+        self._a, self._b, a, b = first, second, first.server, second.server
+        super().__init__([a, b], f"A is {first.capabilities.description}; B is {second.capabilities.description}")
         if a.alphabet.words or b.alphabet.words:
             a.alphabet = b.alphabet = a.run(a.words())
         else:
@@ -227,6 +227,7 @@ class ServerComparison(ServerSubject):
         attempt = self._next_attempt(case)
         (player, before), played = self._a.play(case, attempt), self._b.play(case, attempt)
         attribute(before, result := played.result)
+        result.base_reached = before.reached
         recorded = record(player, before.met_old_prompts or result.met_old_prompts)
         due = {name: player.exchanges[name].reply for name in recorded}
         hits = {

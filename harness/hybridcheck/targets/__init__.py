@@ -36,7 +36,7 @@ def open_target(
     if engine not in (None, EngineOptions()):
         raise UsageError(
             f"--device, --ops, --pd-processes and --store are for the bundled engine; drop them for {name}"
-            + (", or add --model real" if spec.kind.has_real_model else "")
+            + (", or add --model real" if spec.kind.real_model_devices else "")
         )
     from hybridcheck.targets.child import Child
 

@@ -32,7 +32,7 @@ class Kind:
     unrelated: tuple[str, ...] = ()  # those that `check` leaves out of its scope
     findings: str = ""  # the folder of cases that show its known defects
     server: Server | None = None
-    has_real_model: bool = False  # whether its own layers and kernels can be run, through its server
+    real_model_devices: tuple[str, ...] = ()  # where its own layers and kernels can be run, through its server
 
     def in_folder(self, top: Path) -> "Kind":
         """An unpacked wheel has the package at its top."""
@@ -72,6 +72,7 @@ SGLANG = Kind(
     unrelated=scopes.SGLANG_UNRELATED,
     findings="sglang_scheduler",
     server=Server("sglang", SGLANG_FAMILIES, SGLANG_DEFAULTS),
+    real_model_devices=("cuda",),
 )
 VLLM = Kind(
     "child",
@@ -83,6 +84,7 @@ VLLM = Kind(
     unrelated=scopes.VLLM_UNRELATED,
     findings="vllm",
     server=Server("vllm", VLLM_FAMILIES, {"device_tokens": 8192}),
+    real_model_devices=("cuda",),
 )
 
 KINDS = {
@@ -98,7 +100,7 @@ KINDS = {
         unrelated=scopes.LIGHTLLM_UNRELATED,
         findings="lightllm",
         server=Server("lightllm", ("linear_full",), LIGHTLLM_SIZES),
-        has_real_model=True,
+        real_model_devices=("cpu", "cuda"),
     ),
     "sglang": SGLANG,
     "sglang:scheduler": SGLANG,

@@ -79,7 +79,12 @@ def start(folder: Path, scratch: Path, flags: list[str]) -> None:
     _watch_errors(lambda error, is_fatal: _append(folder / ERRORS_FILE, _raised(error, is_fatal, tree.folder)))
     forks.install(scratch)
     sys.argv[1:] = flags
-    runpy.run_module(order.module, run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module(order.module, run_name="__main__", alter_sys=True)
+    except SystemExit as ending:
+        if isinstance(ending.code, int) and ending.code:
+            os._exit(ending.code)  # or Python would wait for the processes that it has left running
+        raise
 
 
 def _watch_errors(note: Callable[[BaseException, bool], None]) -> None:
@@ -103,6 +108,13 @@ def _watch_errors(note: Callable[[BaseException, bool], None]) -> None:
             note(error, True)
             raise
 
+    def dump(kind: type[BaseException], error: BaseException, *others: Any, **keywords: Any) -> Any:
+        note(error, False)  # its caller, in another process, will have only the text of its traceback
+        return dump_remote(kind, error, *others, **keywords)
+
+    if find_spec("rpyc"):
+        vinegar: Any = import_module("rpyc.core.vinegar")
+        dump_remote, vinegar.dump = vinegar.dump, dump
     logging.setLogRecordFactory(record)
     sys.excepthook, threading.excepthook = on_uncaught, lambda details: on_uncaught(*details[:2])
     BaseProcess.run = run  # type: ignore[method-assign,assignment]

@@ -17,7 +17,7 @@ class Checkpoints(NamedTuple):
     allocator: Any
     capacity: int
     free_list: Callable[[], Iterable[Any]]
-    parts: Callable[[int], Iterable[Tensor]]  # of the one in a slot
+    parts: Callable[[Any], Iterable[Tensor]]  # of the one in a slot
 
     def free_slots(self) -> NDArray[Any]:
         return np.array(as_slots(*self.free_list()), np.int64)
@@ -47,7 +47,7 @@ class Storage(ABC):
         allocator = self.allocator
         if hasattr(allocator, "release_pages") and not hasattr(allocator, "mem_state"):  # it lists each page's first
             firsts = allocator.free_pages[(allocator.size - allocator.can_use_mem_size) // allocator.page_size :]
-            return np.add.outer(firsts, np.arange(allocator.page_size)).ravel()
+            return np.ravel(np.add.outer(firsts, np.arange(allocator.page_size)))
         return np.array(allocator.mem_state.numpy()[allocator.mark_start : allocator.mark_end])
 
 

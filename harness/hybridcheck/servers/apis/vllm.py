@@ -12,6 +12,7 @@ from hybridcheck_reference.events import Tier
 class Vllm(Api):
     name, title, owner, has_salt = "vllm", "vLLM", "vllm", True
     no_hits_hint = "start it with --enable-prefix-caching and --enable-prompt-tokens-details"
+    _model = ""
 
     async def facts(self) -> Facts:
         model = await self.model_card()
@@ -32,6 +33,7 @@ class Vllm(Api):
         )
 
     async def generate(self, ask: Ask, reply: Reply) -> None:
+        self._model = self._model or (await self.model_card())["id"]
         body = {
             "model": self._model,
             "prompt": ask.prompt,

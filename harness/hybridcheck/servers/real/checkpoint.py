@@ -19,15 +19,13 @@ def word_of(token: int) -> str:
     return f"<{token}>"
 
 
-def write_checkpoint(folder: Path, shape: QwenShape) -> None:
+def write_checkpoint(folder: Path, shape: QwenShape, nests_text_config: bool) -> None:
     folder.mkdir()
     save_file(qwen_weights(shape) | _draft_head(shape), folder / "model.safetensors", {"format": "pt"})
-    # As the published checkpoints are laid out, less their vision tower.
-    config = {
-        "model_type": "qwen3_5",
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "text_config": _text(shape),
-    }
+    config = _text(shape) | {"architectures": ["Qwen3_5ForCausalLM"]}
+    if nests_text_config:  # as the published checkpoints are laid out, less their vision tower
+        config = {"model_type": "qwen3_5", "architectures": ["Qwen3_5ForConditionalGeneration"]}
+        config |= {"text_config": _text(shape)}
     files = {
         "config.json": config | {"tie_word_embeddings": False, "eos_token_id": END_TOKEN},
         "generation_config.json": {"eos_token_id": END_TOKEN},

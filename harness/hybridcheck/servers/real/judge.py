@@ -25,7 +25,8 @@ class RealPlayer(Player):
         self.oracle = oracle
 
     async def _prompt(self, submit: Submit) -> Prompt:
-        return tuple(map(word_of, self.oracle.requests[submit.id].prompt.tolist()))
+        tokens = self.oracle.requests[submit.id].prompt.tolist()
+        return tuple(map(word_of, tokens)) if self.server.alphabet.words else tuple(tokens)
 
     async def _drain(self) -> None:
         await super()._drain()

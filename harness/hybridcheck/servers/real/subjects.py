@@ -1,6 +1,5 @@
 """The real model under `verify`, `compare` and `check`. Each run has a server of its own."""
 
-import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -13,8 +12,9 @@ from hybridcheck.schedule.case import Case, Mode, under_policy, without_expectat
 from hybridcheck.schedule.features import features_of
 from hybridcheck.schedule.files import CaseFile, bundled_cases
 from hybridcheck.schedule.generate import Generator
+from hybridcheck.servers.real.checkout import Checkout
 from hybridcheck.servers.real.judge import FLOAT16_BOUND, RealJudge, RealPlayer
-from hybridcheck.servers.real.server import Checkout, RealServer, crash_finding
+from hybridcheck.servers.real.server import RealServer
 from hybridcheck.servers.replies import ServerError
 from hybridcheck.servers.subjects import NOT_SHOWN
 from hybridcheck.subjects.base import Subject, attribute
@@ -24,7 +24,6 @@ from hybridcheck.subjects.review import PRE_EXISTING
 from hybridcheck_reference.config import LinearFullConfig, ModelName
 
 OWN_CASES = {"cpu": "linear_full/scaled_refactor.yaml", "cuda": "linear_full/checkpoint_refactor.yaml"}
-FEATURES = frozenset({"host", "tp", "mtp"})
 PATHS = ["cold", "device hit", "host restore", "concurrency"]
 UNTESTED = {
     "cpu": "CUDA graphs and streams, attention backends other than Triton's, and sgl_kernel's convolution",
@@ -37,16 +36,17 @@ class RealModel(Subject):
     required_paths = ()
     uses_goldens = True
 
-    def __init__(self, checkout: Checkout, title: str, show: Callable[[str], None]) -> None:
+    def __init__(self, checkout: Checkout, show: Callable[[str], None]) -> None:
         self.checkout, self._show, self._worst_error, self._num_near_ties = checkout, show, 0.0, 0
-        where = "CPU, with Triton's kernels in NumPy" if checkout.device == "cpu" else "a GPU"
+        self.is_beside_base = False
         self.capabilities = Capabilities(
-            f"the server, layers and kernels of {title} on {where}",
+            title_of(checkout),
             ("linear_full",),
             ("real",),
-            ("normal", "pd") if checkout.has_pd() else ("normal",),
-            FEATURES,  # type: ignore[arg-type]
+            ("normal", "pd") if "pd" in checkout.features else ("normal",),
+            frozenset(checkout.features - {"pd"}),  # type: ignore[arg-type]
             untested=UNTESTED[checkout.device],
+            policies={"linear_full": checkout.engine.name},
             not_shown=NOT_SHOWN,
         )
 
@@ -54,7 +54,7 @@ class RealModel(Subject):
         if case.family not in self.capabilities.families:
             return [f"family {case.family}"]
         own = under_policy(case, None)
-        needs: set[str] = {*features_of(own) - FEATURES}
+        needs: set[str] = {*features_of(own) - self.capabilities.features}
         if any(action.evict or action.until for action in own.actions()):
             needs.add("a way into its scheduler")
         if own.settings().ssm_dtype != "float32":
@@ -85,6 +85,8 @@ class RealModel(Subject):
             yield result
 
     def conclude(self, report: Report) -> None:
+        if report.num_passed and not report.paths["cache hit"] and self.checkout.engine.name != "lightllm":
+            report.doubts.append("no request had a hit with the real model, so the cache was not exercised")
         if self._worst_error:
             worst = f"{self._worst_error:.2g}"
             report.notes.append(f"Logprobs were within {worst} of the reference's, and the bound is {FLOAT16_BOUND}.")
@@ -94,38 +96,29 @@ class RealModel(Subject):
     def _run(self, oracle: Oracle, mode: Mode) -> Result:
         config = cast(LinearFullConfig, oracle.config)
         result = Result(case=oracle.case, model="real", mode=mode, answers=[])
-        self.checkout.forget_errors()
         try:
             server = RealServer(self.checkout, config, mode, self._show)
         except UsageError as error:
-            return self._with_cause(result, f"its server did not start ({error})")
+            # On a GPU its kernels may refuse our tiny model, and only a base that takes it can show that they do not.
+            is_sure = self.is_beside_base or (self.checkout.device == "cpu" and not self._refuses_a_flag())
+            _explain(self.checkout, result, f"its server did not start ({error})", may_blame=is_sure)
+            return result
         with closing(server):
-            self.checkout.forget_errors()
             judge = RealJudge(player := RealPlayer(server, oracle))
-            if death := server.run(_play(player)):
-                return self._with_cause(result, str(death))
+            try:
+                server.run(player.play())
+            except ServerError as error:
+                _explain(self.checkout, result, str(error))
+                return result
             result = server.run(judge.judge())
             self._worst_error = max(self._worst_error, judge.worst_error)
             self._num_near_ties += judge.num_near_ties
             result.outcomes.clear()  # which are those against cold runs
-            troubles = [each for each in result.findings if each.kind in ("crash", "hang")]
-            if troubles and (self.checkout.errors() or any(each.kind == "hang" for each in troubles)):
-                result.findings = [each for each in result.findings if each not in troubles]
-                return self._with_cause(result, troubles[0].message, troubles[0].step)
+            explain_troubles(self.checkout, result)
             return result
 
-    def _with_cause(self, result: Result, trouble: str, step: int = 0) -> Result:
-        """It is the engine's only if the engine's own code raised, and nothing of ours did."""
-        errors = self.checkout.errors()
-        fatal = [error for error in errors if error.is_fatal]
-        if ours := next((error for error in errors if error.is_ours and (error.frames or error.is_fatal)), None):
-            place = "".join(f" at {path}:{line}" for path, line, _ in ours.frames[-1:])
-            trouble = f"it needs more than the simulator gives ({ours.name}{place}: {ours.message})"
-        elif theirs := [error for error in (*fatal, *errors) if error.frames]:
-            result.findings.append(crash_finding(theirs[0], step))
-            return result
-        result.withhold("real_model" if result.mode == "normal" else "real_model_in_pd", trouble)
-        return result
+    def _refuses_a_flag(self) -> bool:
+        return any("--" in error.message for error in self.checkout.errors() if error.is_fatal)
 
 
 class RealPair(RealModel):
@@ -134,7 +127,8 @@ class RealPair(RealModel):
     def __init__(self, old: RealModel, new: RealModel, is_review: bool, runs_base: bool) -> None:
         vars(self).update(vars(new))
         self._old, self._is_review, self._runs_base = old, is_review, runs_base or not is_review
-        self.uses_goldens = False
+        self.uses_goldens, self.is_beside_base = False, True
+        old.is_beside_base = True
 
     def check(
         self, case: Case, model: ModelName, modes: tuple[Mode, ...], file: CaseFile | None = None
@@ -166,13 +160,24 @@ def _excuse(result: Result, before: Result) -> None:
                 result.withhold("real_model", f"the base fails in the same way ({finding.message})")
 
 
-async def _play(player: RealPlayer) -> ServerError | None:
-    """Returns how the server died, if it did."""
-    playing, dying = asyncio.create_task(player.play()), asyncio.create_task(player.server.until_dead())
-    await asyncio.wait([playing, dying], return_when=asyncio.FIRST_COMPLETED)
-    for task in (playing, dying):
-        task.cancel()
-    outcome, death = await asyncio.gather(playing, dying, return_exceptions=True)
-    if isinstance(outcome, Exception) and not isinstance(outcome, ServerError):
-        raise outcome
-    return next((each for each in (death, outcome) if isinstance(each, ServerError)), None)
+def title_of(checkout: Checkout) -> str:
+    where = "CPU, with Triton's kernels in NumPy" if checkout.device == "cpu" else "a GPU"
+    return f"the server, layers and kernels of {checkout.title} on {where}"
+
+
+def explain_troubles(checkout: Checkout, result: Result) -> None:
+    """A request that failed or hung is put down to what was raised in the server."""
+    troubles = [each for each in result.findings if each.kind in ("crash", "hang")]
+    if troubles and (checkout.errors() or any(each.kind == "hang" for each in troubles)):
+        result.findings = [each for each in result.findings if each not in troubles]
+        _explain(checkout, result, troubles[0].message, troubles[0].step)
+
+
+def _explain(checkout: Checkout, result: Result, trouble: str, step: int = 0, may_blame: bool = True) -> None:
+    """It is the engine's only if the engine's own code raised, and nothing of ours did."""
+    gap, crash = checkout.gap(), checkout.crash(step)
+    if crash and may_blame and not gap:
+        result.findings.append(crash)
+        return
+    reason = gap or (f"{trouble}: {crash.details[0]}" if crash else trouble)
+    result.withhold("real_model" if result.mode == "normal" else "real_model_in_pd", reason)
