@@ -10,6 +10,9 @@ from msgspec.structs import replace
 from hybridcheck.changes.slips import Slip
 from hybridcheck.checks.oracle import Oracle
 from hybridcheck.checks.run import Run
+from hybridcheck.core.child_process import environment_for
+from hybridcheck.schedule.files import load_cases
+from hybridcheck.servers.real.checkout import Checkout
 from hybridcheck.subjects.behaviour import Behaviour
 from hybridcheck.subjects.comparison import differences
 from hybridcheck.subjects.excuses import excuse_known
@@ -17,7 +20,8 @@ from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from hybridcheck.targets.child_options import ChildOptions
-from support import commit_all
+from hybridcheck.targets.spec import parse_target
+from support import ROOT, commit_all
 
 
 def planted(target, name, python, file, before, after):
@@ -61,3 +65,15 @@ def behaviour(case, target, mode="normal"):
 def differing_aspects(case, a, b):
     """All of them, where a comparison reports only the earliest."""
     return {each.signature.removeprefix("differs.") for each in differences(behaviour(case, a), behaviour(case, b))}
+
+
+def parsed_gpu_flags(engine, python, scratch):
+    """What the engine makes of its real model's flags and checkpoint. No layer of it runs."""
+    with closing(Checkout(parse_target(engine), python, "cuda", ChildOptions())) as checkout:
+        [file] = load_cases([ROOT / "cases/linear_full/checkpoint_refactor.yaml"])
+        [role] = checkout.roles(file.case.settings(), "normal")
+        values = {"{host}": "127.0.0.1", "{port}": "30000", "{nccl_port}": "30001"}
+        command = [python, ROOT / "tests/real_flags.py", engine, *(values.get(w, w) for w in checkout.words(role))]
+        done = subprocess.run(command, env=environment_for(scratch), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()[-1]

@@ -1,5 +1,6 @@
 """`check`, on changes of our own to a copy of LightLLM."""
 
+import shutil
 import subprocess
 from itertools import takewhile
 from pathlib import Path
@@ -115,3 +116,11 @@ def test_a_known_defect_in_a_mode_that_the_base_lacks_is_neither_blamed_nor_pass
         "check", "clone", "--base", "HEAD^", "--case", ROOT / "findings/lightllm/first_token.yaml", "--verbose"
     )
     assert (status, "EXCUSED token.first-token-handoff" in output) == (3, True), output
+
+
+def test_an_old_defect_is_not_laid_to_the_commit_that_lets_its_case_run(unpack, cli):
+    commit_all(folder := unpack("8196f35d4^"), "start")
+    shutil.rmtree(folder / "lightllm")
+    shutil.copytree(unpack("8196f35d4") / "lightllm", folder / "lightllm")
+    status, output = cli("check", folder, "--case", LOST_PAGE, "--json", "r.json")
+    assert (status, read_report()["findings"]) == (3, []), output

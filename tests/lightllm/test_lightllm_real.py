@@ -3,7 +3,10 @@
 import pytest
 from checkouts import CURRENT, edit, rename
 
-from support import commit_all, read_report
+from hybridcheck.servers.real.checkpoint import write_checkpoint
+from hybridcheck_reference.config import LinearFullConfig
+from hybridcheck_reference.weights.qwen import qwen_shape
+from support import ROOT, commit_all, read_report
 
 GDN = "common/basemodel/attention/linear/gdn.py"
 SLOTS = "self.b_ssm_buffer_idx = self.infer_state.b_req_idx\n            return"
@@ -68,3 +71,11 @@ def test_check_turns_to_it_when_the_driver_does_not_fit_and_still_does_not_pass(
     edit(checkout, [(GDN, SLOTS, SLOTS.replace("b_req_idx", "b_req_idx.clone()"))])
     status, output = cli("check", checkout, *SHORT, "--mode", "normal", "--verbose")
     assert (status, "does not fit" in output, "your tree gave the reference's" in output) == (3, True, True), output
+
+
+def test_a_checkpoint_of_the_users_own_is_held_to_its_cold_runs(checkout, cli, tmp_path):
+    write_checkpoint(model := tmp_path / "my {model}", qwen_shape(LinearFullConfig()), True)
+    file, old, new, _ = MISTAKES["a restore without conv"]
+    case = ROOT / "harness/hybridcheck/servers/suite/short.yaml"
+    status, output = cli("check", edit(checkout, [(file, old, new)]), "--model", model, "--case", case)
+    assert (status, "its cold run" in output, f"--model '{model}'" in output) == (1, True, True), output

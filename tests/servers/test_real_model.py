@@ -114,3 +114,27 @@ def test_the_gpu_workflow_checks_on_cuda_and_runs_no_forks_code(cli):
     _, install, check, _ = job["steps"]
     assert "hybridcheck[lightllm]" in install["run"] and "--device cuda)" in check["run"]
     assert "already there" in cli("init", "--gpu")[1]
+
+
+def test_a_launcher_that_gives_up_is_not_waited_for(verify):
+    status, output = verify(old="    own.recv()\n", new="    own.recv()\n    raise SystemExit(1)\n")
+    assert (status, "its server did not start" in output) == (3, True), output
+
+
+def test_a_refused_flag_is_no_finding(verify):
+    status, output = verify(old="    own, other", new="    assert False, '--disable_cudagraph is gone'\n    own, other")
+    assert (status, "--disable_cudagraph is gone" in output) == (3, True), output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--model", "nowhere"), "has no config.json"),
+        (("--model", "."), "only an engine's server can load a checkpoint"),
+        (("--model", "real", "--target", "vllm"), "need a GPU"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused(cli, arguments, message):
+    Path("config.json").write_text("{}")
+    status, output = cli("verify", *arguments)
+    assert (status, message in output) == (2, True), output

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from engines import behaviour, differing_aspects, planted, unexcused
+from engines import behaviour, differing_aspects, parsed_gpu_flags, planted, unexcused
 from hybridcheck.commands.mooncake import Line
 from hybridcheck.commands.replay import replay_trace
 from hybridcheck.schedule.case import Case
@@ -395,3 +395,7 @@ def test_its_own_http_server_gives_the_references_tokens(cli, options):
     status, output = cli("verify", "--launch", command, "--json", "r.json")
     assert status == 0 and "held exactly to the reference" in output, output
     assert read_report()["paths"]["cache hit"] > 10 and read_report()["examined"]["tokens"] > 400
+
+
+def test_it_takes_the_flags_and_the_checkpoint_of_the_real_model(tmp_path):
+    assert parsed_gpu_flags("sglang", PYTHON, tmp_path) == "Qwen3_5ForCausalLM True"

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from engines import behaviour, differing_aspects, planted, unexcused
+from engines import behaviour, differing_aspects, parsed_gpu_flags, planted, unexcused
 from hybridcheck.core.errors import CannotStart
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
@@ -336,3 +336,7 @@ def test_the_simulated_nixl_answers_as_the_real_one_does():
     commands = [PYTHON, script], [sys.executable, script, "fake"]
     real, fake = (subprocess.check_output(each, text=True, timeout=300).splitlines() for each in commands)
     assert fake == real and "read: (('DONE', 64), [b'read']" in real[5]
+
+
+def test_it_takes_the_flags_and_the_checkpoint_of_the_real_model(tmp_path):
+    assert parsed_gpu_flags("vllm", PYTHON, tmp_path) == "Qwen3_5ForCausalLM OffloadingConnector"

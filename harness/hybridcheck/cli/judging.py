@@ -138,9 +138,9 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
         elif cause:
             report.doubts.append(f"hybridcheck can drive the base, and not your tree: {cause}")
             report.notes += cause.details
-    if may_use_real and not (report.has_findings or report.is_interrupted):
-        if is_unfit or options.device == "cuda" or _has_unrun_lines(report):
-            _add_real(report, sides, options, search.budget_seconds)
+    is_over = report.has_findings or report.is_interrupted
+    if may_use_real and not is_over and (is_unfit or options.device == "cuda" or _has_unrun_lines(report)):
+        _add_real(report, sides, options, search.budget_seconds)
     return report
 
 

@@ -28,6 +28,7 @@ from hybridcheck.targets.project import driver_folder
 from hybridcheck.targets.spec import TargetSpec
 from hybridcheck_reference.config import ModelName
 
+FIXED_DEFECTS = Path(__file__).parents[1] / "subjects/fixed_defects"
 NO_BASE = "the working tree loads but its base does not, so name a later --base, or use `verify` and `fuzz`"
 
 
@@ -131,6 +132,7 @@ def _shipped_defects(spec: TargetSpec) -> ShippedDefects:
     if not (name := spec.kind.findings):
         return ShippedDefects()
     known = load_known(known_defects().with_name("examples") / f"{name}_known.yaml")
+    known += load_known(fixed) if (fixed := FIXED_DEFECTS / f"{name}.yaml").exists() else []
     return ShippedDefects(known, load_cases([known_defects() / name]))
 
 

@@ -64,8 +64,11 @@ class Checkout:
         sources = b"".join(path.read_bytes() for path in paths)
         return {feature for feature, text in wanted.items() if text in sources}
 
+    def roles(self, config: LinearFullConfig, mode: Mode) -> list[Role]:
+        return self.engine.roles(config, mode, self.device, self._model)
+
     def deployment(self, config: LinearFullConfig, mode: Mode) -> Deployment:
-        first, *others = map(self._process, self.engine.roles(config, mode, self.device, self._model))
+        first, *others = map(self._process, self.roles(config, mode))
         processes, ready = (first, *others), self.engine.ready_route
         return Deployment(format=FORMAT, processes=processes, entry=first.name, ready=ready)
 
