@@ -20,14 +20,14 @@ from hybridcheck.schedule.case import Mode
 from hybridcheck.servers.deployment import FORMAT, Deployment, Process
 from hybridcheck.servers.real import lightllm, sglang, vllm
 from hybridcheck.servers.real.checkpoint import write_checkpoint
-from hybridcheck.servers.real.engine import Model, Role
+from hybridcheck.servers.real.engine import Engine, Model, Role
 from hybridcheck.targets.child_options import VARIABLE, ChildOptions
 from hybridcheck.targets.project import load_project
 from hybridcheck.targets.spec import TargetSpec
 from hybridcheck_reference.config import LinearFullConfig
 from hybridcheck_reference.weights.qwen import qwen_shape
 
-ENGINES = {each.ENGINE.name: each.ENGINE for each in (lightllm, sglang, vllm)}
+ENGINES: dict[str, Engine] = {each.ENGINE.name: each.ENGINE for each in (lightllm, sglang, vllm)}
 FRAMES_SHOWN = 3
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "OTEL_SDK_DISABLED": "true"}
 
