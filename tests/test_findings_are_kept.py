@@ -119,7 +119,7 @@ def test_a_replay_line_names_any_file(name):
 
 def test_progress_counts_only_findings_that_fail(cli, monkeypatch):
     shown = []
-    monkeypatch.setattr("hybridcheck.cli.running.progress", lambda is_quiet: nullcontext(shown.append))
+    monkeypatch.setattr("hybridcheck.cli.running.showing", lambda *_: nullcontext(shown.append))
     cli("compare", "slips:Miscounts", "slips:Miscounts", ONE, "--schedules", 2)
     assert shown[-1] == "3 schedules, 0 findings"
 

@@ -115,6 +115,16 @@ def shrink(case, still_fails):
     return shrinker.failure.best.case
 
 
+def test_shrinking_ends_when_its_work_is_done_and_keeps_what_it_has_gained(monkeypatch):
+    case = make_case(*(submit(str(index), 100) for index in range(40)))
+
+    def shrunk(limit):
+        monkeypatch.setattr("hybridcheck.search.shrink.MAX_STEPS_TRIED", limit)
+        return len(shrink(case, lambda case: {"3", "21", "38"} <= case.submits().keys()).steps)
+
+    assert 40 > shrunk(200) > shrunk(2000) == 3
+
+
 def test_shrinking_halves_lengths_and_keeps_equal_prompts_equal():
     case = make_case(submit("a", 100, max_new_tokens=1), submit("b", 100, max_new_tokens=1))
     small = shrink(case, lambda case: len(lengths := case.request_lengths()) == 2 and lengths[0] == lengths[1] > 10)

@@ -45,6 +45,13 @@ def test_a_probe_that_no_longer_fits_is_named_and_is_mended_in_the_same_commit(c
     assert status == 0, output
 
 
+def test_there_is_no_search_for_a_change_that_no_run_can_load(check, package, monkeypatch):
+    monkeypatch.setattr("hybridcheck.cli.judging._bundled_for", lambda spec: [ONE_CASE[1]])
+    (package / "v1/core/copy.cu").write_text("int copy;\n")
+    status, output = check("--mode", "normal")
+    assert (status, "There was no search" in output, read_report()["stats"]["schedules"]) == (3, True, 1), output
+
+
 @pytest.mark.soak
 def test_driver_test_passes_and_notices_a_probe_that_has_gone_blind(cli, package):
     status, output = cli("driver", "test", "--python", PYTHON)

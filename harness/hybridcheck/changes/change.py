@@ -12,7 +12,7 @@ from hybridcheck.changes.marks import Mark
 from hybridcheck.changes.needs import Need, Side
 from hybridcheck.changes.reflection import SETTINGS, Reflection
 from hybridcheck.changes.renames import find_renames
-from hybridcheck.changes.scope import Scope, is_test, matches
+from hybridcheck.changes.scope import CACHE_WORDS, Scope, is_test, matches
 from hybridcheck.changes.sources import SourceTree, read_source
 from hybridcheck.changes.statements import Module
 
@@ -54,6 +54,14 @@ class Change:
             side: [*dict.fromkeys(proof for need in self.needs if need.side == side for proof in need.proofs)]
             for side in ("tree", "base")
         }
+
+    @property
+    def may_be_out_of_reach(self) -> bool:
+        """Whether it leaves an engine's cache alone. A search may load a file of that which no case loads."""
+        in_python = (need.path for need in self.needs if need.path.endswith(".py"))
+        touches_cache = any(matches(path, self.scope.traced) or CACHE_WORDS.search(path) for path in in_python)
+        touches_driver = any(matches(path, self.scope.drivers) for path in self.paths)
+        return bool(self.scope.package) and not (touches_cache or touches_driver)
 
     def within_reach(self, loaded: Set[str]) -> set[str]:
         """The files that the runs loaded, under any of their names. For an adapter, also all that those could load.

@@ -80,7 +80,9 @@ def check(
     lcov: Annotated[Path | None, Option(help="Also write the lines that ran as LCOV.")] = None,
     cases: Annotated[list[Path] | None, Option("--case", help="Run only this file or folder. Repeatable.")] = None,
     verbose: Annotated[bool, Option("--verbose", help="Also list all that the JSON report has.")] = False,
-    jobs: Jobs = 1,
+    jobs: Annotated[
+        int | None, Option(min=1, max=256, help="Default: one for each core; for an adapter or a connector, 1.")
+    ] = None,
     search: SearchOptions,
     options: RunOptions,
     files: ReportOptions,
@@ -212,13 +214,13 @@ def golden(
 
 
 def _reference_goldens(action: str, paths: list[Path] | None) -> NoReturn:
-    from hybridcheck.cli.running import progress
+    from hybridcheck.cli.progress import showing
     from hybridcheck.commands.golden import propose
     from hybridcheck.reports.output import counted, printable
     from hybridcheck.schedule.files import bundled_cases
     from hybridcheck.targets.bundled import Bundled
 
-    with progress() as show:
+    with showing() as show:
         changes = propose(paths or [bundled_cases()], Bundled(), show)
     for change in changes:
         typer.echo(printable([str(change.path), *(f"  {line}" for line in change.lines)]))
@@ -255,7 +257,8 @@ def faults(
         survey = SearchOptions(families, seed, schedules, budget, failures)
         score_slips(target, mutants, survey, RunOptions(python, known=known), files, jobs)
 
-    from hybridcheck.cli.running import finish, progress
+    from hybridcheck.cli.progress import showing
+    from hybridcheck.cli.running import finish
     from hybridcheck.commands.scorecard import Scorecard, score_faults
     from hybridcheck.core.jobs import in_processes
     from hybridcheck.reports.faults import faults_output
@@ -265,7 +268,7 @@ def faults(
     chosen = choose_faults(names or (), families or ())
 
     def share(index: int) -> Scorecard:
-        with progress(is_quiet=index > 0) as show:
+        with showing(is_quiet=index > 0) as show:
             return score_faults(chosen[index::jobs], search, baselines, show)
 
     card, *others = in_processes(share, jobs)
@@ -292,13 +295,14 @@ def store(
     files: ReportOptions,
 ) -> None:
     """Check a storage backend's conformance, in a scratch folder."""
-    from hybridcheck.cli.running import finish, progress
+    from hybridcheck.cli.progress import showing
+    from hybridcheck.cli.running import finish
     from hybridcheck.commands.store import Suite
     from hybridcheck.reports.stores import store_output
     from hybridcheck.stores.remote import RemoteStores
     from hybridcheck.stores.strategies import LAYOUTS
 
-    with closing(RemoteStores(name, python, parse_settings(settings))) as stores, progress() as show:
+    with closing(RemoteStores(name, python, parse_settings(settings))) as stores, showing() as show:
         suite = Suite(stores, failures, show)
         if paths:
             suite.replay(paths)
@@ -368,13 +372,13 @@ def init(
     gpu: Annotated[bool, Option("--gpu", help="Write only a workflow for a self-hosted runner with a GPU.")] = False,
 ) -> None:
     """Give a repository a first case, its golden and a CI workflow. Overwrites nothing."""
-    from hybridcheck.cli.running import progress
+    from hybridcheck.cli.progress import showing
     from hybridcheck.commands.init import add_gpu_workflow, start_repository
 
     if gpu:
         typer.echo(add_gpu_workflow(folder, target, source))
         return
-    with progress() as show:
+    with showing() as show:
         message = start_repository(folder, target, python, source, show)
     typer.echo(message)
 

@@ -26,10 +26,10 @@ def copy(
 @app.command()
 def test(path: Checkout = Path(), python: Python = None) -> None:
     """Does each probe fit, and is each of a few planted faults caught? Exits 3 if not."""
-    from hybridcheck.cli.running import progress
+    from hybridcheck.cli.progress import showing
     from hybridcheck.commands.driver import try_driver
 
-    with progress() as show:
+    with showing() as show:
         outcomes = [*try_driver(path, python, show)]
     for outcome in outcomes:
         typer.echo(f"{'ok  ' if outcome.is_ok else 'FAIL'} {outcome.text}")

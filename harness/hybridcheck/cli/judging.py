@@ -1,7 +1,6 @@
 """What `check` and `faults --mutants` do around their runs."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
@@ -9,24 +8,37 @@ from typing import NoReturn
 import msgspec
 import typer
 
+from hybridcheck.changes.change import Change
 from hybridcheck.changes.repository import top_of
 from hybridcheck.changes.slips import Slip
-from hybridcheck.cli.options import CORPUS, FAILURES, ReportOptions, RunOptions, SearchOptions
-from hybridcheck.cli.running import Invocation, finish, finish_runs, invoke, progress, replay_of, run_jobs
-from hybridcheck.commands.check import Failures, merge_shares, play_share
+from hybridcheck.cli.options import (
+    BASE_RUNS,
+    CORPUS,
+    FAILURES,
+    ReportOptions,
+    RunOptions,
+    SearchOptions,
+    parse_settings,
+)
+from hybridcheck.cli.progress import show_first_failure, showing
+from hybridcheck.cli.running import Invocation, finish, finish_runs, importing_once, invoke, replay_of, run_jobs
+from hybridcheck.commands.check import Share, Work
 from hybridcheck.commands.fuzz import Search, fuzz
 from hybridcheck.commands.mutants import choose_sites, plant
 from hybridcheck.commands.opening import check_device
+from hybridcheck.commands.relevance import by_relevance
 from hybridcheck.commands.sides import Sides, against_base, alone, as_installed, target_in
 from hybridcheck.commands.verify import verify
 from hybridcheck.core.documents import check_writable, write_atomically
 from hybridcheck.core.errors import CannotStart, OnlyTheBaseStarts, Undrivable
 from hybridcheck.core.findings import Finding
-from hybridcheck.core.jobs import in_processes
+from hybridcheck.core.jobs import default_jobs, in_processes
+from hybridcheck.core.progress import Progress
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.reports.changes import annotations, render_lcov
 from hybridcheck.reports.runs import check_output
-from hybridcheck.schedule.files import bundled_cases, known_defects
+from hybridcheck.schedule.files import bundled_cases, known_defects, load_cases
+from hybridcheck.subjects.base_runs import BaseRuns
 from hybridcheck.subjects.results import LooseFinding, Mutant, Report
 from hybridcheck.targets import open_target
 from hybridcheck.targets.spec import TargetSpec, parse_target
@@ -50,7 +62,9 @@ class CheckOptions:
     is_verbose: bool
 
 
-def check(own: CheckOptions, wanted: SearchOptions, options: RunOptions, files: ReportOptions, jobs: int) -> NoReturn:
+def check(
+    own: CheckOptions, wanted: SearchOptions, options: RunOptions, files: ReportOptions, jobs: int | None
+) -> NoReturn:
     """The seed is fixed unless one is given, so that a required check gives one change one verdict."""
     top = Path(os.path.relpath(top_of(own.path)))
     spec = target_in(top, parse_target(own.target) if own.target else None)
@@ -63,10 +77,19 @@ def check(own: CheckOptions, wanted: SearchOptions, options: RunOptions, files: 
     with against_base(spec, own.path, own.base, options.known, bool(own.cases), bool(own.lcov or own.mutants)) as sides:
         sides.reach.least_percent, sides.reach.keeps_visits = None if own.cases else own.min_changed, own.mutants > 0
         sides = replace(sides, purpose="new policy" if own.allow_change else "refactor")
-        report = _judge(sides, own, search, running, jobs)
+        change = sides.reach.change
+        assert change
+        if change.needs_runs or own.cases:
+            with importing_once(sides.specs, options, sides):
+                sides = replace(sides, base_runs=_base_runs(top, change, spec, options))
+                jobs = jobs or _default_jobs(spec, options)
+                report = _judge(sides, own, search, running, jobs)
+                if own.mutants:
+                    _add_mutants(report, sides, own.mutants, search.seed, options.python, jobs)
+        else:
+            report = _without_runs(sides, "no cache code changed, so nothing was run")
+            report.mutants = [] if own.mutants else None
     report.notes += sides.notes
-    if own.mutants:
-        _add_mutants(report, sides, own.mutants, search.seed, options.python, jobs)
     assert report.reach and report.reach.change
     if own.lcov:
         write_atomically(own.lcov, render_lcov(report.reach))
@@ -96,17 +119,26 @@ def score_slips(
         if not job.report.is_interrupted:
             fuzz(job.subject, search, job.selection, job.report)
 
-    report = run_jobs([str(spec)], options, jobs, survey, sides)
-    _add_mutants(report, sides, count, search.seed, options.python, jobs)
+    with importing_once(sides.specs, options, sides):
+        report = run_jobs([str(spec)], options, jobs, survey, sides)
+        _add_mutants(report, sides, count, search.seed, options.python, jobs)
     finish_runs(report, replay_of([target], options), files)
+
+
+def _base_runs(top: Path, change: Change, spec: TargetSpec, options: RunOptions) -> BaseRuns:
+    places = {mark: index for index, mark in enumerate(change.marks["base"])}
+    deleted = ({places[mark] for mark in need.proofs} for need in change.needs if need.side == "base" and need.proofs)
+    return BaseRuns(top / BASE_RUNS, [change.base, spec.head, options.python or ""], deleted)
+
+
+def _default_jobs(spec: TargetSpec, options: RunOptions) -> int:
+    """The user's own code may hold a GPU, a port or a folder, which several jobs would contend for."""
+    is_ours = spec.kind.engine and "kv_connector" not in parse_settings(options.settings)
+    return default_jobs() if is_ours else 1
 
 
 def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions, jobs: int) -> Report:
     """The cases that were named, or else all that there are and a search."""
-    assert sides.reach.change
-    if not (sides.reach.change.needs_runs or own.cases):
-        return _without_runs(sides, "no cache code changed, so nothing was run")
-    cases = own.cases or [*_bundled_for(sides.specs[-1]), *sides.cases]
     kind = sides.specs[-1].kind
     may_use_real = options.device in kind.real_model_devices and not (options.model or options.settings or own.cases)
     for_witness = options
@@ -116,7 +148,7 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
     try:
         if options.model_name == "real" and kind.engine:
             return _play_real(sides, own.cases, options)
-        report = _play(sides, cases, None if own.cases else search, for_witness, jobs)
+        report = _play_witness(sides, own, search, for_witness, jobs)
         is_unfit = bool(report.withheld)
     except Undrivable as error:
         if not may_use_real:
@@ -190,15 +222,34 @@ def _without_runs(sides: Sides, reason: str) -> Report:
     return Report(Capabilities(reason, (), (), (), frozenset()), needs_tokens=False, reach=sides.reach)
 
 
-def _play(sides: Sides, cases: Sequence[Path], search: Search | None, options: RunOptions, jobs: int) -> Report:
-    failures = Failures()
+def _play_witness(sides: Sides, own: CheckOptions, search: Search, options: RunOptions, jobs: int) -> Report:
+    change, paths = sides.reach.change, own.cases or [*_bundled_for(sides.specs[-1]), *sides.cases]
+    assert change
+    files = by_relevance(load_cases(paths, parse_settings(options.settings)), change)
+    if own.cases:
+        return _play(sides, Work(files, paths, None), options, min(jobs, len(files)))
+    if search.num_schedules or search.budget_seconds or own.min_changed < 100 or not change.may_be_out_of_reach:
+        return _play(sides, Work(files, paths, search), options, jobs)
+    report = _play(sides, Work(files, paths, None), options, jobs)
+    if report.has_findings or report.is_interrupted:
+        return report
+    if report.reach and not report.reach.has_loaded_a_changed_file:
+        report.notes.append("There was no search, since the witness loads none of the changed files.")
+        return report
+    searched = _play(sides, Work([], paths, search), options, jobs)
+    report.absorb(searched)
+    report.seed, report.required_paths = searched.seed, searched.required_paths
+    return report
 
-    def share(index: int) -> dict[int, Report]:
-        with invoke(sides.specs, options, False, index > 0, sides) as job:
-            selection = replace(job.selection, job=index, num_jobs=jobs)
-            return play_share(job.subject, cases, search, selection, job.report, failures)
 
-    return merge_shares(in_processes(share, jobs), search)
+def _play(sides: Sides, work: Work, options: RunOptions, jobs: int) -> Report:
+    progress = Progress(show_first_failure)
+
+    def share(index: int) -> Share:
+        with invoke(sides.specs, options, False, index > 0, sides, progress) as job:
+            return work.play(job.subject, replace(job.selection, job=index, num_jobs=jobs), job.report)
+
+    return work.merge(in_processes(share, jobs))
 
 
 def _add_mutants(report: Report, sides: Sides, count: int, seed: int, python: str | None, jobs: int) -> None:
@@ -213,7 +264,7 @@ def _add_mutants(report: Report, sides: Sides, count: int, seed: int, python: st
 
     def share(index: int) -> list[Mutant]:
         mutants = list[Mutant]()
-        with progress(is_quiet=index > 0) as show, report.until_stopped():
+        with showing(is_quiet=index > 0) as show, report.until_stopped():
             mutants.extend(plant(sites[index::jobs], visits, start, show))
         return mutants
 

@@ -32,6 +32,7 @@ Known = Annotated[Path | None, Option(help="A file of accepted findings, which t
 Failures = Annotated[Path, Option(help="Shrunk cases go here.")]
 FAILURES = Path(".hybridcheck/failures")
 CORPUS = Path(".hybridcheck/corpus")
+BASE_RUNS = Path(".hybridcheck/base")
 FOR_SERVERS = ("launch", "api", "golden", "timeout", "allow_flush", "near_ties_pass", "text", "log", "context_tokens")
 FOR_THE_ENGINE = ("device", "ops", "pd_processes", "store")
 NOT_FOR_SERVERS = ("python", *FOR_THE_ENGINE, "settings", "no_policy")

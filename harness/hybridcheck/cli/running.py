@@ -2,23 +2,24 @@
 
 import gc
 import os
-import time
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import repeat
 from pathlib import Path
 from typing import NoReturn
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
 from hybridcheck.cli.options import FOR_SERVERS, NOT_FOR_SERVERS, ReportOptions, RunOptions, parse_settings
+from hybridcheck.cli.progress import show_first_failure, showing
 from hybridcheck.commands.opening import Setup, open_subject
 from hybridcheck.commands.sides import Sides
 from hybridcheck.core.documents import write_atomically
 from hybridcheck.core.errors import UsageError
 from hybridcheck.core.jobs import in_processes, take_a_gpu
+from hybridcheck.core.progress import Progress
 from hybridcheck.reports.ci import render_junit, render_summary
 from hybridcheck.reports.html import render_html
 from hybridcheck.reports.output import Output, Replay, error_text, printable
@@ -28,11 +29,12 @@ from hybridcheck.subjects.base import Selection, Subject
 from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.results import Report
 from hybridcheck.targets import EngineOptions
+from hybridcheck.targets.child_options import ChildOptions
 from hybridcheck.targets.project import known_file
 from hybridcheck.targets.spec import BUNDLED, TargetSpec, launched, parse_target
+from hybridcheck.targets.templates import sharing
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
-LOG_SECONDS = 60
 STORE_PREFIX = "store."
 
 
@@ -65,6 +67,7 @@ def invoke(
     records: bool = False,
     is_quiet: bool = False,
     sides: Sides | None = None,
+    progress: Progress | None = None,
 ) -> Iterator[Invocation]:
     """On one target, or on two that are compared. `records` is for a server's golden."""
     if all(spec.is_server for spec in specs):
@@ -90,18 +93,17 @@ def invoke(
         tuple(options.log or ()),
         options.context_tokens,
     )
-    with progress(is_quiet) as show:
+    progress = progress or Progress()
+    with showing(progress, is_quiet) as show:
         setup = Setup(options.python, engine, not options.no_policy, server, options.golden, records, show)
         setup = replace(setup, model=options.model_name, checkpoint=options.checkpoint)
-        setup = (
-            replace(setup, child_options=sides.child_options, purpose=sides.purpose, set_keys=(*overrides,))
-            if sides
-            else setup
-        )
+        if sides:
+            setup = replace(setup, child_options=sides.child_options, purpose=sides.purpose, set_keys=(*overrides,))
+            setup = replace(setup, base_runs=sides.base_runs)
         with open_subject(specs, setup) as subject, _seldom_collecting():
             reach = replace(sides.reach.fresh(), replaced=subject.capabilities.replaced) if sides else None
             report = Report(subject.capabilities, known, reach=reach)
-            yield Invocation(subject, Selection(options.model_name, options.mode, overrides, show), report)
+            yield Invocation(subject, Selection(options.model_name, options.mode, overrides, show, progress), report)
             subject.conclude(report)
 
 
@@ -130,45 +132,36 @@ def run_jobs(
     if num_jobs > 1 and BUNDLED in specs:
         import hybridcheck.targets.bundled  # noqa: F401 (once, before the fork)
 
+    progress = Progress(show_first_failure)
+
     def share(index: int) -> Report:
         if num_jobs > 1 and options.device == "cuda":
             take_a_gpu(index)
-        with invoke(specs, options, False, index > 0, sides) as job:
+        with invoke(specs, options, False, index > 0, sides, progress) as job:
             work(replace(job, selection=replace(job.selection, job=index, num_jobs=num_jobs)))
         return job.report
 
-    report, *others = in_processes(share, num_jobs)
+    with importing_once(specs, options, sides):
+        report, *others = in_processes(share, num_jobs)
     for other in others:
         report.absorb(other)
     return report
+
+
+@contextmanager
+def importing_once(specs: list[TargetSpec], options: RunOptions, sides: Sides | None) -> Iterator[None]:
+    """Starts to import each engine, for all the jobs that follow. The real model's server imports for itself."""
+    with ExitStack() as stack:
+        for spec, own in zip(specs, sides.child_options if sides else repeat(ChildOptions()), strict=False):
+            if options.model_name != "real":
+                stack.enter_context(sharing(spec, options.python or sys.executable, own))
+        yield
 
 
 def _refuse(options: RunOptions, names: tuple[str, ...], reason: str) -> None:
     for name in names:
         if getattr(options, name) != getattr(RunOptions(), name):
             raise UsageError(f"--{'set' if name == 'settings' else name.replace('_', '-')} {reason}")
-
-
-@contextmanager
-def progress(is_quiet: bool = False) -> Iterator[Callable[[str], None]]:
-    """Says what is running: on a terminal in a line that leaves nothing behind, and in a log once a minute."""
-    console, last_logged = Console(stderr=True, quiet=is_quiet), time.monotonic()
-
-    def show(message: str) -> None:
-        nonlocal last_logged
-        if console.is_terminal:
-            status.update(Text(printable([message])))
-        elif time.monotonic() > last_logged + LOG_SECONDS:
-            last_logged = time.monotonic()
-            console.out(printable([message]), highlight=False)
-
-    status = console.status("starting")
-    status.start()
-    try:
-        yield show
-    finally:
-        with suppress(OSError):  # a terminal that has gone must not take the report with it
-            status.stop()
 
 
 def finish_runs(report: Report, replay: Replay, files: ReportOptions, error_fails: bool = False) -> NoReturn:

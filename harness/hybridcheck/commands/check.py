@@ -1,13 +1,14 @@
 """The work of `check`, in parts that give the same result on any machine and with any number of jobs."""
 
 import mmap
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hybridcheck.commands.fuzz import Search, families_of, fuzz, replay_failures
-from hybridcheck.commands.verify import verify
-from hybridcheck.core.jobs import Flag
+from hybridcheck.commands.fuzz import Search, explore, families_of, replay_failures
+from hybridcheck.commands.verify import verify_case
+from hybridcheck.core.jobs import Flag, Turns
+from hybridcheck.schedule.files import CaseFile
 from hybridcheck.subjects.base import Selection, Subject
 from hybridcheck.subjects.results import Report
 
@@ -21,6 +22,15 @@ class Part:
     family: str
     seed: int
     num_schedules: int
+
+
+@dataclass(frozen=True)
+class Share:
+    """The reports of one job."""
+
+    whole: Report
+    cases: dict[Path, Report] = field(default_factory=dict)
+    parts: dict[int, Report] = field(default_factory=dict)
 
 
 class Failures:
@@ -54,59 +64,77 @@ def parts_of(families: Sequence[str], search: Search) -> list[Part]:
     ]
 
 
-def play_share(
-    subject: Subject,
-    cases: Sequence[Path],
-    search: Search | None,
-    selection: Selection,
-    report: Report,
-    failures: Failures,
-) -> dict[int, Report]:
-    """One job's. `report` gets its share of the cases, and each part of the search has a report of its own."""
-    budget = search.budget_seconds if search else None
-    verify(subject, [*cases], selection, report, budget)
-    failures.update(0, report.has_findings)
-    reports = {0: report}
-    if not search or report.is_interrupted:
-        return reports
-    parts = parts_of(families_of(subject, search, selection), search)
-    for index, part in [*enumerate(parts, 1)][selection.job :: selection.num_jobs]:
-        if failures.update(index, False):
-            return reports
-        own = reports[index] = report.fresh()
-        if budget is None or report.seconds < budget:
+class Work:
+    """Made before the jobs are. Each takes the next case or part when it is free, and gives each its own report."""
+
+    def __init__(self, files: Sequence[CaseFile], named: Collection[Path], search: Search | None) -> None:
+        """`files` are in the order in which to play them, and `named` those that the user has asked for."""
+        self._files, self._named, self._search = files, named, search
+        self._turns, self._failures = Turns(), Failures()
+
+    def play(self, subject: Subject, selection: Selection, report: Report) -> Share:
+        """One job's share. `report` keeps the time, and gets what is said of the subject as a whole."""
+        search, share = self._search, Share(report)
+        parts = parts_of(families_of(subject, search, selection), search) if search else []
+        if not selection.job:
+            selection.progress.plan(len(self._files) + sum(part.num_schedules for part in parts))
+        while (turn := self._turns.take()) < len(self._files) + len(parts):
+            own = report.fresh()
+            if turn < len(self._files):
+                share.cases[self._files[turn].path] = own
+                self._play_case(subject, self._files[turn], selection, own, report.seconds)
+            else:
+                share.parts[index := turn - len(self._files) + 1] = own
+                self._play_part(subject, parts, index, selection, own, report.seconds)
+            if own.is_interrupted:
+                return share
+        last = len(parts) + 1 + selection.job
+        if search and not self._failures.update(last, False):
+            own = share.parts[last] = report.fresh()
+            _go_beyond(subject, replace(search, found_one=_UpTo(self._failures, last)), selection, own, report.seconds)
+        return share
+
+    def merge(self, shares: Sequence[Share]) -> Report:
+        """A part counts only if none before it has failed, since a job may or may not have got to it by then."""
+        report, *others = (share.whole for share in shares)
+        cases = {path: own for share in shares for path, own in share.cases.items()}
+        for other in (*(cases[path] for path in sorted(cases, key=str)), *others):
+            report.absorb(other)
+        parts = {index: own for share in shares for index, own in share.parts.items()}
+        for index in sorted(parts):
+            if report.has_findings:
+                break
+            report.absorb(parts[index])
+            report.required_paths = report.required_paths or parts[index].required_paths
+        report.seed = self._search.seed if self._search else None
+        return report
+
+    def _play_case(self, subject: Subject, file: CaseFile, selection: Selection, report: Report, spent: float) -> None:
+        budget = self._search.budget_seconds if self._search else None
+        with report.until_stopped():
+            if budget and spent > budget and not subject.lacks(file.case):
+                report.skipped.append((file.name, "needs a longer --budget"))
+                report.doubts.append("--budget ended before all the cases had run; give more, or leave it out")
+            else:
+                verify_case(subject, file, selection, report, is_named=file.path in self._named)
+        self._failures.update(0, report.has_findings)
+
+    def _play_part(
+        self, subject: Subject, parts: Sequence[Part], index: int, selection: Selection, report: Report, spent: float
+    ) -> None:
+        if self._failures.update(index, False):
+            return
+        assert self._search
+        part, budget = parts[index - 1], self._search.budget_seconds
+        if budget is None or spent < budget:
             # What guides a search depends on what its process has run before, so these are not guided.
-            plan = Search(part.seed, (part.family,), part.num_schedules, budget and budget - report.seconds)
-            plan = replace(plan, failures=search.failures, replays=False, found_one=_UpTo(failures, index))
+            plan = Search(part.seed, (part.family,), part.num_schedules, budget and budget - spent)
+            plan = replace(plan, failures=self._search.failures, replays=False, found_one=_UpTo(self._failures, index))
             title = f"search {index} of {len(parts)}, {part.family}"
-            alone = replace(selection, job=0, num_jobs=1, on_progress=_titled(selection, title))
-            fuzz(subject, plan, alone, own)
-        failures.update(index, own.has_findings)
-        if own.is_interrupted:
-            return reports
-        if own.num_schedules < part.num_schedules and not own.has_findings:
-            own.doubts.append("--budget ended before the planned schedules had run; give more, or leave it out")
-    last = len(parts) + 1 + selection.job
-    if not failures.update(last, False):
-        own = reports[last] = report.fresh()
-        _go_beyond(subject, replace(search, found_one=_UpTo(failures, last)), selection, own, report.seconds)
-    return reports
-
-
-def merge_shares(shares: Sequence[dict[int, Report]], search: Search | None) -> Report:
-    """A part counts only if none before it has failed, since a job may or may not have got to it by then."""
-    report, *others = (share[0] for share in shares)
-    for other in others:
-        report.absorb(other)
-    report.results.sort(key=lambda result: str(result.file))
-    parts = {index: part for share in shares for index, part in share.items() if index}
-    for index in sorted(parts):
-        if report.has_findings:
-            break
-        report.absorb(parts[index])
-        report.required_paths = report.required_paths or parts[index].required_paths
-    report.seed = search.seed if search else None
-    return report
+            explore(subject, plan, replace(selection, job=0, num_jobs=1, on_progress=_titled(selection, title)), report)
+        self._failures.update(index, report.has_findings)
+        if report.num_schedules < part.num_schedules and not (report.has_findings or report.is_interrupted):
+            report.doubts.append("--budget ended before the planned schedules had run; give more, or leave it out")
 
 
 def _go_beyond(subject: Subject, search: Search, selection: Selection, report: Report, spent_seconds: float) -> None:
@@ -116,7 +144,7 @@ def _go_beyond(subject: Subject, search: Search, selection: Selection, report: R
             replay_failures(subject, families_of(subject, search, selection), search, selection, report)
     left = (search.budget_seconds or 0) - spent_seconds
     if left > 0 and not search.num_schedules and not report.is_interrupted:
-        fuzz(subject, replace(search, seed=search.seed + 1, budget_seconds=left, replays=False), selection, report)
+        explore(subject, replace(search, seed=search.seed + 1, budget_seconds=left, replays=False), selection, report)
 
 
 def _titled(selection: Selection, title: str) -> Callable[[str], None]:

@@ -54,6 +54,12 @@ def families_of(subject: Subject, search: Search, selection: Selection) -> tuple
 
 
 def fuzz(subject: Subject, search: Search, selection: Selection, report: Report) -> None:
+    if search.num_schedules and not selection.job:
+        selection.progress.plan(search.num_schedules * len(families_of(subject, search, selection)))
+    explore(subject, search, selection, report)
+
+
+def explore(subject: Subject, search: Search, selection: Selection, report: Report) -> None:
     families, random = families_of(subject, search, selection), Random(search.seed + (selection.job << 32))
     report.required_paths = subject.required_paths
     report.seed = search.seed
@@ -134,6 +140,7 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
             return
         self._num_run += 1
         report.num_schedules += 1
+        self.selection.progress.advance()
         self.selection.on_progress(f"{report.num_schedules} schedules, {len(report.signatures)} findings")
         for result in self._check(case, self._guide.traces_next()):
             excuse_known(self.subject, result, report.known, self.selection.overrides)
@@ -141,6 +148,7 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
             report.doubts += result.doubts[: max(0, MAX_DOUBTS - len(report.doubts))]
             if result.findings:
                 report.first_finding = report.first_finding or (report.num_schedules, report.seconds)
+                self.selection.progress.fail(f"{result.findings[0].signature}, in a generated schedule")
             self._num_hangs += (trial := trial_of(result, self.search.is_guided)).has_hung
             yield trial
 

@@ -17,6 +17,7 @@ from hybridcheck.execution.target import Target
 from hybridcheck.schedule.files import known_defects, load_cases
 from hybridcheck.servers.options import ServerOptions
 from hybridcheck.subjects.base import Subject
+from hybridcheck.subjects.base_runs import BaseRuns
 from hybridcheck.subjects.comparison import Comparison
 from hybridcheck.subjects.golden import Unfinished
 from hybridcheck.subjects.known import load_known
@@ -43,6 +44,7 @@ class Setup:
     show: Callable[[str], None] = lambda message: None
     child_options: Sequence[ChildOptions] = ()  # one for each target, if any
     purpose: Purpose | None = None
+    base_runs: BaseRuns | None = None
     set_keys: Sequence[str] = ()  # those of `--set`
     model: ModelName | None = None
     checkpoint: Path | None = None  # the user's own, for an engine's real model
@@ -71,7 +73,7 @@ def open_subject(specs: Sequence[TargetSpec], setup: Setup) -> Iterator[Subject]
             yield Survey(first.target, setup.uses_policy)
         elif setup.purpose:
             allows_change, shipped = setup.purpose == "new policy", _shipped_defects(specs[-1])
-            yield Review(first, others[0], allows_change, shipped, setup.set_keys, doubts)
+            yield Review(first, others[0], allows_change, shipped, setup.set_keys, doubts, setup.base_runs)
         else:
             yield Comparison(first, *others) if others else first
 
@@ -166,7 +168,8 @@ def _open_real(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -> S
     if not others:
         return first
     has_deleted_code = bool(setup.child_options and setup.child_options[0].marks)
-    return RealPair(first, others[0], setup.purpose is not None, has_deleted_code)
+    shipped = {entry.signature for entry in _shipped_defects(specs[-1]).known}
+    return RealPair(first, others[0], setup.purpose is not None, has_deleted_code, shipped)
 
 
 def _open_servers(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -> Subject:

@@ -21,6 +21,7 @@ from hybridcheck.changes.sources import read_source
 from hybridcheck.commands.settings import Settings, settings_of, settings_of_both
 from hybridcheck.core.errors import UsageError
 from hybridcheck.core.processes import Guard
+from hybridcheck.subjects.base_runs import BaseRuns
 from hybridcheck.subjects.known import Known
 from hybridcheck.subjects.reach import Reach
 from hybridcheck.subjects.review import Purpose
@@ -40,6 +41,7 @@ class Sides:
     known: list[Known] | None = None  # in place of the file that the options name
     cases: tuple[Path, ...] = ()  # the project's own
     notes: tuple[str, ...] = ()
+    base_runs: BaseRuns | None = None
 
 
 def target_in(top: Path, named: TargetSpec | None) -> TargetSpec:

@@ -16,19 +16,14 @@ from hybridcheck.subjects.golden import orphans
 from hybridcheck.subjects.results import LooseFinding, Report, Result
 
 
-def verify(
-    subject: Subject, paths: list[Path], selection: Selection, report: Report, deadline_seconds: float | None = None
-) -> None:
+def verify(subject: Subject, paths: list[Path], selection: Selection, report: Report) -> None:
     """With no paths, the bundled cases, less those that the target cannot run."""
     folders = paths or [subject.own_cases()]
-    files = load_cases(folders, selection.overrides)
+    files = _share(load_cases(folders, selection.overrides), selection)
+    selection.progress.plan(len(files))
     with report.until_stopped():
-        for file in _share(files, selection):
-            if deadline_seconds and report.seconds > deadline_seconds and not subject.lacks(file.case):
-                report.skipped.append((file.name, "needs a longer --budget"))
-                report.doubts.append("--budget ended before all the cases had run; give more, or leave it out")
-            else:
-                verify_case(subject, file, selection, report, is_named=file.path in paths)
+        for file in files:
+            verify_case(subject, file, selection, report, is_named=file.path in paths)
     for path in orphans(folders) if subject.uses_goldens else ():
         fix = ("Restore the case, or run `hybridcheck golden record` on its folder.",)
         finding = Finding("token", "token.golden.orphan", f"{path} has no case", details=fix)
@@ -53,6 +48,7 @@ def verify_case(subject: Subject, file: CaseFile, selection: Selection, report: 
     if reason := _run_case(file, subject, selection, report):
         report.skipped.append((file.name, reason))
         report.doubts += [f"{file.name} did not run: {reason}"] * is_named
+    selection.progress.advance()
 
 
 def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Report) -> str | None:
@@ -81,7 +77,9 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
             report.count(result)
             report.doubts += [f"{file.name}: {doubt}" for doubt in result.doubts]
             taken += result.paths
-            if not result.findings:
+            if result.findings:
+                selection.progress.fail(f"{result.findings[0].signature}, in the case {file.name}")
+            else:
                 result.reached = result.base_reached = None
     unused = set.intersection(*(result.unused_keys for result in report.results[first:]))
     if unused and not file.is_bundled:  # ours serve many targets

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
 from hybridcheck.core.errors import KEY_VARIABLE, AdapterFault, MachineFault, UsageError
+from hybridcheck.core.forks import Fork
 from hybridcheck.core.pipe import Pipe, open_pipe
 from hybridcheck.core.processes import Guard, Process, check_scratch_folders, ending, last_lines, signal_group
 from hybridcheck.core.watchdog import wait_for
@@ -54,7 +54,7 @@ class ChildProcess:
         self.python, self.module, self.name, self.needs = python, module, name, needs
         self._guard = Guard()
         self._folder = str(self._guard.folder)
-        self._process: Process | None = None
+        self._process: Process | Fork | None = None
         self.slowest_seconds = 0.0  # of its answers since its first message, as the watchdog counts them
         self._log = Path(self._folder, "output.log")
 
@@ -74,9 +74,8 @@ class ChildProcess:
         self.stop()
         self._guard.close()
 
-    def start(self) -> Any:
-        """Returns the child's first message."""
-        check_scratch_folders()
+    def launch(self) -> None:
+        """Returns at once."""
         self._pipe, theirs = open_pipe()
         python = str(Path(self.python).absolute()) if os.sep in self.python else self.python
         command = [python, "-u", "-m", self.module, str(theirs.fileno()), self.name]
@@ -93,13 +92,37 @@ class ChildProcess:
                 )
         except OSError as error:
             raise UsageError(f"--python {self.python} cannot be run ({error.strerror}); name an interpreter") from None
+
+    def start_as_fork(self, template: "ChildProcess", greeting: object) -> Any:
+        """Returns the fork's answer to the greeting. None if the template has died, or the fork declines."""
+        assert template._process
+        self._pipe, theirs = open_pipe()
+        try:
+            with theirs, self._log.open("wb") as log:
+                fork = Fork(template._pipe, theirs, log.fileno())
+            wait_for(fork.has_started, template._process.pid, START_SECONDS)
+            self._guard.adopt(fork)
+            self._process = fork
+            self.send(greeting)
+            if answer := self.receive(START_SECONDS):
+                return answer
+        except TimeoutError:
+            raise template._hung_as_it_started() from None
+        except (EOFError, OSError):
+            pass  # a plain start says why
+        self.stop()
+        return None
+
+    def start(self) -> Any:
+        """Returns the child's first message."""
+        check_scratch_folders()
+        self.launch()
         slowest_seconds = self.slowest_seconds
         try:
             return self.receive(START_SECONDS)
         except TimeoutError:
             self.stop()
-            last = "".join(f" ({line})" for line in self.last_output()[-1:])
-            raise UsageError(f"{self.name} hung as it started{last}; see whether {self.python} can import it") from None
+            raise self._hung_as_it_started() from None
         except (EOFError, OSError):
             cause = "".join([self.cause_of_death(), *(f", {line}" for line in self.last_output()[-1:])])
             fix = f"it needs Python 3.11 or later, {self.needs}"
@@ -153,6 +176,10 @@ class ChildProcess:
     def last_output(self) -> tuple[str, ...]:
         return last_lines(self._log, LOG_LINES)
 
+    def _hung_as_it_started(self) -> UsageError:
+        last = "".join(f" ({line})" for line in self.last_output()[-1:])
+        return UsageError(f"{self.name} hung as it started{last}; see whether {self.python} can import it")
+
 
 def refuse_if_disk_is_full(error: str) -> None:
     """For what a child says. It may write to other disks than that of the scratch folder."""
@@ -160,13 +187,13 @@ def refuse_if_disk_is_full(error: str) -> None:
         raise MachineFault(f"a disk is full ({error.strip().splitlines()[-1]}); make room on it")
 
 
-def _has_ended(process: Process, timeout_seconds: float) -> bool:
+def _has_ended(process: Process | Fork, timeout_seconds: float) -> bool:
     with suppress(subprocess.TimeoutExpired):
         process.wait(timeout_seconds)
     return process.returncode is not None
 
 
-def run_as_child(serve: Callable[["Connection[Any, Any]", str], int | None]) -> NoReturn:
+def run_as_child(serve: Callable[[Pipe, str], int | None]) -> NoReturn:
     """Leaves at once, since outside code's threads and exit hooks may take long, and would hide how it ended."""
     faulthandler.enable(all_threads=False)
     pipe = Pipe(int(sys.argv[1]))

@@ -4,16 +4,22 @@ import mmap
 import multiprocessing
 import os
 import subprocess
+import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
 from hybridcheck.core.errors import AdapterFault, UsageError
 from hybridcheck.core.signals import on_stop
 
 T = TypeVar("T")
+JOB_BYTES = 2 << 30
+MOST_DEFAULT_JOBS = 16  # more would only wait for the longest part of the search
+CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 class Flag:
@@ -27,6 +33,26 @@ class Flag:
         if is_set:
             self._byte[0] = 1
         return bool(self._byte[0])
+
+
+class Turns:
+    """Made before `in_processes`, it gives each number to one job, through the offset of a file that all share."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it is closed with this object)
+
+    def take(self) -> int:
+        return os.lseek(self._file.fileno(), 1, os.SEEK_CUR) - 1
+
+
+def default_jobs() -> int:
+    """One for each core, as far as the machine's memory and a container's limit allow."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for limit in CGROUP_LIMITS:
+        with suppress(OSError, ValueError):  # "max"
+            memory_bytes = min(memory_bytes, int(limit.read_text()))
+    return max(1, min(cores, memory_bytes // JOB_BYTES, MOST_DEFAULT_JOBS))
 
 
 def in_processes(work: Callable[[int], T], count: int) -> list[T]:

@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakSet
 
 from hybridcheck.core.errors import MachineFault, clip
+from hybridcheck.core.forks import Fork
 
 Process = subprocess.Popen[Any]
 SHORT_GRACE_SECONDS = 2
@@ -30,7 +31,7 @@ class Guard:
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="hybridcheck-"))
-        self._running: list[Process] = []
+        self._running: list[Process | Fork] = []
         self._watcher = subprocess.Popen(
             ["/bin/sh", "-c", WATCH, "hybridcheck-guard", self.folder],
             bufsize=0,
@@ -47,12 +48,17 @@ class Guard:
         try:
             # The new process names itself, so there is no moment at which it runs unwatched.
             options |= {"stdin": subprocess.DEVNULL, "preexec_fn": lambda: self._tell(os.getpid())}
-            self._running.append(subprocess.Popen(command, start_new_session=True, **options))
+            self._running.append(process := subprocess.Popen(command, start_new_session=True, **options))
         finally:
             self._tell()
-        return self._running[-1]
+        return process
 
-    def kill(self, process: Process) -> None:
+    def adopt(self, fork: Fork) -> None:
+        """Before it is given any work. Until then it would end with its pipe."""
+        self._running.append(fork)
+        self._tell()
+
+    def kill(self, process: Process | Fork) -> None:
         signal_group(process, signal.SIGKILL)
         process.wait()
         self._running.remove(process)
@@ -95,7 +101,7 @@ def check_scratch_folders() -> None:
             raise MachineFault(f"the disk of {folder.parent} is full; make room, or set TMPDIR to another")
 
 
-def signal_group(process: Process, number: int) -> None:
+def signal_group(process: Process | Fork, number: int) -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, number)
 

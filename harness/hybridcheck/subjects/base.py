@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from hybridcheck.core.errors import UsageError
+from hybridcheck.core.progress import Progress
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.schedule.case import Case, Mode
 from hybridcheck.schedule.files import CaseFile
@@ -73,6 +74,7 @@ class Selection:
     mode: Mode | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
     on_progress: Callable[[str], None] = lambda message: None
+    progress: Progress = field(default_factory=Progress)
     job: int = 0  # which share of the work is this process's
     num_jobs: int = 1
 

@@ -43,10 +43,10 @@ class Comparison(TracedSubject):
         has_one_layout = self.a.capabilities.page_layout == self.b.capabilities.page_layout
         for mode in modes:
             plans = [replace(oracle.plan(mode), with_pages=has_one_layout, with_entries=True) for oracle in oracles]
-            traces = self._run_both(*plans)
+            traces = self._traces(*plans)
             if self._must_match(*traces):
                 plans = [replace(plan, without_probes=traces[0].misfits | traces[1].misfits) for plan in plans]
-                traces = self._run_both(*plans)
+                traces = self._traces(*plans)
             result = self.weigh(case, *(Run(oracles[at].case, plans[at], oracles[at], traces[at]) for at in (0, 1)))
             result.base_reached = traces[0].reached
             result.not_checked |= self._unrecorded(plans[1])
@@ -79,7 +79,7 @@ class Comparison(TracedSubject):
             aspects.append("page_bytes")
         return dict.fromkeys(aspects, "neither target records them")
 
-    def _run_both(self, plan_a: Plan, plan_b: Plan) -> tuple[Trace, Trace]:
+    def _traces(self, plan_a: Plan, plan_b: Plan) -> tuple[Trace, Trace]:
         """Two engines in this process would share each other's patches and CUDA state, so they take turns."""
         a, b = self.a.target, self.b.target
         if not isinstance(a, Child):

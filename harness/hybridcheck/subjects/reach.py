@@ -76,6 +76,12 @@ class Reach:
             reached[side].add(mark)
         return tally(self.change, reached, self.replaced)
 
+    @property
+    def has_loaded_a_changed_file(self) -> bool:
+        assert self.change
+        loaded = {mark.path for _, mark in (*self.passes, *self.failures) if mark.kind == "file"}
+        return not self.change.within_reach(loaded).isdisjoint({*self.change.paths, *self.change.texts})
+
     def doubts(self) -> list[str]:
         if self.least_percent is None or not (self.change and (lines := self.tally())):
             return []

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from hybridcheck.checks.run import Run
 from hybridcheck.core.findings import SILENT, Finding
-from hybridcheck.execution.trace import Trace
+from hybridcheck.execution.target import Capabilities
+from hybridcheck.execution.trace import Plan, Trace
 from hybridcheck.schedule.case import Case, Mode
 from hybridcheck.schedule.files import CaseFile
+from hybridcheck.subjects.base_runs import BaseRuns, run_digest
 from hybridcheck.subjects.behaviour import Behaviour
 from hybridcheck.subjects.comparison import Comparison, differences
 from hybridcheck.subjects.confounders import confounder_of
@@ -53,12 +55,14 @@ class Review(Comparison):
         shipped: ShippedDefects,
         set_keys: Collection[str],
         doubts: Sequence[str] = (),
+        base_runs: BaseRuns | None = None,
     ) -> None:
         super().__init__(base, tree)
         self.targets, self.capabilities = (tree.target,), tree.capabilities
         self._allows_change, self._shipped, self._set_keys = allows_change, shipped, set_keys
-        self._doubts = doubts
+        self._doubts, self._earlier_runs = doubts, base_runs
         self._confirmed: set[str] = set()  # signatures that replays have laid to the change
+        self._are_judged_alike = _rules_of(base.capabilities) == _rules_of(tree.capabilities)
         self._is_unsteady = False  # whether the base has been seen to differ from itself
         self._is_fixed: dict[str, bool] = {}  # by signature
 
@@ -72,7 +76,10 @@ class Review(Comparison):
                 yield from map(self._without_base, self.b.check(case, model, (mode,)))
 
     def weigh(self, case: Case, old: Run, new: Run) -> Result:
-        before, after = self.a.judge(case, old), self.b.judge(case, new)
+        after = self.b.judge(case, new)
+        if old.trace.frames is new.trace.frames and self._are_judged_alike and not (after.findings or after.withheld):
+            return after
+        before = self.a.judge(case, old)
         if new.trace.undriven:
             if old.trace.undriven and old.trace.undriven[0] == new.trace.undriven[0] == "options":
                 after.withheld.discard("options")  # the engine has no such set-up, so the case does not apply
@@ -112,6 +119,21 @@ class Review(Comparison):
                 report.differences["capabilities"] = [message]
             else:
                 report.doubts.append(f"{message}; if that is meant, add --allow-change")
+
+    def _traces(self, plan_a: Plan, plan_b: Plan) -> tuple[Trace, Trace]:
+        """Two runs that are the same in all respects share their frames."""
+        if not (earlier := self._earlier_runs):
+            return super()._traces(plan_a, plan_b)
+        if recalled := earlier.recall(plan_a):
+            new = self.b.target.run(plan_b)
+            if (digest := run_digest(new)) == recalled:
+                return replace(new, reached=None), new
+            old = self.a.target.run(plan_a)
+        else:
+            old, new = super()._traces(plan_a, plan_b)
+            digest = run_digest(new)
+        earlier.keep(plan_a, old, own_digest := run_digest(old))
+        return replace(old, frames=new.frames) if own_digest == digest else old, new
 
     def _must_match(self, old: Trace, new: Trace) -> bool:
         return bool(new.misfits) and super()._must_match(old, new)
@@ -201,6 +223,11 @@ class Survey(SingleTarget):
         result.excused += [(finding, PRE_EXISTING) for finding in result.findings]
         result.findings, result.run = [], None
         return result
+
+
+def _rules_of(capabilities: Capabilities) -> Capabilities:
+    """Without what only says where the target is."""
+    return replace(capabilities, description="", sources=(), replaced=())
 
 
 def _again(side: SingleTarget, run: Run) -> Run:

@@ -1,16 +1,15 @@
 """A target that runs in a child process."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from copy import copy
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
 
-import msgspec
 from msgspec.structs import replace
 
-from hybridcheck.core.child_process import ChildProcess, refuse_if_disk_is_full
+from hybridcheck.core.child_process import refuse_if_disk_is_full
 from hybridcheck.core.errors import Misfit, Undrivable
 from hybridcheck.core.findings import SILENT, Finding
 from hybridcheck.execution.audits import SharedEntries
@@ -18,8 +17,9 @@ from hybridcheck.execution.blame import Stopped
 from hybridcheck.execution.runner import FullSession, Session
 from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Frames, Plan, Trace
-from hybridcheck.targets.child_options import VARIABLE, ChildOptions
+from hybridcheck.targets.child_options import ChildOptions
 from hybridcheck.targets.spec import TargetSpec
+from hybridcheck.targets.templates import child_process, template_of
 from hybridcheck_reference.config import ModelName
 
 SILENCE_SECONDS = 120  # as the watchdog counts them, so no load on the machine adds to them
@@ -32,17 +32,14 @@ class Child(Target):
     """The runner itself runs over there (see `serve`), so a scheduler step costs no round trip."""
 
     def __init__(self, spec: TargetSpec, python: str, options: ChildOptions) -> None:
-        self._child = ChildProcess(python, "hybridcheck.targets.serve", str(spec), "msgspec, numpy, xxhash and torch")
-        self._child.variables[VARIABLE] = self._child.leave_file("options.json", msgspec.json.encode(options))
-        self._child.imports, self._child.working_folder = [*options.imports], options.folder
         self._options, self._traces_lines = options, options.always_traces
         self._variant: tuple[str, ModelName, str] | None = None  # what `plainer` was asked, and which answer this is
         self._has_hung = False
-        try:
-            self.capabilities = self._child.start()
-        except BaseException:
-            self.close()
-            raise
+        with ExitStack() as stack:
+            self._template = stack.enter_context(template_of(spec, python, options))
+            self._child = stack.enter_context(closing(child_process(spec, python, options)))
+            self.capabilities = self._start()
+            self._stack = stack.pop_all()
 
     def run(self, plan: Plan) -> Trace:
         trace = Trace(misfits=plan.without_probes)
@@ -82,20 +79,26 @@ class Child(Target):
         self._traces_lines = is_wanted or self._options.always_traces
 
     def restart(self) -> None:
-        """The next run has a fresh process."""
+        """The next run has a fresh process. It is no fork, which would have its template's addresses."""
         self._child.stop()
+        self._template = None
 
     def interrupt(self) -> None:
         """Ends a run that another thread is waiting for."""
         self._child.interrupt()
 
     def close(self) -> None:
-        self._child.close()
+        self._stack.close()
+
+    def _start(self) -> Any:
+        if self._template and (capabilities := self._child.start_as_fork(self._template, self._options)):
+            return capabilities
+        return self._child.start()
 
     def _ask(self, request: object, trace: Trace | None = None) -> Any:
         """Frames may come before the answer. A crash or a hang is raised as Stopped."""
         if not self._child.is_running:
-            self._child.start()
+            self._start()
         entries, trace = SharedEntries(), trace or Trace()
         try:
             self._child.send(request)

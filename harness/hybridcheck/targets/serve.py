@@ -5,20 +5,25 @@ import sys
 import traceback
 from contextlib import nullcontext
 from importlib import import_module
-from multiprocessing.connection import Connection
 from typing import Any
 
 from hybridcheck.core.child_process import run_as_child
 from hybridcheck.core.errors import AdapterFault, CannotStart, Undrivable, UsageError
+from hybridcheck.core.forks import serve_forks
+from hybridcheck.core.merging import added
+from hybridcheck.core.pipe import Pipe
 from hybridcheck.execution.adapter import Adapter
 from hybridcheck.execution.audits import Condenser
 from hybridcheck.execution.blame import Blame, Stopped
 from hybridcheck.execution.runner import run_plan
 from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Branches, Frame, Frames, Reached
-from hybridcheck.targets.child_options import Loader, Tracer, given
+from hybridcheck.targets.child_options import ChildOptions, given
 from hybridcheck.targets.engines import followed_renames, open_engine
+from hybridcheck.targets.live_mutants import LiveMutants
+from hybridcheck.targets.loader import Loader
 from hybridcheck.targets.spec import parse_target
+from hybridcheck.targets.tracer import Tracer
 
 FRAMES_AT_ONCE = 16
 
@@ -49,22 +54,52 @@ def load(name: str) -> Target:
     return made
 
 
-def serve(pipe: "Connection[Any, Any]", name: str) -> None:
-    try:
+class Loaded:
+    """The target, with what has watched its import."""
+
+    def __init__(self, name: str, options: ChildOptions) -> None:
         gc.set_threshold(50_000)
-        loader = Loader(options := given())
-        tracer = Tracer((*parse_target(name).kind.traced, *options.scope))
-        with tracer.tracing() if options.always_traces else nullcontext():
-            target = load(name)
+        self.loader = Loader(options)
+        self.tracer = Tracer((*parse_target(name).kind.traced, *options.scope), options.always_traces)
+        with self.tracer.tracing() if options.always_traces else nullcontext():
+            self.target = load(name)
+        self._at_import = self.tracer.take() if options.always_traces else Branches()
+        self.mutants = LiveMutants(self.loader, self._at_import)
         gc.freeze()  # or each full collection goes through all of torch
-        pipe.send(target.capabilities)
+
+    def suits(self, options: ChildOptions) -> bool:
+        """In a fork: whether it can be what a new process with these options would be."""
+        if options.always_traces and not self._at_import:
+            return False
+        return not options.slip or self.mutants.plant(options.slip)
+
+    def reached(self, was_traced: bool) -> Reached:
+        """What the import reached goes with the first run."""
+        branches = Branches()
+        if was_traced:
+            branches, self._at_import = Branches(added(self._at_import, self.tracer.take())), Branches()
+        return Reached(branches, *self.loader.take(), followed_renames())
+
+
+def serve(pipe: Pipe, name: str) -> None:
+    options = given()
+    try:
+        try:
+            loaded = Loaded(name, options)
+        except Exception:
+            if options.is_template:  # then each fork has the error to tell
+                (pipe := serve_forks(pipe)).recv()
+            raise
+        if options.is_template and not loaded.suits((pipe := serve_forks(pipe)).recv()):
+            return pipe.send(None)
+        pipe.send(loaded.target.capabilities)
         while True:
             try:
                 request = pipe.recv()
             except EOFError:
-                return target.close()
+                return loaded.target.close()
             try:
-                pipe.send(_answer(pipe, target, request, tracer, loader))
+                pipe.send(_answer(pipe, loaded, request))
             except Undrivable as error:
                 pipe.send(error)
     except UsageError as error:
@@ -73,9 +108,8 @@ def serve(pipe: "Connection[Any, Any]", name: str) -> None:
         pipe.send(AdapterFault(traceback.format_exc()))
 
 
-def _answer(
-    pipe: "Connection[Any, Any]", target: Target, request: tuple[str, Any, Any], tracer: Tracer, loader: Loader
-) -> object:
+def _answer(pipe: Pipe, loaded: Loaded, request: tuple[str, Any, Any]) -> object:
+    target = loaded.target
     if request[0] == "plainer":
         return [(feature, other.capabilities) for feature, other in target.plainer(*request[1:])]
     verb, variant, plan = request
@@ -91,10 +125,10 @@ def _answer(
                 pipe.send(Frames(unsent))
                 unsent.clear()
 
-        with tracer.tracing() if verb == "trace" else nullcontext():
+        with loaded.tracer.tracing() if verb == "trace" else nullcontext():
             failure = run_plan(plan, target.open, record, sources)
         last = Frames(unsent)
-        last.reached = Reached(tracer.take() if verb == "trace" else Branches(), *loader.take(), followed_renames())
+        last.reached = loaded.reached(verb == "trace")
         pipe.send(last)
         return failure
     try:

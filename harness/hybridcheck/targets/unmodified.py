@@ -19,8 +19,9 @@ import xxhash
 
 from hybridcheck.core.errors import TargetFault, UsageError
 from hybridcheck.execution.unmodified import ERRORS_FILE, LOCK_FILE, ORDER_FILE, REACHED_FILE, Launching, Raised
-from hybridcheck.targets.child_options import ChildOptions, Loader, given
+from hybridcheck.targets.child_options import ChildOptions, given
 from hybridcheck.targets.engines import find_engine
+from hybridcheck.targets.loader import Loader
 from hybridcheck.targets.spec import parse_target
 
 # What takes long to import, and each of the server's processes would import for itself.
@@ -44,17 +45,17 @@ class Logged(set[Any]):
 
 
 class SharingLoader(Loader):
-    """A file of the engine's is compiled once for all the processes, and kept outside the checkout."""
+    """A file of the engine's is given its marks once for all the processes."""
 
     def __init__(self, options: ChildOptions, folder: Path) -> None:
         super().__init__(options, lambda: Logged(folder / REACHED_FILE))
         self._folder = folder
 
-    def compile_own(self, loader: Any, path: str, own: str | None) -> Any:
-        kept = self._folder / f"{xxhash.xxh3_64_hexdigest(path.encode())}.code"
+    def compile(self, loader: Any) -> Any:
+        kept = self._folder / f"{xxhash.xxh3_64_hexdigest(os.fsencode(loader.path))}.code"
         if kept.exists():
             return marshal.loads(kept.read_bytes())
-        code = super().compile_own(loader, path, own)
+        code = super().compile(loader)
         (draft := kept.with_suffix(f".{os.getpid()}-{threading.get_ident()}")).write_bytes(marshal.dumps(code))
         draft.replace(kept)
         return code

@@ -20,7 +20,7 @@ from hybridcheck.simulator.world import Process, world
 from .options import BOOTSTRAP_PORT, default_options, node_options
 from .requests import Served, number_of
 from .retention import retention
-from .stand_ins import lift_decode_radix_refusal
+from .stand_ins import STORE_VARIABLE, lift_decode_radix_refusal, own_store
 
 FOR_EVER = str(1 << 30)
 
@@ -32,6 +32,7 @@ class Server(Node[Served]):
         self.has_host, self.has_radix = "hicache_ratio" in options, has_radix
         environ = {
             "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(deployment.storage),
+            STORE_VARIABLE: own_store(),
             "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": FOR_EVER,  # so that a hang is reported as one
             "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": FOR_EVER,
             "SGLANG_SWA_EVICTION_INTERVAL": str(min(128, plan.config.page_tokens)),  # its 128, for tiny pages

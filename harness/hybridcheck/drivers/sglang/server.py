@@ -89,7 +89,7 @@ def prepare(order: Order, tree: Tree) -> Callable[[], None]:
     after(SchedulerRequestReceiver, "_pull_raw_reqs", lambda result: time.sleep(0 if result else POLL_SECONDS))
 
     def run(role: Role, port: int, **more: object) -> None:
-        stand_ins.use_own_store()
+        os.environ[stand_ins.STORE_VARIABLE] = stand_ins.own_store()
         TransferEngine.port = port
         launch_server(ServerArgs(**_options(config, role, order) | {"port": port} | more))
 

@@ -1,6 +1,7 @@
 """Imports SGLang over the simulator, with what it needs to start without a GPU. None of it decides what is cached."""
 
 import os
+import secrets
 import tempfile
 from importlib import import_module
 from importlib.util import find_spec
@@ -21,6 +22,7 @@ from .extension import build_now
 
 UNUSED_PACKAGES = ("torchvision", "xgrammar", "soundfile", "IPython", "prometheus_client")
 COMPILED = ("sglang.srt.multimodal.exact_gpu_image_preprocess", "sglang.kernels.ops.speculative.reconstruct_tree")
+STORE_VARIABLE = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 
 
 def install(tree: Tree) -> None:
@@ -59,13 +61,12 @@ def install_device(tree: Tree) -> None:
     install_placeholders(*COMPILED, "sgl_kernel", make=unmodelled)
     if "xgrammar" in missing:
         patch(import_module("xgrammar"), StructuralTag=dict)  # pydantic needs a type there
-    use_own_store()
     cuda.ignore_placement()
 
 
-def use_own_store() -> None:
+def own_store() -> str:
     """For each server. torch's default is a TCP store, which listens on every interface."""
-    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.mkdtemp()}/store"
+    return f"file://{tempfile.gettempdir()}/store-{secrets.token_hex(8)}"
 
 
 def build_hashing() -> None:

@@ -1,6 +1,6 @@
 """The real model under `verify`, `compare` and `check`. Each run has a server of its own."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Callable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
@@ -124,8 +124,12 @@ class RealModel(Subject):
 class RealPair(RealModel):
     """Each side is held to the reference. For `check`, the base runs only if there is something to learn from it."""
 
-    def __init__(self, old: RealModel, new: RealModel, is_review: bool, runs_base: bool) -> None:
+    def __init__(
+        self, old: RealModel, new: RealModel, is_review: bool, runs_base: bool, shipped: Collection[str]
+    ) -> None:
+        """`shipped` has the signatures of the defects that the engine is known to have, or to have had."""
         vars(self).update(vars(new))
+        self._shipped = shipped
         self._old, self._is_review, self._runs_base = old, is_review, runs_base or not is_review
         self.uses_goldens, self.is_beside_base = False, True
         old.is_beside_base = True
@@ -134,13 +138,16 @@ class RealPair(RealModel):
         self, case: Case, model: ModelName, modes: tuple[Mode, ...], file: CaseFile | None = None
     ) -> Iterator[Result]:
         for result in super().check(case, model, modes):
-            if (result.findings or self._runs_base) and result.mode in self._old.capabilities.modes:
+            has_base = result.mode in self._old.capabilities.modes and not self._old.lacks(case)
+            if has_base and (result.findings or self._runs_base):
                 [before] = self._old.check(case, model, (result.mode,))
-                result.base_reached = before.reached
+                result.base_reached, has_base = before.reached, not before.withheld
                 if self._is_review:
                     _excuse(result, before)
                 else:
                     attribute(before, result)
+            if self._is_review and not has_base:
+                _set_aside(result, self._shipped)
             if result.findings and self._is_review:
                 [again] = super().check(case, model, (result.mode,))
                 if not again.findings:  # threads run freely here, so the base may have only been lucky
@@ -158,6 +165,12 @@ def _excuse(result: Result, before: Result) -> None:
             result.excused.append((finding, PRE_EXISTING))
             if finding.kind != "hit":
                 result.withhold("real_model", f"the base fails in the same way ({finding.message})")
+
+
+def _set_aside(result: Result, shipped: Collection[str]) -> None:
+    for finding in [each for each in result.findings if each.signature in shipped]:
+        result.findings.remove(finding)
+        result.withhold("age_of_defects", f"{finding.signature} is a known defect, and the base cannot run its case")
 
 
 def title_of(checkout: Checkout) -> str:

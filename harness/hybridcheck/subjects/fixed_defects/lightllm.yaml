@@ -8,3 +8,6 @@ known:
   - signature: crash.IndexError.custom_kernel_utis.py:custom_cat.8bbf
     reason: A request whose KV transfer failed has no slots to release.
     when: [failed-transfers]
+  - signature: crash.AssertionError.linear_att_radix_cache.py:_insert_helper
+    reason: A decode node inserts big pages, whose checkpoints it was never sent.
+    when: [pd]
