@@ -46,16 +46,19 @@ class Fork:
 
 def serve_forks(requests: Pipe) -> Pipe:
     """Returns only in a fork, with its pipe. The template itself leaves when nobody can ask it for more."""
+    keepers = list[int]()
     with _socket_of(requests) as control:
         while fds := socket.recv_fds(control, 1, 3)[1]:
-            _reap()
-            if not os.fork():
+            keepers = [pid for pid in keepers if not os.waitpid(pid, os.WNOHANG)[0]]
+            if not (pid := os.fork()):
                 requests.close()
                 control.close()
                 return _keep(*fds)
+            keepers.append(pid)
             for fd in fds:
                 os.close(fd)
-    _reap()
+    for pid in keepers:  # so that their CPU time is counted as ours
+        os.waitpid(pid, 0)
     os._exit(0)
 
 
@@ -75,12 +78,6 @@ def _keep(status_fd: int, pipe_fd: int, log_fd: int) -> Pipe:
         status.poll(None)  # so that the group's number is nobody else's by the time it is killed
     finally:
         os._exit(0)
-
-
-def _reap() -> None:
-    with suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
 
 
 def _socket_of(pipe: Pipe) -> socket.socket:

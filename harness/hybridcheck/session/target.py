@@ -1,6 +1,7 @@
 """An engine under its driver, as a target. It runs only in a child process, since stand-ins patch torch for good."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -38,6 +39,10 @@ class Driven(Target):
             if not (tree.is_named and _is_surely_broken(error.__cause__, tree.package)):
                 raise
             self._failure = error.__cause__
+        for name in (*self._driver.request_probes, *self._driver.other_probes):
+            with suppress(Exception):  # now, for all forks. The run that needs it says why it does not fit
+                part(f"probes.{name}")
+        self._num_modules = len(sys.modules)
         self._failure_trace = self._failure.__traceback__ if self._failure else None
         self.capabilities = replace(
             capabilities,
@@ -50,7 +55,8 @@ class Driven(Target):
     @contextmanager
     def open(self, plan: Plan) -> Iterator[Session]:
         deployment = None
-        _collect_garbage()
+        _collect_garbage(len(sys.modules) > self._num_modules)
+        self._num_modules = len(sys.modules)
         try:
             with gaps_told_by(self._is_ours):
                 with Blame(0, self.capabilities.sources):
@@ -108,11 +114,15 @@ class Driven(Target):
                 continue
 
 
-def _collect_garbage(collect: Callable[[], int] = gc.collect) -> None:
+def _collect_garbage(
+    has_imported: bool, collect: Callable[[], int] = gc.collect, freeze: Callable[[], None] = gc.freeze
+) -> None:
     """Only between runs, so that no destructor of an earlier engine takes part in one."""
     world.end()
     collect()
     world.end()
+    if has_imported:  # or each later collection would go through the new modules
+        freeze()
     gc.disable()
     patch(gc, collect=lambda *_: 0, freeze=do_nothing, unfreeze=do_nothing)  # which an engine calls as it starts
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -35,6 +36,8 @@ def install(tree: Tree) -> None:
     shared_memory.install_files()
     stdlib.install_threads()
     import_engine()
+    with suppress(ImportError):  # now, or each fork would take a second over it
+        import_module("vllm.renderers.hf")
 
 
 def lacks(error: BaseException, tree: Tree) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ class Arithmetic:
         return (value if isinstance(value, Value | Pointer) else Value(array_of(value))).to(dtype, bitcast)
 
     @staticmethod
+    @lru_cache(256)
     def arange(start: int, end: int) -> Value:
         return Value(np.arange(start, end, dtype=INT32)[None])
 

@@ -8,7 +8,7 @@ import builtins
 import inspect
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
@@ -24,7 +24,7 @@ from hybridcheck.simulator import streams
 from hybridcheck.simulator.triton.boolean import COMBINE, code_of, combine
 from hybridcheck.simulator.triton.bounds import span_of
 from hybridcheck.simulator.triton.language import Language, spans_of
-from hybridcheck.simulator.triton.values import INT32, INT64, OPAQUE, Bounds, Divergence, Pointer, Value, array_of
+from hybridcheck.simulator.triton.values import INT32, INT64, OPAQUE, Array, Bounds, Divergence, Pointer, Value, array_of
 
 MAX_PROGRAMS = 1024  # at once
 
@@ -33,6 +33,19 @@ language = Language()
 _one_at_a_time = threading.RLock()  # a server launches kernels from several threads
 _ALIASES = {id(member): name for module in (tl, tl.math) for name, member in vars(module).items() if callable(member)}
 _interpreted: set[CodeType] = set()  # kernels that use something that `Language` lacks
+
+
+class _Stores:
+    """Few launches are ever asked what they wrote."""
+
+    def __init__(self, overwritten: list[tuple[Array, Array]]) -> None:
+        self._overwritten = overwritten
+        self._spans: list[tuple[int, int]] | None = None
+
+    def spans(self) -> list[tuple[int, int]]:
+        if self._spans is None:
+            self._spans = spans_of(self._overwritten)
+        return self._spans
 
 
 def install() -> None:
@@ -51,7 +64,7 @@ def run_kernel(kernel: Any, grid: Any, arguments: tuple[Any, ...], keywords: dic
         try:
             language.overwritten = []
             run_at_once(kernel, grid, arguments, keywords)
-            return cache(partial(spans_of, language.overwritten))
+            return _Stores(language.overwritten).spans
         except TargetFault:
             raise
         except Exception:  # if the kernel itself is at fault, the interpreter says so
@@ -69,7 +82,7 @@ def run_at_once(kernel: Any, grid: Any, arguments: tuple[Any, ...], keywords: di
     values = {name: _constant(each) if name in constants else _argument(name, each) for name, each in given.items()}
     sizes = [*map(int, grid(given) if callable(grid) else grid), 1, 1]
     language.kernel_name, language.grid, language.overwritten = kernel.fn.__name__, (sizes[0], sizes[1], sizes[2]), []
-    programs = np.indices(language.grid, INT32).reshape(3, -1)
+    programs = _programs(language.grid)
     groups = [programs[:, first : first + MAX_PROGRAMS] for first in range(0, programs.shape[1], MAX_PROGRAMS)]
     kept = []  # in case the whole launch must be undone
     try:
@@ -86,6 +99,16 @@ def run_at_once(kernel: Any, grid: Any, arguments: tuple[Any, ...], keywords: di
                 language.overwritten = []
     finally:
         language.overwritten[:0] = kept
+
+
+@lru_cache(256)
+def _programs(grid: tuple[int, int, int]) -> Array:
+    return np.indices(grid, INT32).reshape(3, -1)
+
+
+@lru_cache(1024, typed=True)
+def _number(value: int) -> Value:
+    return Value(array_of(value))
 
 
 @cache
@@ -130,7 +153,9 @@ def _argument(name: str, value: Any) -> Any:
     if isinstance(value, Tensor):
         start, end = span_of(value)
         return Pointer(np.array([start], INT64), _element_type(value.dtype), Bounds(name, start, end))
-    if isinstance(value, int | float):
+    if isinstance(value, int):
+        return _number(value)
+    if isinstance(value, float):
         return Value(array_of(value))
     if value is not None:
         raise NotImplementedError

@@ -25,6 +25,7 @@ from hybridcheck.simulator.triton.values import (
     spread,
 )
 
+FEW_LANES = 16  # Python goes through these sooner than NumPy takes them in
 FIRST_ADDRESS = 4096  # NumPy takes no array at address 0
 
 
@@ -64,9 +65,12 @@ class Language(Arithmetic):
         memory = _memory(pointer.element)
         if mask is None or mask is True:
             return Value(memory[self._checked("reads", pointer, pointer.data)])
-        others = array_of(0 if other is None else other, pointer.element)
-        addresses, is_read, others = spread(pointer.data, _flags(mask), others)
-        loaded = others.copy()
+        if other is None or (type(other) is int and not other):
+            addresses, is_read = spread(pointer.data, _flags(mask))
+            loaded = np.zeros(addresses.shape, pointer.element)
+        else:
+            addresses, is_read, others = spread(pointer.data, _flags(mask), array_of(other, pointer.element))
+            loaded = others.copy()
         loaded[is_read] = memory[self._checked("reads", pointer, addresses[is_read])]
         return Value(loaded)
 
@@ -103,7 +107,10 @@ class Language(Arithmetic):
     def _checked(self, verb: str, pointer: Pointer, addresses: Array) -> Array:
         if (bounds := pointer.bounds) and addresses.size:
             flat = addresses.ravel()
-            low, high = int(flat[flat.argmin()]), int(flat[flat.argmax()])  # which is quicker than `min` and `max`
+            if len(flat) <= FEW_LANES:
+                low, high = min(listed := flat.tolist()), max(listed)
+            else:
+                low, high = flat.item(flat.argmin()), flat.item(flat.argmax())  # which is quicker than `min` and `max`
             if low < bounds.start or high >= bounds.end:
                 raise out_of_bounds(self.kernel_name, verb, *bounds, low if low < bounds.start else high)
         return addresses - FIRST_ADDRESS

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -57,7 +57,7 @@ class Value:
         return Value(_indexed(self.data, index))
 
     def __bool__(self) -> bool:
-        return bool(agreed(self.data.astype(BOOL, copy=False)))
+        return bool(self.data if self.data.shape == (1,) else agreed(self.data.astype(BOOL, copy=False)))
 
     def __index__(self) -> int:
         return int(agreed(self.data))
@@ -90,10 +90,12 @@ class Pointer:
         return Pointer(_indexed(self.data, index), self.element, self.bounds)
 
     def __add__(self, offset: Any) -> "Pointer":
-        if not isinstance(offset, Value):
+        if type(offset) is not Value:
             return Pointer(self.data + offset * self.element.itemsize, self.element, self.bounds)
-        addresses, counts = aligned(self.data, offset.data)
-        return Pointer(addresses + counts.astype(INT64) * self.element.itemsize, self.element, self.bounds)
+        addresses, counts = self.data, offset.data
+        if addresses.ndim != counts.ndim:
+            addresses, counts = aligned(addresses, counts)
+        return Pointer(addresses + counts.astype(INT64, copy=False) * self.element.itemsize, self.element, self.bounds)
 
     __radd__ = __add__
 
@@ -133,7 +135,7 @@ def agreed(data: Array) -> Any:
     """The one scalar that all programs have."""
     if data.ndim > 1:
         raise NotImplementedError
-    if len(data) > 1 and (data != data[0]).any():
+    if len(data) > 1 and np.count_nonzero(data != data[0]):
         raise Divergence(data)
     return data[0]
 
@@ -141,21 +143,20 @@ def agreed(data: Array) -> Any:
 def aligned(left: Array, right: Array) -> tuple[Array, Array]:
     """Triton adds missing axes in front of a block's, and here the programs' axis comes before those."""
     if (missing := left.ndim - right.ndim) > 0:
-        return left, right[(slice(None), *[None] * missing)]
-    if missing:
+        return left, right if len(right) == 1 else right[(slice(None), *[None] * missing)]
+    if missing and len(left) > 1:
         return left[(slice(None), *[None] * -missing)], right
     return left, right
 
 
 def spread(*arrays: Array) -> Sequence[Array]:
     """To one shape."""
-    deepest = max(arrays, key=lambda each: each.ndim)
-    arrays = tuple(aligned(each, deepest)[0] for each in arrays)
-    shape = np.broadcast(*arrays).shape
-    spreads = []
+    shapes = tuple([each.shape for each in arrays])
+    shape, spreads = _common_shape(shapes), []
     for each in arrays:  # `broadcast_to` takes longer than a copy does
         if each.shape != shape:
-            (whole := np.empty(shape, each.dtype))[...] = each
+            whole = np.empty(shape, each.dtype)
+            whole[...] = aligned(each, whole)[0]
             each = whole
         spreads.append(each)
     return spreads
@@ -174,6 +175,12 @@ def operands(left: Any, right: Any) -> tuple[Any, Any]:
         return data, other
     dtype = data.dtype if type(right) is int and kind == "u" else _common_type(data.dtype, other.dtype)
     return data.astype(dtype, copy=False), other.astype(dtype, copy=False)
+
+
+@lru_cache(4096)
+def _common_shape(shapes: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
+    ndim = max(map(len, shapes))
+    return np.broadcast_shapes(*((each[0], *[1] * (ndim - len(each)), *each[1:]) for each in shapes))
 
 
 @cache
@@ -205,11 +212,19 @@ def _ratio(left: Any, right: Any) -> Any:
 
 
 def _method(operation: Callable[[Any, Any], Any], is_reflected: bool, takes_bools: bool) -> Callable[[Any, Any], Any]:
+    refused = "V" if takes_bools else "Vb"  # kinds of dtype
+
     def method(self: Value, other: Any) -> Any:
-        if type(other) is Pointer:
+        left, kind = self.data, type(other)
+        if kind is Value and other.data.dtype is left.dtype and other.data.ndim == left.ndim:
+            right = other.data
+        elif kind is Pointer:
             return NotImplemented
-        left, right = operands(self, other)
-        if left.dtype.kind == "V" or (left.dtype.kind == "b" and not takes_bools):
+        elif kind is int and left.dtype.kind == "i":
+            right = other
+        else:
+            left, right = operands(self, other)
+        if left.dtype.kind in refused:
             raise NotImplementedError
         return Value(operation(right, left) if is_reflected else operation(left, right))
 
