@@ -53,7 +53,10 @@ ENGINES = {
     "lightllm": Engine(
         "lightllm/server/router/model_infer/infer_batch.py",
         "return self.shm_req.input_len + self.cur_output_len",
-        ("return self.cur_output_len + self.shm_req.input_len", "return 0 + self.cur_output_len + self.shm_req.input_len"),
+        (
+            "return self.cur_output_len + self.shm_req.input_len",
+            "return 0 + self.cur_output_len + self.shm_req.input_len",
+        ),
         "lightllm_known.yaml",
     ),
     "vllm": Engine(

@@ -176,32 +176,39 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
     return report
 
 
-def _has_unrun_lines(report: Report) -> bool:
-    lines = report.reach and report.reach.tally()
+def _has_unrun_lines(*reports: Report) -> bool:
+    first, *others = (report.reach for report in reports if report.reach)
+    together = first.fresh()
+    for reach in (first, *others):
+        together.absorb(reach)
+    lines = together.tally()
     return bool(lines and lines.ran < lines.total)
 
 
 def _add_real(report: Report, sides: Sides, options: RunOptions, budget_seconds: float | None) -> None:
     """For changed code that the witness has not run, or a tree that its driver does not fit."""
-    witness, num_tokens = report.target, 0
-    for cases in ([], *([path] for path in sorted(MORE_REAL_CASES.glob("*.yaml")))):
-        if cases and (report.has_findings or report.is_interrupted or not _has_unrun_lines(report)):
-            break
-        if budget_seconds and report.seconds > budget_seconds:
-            report.doubts.append("--budget ended before the real model had run; give more, or leave it out")
-            break
-        real = _play_real(sides, cases, replace(options, model="real"))
-        if cases and not real.num_schedules:  # the tree has no such feature
-            continue
-        report.absorb(real)
-        if report.reach:
-            report.reach.replaced = ()  # it has no stand-ins
-        report.target, num_tokens = real.target, num_tokens + real.examined["tokens"] * bool(real.num_passed)
-        if witness.families:
-            both = f"{witness.description}, and then on its own server and layers"
-            report.target = msgspec.structs.replace(witness, description=both, untested=real.target.untested)
-    if num_tokens:
-        verified = f"{num_tokens} token IDs and their logprobs"
+    with invoke(sides.specs, replace(options, model="real"), sides=sides) as job:
+        real = job.report
+        for cases in ([], *([path] for path in sorted(MORE_REAL_CASES.glob("*.yaml")))):
+            if cases and (real.has_findings or real.is_interrupted or not _has_unrun_lines(report, real)):
+                break
+            if budget_seconds and report.seconds > budget_seconds:
+                report.doubts.append("--budget ended before the real model had run; give more, or leave it out")
+                break
+            if not any(job.subject.lacks(file.case) for file in load_cases(cases)):
+                verify(job.subject, cases, job.selection, real)
+    if not real.num_schedules:
+        return
+    witness = report.target
+    report.absorb(real)
+    if report.reach:
+        report.reach.replaced = ()  # it has no stand-ins
+    report.target = real.target
+    if witness.families:
+        both = f"{witness.description}, and then on its own server and layers"
+        report.target = msgspec.structs.replace(witness, description=both, untested=real.target.untested)
+    if real.num_passed and not real.has_findings:
+        verified = f"{real.examined['tokens']} token IDs and their logprobs"
         report.notes.append(f"With its own layers and kernels, your tree gave the reference's {verified}.")
 
 

@@ -18,7 +18,7 @@ from hybridcheck.commands.opening import Setup, open_subject
 from hybridcheck.commands.sides import Sides
 from hybridcheck.core.documents import write_atomically
 from hybridcheck.core.errors import UsageError
-from hybridcheck.core.jobs import in_processes, take_a_gpu
+from hybridcheck.core.jobs import Turns, in_processes, take_a_gpu
 from hybridcheck.core.progress import Progress
 from hybridcheck.reports.ci import render_junit, render_summary
 from hybridcheck.reports.html import render_html
@@ -132,19 +132,22 @@ def run_jobs(
     if num_jobs > 1 and BUNDLED in specs:
         import hybridcheck.targets.bundled  # noqa: F401 (once, before the fork)
 
-    progress = Progress(show_first_failure)
+    progress, turns = Progress(show_first_failure), Turns()
 
     def share(index: int) -> Report:
         if num_jobs > 1 and options.device == "cuda":
             take_a_gpu(index)
         with invoke(specs, options, False, index > 0, sides, progress) as job:
-            work(replace(job, selection=replace(job.selection, job=index, num_jobs=num_jobs)))
+            work(replace(job, selection=replace(job.selection, job=index, num_jobs=num_jobs, turns=turns)))
         return job.report
 
     with importing_once(specs, options, sides):
         report, *others = in_processes(share, num_jobs)
     for other in others:
         report.absorb(other)
+    if others:  # whichever job played them
+        report.results.sort(key=lambda result: (result.is_from_search, str(result.file)))
+        report.skipped.sort()
     return report
 
 

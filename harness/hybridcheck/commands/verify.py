@@ -1,7 +1,7 @@
 """`verify`: written cases against the reference and their goldens."""
 
 from collections import Counter
-from itertools import cycle
+from collections.abc import Iterator
 from pathlib import Path
 
 from hybridcheck.checks.hits import NO_DECODE_CACHE, NO_PINS
@@ -19,10 +19,11 @@ from hybridcheck.subjects.results import LooseFinding, Report, Result
 def verify(subject: Subject, paths: list[Path], selection: Selection, report: Report) -> None:
     """With no paths, the bundled cases, less those that the target cannot run."""
     folders = paths or [subject.own_cases()]
-    files = _share(load_cases(folders, selection.overrides), selection)
-    selection.progress.plan(len(files))
+    files = load_cases(folders, selection.overrides)
+    if not selection.job:
+        selection.progress.plan(len(files))
     with report.until_stopped():
-        for file in files:
+        for file in _share(files, selection):
             verify_case(subject, file, selection, report, is_named=file.path in paths)
     for path in orphans(folders) if subject.uses_goldens else ():
         fix = ("Restore the case, or run `hybridcheck golden record` on its folder.",)
@@ -30,16 +31,14 @@ def verify(subject: Subject, paths: list[Path], selection: Selection, report: Re
         report.loose_findings.append(LooseFinding("golden", path, finding))
 
 
-def _size(file: CaseFile) -> int:
-    return sum(file.case.request_lengths())
-
-
-def _share(files: list[CaseFile], selection: Selection) -> list[CaseFile]:
-    """The jobs take turns by family and size, which is what a case's time follows from. Each keeps the files' order."""
-    ranked = sorted(range(len(files)), key=lambda index: (files[index].case.family, -_size(files[index])))
-    turns = [*range(selection.num_jobs), *reversed(range(selection.num_jobs))]
-    own = (index for turn, index in zip(cycle(turns), ranked) if turn == selection.job)
-    return [files[index] for index in sorted(own)]
+def _share(files: list[CaseFile], selection: Selection) -> Iterator[CaseFile]:
+    """Each job takes the next when it is free. The largest go first, so that the jobs end together."""
+    if selection.num_jobs == 1:
+        yield from files
+        return
+    ranked = sorted(files, key=lambda file: -sum(file.case.request_lengths()))
+    while (turn := selection.turns.take()) < len(ranked):
+        yield ranked[turn]
 
 
 def verify_case(subject: Subject, file: CaseFile, selection: Selection, report: Report, is_named: bool = False) -> None:

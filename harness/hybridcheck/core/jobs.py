@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -39,10 +40,12 @@ class Turns:
     """Made before `in_processes`, it gives each number to one job, through the offset of a file that all share."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it is closed with this object)
+        with tempfile.TemporaryFile() as file:
+            self._fd = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._fd)
 
     def take(self) -> int:
-        return os.lseek(self._file.fileno(), 1, os.SEEK_CUR) - 1
+        return os.lseek(self._fd, 1, os.SEEK_CUR) - 1
 
 
 def default_jobs() -> int:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from hybridcheck.core.errors import UsageError
+from hybridcheck.core.jobs import Turns
 from hybridcheck.core.progress import Progress
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.schedule.case import Case, Mode
@@ -77,6 +78,7 @@ class Selection:
     progress: Progress = field(default_factory=Progress)
     job: int = 0  # which share of the work is this process's
     num_jobs: int = 1
+    turns: Turns = field(default_factory=Turns)  # at the cases, shared by all jobs
 
     def models(self, subject: Subject) -> tuple[ModelName, ...]:
         return _narrow("--model", self.model, subject.capabilities.models)

@@ -16,10 +16,12 @@ from hybridcheck.servers.real.engine import (
 from hybridcheck_reference.config import LinearFullConfig
 
 NEEDS = ("atomics", "easydict", "fastapi", "hypercorn", "psutil", "rpyc", "transformers", "uvloop", "websockets", "zmq")
+NODE_HOST = "127.0.0.2"  # a PD node refuses 127.0.0.1, and this is on loopback too
+PREFILL_NAMES = ("prefill", "prefill2")
 
 
 def roles(config: LinearFullConfig, mode: Mode, device: str, model: Model) -> list[Role]:
-    """A PD node refuses the address 127.0.0.1, so it is given another on loopback."""
+    """The replicas of `dp` are prefill nodes."""
     common: Flags = {"model_dir": model.folder, "data_type": model.dtype}
     common |= _sizes(config) | _backends(device, model) | _drafts(config, model.folder)
     if mode == "normal":
@@ -27,11 +29,13 @@ def roles(config: LinearFullConfig, mode: Mode, device: str, model: Model) -> li
     node = common | {"pd_master_ip": "{master.host}", "pd_master_port": "{master.port}", "pd_trans_mode": "nixl"}
     node |= {"pd_kv_page_size": config.pd_kv_page_size, "pd_kv_page_num": 4}
     prefill, decode = config.tp_of("prefill"), config.tp_of("decode")
-    return [
-        Role("master", LOOPBACK, common | {"run_mode": "pd_master"}, range(0)),
-        Role("prefill", "127.0.0.2", node | _tiers(config) | {"run_mode": "prefill", "tp": prefill}, range(prefill)),
-        Role("decode", "127.0.0.2", node | {"run_mode": "decode", "tp": decode}, range(prefill, prefill + decode)),
-    ]
+    topology = f"{config.dp}p1d" if config.dp > 1 else None  # so that it is ready only once all have joined
+    made = [Role("master", LOOPBACK, common | {"run_mode": "pd_master", "pd_master_mode": topology}, range(0))]
+    for index, name in enumerate(PREFILL_NAMES[: config.dp]):
+        flags = node | _tiers(config) | {"run_mode": "prefill", "tp": prefill}
+        made.append(Role(name, NODE_HOST, flags, range(index * prefill, (index + 1) * prefill)))
+    gpus = range(config.dp * prefill, config.dp * prefill + decode)
+    return [*made, Role("decode", NODE_HOST, node | {"run_mode": "decode", "tp": decode}, gpus)]
 
 
 def _sizes(config: LinearFullConfig) -> Flags:
@@ -77,7 +81,14 @@ ENGINE = Engine(
     "lightllm",
     "lightllm.server.api_server",
     roles,
-    {"host": "", "tp": "", "mtp": "qwen3_5_mtp", "paged-kv": "--page_size", "pd": "--pd_kv_page_size"},
+    {
+        "host": "",
+        "tp": "",
+        "mtp": "qwen3_5_mtp",
+        "paged-kv": "--page_size",
+        "pd": "--pd_kv_page_size",
+        "dp": "--pd_master_mode",
+    },
     NEEDS,
     alive_route="/liveness",
     ready_route="/readiness",

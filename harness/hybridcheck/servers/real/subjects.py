@@ -1,6 +1,6 @@
 """The real model under `verify`, `compare` and `check`. Each run has a server of its own."""
 
-from collections.abc import Collection, Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
@@ -57,6 +57,8 @@ class RealModel(Subject):
         needs: set[str] = {*features_of(own) - self.capabilities.features}
         if any(action.evict or action.until for action in own.actions()):
             needs.add("a way into its scheduler")
+        if own.settings().dp > 1 and "normal" in case.modes:
+            needs.add("DP in normal mode")
         if own.settings().ssm_dtype != "float32":
             needs.add("a bfloat16 state")
         return sorted(needs)

@@ -1,8 +1,8 @@
 """The part of `triton.language` that only computes."""
 
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np

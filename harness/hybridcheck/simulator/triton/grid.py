@@ -24,7 +24,17 @@ from hybridcheck.simulator import streams
 from hybridcheck.simulator.triton.boolean import COMBINE, code_of, combine
 from hybridcheck.simulator.triton.bounds import span_of
 from hybridcheck.simulator.triton.language import Language, spans_of
-from hybridcheck.simulator.triton.values import INT32, INT64, OPAQUE, Array, Bounds, Divergence, Pointer, Value, array_of
+from hybridcheck.simulator.triton.values import (
+    INT32,
+    INT64,
+    OPAQUE,
+    Array,
+    Bounds,
+    Divergence,
+    Pointer,
+    Value,
+    array_of,
+)
 
 MAX_PROGRAMS = 1024  # at once
 
