@@ -97,7 +97,7 @@ def test_the_schema_takes_every_case_of_ours_and_no_case_of_the_wrong_shape():
     )
     for path in (path for folder in folders for path in (ROOT / folder).rglob("*.yaml")):
         validator.validate(yaml.safe_load(path.read_text()))
-    wrong = [("max_new_tokens", "max_new_token"), ("device_tokens", "page_size"), ("64", "lots"), ("9]", "-1]")]
+    wrong = [("max_new_tokens", "max_new_token"), ("device_tokens", "window_tokens"), ("64", "lots"), ("9]", "-1]")]
     wrong += [("drain", "drian"), ("drain", "{step: 1, abort: a}"), ("linear_full", "linear"), ("1\n", "2\n")]
     assert validator.is_valid(yaml.safe_load(GOOD))
     assert [change for change in wrong if validator.is_valid(yaml.safe_load(GOOD.replace(*change)))] == []

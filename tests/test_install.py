@@ -119,7 +119,7 @@ def test_labels_allow_a_change_or_lines_that_cannot_run_and_the_summary_says_so(
     options = {ALLOW_CHANGE: "--allow-change", ALLOW_UNRUN: "--min-changed 0"}
     for labels in ([], [ALLOW_CHANGE], [ALLOW_UNRUN, "bug"], [*options]):
         command, summary = run_step("Check", *labels)
-        assert command.startswith("check --base origin/main --jobs ")
+        assert command.startswith("check --base origin/main ")
         for label, option in options.items():
             assert (option in command, label in summary) == (label in labels, label in labels)
 
@@ -135,7 +135,7 @@ def test_init_keeps_a_project_file_and_claims_no_other_tools_cases(cli):
 
 
 def test_no_workflow_uses_an_action_that_needs_node_20():
-    first = {"checkout": 5, "setup-python": 6, "upload-artifact": 6}
+    first = {"cache": 5, "checkout": 5, "setup-python": 6, "upload-artifact": 6}
     paths = [*ROOT.glob(".github/workflows/*"), *ROOT.glob("harness/**/workflow.yml.j2")]
     uses = [found for path in paths for found in re.findall(r"actions/([\w-]+)@v(\d+)", path.read_text())]
     assert {name for name, _ in uses} == set(first)

@@ -175,7 +175,7 @@ def test_a_trace_is_replayed_without_each_condition(cli, when, status):
 @pytest.mark.parametrize("name", sorted(CONDITIONS.keys() - {"ranks", "slot-restores"}))
 def test_taking_a_condition_away_leaves_a_valid_case_that_does_not_have_it(name):
     remove, random = CONDITIONS[name].remove, Random(0)
-    generator = FamilyGenerator("linear_window_full", FEATURES)
+    generator = FamilyGenerator("linear_full" if name == "kv-pages" else "linear_window_full", FEATURES | {"paged-kv"})
     recipes = (
         replace_fields(small_recipe(random), drafts=tuple(random.randbytes(DRAFT_BYTES) for _ in range(8)))
         for _ in range(60)

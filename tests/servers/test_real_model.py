@@ -111,13 +111,14 @@ def test_the_gpu_workflow_checks_on_cuda_and_runs_no_forks_code(cli):
     job = yaml.safe_load(path.read_text())["jobs"]["verify"]
     assert (status, job["runs-on"]) == (0, ["self-hosted", "h200"]), output
     assert job["if"] == "github.event.pull_request.head.repo.full_name == github.repository"
-    _, install, check, _ = job["steps"]
+    _, install, _, check, _ = job["steps"]
     assert "hybridcheck[lightllm]" in install["run"] and "--device cuda)" in check["run"]
     assert "already there" in cli("init", "--gpu")[1]
 
 
 def test_a_launcher_that_gives_up_is_not_waited_for(verify):
-    status, output = verify(old="    own.recv()\n", new="    own.recv()\n    raise SystemExit(1)\n")
+    lingering = "    multiprocessing.Process(target=__import__('signal').pause).start()\n    raise SystemExit(1)\n"
+    status, output = verify(old="    own, other", new=f"{lingering}    own, other")
     assert (status, "its server did not start" in output) == (3, True), output
 
 

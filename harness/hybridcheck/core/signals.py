@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
@@ -36,8 +37,8 @@ def on_stop(handle: Callable[[int], None], numbers: Sequence[int] = (signal.SIGI
 
 
 def _is_in_a_collection(frame: FrameType | None) -> bool:
-    """A signal during a collection is handled in Hypothesis's callback or a `__del__`, where Python drops errors."""
-    callbacks = [getattr(callback, "__code__", None) for callback in gc.callbacks]
+    """A signal during a collection is handled in Hypothesis's callback or a finalizer, where Python drops errors."""
+    callbacks = [getattr(callback, "__code__", None) for callback in (*gc.callbacks, weakref.finalize.__call__)]
     codes = (each.f_code for each, _ in traceback.walk_stack(frame))
     return any(code in callbacks or code.co_name == "__del__" for code in codes)
 

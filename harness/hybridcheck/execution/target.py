@@ -11,7 +11,7 @@ from msgspec import Struct
 from hybridcheck.execution.runner import Session, run_plan
 from hybridcheck.execution.trace import Plan, Trace
 from hybridcheck.schedule.case import Case, Mode, under_policy
-from hybridcheck.schedule.features import Feature, features_of, paged_pool_tokens
+from hybridcheck.schedule.features import Feature, features_of
 from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.families import FAMILIES
 
@@ -58,7 +58,7 @@ class Capabilities(Struct, frozen=True):
         others = [f"another {key} than {value}" for key, value in fixed if getattr(own.settings(), key) != value]
         if "paged-kv" in self.features_in(case.family):
             config = own.settings()
-            if config.device_tokens < paged_pool_tokens(config, max(own.request_lengths(), default=0)):
+            if config.device_tokens < config.paged_pool_tokens(max(own.request_lengths(), default=0)):
                 others.append("a pool with no room to spare")
         needs = features_of(own) | features_of(case) & {"storage"}  # which a policy may have no key for
         return [*sorted(needs - self.features_in(case.family)), *others]

@@ -3,7 +3,7 @@
 from typing import Literal, get_args
 
 from hybridcheck.schedule.case import Case
-from hybridcheck_reference.config import MAX_TOKENS, Config, LinearFullConfig, ModelName
+from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName
 
 # thresholds: the config keys that are constants upstream. lost-page: `fail` on the pd link. failed-copy: on the others,
 # and failed-disk: on those of storage alone. tight-drafts: a request that leaves less room than two steps of drafts.
@@ -77,13 +77,6 @@ def draft_room_tokens(config: Config) -> int:
     return 2 * (config.mtp_step + 1) if config.mtp_step else 0
 
 
-def paged_pool_tokens(config: Config, longest: int) -> int:
-    """The smallest pool in which a cache with `paged-kv` can finish a request of that length."""
-    if not isinstance(config, LinearFullConfig):
-        return 0
-    return (least := longest + config.paged_room_tokens) + -least % config.page_size
-
-
 def features_of(case: Case) -> set[Feature]:
     config, submits, actions = case.settings(), case.submits().values(), case.actions()
     defaults = type(config)()
@@ -127,7 +120,7 @@ def features_of(case: Case) -> set[Feature]:
         "wide-drafts": config.recurrent and config.mtp_step >= getattr(config, "block_size", MAX_TOKENS),
         "connector-drafts": config.mtp_step and is_changed("kv_connector"),
         "kv-events": is_changed("enable_kv_cache_events"),
-        "paged-kv": isinstance(config, LinearFullConfig) and config.page_size > 1,
+        "paged-kv": config.has_paged_kv,
         "pd-faults": is_changed("pd_fault"),
         "slow-router": any("route" in submit.delay for submit in submits),
         "partial-hits": is_changed("prefix_match_unit"),

@@ -146,6 +146,15 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return self.page_tokens
 
     @property
+    def has_paged_kv(self) -> bool:
+        """Whether slots are taken in pages that are smaller than those in which hits are counted."""
+        return False
+
+    def paged_pool_tokens(self, longest: int) -> int:
+        """The smallest pool in which a cache that can page its KV so finishes a request of that length."""
+        return 0
+
+    @property
     def pd_page_tokens(self) -> int:
         return self.pd_kv_page_size
 

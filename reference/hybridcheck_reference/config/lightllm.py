@@ -81,6 +81,13 @@ class LinearFullConfig(LightLLMConfig, frozen=True, kw_only=True):
         return self.device_tokens - self.device_tokens % self.page_size
 
     @property
+    def has_paged_kv(self) -> bool:
+        return self.page_size > 1
+
+    def paged_pool_tokens(self, longest: int) -> int:
+        return (least := longest + self.paged_room_tokens) + -least % self.page_size
+
+    @property
     def paged_room_tokens(self) -> int:
         """With paged KV, how far a request's slots may reach beyond its last token."""
         return 2 * (self.mtp_step + 1) + self.page_size + DECODE_HEADROOM_TOKENS

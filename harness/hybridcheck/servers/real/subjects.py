@@ -41,12 +41,12 @@ class RealModel(Subject):
         self.is_beside_base = False
         self.capabilities = Capabilities(
             title_of(checkout),
-            ("linear_full",),
+            (family := LinearFullConfig.family.name,),
             ("real",),
             ("normal", "pd") if "pd" in checkout.features else ("normal",),
             frozenset(checkout.features - {"pd"}),  # type: ignore[arg-type]
             untested=UNTESTED[checkout.device],
-            policies={"linear_full": checkout.engine.name},
+            policies={family: checkout.engine.name},
             not_shown=NOT_SHOWN,
         )
 
