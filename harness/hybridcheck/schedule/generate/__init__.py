@@ -17,7 +17,6 @@ from hybridcheck.schedule.features import (
     WITNESS_FEATURES,
     Feature,
     draft_room_tokens,
-    paged_pool_tokens,
 )
 from hybridcheck.schedule.generate.builder import Builder
 from hybridcheck.schedule.generate.choices import Choices
