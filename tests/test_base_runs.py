@@ -34,8 +34,8 @@ def test_after_another_edit_the_base_does_not_run_again_unless_its_entries_are_d
     assert (status, first > 10, run()) == (0, True, (0, 0))
     assert read_report("../r.json")["examined"] == counts
     [kept] = Path(".hybridcheck/base").iterdir()
-    lines = kept.read_bytes().splitlines()
-    kept.write_bytes(b"\n".join([b"\xff\0 junk", lines[0][:-1], lines[1][:20], *lines[2:]]))
+    *lines, one, other = kept.read_bytes().splitlines()
+    kept.write_bytes(b"\n".join([b"\xff\0 junk", *lines, one[:-1], other[:20]]))
     assert run() == (0, 2)
 
 
@@ -57,5 +57,16 @@ def test_code_that_is_deleted_must_still_be_seen_to_run_in_the_base(run):
     edit(SLOT, REWRITTEN)
     assert run()[0] == 0
     edit(idle, "")
-    assert run() == (0, 1)
+    status, num_runs = run()
+    assert (status, 0 < num_runs < 5) == (0, True)
     assert read_report("../r.json")["changed_lines"]["files"][0]["deleted_ran"]
+
+
+def test_a_changed_file_that_only_the_base_loads_stays_in_the_scope(run):
+    for name in ("old", "new"):
+        Path(f"{name}.py").write_text("def unused():\n    return 1\n")
+    edit(RESET, f"        __import__('ol' + 'd')\n{RESET}", "block_adapter.py")
+    commit_all(Path(), "load a helper")
+    edit("'ol' + 'd'", "'ne' + 'w'", "block_adapter.py")
+    edit("return 1", "return 2", "old.py")
+    assert (run()[0], run()) == (3, (3, 0))

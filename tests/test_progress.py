@@ -11,7 +11,7 @@ from hybridcheck.core import jobs
 from hybridcheck.schedule.features import features_of
 from hybridcheck.schedule.files import bundled_cases, load_cases
 from hybridcheck.search.shrink import Shrinker
-from support import ROOT
+from support import ROOT, read_report
 
 FAULTY = ("--target", "slips:CloseRaises", "--seed", 1, "--schedules", 2, "--mode", "normal")
 
@@ -61,3 +61,12 @@ def test_the_default_number_of_jobs_fits_a_containers_memory(tmp_path, monkeypat
         limit.write_text(text)
         counts.append(jobs.default_jobs())
     assert counts == [8, 3, 1]
+
+
+def test_a_log_that_has_closed_costs_no_report(tmp_path, outside_code):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "hybridcheck", "fuzz", *map(str, FAULTY), "--json", "r.json"]
+    subprocess.run(command, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=writing)
+    os.close(writing)
+    assert read_report(tmp_path / "r.json")["verdict"] == "fail"

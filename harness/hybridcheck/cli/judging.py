@@ -1,6 +1,8 @@
 """What `check` and `faults --mutants` do around their runs."""
 
 import os
+import shutil
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
@@ -38,13 +40,15 @@ from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.reports.changes import annotations, render_lcov
 from hybridcheck.reports.runs import check_output
 from hybridcheck.schedule.files import bundled_cases, known_defects, load_cases
-from hybridcheck.subjects.base_runs import BaseRuns
+from hybridcheck.subjects.base_runs import BaseRuns, digest_of_code
 from hybridcheck.subjects.results import LooseFinding, Mutant, Report
 from hybridcheck.targets import open_target
+from hybridcheck.targets.project import driver_folder
 from hybridcheck.targets.spec import TargetSpec, parse_target
 
 SURVEY_SCHEDULES = 120
 FRAMES_SHOWN = 3
+INSTALLED = "lib/*/site-packages/*.dist-info"
 MORE_REAL_CASES = Path(__file__).parents[1] / "servers/real/suite"  # each is played only if lines are still unrun
 
 
@@ -126,9 +130,13 @@ def score_slips(
 
 
 def _base_runs(top: Path, change: Change, spec: TargetSpec, options: RunOptions) -> BaseRuns:
-    places = {mark: index for index, mark in enumerate(change.marks["base"])}
-    deleted = ({places[mark] for mark in need.proofs} for need in change.needs if need.side == "base" and need.proofs)
-    return BaseRuns(top / BASE_RUNS, [change.base, spec.head, options.python or ""], deleted)
+    """Those of this commit, with this interpreter's packages and this driver."""
+    python = Path(shutil.which(options.python or sys.executable) or "").absolute()
+    identity = [change.base, spec.head, *sorted(each.name for each in python.parent.parent.glob(INSTALLED))]
+    if spec.kind.engine:
+        identity.append(digest_of_code(driver_folder(spec)))
+    deleted = ({*need.proofs} for need in change.needs if need.side == "base" and need.proofs)
+    return BaseRuns(top / BASE_RUNS, identity, deleted)
 
 
 def _default_jobs(spec: TargetSpec, options: RunOptions) -> int:

@@ -20,10 +20,16 @@ LOG_SECONDS = 60
 BAR_COLUMNS, FRAMES_A_SECOND = 24, 4
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with status 1, which is a verdict."""
+        self.quiet = True
+
+
 @contextmanager
 def showing(progress: Progress | None = None, is_quiet: bool = False) -> Iterator[Callable[[str], None]]:
     """Gives the function that is told each step."""
-    console, spinner = Console(stderr=True, quiet=is_quiet), Spinner("dots")
+    console, spinner = _Console(stderr=True, quiet=is_quiet), Spinner("dots")
     latest, last_logged = "starting", time.monotonic()
 
     def words() -> str:
@@ -56,7 +62,7 @@ def showing(progress: Progress | None = None, is_quiet: bool = False) -> Iterato
 
 def show_first_failure(message: str) -> None:
     """Any job may call this, so it first clears the bar that job 0 draws."""
-    console = Console(stderr=True)
+    console = _Console(stderr=True)
     with suppress(OSError), console:
         console.control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
         console.out(printable([f"First failure: {message}"]), highlight=False)

@@ -88,6 +88,7 @@ class Work:
                 self._play_part(subject, parts, index, selection, own, report.seconds)
             if own.is_interrupted:
                 return share
+            subject.take_note(own)
         last = len(parts) + 1 + selection.job
         if search and not self._failures.update(last, False):
             own = share.parts[last] = report.fresh()

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 TERMINATIONS = (signal.SIGTERM, signal.SIGHUP)
-_has_hung_up = False
+_has_hung_up = _is_collecting = False
 
 
 @contextmanager
@@ -29,18 +29,25 @@ def on_stop(handle: Callable[[int], None], numbers: Sequence[int] = (signal.SIGI
 
     is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     before = {each: signal.signal(each, receive) for each in numbers if each != signal.SIGHUP or not is_under_nohup}
+    gc.callbacks.append(_note_collection)
     try:
         yield
     finally:
+        gc.callbacks.remove(_note_collection)
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def _note_collection(phase: str, details: object) -> None:
+    global _is_collecting
+    _is_collecting = phase == "start"
 
 
 def _is_in_a_collection(frame: FrameType | None) -> bool:
     """A signal during a collection is handled in Hypothesis's callback or a finalizer, where Python drops errors."""
     callbacks = [getattr(callback, "__code__", None) for callback in (*gc.callbacks, weakref.finalize.__call__)]
     codes = (each.f_code for each, _ in traceback.walk_stack(frame))
-    return any(code in callbacks or code.co_name == "__del__" for code in codes)
+    return _is_collecting or any(code in callbacks or code.co_name == "__del__" for code in codes)
 
 
 def interrupt(_: int) -> None:

@@ -7,48 +7,62 @@ the base runs, so an entry that is damaged or stale costs time and changes no ve
 import secrets
 from collections.abc import Iterable, Set
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 import msgspec
 import numpy as np
 import xxhash
 
+from hybridcheck.changes.marks import Mark
 from hybridcheck.core.child_process import PACKAGES, folder_of
 from hybridcheck.core.documents import write_atomically
 from hybridcheck.core.errors import UsageError
-from hybridcheck.execution.trace import Plan, Trace
+from hybridcheck.execution.trace import Branches, Plan, Reached, Trace
 
 MAX_BASES = 8  # whose files are kept
+LOADED = "loaded"  # begins a line with a file that the base loads. Any other has the digests of a plan and of its run
 
 
 class BaseRuns:
-    """Made before the jobs are. Each appends whole lines to one file: a plan's digest, and its run's."""
+    """Made before the jobs are. Each appends whole lines to one file, of two words each."""
 
-    def __init__(self, folder: Path, identity: Iterable[str], unproven: Iterable[Set[int]]) -> None:
-        """Each of `unproven` is a deleted line, as the base's marks of which any shows that it ran."""
-        self._path = folder / f"{digest_of([*identity, _own_digest()])}.txt"
-        self._unproven, self._digests = [*unproven], dict[str, str]()
+    def __init__(self, folder: Path, identity: Iterable[str], deleted: Iterable[Set[Mark]]) -> None:
+        """Each of `deleted` is a line of the base, as the marks of which any shows that it ran."""
+        self._path = folder / f"{digest_of([*identity, *map(digest_of_code, map(folder_of, PACKAGES))])}.txt"
+        self._unproven, self._digests, self._files = [*deleted], dict[str, str](), frozenset[str]()
         with suppress(OSError, UsageError):  # it is only a cache
             if not self._path.exists():
                 write_atomically(self._path, "")
-            lines = (line.partition(" ") for line in self._path.read_text("ascii", "replace").splitlines())
-            self._digests = {plan: run for plan, _, run in lines}
+            lines = [line.partition(" ")[::2] for line in self._path.read_text("ascii", "replace").splitlines()]
+            self._digests = {plan: run for plan, run in lines if plan != LOADED}
+            self._files = frozenset(unquote(path) for word, path in lines if word == LOADED)
             self._path.touch()
             for path in sorted(folder.glob(f"{'[0-9a-f]' * 32}.txt"), key=lambda p: -p.stat().st_mtime)[MAX_BASES:]:
                 path.unlink()
+
+    @property
+    def reached(self) -> Reached:
+        """For a run that is recalled. A changed file that only the base loads is in the scope too."""
+        return Reached(Branches(), files=self._files)
 
     def recall(self, plan: Plan) -> str | None:
         """None until the base has been seen to run the code that the change deletes."""
         return None if self._unproven else self._digests.get(_plan_digest(plan))
 
+    def note(self, marks: Set[Mark]) -> None:
+        """Of the base, that a report has counted."""
+        self._unproven = [proofs for proofs in self._unproven if proofs.isdisjoint(marks)]
+
     def keep(self, plan: Plan, trace: Trace, digest: str) -> None:
-        if reached := trace.reached:
-            self._unproven = [marks for marks in self._unproven if marks.isdisjoint(reached.marks)]
+        new_files = trace.reached.files - self._files if trace.reached else frozenset()
+        self._files |= new_files
+        lines = [f"{LOADED} {quote(path, errors='replace')}\n" for path in sorted(new_files)]
         if self._digests.get(key := _plan_digest(plan)) != digest:
             self._digests[key] = digest
-            with suppress(OSError), self._path.open("ab", buffering=0) as file:
-                file.write(f"{key} {digest}\n".encode())
+            lines.append(f"{key} {digest}\n")
+        with suppress(OSError), self._path.open("ab", buffering=0) as file:
+            file.write("".join(lines).encode())
 
 
 def run_digest(trace: Trace) -> str:
@@ -58,6 +72,11 @@ def run_digest(trace: Trace) -> str:
 
 def digest_of(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(value, enc_hook=_plain))
+
+
+def digest_of_code(folder: Path) -> str:
+    """A version's number does not change with each commit."""
+    return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py"))))
 
 
 def _plan_digest(plan: Plan) -> str:
@@ -70,10 +89,3 @@ def _plain(value: object) -> object:
     if isinstance(value, range | np.generic):
         return repr(value)
     return secrets.token_hex()  # what we cannot read equals nothing
-
-
-@cache
-def _own_digest() -> str:
-    """Of our own code, since the version's number does not change with each commit."""
-    paths = (path for package in PACKAGES for path in sorted(folder_of(package).rglob("*.py")))
-    return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in paths))

@@ -111,6 +111,10 @@ class Review(Comparison):
         after.run = new if after.findings else None
         return after
 
+    def take_note(self, report: Report) -> None:
+        if self._earlier_runs and (reach := report.reach):
+            self._earlier_runs.note({mark for side, mark in (*reach.passes, *reach.failures) if side == "base"})
+
     def conclude(self, report: Report) -> None:
         report.doubts += self._doubts
         if lost := lost_capabilities(self.a.capabilities, self.b.capabilities):
@@ -127,7 +131,7 @@ class Review(Comparison):
         if recalled := earlier.recall(plan_a):
             new = self.b.target.run(plan_b)
             if (digest := run_digest(new)) == recalled:
-                return replace(new, reached=None), new
+                return replace(new, reached=earlier.reached), new
             old = self.a.target.run(plan_a)
         else:
             old, new = super()._traces(plan_a, plan_b)

@@ -106,7 +106,7 @@ class FamilyGenerator(Generator):
         if "tight-drafts" not in self.features:
             values["device_tokens"] = max(values["device_tokens"], longest + draft_room_tokens(config))
         if "paged-kv" in self.features:
-            values["device_tokens"] = max(values["device_tokens"](config, longest))
+            values["device_tokens"] = max(values["device_tokens"], config.paged_pool_tokens(longest))
         values = kind.spelled(values) | kind.spelled(self.overrides)
         return Case(format=FORMAT, family=self.family, config=values, steps=tuple(builder.steps), policy=self.policy)
 
