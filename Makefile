@@ -35,7 +35,8 @@ verify-gpu: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/speed.py $(TRACE)
-	$(if $(LIGHTLLM_REPO),$(BIN)/python benchmarks/lightllm_speed.py $(LIGHTLLM_REPO),@echo "LightLLM: not measured; give LIGHTLLM_REPO")
+	$(BIN)/python benchmarks/check_speed.py $(LIGHTLLM_REPO:%=--lightllm %)
+	$(BIN)/python benchmarks/make_speed.py
 
 test: $(READY)
 	$(BIN)/pytest -n auto --dist worksteal -m "not (soak or cuda_model or lightllm or sglang or vllm or releases or ucm or llama)"

@@ -25,7 +25,7 @@ from hybridcheck.targets.spec import parse_target
 from hybridcheck.targets.templates import sharing
 from support import bundled_case
 
-BASELINE_REQUESTS, SEARCH_SCHEDULES = 3000, 60
+BASELINE_REQUESTS = 3000
 UNTIL_THE_FIRST_CASE = """
 import os, time
 from hybridcheck.cli import main
@@ -46,7 +46,6 @@ class Engine(NamedTuple):
     file: str
     line: str  # which every run goes through
     rewrites: tuple[str, str]  # two other ways to write it
-    known: str
 
 
 ENGINES = {
@@ -57,19 +56,16 @@ ENGINES = {
             "return self.cur_output_len + self.shm_req.input_len",
             "return 0 + self.cur_output_len + self.shm_req.input_len",
         ),
-        "lightllm_known.yaml",
     ),
     "vllm": Engine(
         "vllm/v1/core/block_pool.py",
         "block.ref_cnt += 1",
         ("block.ref_cnt += 2 - 1", "block.ref_cnt += 3 - 2"),
-        "vllm_known.yaml",
     ),
     "sglang": Engine(
         "python/sglang/srt/mem_cache/common.py",
         "    req.lock = None",
         ("    req.lock = [None][0]", "    req.lock = [None][-1]"),
-        "sglang_scheduler_known.yaml",
     ),
 }
 
@@ -80,7 +76,7 @@ def run(top, *arguments):
     command = [sys.executable, "-m", "hybridcheck", *map(str, arguments), "--json", report]
     process = subprocess.Popen(command, cwd=top, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
-    assert os.waitstatus_to_exitcode(status) in ((0,) if arguments[0] == "check" else (0, 3)), command
+    assert os.waitstatus_to_exitcode(status) == 0, command
     stats = json.loads(report.read_text())["stats"]
     return stats, time.monotonic() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6
 
@@ -90,7 +86,7 @@ def import_seconds(target, python):
     with tempfile.TemporaryDirectory() as scratch:
         for _ in range(2):
             started = time.monotonic()
-            subprocess.run([python, "-c", IMPORT, target], env=environment_for(Path(scratch)), check=True)
+            subprocess.run([python, "-Wignore", "-c", IMPORT, target], env=environment_for(Path(scratch)), check=True)
         return time.monotonic() - started
 
 
@@ -120,18 +116,15 @@ def measure(name, top, python, baseline):
     plain = import_seconds(target, python)
     mutant = mutant_seconds(target, python, path, engine.line, engine.rewrites[0])
     print(f"{name}: one more mutant {mutant:.2f} s, {mutant / plain:.2f} of an import's {plain:.1f} s")
-    known = ROOT / "examples" / engine.known
-    search = ["--seed", 1, "--schedules", SEARCH_SCHEDULES // (1 if name == "lightllm" else 5), "--known", known]
-    stats, _, cpu_seconds, _ = run(top, "fuzz", "--target", target, "--python", python, *search, "--no-guide")
-    rate, size = stats["requests"] / (cpu_seconds - plain), stats["prompt_tokens"] / stats["requests"]
-    print(f"{name}: {rate:.0f} requests a CPU second, {rate / baseline:.1f} times; {size:.0f} tokens in")
     rewrite(path, engine.line, engine.rewrites[0])
     stats, first, _, peak_gb = run(top, *check)
     work = f"{stats['cases']} cases and {stats['schedules'] - stats['cases']} schedules"
     print(f"{name}: check {first:.0f} s against {allowed:.0f} s, for {work}; {peak_gb:.1f} GB in the largest process")
     rewrite(path, *engine.rewrites)
-    second = run(top, *check)[1]
+    stats, second, cpu_seconds, _ = run(top, *check)
     print(f"{name}: check after another edit {second:.0f} s, {second / first:.2f} of the first")
+    rate, size = stats["requests"] / cpu_seconds, stats["prompt_tokens"] / stats["requests"]
+    print(f"{name}: in that, {rate:.0f} requests a CPU second, {rate / baseline:.1f} times; {size:.0f} tokens in")
     start = first_case_seconds(top, check)
     print(f"{name}: the first case starts after {start:.1f} s, {start / plain:.1f} imports", flush=True)
 

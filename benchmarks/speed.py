@@ -20,17 +20,16 @@ from test_reference_models import tokens, transformers_qwen
 
 FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full", "linear_window_full")
 ROOT = Path(__file__).resolve().parents[1]
-KNOWN_FILES = {"sglang": "sglang_scheduler_known.yaml", "vllm": "vllm_known.yaml"}
 
 
-def hybridcheck(*arguments, statuses=(0,)):
+def hybridcheck(*arguments):
     """Returns the JSON report, the seconds from start to exit, and the peak memory in GB."""
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         command = [sys.executable, "-m", "hybridcheck", *map(str, arguments), "--json", "report.json"]
         process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
-        assert os.waitstatus_to_exitcode(status) in statuses, command
+        assert os.waitstatus_to_exitcode(status) == 0, command
         return json.loads(Path(folder, "report.json").read_text()), time.perf_counter() - started, usage.ru_maxrss / 1e6
 
 
@@ -55,20 +54,6 @@ def search():
             *(stats[f"{end}_tokens"] / stats["requests"] for end in ("prompt", "output"))
         )
         print(f"fuzz {family}: {rate:.0f} requests/s, {rate / baseline:.1f} times; {size}; never ran: {missed}")
-    for target in KNOWN_FILES:
-        engine(target, ROOT / f".venv-{target}", baseline)
-
-
-def engine(target, venv, baseline):
-    """The harness and the engine take turns, so a second is at most a CPU second. So short a search may miss a path."""
-    if not (venv / "ready").exists():
-        print(f"{target}: not measured; `make {venv.name}/ready` builds its environment")
-        return
-    known = ROOT / "examples" / KNOWN_FILES[target]
-    options = ["--target", target, "--python", venv / "bin/python", "--known", known, "--seed", 1, "--schedules", 20]
-    stats = hybridcheck("fuzz", *options, statuses=(0, 3))[0]["stats"]
-    rate = stats["requests"] / stats["seconds"]
-    print(f"fuzz {target}, all families: {rate:.0f} requests/s, {rate / baseline:.1f} times")
 
 
 def jobs():
