@@ -50,7 +50,7 @@ def test_a_change_in_what_cannot_run_here_is_inconclusive(checkout, cli):
 def test_a_slip_that_one_written_case_finds_is_never_passed_for_want_of_time(checkout, cli):
     skip = "if page_index is None:\n                "
     edit(checkout, [("server/multi_level_kv_cache/manager.py", f"{skip}break", f"{skip}continue")])
-    assert cli("check", checkout, "--budget", "0.01s")[0] == 3
+    assert cli("check", checkout, "--budget", "0.000001s")[0] == 3
     assert cli("check", checkout)[0] == 1
 
 

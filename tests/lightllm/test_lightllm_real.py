@@ -77,5 +77,8 @@ def test_a_checkpoint_of_the_users_own_is_held_to_its_cold_runs(checkout, cli, t
     write_checkpoint(model := tmp_path / "my {model}", qwen_shape(LinearFullConfig()), True)
     file, old, new, _ = MISTAKES["a restore without conv"]
     case = ROOT / "harness/hybridcheck/servers/suite/short.yaml"
-    status, output = cli("check", edit(checkout, [(file, old, new)]), "--model", model, "--case", case)
+    # The case restores a small page, and no big one. Only the requests that measure the server do that.
+    both = edit(checkout, [(file, old, new)] * 2)
+    status, output = cli("check", both, "--model", model, "--case", case, "--json", "r.json")
     assert (status, "its cold run" in output, f"--model '{model}'" in output) == (1, True, True), output
+    assert [read_report()["changed_lines"][key] for key in ("ran", "total")] == [1, 2]

@@ -34,8 +34,19 @@ class OwnCheckpoint(SingleServer):
         description = f"{title_of(checkout)}, with your checkpoint"
         self.capabilities = replace(self.capabilities, description=description, untested=UNTESTED[checkout.device])
 
+    def prepare(self) -> None:
+        """The requests that measure it are not judged, so the lines that they ran must not count. It starts anew."""
+        if self._noise:
+            return
+        super().prepare()
+        assert self.server.launch
+        self.server.launch.stop()
+        self.server.is_broken = True
+        self._checkout.take_reached()
+
     def play(self, case: Case, attempt: int) -> Played:
         try:
+            self.prepare()
             played = super().play(case, attempt)
         except UsageError:  # from its first cold runs
             _blame_simulator(self._checkout)
