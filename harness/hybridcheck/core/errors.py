@@ -5,8 +5,10 @@ import re
 import traceback
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import TYPE_CHECKING
 
-from hybridcheck.core.findings import Finding
+if TYPE_CHECKING:  # a store's interpreter has no msgspec
+    from hybridcheck.core.findings import Finding
 
 KEY_VARIABLE = "HYBRIDCHECK_API_KEY"
 SHORT_KEY_CHARACTERS = 8
@@ -52,7 +54,7 @@ class CannotStart(UsageError):
 
 
 class OnlyTheBaseStarts(UsageError):
-    def __init__(self, *arguments: object, cause: CannotStart | Undrivable | Finding | None = None) -> None:
+    def __init__(self, *arguments: object, cause: "CannotStart | Undrivable | Finding | None" = None) -> None:
         super().__init__(*arguments)
         self.cause = cause
 

@@ -1,5 +1,6 @@
 """The child's side of `child`: loads the target, then does what it is asked."""
 
+import faulthandler
 import gc
 import sys
 import traceback
@@ -63,6 +64,8 @@ class Loaded:
         self.tracer = Tracer((*parse_target(name).kind.traced, *options.scope), options.always_traces)
         with self.tracer.tracing() if options.always_traces else nullcontext():
             self.target = load(name)
+        faulthandler.disable()  # which removes any handler that a library has set, to print the C stack in its place
+        faulthandler.enable(all_threads=False)
         self._at_import = self.tracer.take() if options.always_traces else Branches()
         self.mutants = LiveMutants(self.loader, self._at_import)
         gc.freeze()  # or each full collection goes through all of torch
