@@ -60,7 +60,7 @@ def test_the_default_number_of_jobs_fits_a_containers_memory(tmp_path, monkeypat
     for text in ("max\n", "3500\n", "10\n"):
         limit.write_text(text)
         counts.append(jobs.default_jobs())
-    assert counts == [9, 3, 1]
+    assert counts == [8, 3, 1]
 
 
 def test_a_log_that_has_closed_costs_no_report(tmp_path, outside_code):

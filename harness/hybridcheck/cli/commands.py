@@ -81,7 +81,7 @@ def check(
     cases: Annotated[list[Path] | None, Option("--case", help="Run only this file or folder. Repeatable.")] = None,
     verbose: Annotated[bool, Option("--verbose", help="Also list all that the JSON report has.")] = False,
     jobs: Annotated[
-        int | None, Option(min=1, max=256, help="Default: enough for all cores; for an adapter or a connector, 1.")
+        int | None, Option(min=1, max=256, help="Default: one for each core; for an adapter or a connector, 1.")
     ] = None,
     search: SearchOptions,
     options: RunOptions,

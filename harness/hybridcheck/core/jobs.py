@@ -49,13 +49,13 @@ class Turns:
 
 
 def default_jobs() -> int:
-    """One more than the cores, so that the last parts leave none idle, as far as memory and its limits allow."""
+    """One for each core, as far as the machine's memory and a container's limit allow."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for limit in CGROUP_LIMITS:
         with suppress(OSError, ValueError):  # "max"
             memory_bytes = min(memory_bytes, int(limit.read_text()))
-    return max(1, min(cores + 1, memory_bytes // JOB_BYTES, MOST_DEFAULT_JOBS))
+    return max(1, min(cores, memory_bytes // JOB_BYTES, MOST_DEFAULT_JOBS))
 
 
 def in_processes(work: Callable[[int], T], count: int) -> list[T]:

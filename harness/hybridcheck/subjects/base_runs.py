@@ -4,6 +4,7 @@ Only a digest of each run is kept. Where the tree's run has that digest, the bas
 the base runs, so an entry that is damaged or stale costs time and changes no verdict.
 """
 
+import os
 import secrets
 from collections.abc import Iterable, Set
 from contextlib import suppress
@@ -65,9 +66,13 @@ class BaseRuns:
             file.write("".join(lines).encode())
 
 
-def run_digest(trace: Trace) -> str:
+def run_digest(trace: Trace, sources: Iterable[Path] = ()) -> str:
+    """Without the folders of `sources`, which tracebacks name, and in which alone two sides may differ."""
     events = [(frame.step, [(type(event).__name__, event) for event in frame.events]) for frame in trace.frames]
-    return digest_of([events, trace.failure, trace.undriven, trace.misfits])
+    encoded = msgspec.json.encode([events, trace.failure, trace.undriven, trace.misfits], enc_hook=_plain)
+    for folder in sources:
+        encoded = encoded.replace(os.fsencode(folder), b"")
+    return xxhash.xxh3_128_hexdigest(encoded)
 
 
 def digest_of(value: object) -> str:

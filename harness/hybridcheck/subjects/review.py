@@ -130,13 +130,13 @@ class Review(Comparison):
             return super()._traces(plan_a, plan_b)
         if recalled := earlier.recall(plan_a):
             new = self.b.target.run(plan_b)
-            if (digest := run_digest(new)) == recalled:
+            if (digest := run_digest(new, self.b.capabilities.sources)) == recalled:
                 return replace(new, reached=earlier.reached), new
             old = self.a.target.run(plan_a)
         else:
             old, new = super()._traces(plan_a, plan_b)
-            digest = run_digest(new)
-        earlier.keep(plan_a, old, own_digest := run_digest(old))
+            digest = run_digest(new, self.b.capabilities.sources)
+        earlier.keep(plan_a, old, own_digest := run_digest(old, self.a.capabilities.sources))
         return replace(old, frames=new.frames) if own_digest == digest else old, new
 
     def _must_match(self, old: Trace, new: Trace) -> bool:
