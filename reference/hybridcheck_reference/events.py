@@ -138,6 +138,14 @@ class Holds(RequestEvent, frozen=True):
     end: int
 
 
+class Peak(RequestEvent, frozen=True):
+    """The running request holds more of something, such as "states", than it has so far."""
+
+    what: str
+    count: int
+    limit: int  # the most that its engine declares for one request
+
+
 class Chunk(Struct, frozen=True):
     """One request's part of a forward pass: it took `num_slots`, rejected drafts included, and kept [start, end)."""
 

@@ -16,6 +16,7 @@ from hybridcheck.changes.scope import CACHE_WORDS, Scope, is_test, matches
 from hybridcheck.changes.sources import SourceTree, read_source
 from hybridcheck.changes.statements import Module
 
+UNPARSED = "it cannot be parsed"
 NATIVE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".go", ".h", ".hip", ".hpp", ".mm", ".pyx", ".rs")
 
 
@@ -102,7 +103,7 @@ def _by_line(old: Path, new: Path, path: str) -> Iterator[Need]:
         side: Side = "tree" if (new / path).exists() else "base"
         yield Need(side, path, 1, (Mark(path, "file"),), "no run read this file")
         return
-    shortfall = "it cannot be parsed" if path.endswith(".py") else "native code is not built here"
+    shortfall = UNPARSED if path.endswith(".py") else "native code is not built here"
     before, after = (read_source(root / path).split("\n") for root in (old, new))
     for tag, first, end, start, stop in SequenceMatcher(None, before, after).get_opcodes():
         if tag == "equal":

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence, Set
 
 from msgspec import Struct
 
-from hybridcheck.changes.change import Change
+from hybridcheck.changes.change import UNPARSED, Change
+from hybridcheck.changes.guards import guards_of
 from hybridcheck.changes.marks import Mark
-from hybridcheck.changes.needs import Need, Side
+from hybridcheck.changes.needs import NEVER_RAN, Need, Side
 
 Replaced = Sequence[tuple[str, str]]  # functions that stand-ins take the place of, each after its absolute path
 STAND_IN = "a stand-in runs in place of this function"
@@ -21,6 +22,12 @@ class Gap(Struct):
     deleted: bool  # then `line` is the base's, and it is the base that did not run it
     text: str
     reason: str
+    guard: str = ""  # of a line that never ran: the innermost condition around it
+
+    @property
+    def is_python(self) -> bool:
+        """And in the tree."""
+        return not self.deleted and self.path.endswith(".py") and self.reason != UNPARSED
 
 
 class FileLines(Struct):
@@ -72,6 +79,8 @@ def tally(change: Change, reached: Mapping[Side, Set[Mark]], replaced: Replaced)
             continue
         is_stand_in = not is_deleted and (scope.place(path), unmet.function) in replaced
         gap = Gap(path, line, is_deleted, change.line(side, path, line), STAND_IN if is_stand_in else unmet.shortfall)
+        if gap.is_python and gap.reason == NEVER_RAN:
+            gap.guard = guards_of(change.texts[path][1]).nearest(line)
         if required:
             not_run.append(gap)
             (file.deleted_never_ran if is_deleted else file.stand_in if is_stand_in else file.never_ran).append(line)

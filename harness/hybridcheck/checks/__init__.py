@@ -1,11 +1,14 @@
 """Checks read a run, and say what they found and what they examined. They print nothing, and they know no target."""
 
+from msgspec.structs import replace
+
 from hybridcheck.checks.accounting import check_accounting
 from hybridcheck.checks.checked import Checked, together
 from hybridcheck.checks.contents import check_contents
 from hybridcheck.checks.handled import list_handled, with_likely_cause
 from hybridcheck.checks.hit_bounds import check_hit_bounds
 from hybridcheck.checks.hits import check_expectations, check_promises, check_reported_hits
+from hybridcheck.checks.limits import check_limits
 from hybridcheck.checks.lockstep import check_policy
 from hybridcheck.checks.paths import count_paths
 from hybridcheck.checks.progress import check_endings, check_handoffs, check_steps_in_flight
@@ -20,10 +23,12 @@ from hybridcheck.execution.target import Capabilities
 
 def check_run(run: Run, capabilities: Capabilities) -> Checked:
     """With the first finding of each signature, earliest first, and in each the harm that it did in the whole run."""
+    if run.plan.config.engine_options:  # any of which may change the policy
+        capabilities = replace(capabilities, follows_policy=False, follows_until_eviction=())
     wrong_cells = Taints(run)
     state = check_state(run, wrong_cells)
     parts = [state, check_contents(run, wrong_cells), check_copies(run), check_coverage(run)]
-    parts += [check_tokens(run, state.spoiled), check_accounting(run)]
+    parts += [check_tokens(run, state.spoiled), check_accounting(run), check_limits(run)]
     if run.trace.misfits.keys().isdisjoint(capabilities.request_probes):  # these reason from what no event tells of
         parts += [
             Checked(paths=count_paths(run), unused_keys=unused_keys(run)),

@@ -34,6 +34,9 @@ def check_hit_bounds(run: Run) -> Checked:
     for step, event in run.decisions:
         limits, debts, but_for = followers[event.worker]
         checked.findings += (_named(finding, event, hazards) for finding in limits.follow(step, event))
+        if run.plan.config.engine_options:
+            checked.not_checked["hits_owed"] = "none is owed under `engine_options`, which may change what is retained"
+            continue
         checked.findings += (lost := [*debts.follow(step, event)])
         for defect, more in but_for.items():
             found = [replace(each, signature=f"{each.signature}.{defect}") for each in more.follow(step, event)]

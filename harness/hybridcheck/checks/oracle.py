@@ -74,8 +74,14 @@ class Oracle:
 
     def _tokens(self, segment: Segment, position: int) -> Tokens:
         if isinstance(segment, tuple):
-            stream, length = segment
-            return (hashed_words(f"stream {stream}", length, start=position) % VOCAB_SIZE).astype(np.int64)
+            return _stream_tokens(*segment, position)
+        if segment.stream and segment.length:
+            start = position if segment.start is None else segment.start
+            return _stream_tokens(segment.stream, segment.length, start) + segment.plus
         if name := segment.output:
             return np.array(self._generate(self.requests[name], self._submits[name].num_output_tokens), np.int64)
         return np.array([MEDIA_TOKEN] * segment.length if segment.length else segment.tokens, np.int64)
+
+
+def _stream_tokens(stream: str, length: int, start: int) -> Tokens:
+    return (hashed_words(f"stream {stream}", length, start=start) % VOCAB_SIZE).astype(np.int64)

@@ -30,11 +30,12 @@ from hybridcheck.commands.mutants import choose_sites, plant
 from hybridcheck.commands.opening import check_device
 from hybridcheck.commands.relevance import by_relevance
 from hybridcheck.commands.sides import Sides, against_base, alone, as_installed, target_in
+from hybridcheck.commands.variations import deciding_words, notes_on, search_with_options, variations_for
 from hybridcheck.commands.verify import verify
 from hybridcheck.core.documents import check_writable, write_atomically
 from hybridcheck.core.errors import CannotStart, OnlyTheBaseStarts, Undrivable
 from hybridcheck.core.findings import Finding
-from hybridcheck.core.jobs import default_jobs, in_processes
+from hybridcheck.core.jobs import Turns, default_jobs, in_processes
 from hybridcheck.core.progress import Progress
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.reports.changes import annotations, render_lcov
@@ -158,6 +159,8 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
             return _play_real(sides, own.cases, options)
         report = _play_witness(sides, own, search, for_witness, jobs)
         is_unfit = bool(report.withheld)
+        if not (is_unfit or report.has_findings or report.is_interrupted or own.cases):
+            _add_variations(report, sides, search, for_witness, jobs)
     except Undrivable as error:
         if not may_use_real:
             raise
@@ -182,6 +185,34 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
     if may_use_real and not is_over and (is_unfit or options.device == "cuda" or _has_unrun_lines(report)):
         _add_real(report, sides, options, search.budget_seconds)
     return report
+
+
+def _add_variations(report: Report, sides: Sides, search: Search, options: RunOptions, jobs: int) -> None:
+    """For changed lines that stand behind an option of the engine's that no schedule sets."""
+    assert report.reach
+    wanted = variations_for(deciding_words(report.reach), report.target.options)
+    if not wanted or "engine_options" in parse_settings(options.settings):
+        return
+    if search.budget_seconds and report.seconds > search.budget_seconds:
+        report.notes.append("--budget ended before other values of the engine's options were tried.")
+        return
+    progress, turns = Progress(show_first_failure), Turns()
+
+    def share(index: int) -> dict[int, Report]:
+        reports = {}
+        while (turn := turns.take()) < len(wanted):
+            varied = replace(options, settings=[*(options.settings or ()), wanted[turn].setting])
+            with invoke(sides.specs, varied, False, index > 0, replace(sides, is_tentative=True), progress) as job:
+                search_with_options(job.subject, search, job.selection, job.report)
+            reports[turn] = job.report
+            if job.report.is_interrupted:
+                break
+        return reports
+
+    reports = {turn: each for own in in_processes(share, min(jobs, len(wanted))) for turn, each in own.items()}
+    for turn in sorted(reports):
+        report.absorb(reports[turn])
+    report.notes += notes_on({wanted[turn]: reports[turn] for turn in sorted(reports)})
 
 
 def _has_unrun_lines(*reports: Report) -> bool:

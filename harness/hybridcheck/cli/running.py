@@ -99,7 +99,7 @@ def invoke(
         setup = replace(setup, model=options.model_name, checkpoint=options.checkpoint)
         if sides:
             setup = replace(setup, child_options=sides.child_options, purpose=sides.purpose, set_keys=(*overrides,))
-            setup = replace(setup, base_runs=sides.base_runs)
+            setup = replace(setup, base_runs=sides.base_runs, is_tentative=sides.is_tentative)
         with open_subject(specs, setup) as subject, _seldom_collecting():
             reach = replace(sides.reach.fresh(), replaced=subject.capabilities.replaced) if sides else None
             report = Report(subject.capabilities, known, reach=reach)

@@ -50,6 +50,9 @@ def replay_saved(subject: Subject, file: CaseFile, selection: Selection, report:
     if connector_of(case.config) != connector_of(overrides):
         report.notes.append(f"{file.path} was not replayed, since --set does not give its connector and its options.")
         return
+    if case.config.get("engine_options") != overrides.get("engine_options"):  # which may name a folder too
+        report.notes.append(f"{file.path} was not replayed, since --set does not give its `engine_options`.")
+        return
     try:
         validate(case)
     except Invalid as invalid:

@@ -23,6 +23,7 @@ from hybridcheck.subjects.golden import Unfinished
 from hybridcheck.subjects.known import load_known
 from hybridcheck.subjects.review import Purpose, Review, ShippedDefects, Survey
 from hybridcheck.subjects.single import SingleTarget
+from hybridcheck.subjects.tentative import TentativeReview
 from hybridcheck.targets import EngineOptions, open_target
 from hybridcheck.targets.child_options import ChildOptions
 from hybridcheck.targets.project import driver_folder
@@ -45,6 +46,7 @@ class Setup:
     child_options: Sequence[ChildOptions] = ()  # one for each target, if any
     purpose: Purpose | None = None
     base_runs: BaseRuns | None = None
+    is_tentative: bool = False
     set_keys: Sequence[str] = ()  # those of `--set`
     model: ModelName | None = None
     checkpoint: Path | None = None  # the user's own, for an engine's real model
@@ -73,7 +75,8 @@ def open_subject(specs: Sequence[TargetSpec], setup: Setup) -> Iterator[Subject]
             yield Survey(first.target, setup.uses_policy)
         elif setup.purpose:
             allows_change, shipped = setup.purpose == "new policy", _shipped_defects(specs[-1])
-            yield Review(first, others[0], allows_change, shipped, setup.set_keys, doubts, setup.base_runs)
+            review = TentativeReview if setup.is_tentative else Review
+            yield review(first, others[0], allows_change, shipped, setup.set_keys, doubts, setup.base_runs)
         else:
             yield Comparison(first, *others) if others else first
 

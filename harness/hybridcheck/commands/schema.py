@@ -22,8 +22,9 @@ def case_schema() -> str:
     }
     parts["Action"] |= {"minProperties": 1, "maxProperties": 1}
     parts["Verbatim"] |= {
-        "oneOf": [{"required": [source]} for source in ("tokens", "output", "media")],
-        "dependentRequired": {"media": ["length"], "length": ["media"]},
+        "oneOf": [{"required": [source]} for source in ("tokens", "output", "media", "stream")],
+        "dependentRequired": {"media": ["length"], "stream": ["length"], "start": ["stream"], "plus": ["stream"]},
+        "dependentSchemas": {"length": {"anyOf": [{"required": ["media"]}, {"required": ["stream"]}]}},
     }
     by_family = [
         {"if": _names(*key), "then": {"properties": {"config": config}}}

@@ -42,6 +42,7 @@ class Sides:
     cases: tuple[Path, ...] = ()  # the project's own
     notes: tuple[str, ...] = ()
     base_runs: BaseRuns | None = None
+    is_tentative: bool = False  # whether the runs have options of the engine's that nobody has asked for
 
 
 def target_in(top: Path, named: TargetSpec | None) -> TargetSpec:

@@ -15,6 +15,8 @@ from hybridcheck.schedule.features import Feature, features_of
 from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.families import FAMILIES
 
+OptionValue = bool | int | float | str
+
 
 class Capabilities(Struct, frozen=True):
     description: str  # what runs, and where; every report carries it
@@ -39,6 +41,7 @@ class Capabilities(Struct, frozen=True):
     fixed: dict[str, dict[str, Any]] = {}  # by family: the config keys that it can run at only one value
     lists_cache: bool = False  # whether it sends audits' entries and Stored events, which `compare` reads
     untried_shape: str = ""  # what the engine has that its driver has never run on. `driver test` must then pass first
+    options: dict[str, tuple[OptionValue, ...]] = {}  # of its engine, with the values that `check` may try unasked
 
     def policy_in(self, family: str) -> str | None:
         has_default = self.follows_policy or family in self.follows_until_eviction

@@ -9,6 +9,7 @@ from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.case import Mode, Step
 from hybridcheck_reference.config import Config, ModelName
 from hybridcheck_reference.events import Event, Request, Role
+from hybridcheck_reference.weights import VOCAB_SIZE
 
 Planted = Literal["wrong KV", "lost hit", "leaked slot", "torn handoff"]
 
@@ -26,6 +27,12 @@ class Plan(Struct, frozen=True):
     with_entries: bool = False  # whether audits must list what is cached. A target may always do so
     without_probes: dict[str, str] = {}  # of the target's driver, each with why it is left out
     planted: Planted | None = None  # a fault, by `driver test`
+
+    @property
+    def vocab_size(self) -> int:
+        """For an engine that refuses other IDs. It is no larger than need be, since every step samples from it."""
+        largest = max((int(request.prompt.max(initial=0)) for request in self.requests.values()), default=0)
+        return (largest // VOCAB_SIZE + 1) * VOCAB_SIZE
 
     @property
     def prefill_role(self) -> Role:

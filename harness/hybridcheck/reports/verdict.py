@@ -115,7 +115,8 @@ def _not_verified(report: Report, lines: ChangedLines, is_verbose: bool) -> Iter
 
 def _gaps(gaps: list[Gap]) -> Iterator[str]:
     for gap in gaps:
-        yield f"  {place_of(gap)}: {gap.reason}{' in the base' if gap.deleted else ''}"
+        guard = f"; it runs only if {gap.guard}" if gap.guard else ""
+        yield f"  {place_of(gap)}: {gap.reason}{' in the base' if gap.deleted else ''}{guard}"
         if gap.text:
             yield f"      {clipped(gap.text)}"
 

@@ -13,6 +13,7 @@ from hybridcheck_reference.weights import VOCAB_SIZE
 
 FORMAT = 1
 MAX_STEPS = 100_000
+MAX_VOCAB_SIZE = 1 << 18  # Gemma's. Only a prompt has IDs from VOCAB_SIZE on
 
 Mode = Literal["normal", "pd"]
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
@@ -26,17 +27,27 @@ class Strict(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit
 
 
 class Verbatim(Strict, frozen=True, kw_only=True):
-    """Literal token IDs, the whole output that the reference gives for an earlier request, or a media item."""
+    """Literal token IDs, the reference's whole output for an earlier request, a media item, or an edited stream."""
 
-    tokens: tuple[Annotated[int, Meta(ge=0, lt=VOCAB_SIZE)], ...] | None = None
+    tokens: tuple[Annotated[int, Meta(ge=0, lt=MAX_VOCAB_SIZE)], ...] | None = None
     output: Name | None = None
     media: Name | None = None
-    length: Tokens | None = None  # of the media item
+    stream: Name | None = None
+    length: Tokens | None = None  # of the media item, or of the stream
+    start: Length | None = None  # the position in the stream. Left out, it is that in the prompt
+    plus: Annotated[int, Meta(ge=0, le=MAX_VOCAB_SIZE - VOCAB_SIZE)] = 0  # added to each of the stream's IDs
 
     def __post_init__(self) -> None:
-        if [self.tokens, self.output, self.media].count(None) != 2 or bool(self.media) != bool(self.length):
-            forms = "[stream, length], {tokens: [...]}, {output: id} or {media: name, length: n}"
-            raise ValueError(f"a segment needs one source; write {forms}")
+        num_sources = sum(source is not None for source in (self.tokens, self.output, self.media, self.stream))
+        if num_sources != 1 or bool(self.media or self.stream) != bool(self.length):
+            forms = "[stream, length], {tokens: [...]}, {output: id}, {media: name, length: n}"
+            raise ValueError(f"a segment needs one source; write {forms} or {{stream: name, length: n}}")
+        if not self.stream and (self.start is not None or self.plus):
+            raise ValueError("only a stream has `start` and `plus`; write {stream: name, length: n, start: position}")
+
+    @property
+    def has_large_ids(self) -> bool:
+        return bool(self.plus) or max(self.tokens or [0]) >= VOCAB_SIZE
 
 
 Segment = tuple[Name, Length] | Verbatim
@@ -70,6 +81,10 @@ class Submit(Strict, frozen=True, kw_only=True):
     @property
     def has_media(self) -> bool:
         return any(isinstance(segment, Verbatim) and segment.media for segment in self.prompt)
+
+    @property
+    def has_large_ids(self) -> bool:
+        return any(isinstance(segment, Verbatim) and segment.has_large_ids for segment in self.prompt)
 
 
 class Span(Strict, frozen=True, kw_only=True):

@@ -15,6 +15,7 @@ from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName
 # kv-events: `enable_kv_cache_events`, which SGLang has too.
 # pd-faults: `pd_fault`. slow-router: `delay` on the route link.
 # paged-kv: `page_size` in linear_full. A cache that has it takes slots ahead, so its pool needs room beyond a request.
+# large-ids: a prompt with IDs beyond the models' own vocabulary.
 # The rest have their keys' names.
 Feature = Literal[
     "host",
@@ -43,6 +44,7 @@ Feature = Literal[
     "failed-load",
     "priority",
     "sessions",
+    "large-ids",
     "sglang-options",
     "partial-hits",
     "retention",
@@ -54,13 +56,15 @@ Feature = Literal[
     "pd-faults",
     "slow-router",
     "paged-kv",
+    "engine-options",
 ]
 DRIVER_FEATURES: frozenset[Feature] = frozenset(get_args(Feature)[get_args(Feature).index("partial-hits") :])
 # The bundled engine's.
 FEATURES: frozenset[Feature] = frozenset(get_args(Feature)) - {"tp", "dp", "sglang-options"} - DRIVER_FEATURES
 # What `cases` draws unless it is told more. It never grows, or a caller's target would meet steps that it cannot take.
 FIRST_FEATURES = FEATURES.intersection(get_args(Feature)[: get_args(Feature).index("tp")])
-WITNESS_FEATURES: frozenset[Feature] = frozenset({"state-shapes", "lora", "media"})  # the real models have none
+# The real models have none of these.
+WITNESS_FEATURES: frozenset[Feature] = frozenset({"state-shapes", "lora", "media", "large-ids"})
 THRESHOLDS = ("cpu_cache_min_load_tokens", "cpu_cache_min_prompt_tokens", "token_hash_list_size")
 SGLANG_OPTIONS = (
     "enable_mixed_chunk",
@@ -108,6 +112,7 @@ def features_of(case: Case) -> set[Feature]:
         "state-shapes": config.has_other_state_shapes,
         "lora": any(submit.lora for submit in submits),
         "media": any(submit.has_media for submit in submits),
+        "large-ids": any(submit.has_large_ids for submit in submits),
         "stop": any(submit.stop_at for submit in submits),
         "rewind": any(action.rewind for action in actions),
         "flush": any(action.flush for action in actions),
@@ -121,6 +126,7 @@ def features_of(case: Case) -> set[Feature]:
         "connector-drafts": config.mtp_step and is_changed("kv_connector"),
         "kv-events": is_changed("enable_kv_cache_events"),
         "paged-kv": config.has_paged_kv,
+        "engine-options": config.engine_options,
         "pd-faults": is_changed("pd_fault"),
         "slow-router": any("route" in submit.delay for submit in submits),
         "partial-hits": is_changed("prefix_match_unit"),

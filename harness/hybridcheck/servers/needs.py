@@ -15,6 +15,8 @@ def unmet_needs(case: Case, server: Server) -> Iterator[str]:
         literals = [token for part in submit.prompt if isinstance(part, Verbatim) for token in part.tokens or ()]
         if facts.vocab_size and max(literals, default=0) >= facts.vocab_size:
             yield "a larger vocabulary"
+        if any(isinstance(part, Verbatim) and part.plus for part in submit.prompt):
+            yield "a stream with `plus`, which could give a special token"
         if submit.namespace and not server.api.has_salt:
             yield "namespace"
         if submit.delay or submit.fail or submit.accept:

@@ -109,6 +109,9 @@ class Player:
             count = segment_length(segment, self.case.submits())
             if isinstance(segment, tuple):
                 part = alphabet.stream(f"{segment[0]} {self._nonce}", len(prompt), count)
+            elif segment.stream:
+                start = len(prompt) if segment.start is None else segment.start
+                part = alphabet.stream(f"{segment.stream} {self._nonce}", start, count)
             elif segment.output:
                 stand_in = alphabet.stream(f"{segment.output} {self._nonce}", len(prompt), count)
                 part = await self._output(segment.output) or stand_in

@@ -17,6 +17,7 @@ from hybridcheck.session.node import Node, Probe, current_node
 from hybridcheck.session.renames import spelling
 from hybridcheck.session.requests import Tracked
 from hybridcheck.session.tree import Tree
+from hybridcheck.session.variations import variations_of
 from hybridcheck.session.witness import Components, Row, State, Witness, Words, model_folder, one_hot_logits, stride_of
 from hybridcheck_reference import events
 
@@ -24,5 +25,6 @@ __all__ = [
     "Blame", "Capabilities", "Components", "Damage", "Deployment", "Driver", "Feature", "Node", "Order", "Plan",
     "Probe", "Row", "State", "Stopped", "Subscriber", "TargetFault", "Tracked", "Tree", "Undrivable", "UsageError",
     "Witness", "Words", "Wrapper", "after", "before", "cause_of", "current_node", "declarations", "events",
-    "model_folder", "module_of", "one_hot_logits", "replace_everywhere", "spelling", "stride_of", "wrap",
+    "model_folder", "module_of", "one_hot_logits", "replace_everywhere", "spelling", "stride_of", "variations_of",
+    "wrap",
 ]  # fmt: skip

@@ -3,6 +3,7 @@
 Its other modules are imported in this order: `stand_ins`, whose `install(tree)` must make the engine importable;
 `deployment`, whose `start(plan, tree)` begins a run; and each of `probes`. `server` has `prepare(order, tree)`,
 which returns what then serves. `stand_ins.lacks(error, tree)` says whether an error of the engine's is its own fault.
+`variations.variations()` gives the engine's options that `check` may vary.
 """
 
 from collections.abc import Callable, Mapping

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from hybridcheck.core.errors import AdapterFault, CannotStart, Undrivable
 from hybridcheck.execution.blame import Blame, Stopped, gaps_told_by
 from hybridcheck.execution.runner import Session
-from hybridcheck.execution.target import Target
+from hybridcheck.execution.target import Capabilities, OptionValue, Target
 from hybridcheck.execution.trace import Plan
 from hybridcheck.schedule.case import Action, Submit
 from hybridcheck.session import hooks
@@ -21,6 +21,7 @@ from hybridcheck.session.misfits import is_ours, misfit
 from hybridcheck.session.tree import Tree
 from hybridcheck.simulator.patching import do_nothing, patch
 from hybridcheck.simulator.world import world
+from hybridcheck_reference.config import config_class
 from hybridcheck_reference.events import Request
 
 
@@ -42,6 +43,7 @@ class Driven(Target):
         for name in (*self._driver.request_probes, *self._driver.other_probes):
             with suppress(Exception):  # now, for all forks. The run that needs it says why it does not fit
                 part(f"probes.{name}")
+        options = _options_to_vary(capabilities)
         self._num_modules = len(sys.modules)
         self._failure_trace = self._failure.__traceback__ if self._failure else None
         self.capabilities = replace(
@@ -50,6 +52,7 @@ class Driven(Target):
             replaced=(*capabilities.replaced, *hooks.replaced),
             probes=(*self._driver.request_probes, *self._driver.other_probes),
             request_probes=self._driver.request_probes,
+            options=options,
         )
 
     @contextmanager
@@ -112,6 +115,15 @@ class Driven(Target):
                 raise misfit(error, self._tree.package, self._folder, _part(plan)) from None
             except Stopped:
                 continue
+
+
+def _options_to_vary(capabilities: Capabilities) -> dict[str, tuple[OptionValue, ...]]:
+    """Without those that are keys of a case, which every search draws."""
+    family = capabilities.families[0]
+    drawn = config_class(family, capabilities.policies.get(family)).__struct_encode_fields__
+    with suppress(Exception):  # the lines that need one then stay unrun, which the verdict says
+        return {name: values for name, values in part("variations").variations().items() if name not in drawn}
+    return {}
 
 
 def _collect_garbage(

@@ -119,8 +119,8 @@ def stride_of(config: Any, name: str) -> int:
     return int(config.compress_ratios[component.level]) if component.kind == "compressed" else 1
 
 
-def one_hot_logits(tokens: Any) -> torch.Tensor:
-    logits = np.zeros((len(tokens), VOCAB_SIZE), np.float32)
+def one_hot_logits(tokens: Any, vocab_size: int = VOCAB_SIZE) -> torch.Tensor:
+    logits = np.zeros((len(tokens), vocab_size), np.float32)
     logits[np.arange(len(tokens)), tokens] = LEAD
     return torch.from_numpy(logits)
 

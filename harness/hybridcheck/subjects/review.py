@@ -231,7 +231,7 @@ class Survey(SingleTarget):
 
 def _rules_of(capabilities: Capabilities) -> Capabilities:
     """Without what only says where the target is."""
-    return replace(capabilities, description="", sources=(), replaced=())
+    return replace(capabilities, description="", sources=(), replaced=(), options={})
 
 
 def _again(side: SingleTarget, run: Run) -> Run:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from hybridcheck_reference.events import Role, Tier
 from hybridcheck_reference.families import Component, Family
@@ -78,6 +78,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     linear_conv_kernel_dim: Annotated[int, Meta(ge=2, le=16)] = 4
     conv_words: Annotated[tuple[Width, ...], Meta(min_length=1, max_length=8)] = (4,)
     ssm_words: Width | None = None
+    engine_options: dict[str, Any] = field(default_factory=dict)  # an outside engine is given these as they are
 
     def __post_init__(self) -> None:
         if self.has_other_state_shapes and not self.recurrent:
@@ -91,6 +92,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 f"{self.host_pages} host pages of {self.big_page_tokens} tokens pass the limit of {MAX_HOST_TOKENS} "
                 "tokens; lower host_pages or the page size (linear_att_page_block_num is huge by default)"
             )
+
+    def __hash__(self) -> int:
+        return hash(repr(self))  # some values are dicts
 
     @classmethod
     def like(cls, other: "Config") -> Self:

@@ -51,9 +51,6 @@ class VllmConfig(Config, frozen=True, kw_only=True):
         if (self.prefix_cache_retention_interval or 0) % self.block_size:
             raise ValueError("states are kept at the ends of blocks; make the retention interval a multiple of one")
 
-    def __hash__(self) -> int:
-        return hash(repr(self))  # a connector's options are a dict
-
     @classmethod
     def _keys_for(cls, other: Config) -> dict[str, Any]:
         own = {"mamba_ssm_cache_dtype": other.ssm_dtype} if cls.recurrent else {}

@@ -4,6 +4,8 @@ from hybridcheck.session import Capabilities, Driver, Feature, Tree, UsageError
 
 from .shape import shape_of
 
+# Its images' tokens lie beyond its vocabulary too, so large IDs need no larger one.
+FEATURES = "pause delay stop tp dp host storage failed-disk lost-page pd-faults large-ids engine-options"
 UNTESTED = (
     "CUDA streams and the overlapped scheduler, HTTP and the PD master, the model's layers and their kernels, "
     "sampling, and DP's balancer and sharing"
@@ -30,7 +32,7 @@ def describe(tree: Tree) -> Capabilities:
         ("linear_full",),
         ("witness",),
         ("normal", "pd") if has_pd else ("normal",),
-        frozenset(("pause", "delay", "stop", "tp", "dp", "host", "storage", "failed-disk", "lost-page", "pd-faults")),
+        frozenset(FEATURES.split()),  # type: ignore[arg-type]
         untested=UNTESTED,
         family_features={"linear_full": frozenset(feature for feature in own if own[feature])},
         needs_draft_room=True,  # which its launcher sees to

@@ -10,7 +10,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from hybridcheck.session import Plan, Tree, model_folder, spelling
+from hybridcheck.session import Plan, Tree, Undrivable, model_folder, spelling
 from hybridcheck.simulator.placeholders import Anything
 from hybridcheck_reference.config import LinearFullConfig
 from hybridcheck_reference.events import Role
@@ -85,7 +85,9 @@ def options_for(config: LinearFullConfig, role: Role, plan: Plan) -> dict[str, A
     own |= {name: port for port, name in enumerate(PORTS, 1 + len(PORTS) * (role == "decode"))}
     model_dir = model_folder(MODEL_CONFIG)
     has_host = config.host_pages > 0 and role != "decode"
-    return own | {
+    if unknown := sorted(config.engine_options.keys() - default_options().keys()):
+        raise Undrivable(f"LightLLM has no option `{unknown[0]}`", part="options")
+    own |= {
         "run_mode": "normal" if role == "main" else role,
         "tp": max(config.dp, config.tp_of(role)),
         "dp": config.dp,
@@ -116,3 +118,4 @@ def options_for(config: LinearFullConfig, role: Role, plan: Plan) -> dict[str, A
         "pd_kv_page_size": config.pd_kv_page_size,
         "pd_kv_page_num": PD_BUFFERS,
     }
+    return own | config.engine_options

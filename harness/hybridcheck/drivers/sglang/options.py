@@ -39,7 +39,7 @@ ON_CPU = {
 def node_options(plan: Plan, role: Role, has_radix: bool, has_tiers: bool) -> dict[str, Any]:
     requests = plan.requests.values()
     longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
-    options = server_options(plan.config, role, longest, len(requests))
+    options = server_options(plan.config, role, longest, len(requests), plan.vocab_size)
     if has_tiers:
         options |= tier_options(plan.config, options["max_total_tokens"])
     if role != "main":
@@ -50,17 +50,19 @@ def node_options(plan: Plan, role: Role, has_radix: bool, has_tiers: bool) -> di
     if any(request.priority for request in requests):
         options |= {"enable_priority_scheduling": True, "schedule_low_priority_values_first": True}
         options["priority_scheduling_preemption_threshold"] = 0
-    return options
+    return options | plan.config.engine_options
 
 
-def server_options(config: Any, role: Role, longest_tokens: int, num_requests: int) -> dict[str, Any]:
+def server_options(
+    config: Any, role: Role, longest_tokens: int, num_requests: int, vocab_size: int = VOCAB_SIZE
+) -> dict[str, Any]:
     """Each pool is at least as large as the config says, and as SGLang wants it to be for the longest request."""
     page = config.page_size
     chunk = _round_up(config.chunked_prefill_size, page)
     beyond = 2 * page + 2 * (config.mtp_step + 1) + UNUSED_TOKENS
     size = _round_up(max(config.device_tokens, longest_tokens + beyond), page)
     options = ON_CPU | {
-        "model_path": model_folder(_model(config)),
+        "model_path": model_folder(_model(config) | {"vocab_size": vocab_size}),
         "page_size": page,
         "max_total_tokens": size,
         "context_length": longest_tokens + beyond,
@@ -137,7 +139,6 @@ def _model(config: Any) -> dict[str, Any]:
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "dtype": "bfloat16",
-        "vocab_size": VOCAB_SIZE,
         "max_position_embeddings": 2 * MAX_TOKENS,
         "bos_token_id": None,
         "eos_token_id": None,

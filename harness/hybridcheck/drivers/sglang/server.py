@@ -116,7 +116,9 @@ def _options(config: Any, role: Role, order: Order) -> dict[str, Any]:
     options |= {"served_model_name": order.model_name, "skip_server_warmup": True, "enable_cache_report": True}
     options[RADIX_OPTION] = role == "decode" and getattr(config, RADIX_OPTION)
     has_tiers = role != "decode" or options[RADIX_OPTION]
-    return options | (tier_options(config, options["max_total_tokens"]) if has_tiers else {})
+    if has_tiers:
+        options |= tier_options(config, options["max_total_tokens"])
+    return options | dict(config.engine_options)
 
 
 def _route(port: int, prefill: int, decode: int, bootstrap: int, metrics: int) -> None:

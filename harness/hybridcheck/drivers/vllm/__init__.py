@@ -6,7 +6,7 @@ FAMILIES = ("linear_full", "window_full", "linear_window_full", "deepseek_v4", "
 FEATURES = """
     mtp pause namespace delay overlap lora media stop flush priority state-shapes host tiny-host-pages failed-copy
     failed-load inner-checkpoints vllm-options partial-hits retention connector-drafts kv-events lost-page pd-faults
-    slow-router
+    slow-router large-ids engine-options
 """
 NOT_SHOWN = {
     "steps_in_flight": "vLLM frees their blocks on purpose. A copy that races with such a step leaves wrong cells",
@@ -33,7 +33,7 @@ def describe(tree: Tree) -> Capabilities:
 DRIVER = Driver(
     describe,
     ("keys", "steps", "hazards", "host", "handoffs", "pauses", "evictions"),
-    ("audit",),
+    ("audit", "limits"),
     oldest_release="0.34",
     renames={"get_prefill_checkpoint_alignment": "get_cache_checkpoint_alignment"},
 )

@@ -86,6 +86,7 @@ class WitnessModel(torch.nn.Module):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
         self.layout = layout = _layout(vllm_config)
+        self._vocab_size = vllm_config.model_config.hf_config.vocab_size
         self._witness, WitnessModel.has_block_sizes = Witness(layout.config), False
         self._layers: dict[str, Any] = {each.name: _attention(layout, each) for each in layout.attending}
         self._layers |= {each.name: Recurrent(layout) for each in layout.recurrent}
@@ -116,7 +117,7 @@ class WitnessModel(torch.nn.Module):
         return torch.from_numpy(chosen)
 
     def compute_logits(self, hidden_states: Any) -> torch.Tensor:
-        return one_hot_logits(hidden_states.numpy()[:, 0].astype(np.int64))
+        return one_hot_logits(hidden_states.numpy()[:, 0].astype(np.int64), self._vocab_size)
 
     def _run(self, inputs: Any, positions: list[int], metadata: dict[str, Any], chosen: Any) -> None:
         """A real layer writes before it attends, so a request may hit what one that starts earlier writes now."""

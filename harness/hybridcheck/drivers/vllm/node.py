@@ -119,6 +119,7 @@ class Engine(Node[Served]):
             return self._start(self.layout)
         except (ValueError, TypeError, AttributeError, AssertionError) as error:
             plain = replace(config, kv_connector=None, kv_connector_extra_config={}, num_gpu_blocks_override=None)
+            plain = replace(plain, engine_options={})
             if isinstance(error, ValueError):
                 plain = type(config)()
             if plain == config:
@@ -129,12 +130,11 @@ class Engine(Node[Served]):
     def _start(self, layout: Layout) -> dict[str, Any]:
         requests = self.plan.requests.values()
         longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
-        options = engine_options(layout, self.role, longest, len(requests))
+        options = engine_options(layout, self.role, longest, len(requests), self.plan.vocab_size)
         options["scheduling_policy"] = "priority" if any(request.priority for request in requests) else "fcfs"
         _forget_environment()
-        self.engine = LLMEngine.from_engine_args(
-            EngineArgs(**options, skip_tokenizer_init=True, disable_log_stats=True)
-        )
+        options |= {"skip_tokenizer_init": True, "disable_log_stats": True} | layout.config.engine_options
+        self.engine = LLMEngine.from_engine_args(EngineArgs(**options))
         return options
 
     def _finish_ended(self) -> None:

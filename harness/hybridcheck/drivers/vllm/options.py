@@ -18,13 +18,15 @@ SAME = ("prefix_match_unit", "prefix_cache_retention_interval", "enable_mamba_sh
 OFFLOADING = ("blocks_per_chunk", "offload_prompt_only", "eviction_policy", "store_threshold", "async_init")
 
 
-def engine_options(layout: Layout, role: events.Role, longest: int, num_requests: int) -> dict[str, Any]:
+def engine_options(
+    layout: Layout, role: events.Role, longest: int, num_requests: int, vocab_size: int = VOCAB_SIZE
+) -> dict[str, Any]:
     config = layout.config
     length = min(config.max_req_total_len or MAX_TOKENS, longest + 2 * (config.mtp_step + 1))
     num_seqs = min(config.running_max_req_size, num_requests, config.chunked_prefill_size)
     budget = max(min(config.chunked_prefill_size, num_seqs * length), num_seqs, 2 * config.mtp_step + 1)
     options = {key: getattr(config, key) for key in SAME if hasattr(config, key)} | {
-        "model": model_folder(_model(layout)),
+        "model": model_folder(_model(layout) | {"vocab_size": vocab_size}),
         "worker_cls": f"{__package__}.worker.WitnessWorker",
         "load_format": "dummy",
         "enforce_eager": True,
@@ -57,7 +59,6 @@ def _model(layout: Layout) -> dict[str, Any]:
         MODEL_KEY: {"family": config.family.name, "config": msgspec.to_builtins(config)},
         "model_type": "llama",
         "architectures": [HYBRID if config.recurrent else PLAIN],
-        "vocab_size": VOCAB_SIZE,
         "dtype": "float32",
         "hidden_size": 2,
         "head_dim": layout.head_size(layout.layers[0]),

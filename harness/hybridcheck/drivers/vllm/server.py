@@ -33,7 +33,7 @@ def prepare(order: Order, tree: Tree) -> Callable[[], None]:
         Layout(config), "main", config.max_req_total_len or config.device_tokens // 2, MAX_REQUESTS
     )
     _write_tokenizer(folder := options.pop("model"))
-    options |= {"served_model_name": order.model_name, "enable_prompt_tokens_details": True}
+    options |= {"served_model_name": order.model_name, "enable_prompt_tokens_details": True} | config.engine_options
     sys.argv[1:] = ["serve", folder, "--host", "127.0.0.1", "--port", str(order.port), *_flags(options)]
     main: Callable[[], None] = import_module("vllm.entrypoints.cli.main").main
     return main

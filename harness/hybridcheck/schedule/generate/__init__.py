@@ -22,6 +22,7 @@ from hybridcheck.schedule.generate.builder import Builder
 from hybridcheck.schedule.generate.choices import Choices
 from hybridcheck.schedule.generate.configs import longest_prompt, roomy_pools, tight_pools
 from hybridcheck.schedule.generate.drafts import request_draft
+from hybridcheck.schedule.generate.lookalikes import LOOKALIKE_BYTES
 from hybridcheck.schedule.generate.overrides import draw_around
 from hybridcheck.schedule.generate.recipe import CONFIG_BYTES, Recipe, recipes
 from hybridcheck.schedule.generate.swarm import draw_swarm
@@ -58,7 +59,7 @@ class FamilyGenerator(Generator):
     policy: str | None = None
     # A cache whose policy is not known owes hits only while it has room, so half of its schedules leave room.
     leaves_room: bool = False
-    is_aimed: bool = True  # whether it has `until` steps
+    is_aimed: bool = True  # whether it has `until` steps, and prompts that are edited streams
 
     def for_model(self, model: ModelName) -> Generator:
         return self if model == "witness" else replace(self, features=self.features - WITNESS_FEATURES)
@@ -96,6 +97,10 @@ class FamilyGenerator(Generator):
         # Each tier in turn must then give what it owes, and at last none may give anything.
         for num_flushed in range(len(config.tiers) + 1) if is_roomy else ():
             builder.ask_again(earlier[-NUM_ASKED_AGAIN:], config.tiers[:num_flushed])
+        ending = Choices(recipe.drafts[0][-LOOKALIKE_BYTES:])
+        if ending.pick(False, False, False, self.is_aimed):
+            has_large_ids = ending.pick(False, "large-ids" in self.features)
+            builder.send_lookalikes(ending, ending.pick(*flushes), has_large_ids)
 
         longest = max(lengths := builder.lengths())
         values |= {key: max(values[key], longest) for key in ("device_tokens", "max_req_total_len") if key in values}

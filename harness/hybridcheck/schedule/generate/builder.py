@@ -5,8 +5,10 @@ from typing import Any, get_args
 
 from hybridcheck.schedule.case import Action, Span, Step, Submit, Verbatim, prompt_length
 from hybridcheck.schedule.generate import prompts
+from hybridcheck.schedule.generate.choices import Choices
 from hybridcheck.schedule.generate.configs import output_boundary, own_boundaries
 from hybridcheck.schedule.generate.drafts import FOLLOW_UPS, REACHES, Disruption, Length, RequestDraft, Wait
+from hybridcheck.schedule.generate.lookalikes import lookalikes
 from hybridcheck.schedule.generate.prompts import Prompt
 from hybridcheck.schedule.validation import stored_components
 from hybridcheck_reference.config import MAX_TOKENS, Config
@@ -61,6 +63,14 @@ class Builder:
         self.steps += [Action(evict=tier) for tier in flushed]
         for submit in earlier:
             self.submit(submit.prompt, 2, **_keys(submit))
+
+    def send_lookalikes(self, choices: Choices, flushed: Sequence[Tier], has_large_ids: bool) -> None:
+        """Of the last request. Each tier has keys of its own, so the nearer ones are emptied first."""
+        original = self.recent(0)
+        if alike := [*lookalikes(original.prompt, self.submits, self.config.page_tokens, choices, has_large_ids)]:
+            self.ask_again([], flushed)
+            for prompt in alike:
+                self.submit(prompt, 1, **_keys(original))
 
     def resume_from_all(self, earlier: list[Submit], capacity_tokens: int) -> None:
         """From the newest back, until the cache could hold no more. They come at once, so that none evicts another."""

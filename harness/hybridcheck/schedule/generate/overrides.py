@@ -22,6 +22,7 @@ def draw_around(
     source: bytes, kind: type[Config], features: frozenset[Feature], overrides: Mapping[str, Any]
 ) -> tuple[dict[str, Any], Choices]:
     """The drawn keys, and the choices that are left. With no overrides they are those of `source` itself."""
+    overrides = {key: value for key, value in overrides.items() if key != "engine_options"}  # which no draw has
     if not overrides:
         return draw_config(choices := Choices(source), kind, features), choices
     fixed, random, draws = kind.spelled(overrides), Random(source), []

@@ -41,7 +41,9 @@ def first_stream(prompt: Prompt) -> str:
 def with_media(prompt: Prompt, draft: MediaDraft, start: int, earlier: Earlier) -> Prompt:
     """Renaming or splitting an item leaves every token as it was, so only the cache's keys can tell."""
     items = [
-        (i, each.media, each.length) for i, each in enumerate(prompt) if isinstance(each, Verbatim) and each.length
+        (index, each.media, each.length)
+        for index, each in enumerate(prompt)
+        if isinstance(each, Verbatim) and each.media and each.length
     ]
     if items and draft.edit != "add":
         index, name, length = items[draft.length % len(items)]

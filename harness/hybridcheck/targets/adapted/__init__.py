@@ -25,7 +25,7 @@ class Adapted(Target):
             tuple(self.caches),
             ("witness",),
             ("normal", "pd") if all(has(cache, "decode_cache") for cache in caches) else ("normal",),
-            frozenset({"pause", "namespace", "stop", "priority", "flush"}),  # the scheduler's own
+            frozenset({"pause", "namespace", "stop", "priority", "flush", "large-ids"}),  # the scheduler's own
             follows_policy=False,
             follows_until_eviction=tuple(cache.family for cache in caches if cache.follows_until_eviction),
             family_features={cache.family: features_of(cache) for cache in caches},

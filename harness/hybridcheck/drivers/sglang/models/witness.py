@@ -46,7 +46,7 @@ class WitnessModel(torch.nn.Module):
             for buffer in (self.memory.cache.conv[0], self.memory.cache.temporal):
                 buffer[:, batch.mamba_track_indices[mask]] = buffer[:, self._plan.mamba_cache_indices[mask].long()]
         tokens = [token for each in forwards for token in each.tokens]
-        return LogitsProcessorOutput(next_token_logits=one_hot_logits(tokens))
+        return LogitsProcessorOutput(next_token_logits=one_hot_logits(tokens, self.config.vocab_size))
 
     @property
     def _plan(self) -> Any:
