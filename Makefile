@@ -20,7 +20,7 @@ PYTHON312 ?= PYENV_VERSION=3.12 python3.12
 LLAMA := .venv-llama/bin/llama-server
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(CURDIR)/$(LLAMA))
 
-.PHONY: verify test test-cuda-model test-lightllm test-sglang test-vllm test-releases test-ucm test-llama soak faults verify-gpu bench lint lint-workflows format
+.PHONY: verify test test-cuda-model test-lightllm test-sglang test-vllm test-releases test-ucm test-llama soak faults regressions verify-gpu bench lint lint-workflows format
 
 verify: $(READY)
 	$(BIN)/hybridcheck verify --jobs $(JOBS) $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
@@ -70,6 +70,10 @@ soak: $(READY) $(SGLANG)/ready $(VLLM)/ready
 
 faults: $(READY)
 	$(BIN)/hybridcheck faults --seed 1 --schedules 300 --no-baselines --jobs $(JOBS)
+
+regressions: $(READY) $(SGLANG)/ready $(VLLM)/ready
+	$(BIN)/python benchmarks/regressions.py
+	$(BIN)/python benchmarks/regressions.py --set-aside
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -124,3 +124,12 @@ def test_an_old_defect_is_not_laid_to_the_commit_that_lets_its_case_run(unpack, 
     shutil.copytree(unpack("8196f35d4") / "lightllm", folder / "lightllm")
     status, output = cli("check", folder, "--case", LOST_PAGE, "--json", "r.json")
     assert (status, read_report()["findings"]) == (3, []), output
+
+
+def test_a_line_behind_an_option_that_no_schedule_sets_is_searched_with_that_option(checkout, cli):
+    control = f"{BACKENDS}/chunked_prefill/control_state.py"
+    edit(checkout, [(control, "self.left_decode_num -= 1", "self.left_decode_num -= 2 - 1")])
+    status, output = cli("check", checkout, *SHORT)
+    assert (status, "searched with `disable_aggressive_schedule: true`" in output) == (0, True), output
+    edit(checkout, [(control, "-= 2 - 1", "-= 1 // 0")])
+    assert cli("check", checkout, *SHORT)[0] == 1

@@ -163,6 +163,16 @@ ANNOUNCING = make(
 
 
 @shared
+def test_engine_options_reach_the_engine_and_one_that_it_lacks_is_refused(sglang):
+    steps = submit("a", 41), "drain", submit("b", 41)
+    for options, has_hit in (({}, True), ({"disable_radix_cache": True}, False)):
+        result = check(make("full", *steps, engine_options=options), target=sglang)
+        assert (result.findings, result.answers[1].hits.device > 0) == ([], has_hit)
+    result = check(make("full", *steps, engine_options={"no_such": 1}), target=sglang)
+    assert (result.findings, result.withheld, "no_such" in result.not_checked["options"]) == ([], {"options"}, True)
+
+
+@shared
 def test_its_kv_events_announce_what_the_tree_holds(sglang):
     batches = events_of(play(ANNOUNCING, target=sglang), Announced)
     assert [sum(len(getattr(each, verb)) for each in batches) for verb in ("stored", "removed")] == [5, 4]

@@ -33,3 +33,11 @@ def test_it_finds_host_pages_that_are_published_after_only_a_device_side_wait(cl
     rewrite(package / "srt/mem_cache/unified_radix_cache.py", f"{loop}synchronize()", f"{loop}wait()")
     status, output = cli("check", "--base", "main", "--python", PYTHON)
     assert (status, "unified_radix_cache.py" in output) == (1, True), output
+
+
+@pytest.mark.soak
+def test_a_line_behind_an_option_that_no_schedule_sets_is_searched_with_that_option(cli, package):
+    line = '    if get_schedule().retraction_policy == "priority":\n'
+    rewrite(package / "srt/managers/schedule_batch.py", line, f"{line}        1 // 0\n")
+    status, output = cli("check", "--base", "main", "--python", PYTHON)
+    assert (status, "retraction_policy: priority" in output) == (1, True), output

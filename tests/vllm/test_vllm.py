@@ -11,6 +11,7 @@ import msgspec
 import pytest
 
 from engines import behaviour, differing_aspects, parsed_gpu_flags, planted, unexcused
+from hybridcheck.changes.slips import Slip
 from hybridcheck.core.errors import CannotStart
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
@@ -72,6 +73,28 @@ def test_each_finding_shows_with_a_signature_that_can_be_accepted_and_goes_with_
     assert signatures(finding(name), mode=mode, target=vllm) == [signature]
     assert unexcused(finding(name), vllm, KNOWN) == []
     assert signatures(finding(name, **control), mode=mode, target=vllm) == []
+
+
+@shared
+def test_engine_options_reach_the_engine_and_one_that_it_lacks_is_refused(vllm):
+    steps = submit("a", 40), "drain", submit("b", 40)
+    for options, hit in (({}, 32), ({"enable_prefix_caching": False}, 0)):
+        run = sound_run(make("full", *steps, engine_options=options), vllm)
+        assert events_of(run, Finished)[-1].hits == Hits(hit)
+    result = check(make("full", *steps, engine_options={"no_such": 1}), target=vllm)
+    assert (result.findings, result.withheld, "no_such" in result.not_checked["options"]) == ([], {"options"}, True)
+
+
+@shared
+def test_a_long_prefill_that_keeps_its_old_states_is_over_the_limit(vllm):
+    case = make("linear_full", submit("a", 94), block_size=4, max_num_batched_tokens=8, async_scheduling=True)
+    assert signatures(case, target=vllm) == []
+    line = "self.coordinator.remove_skipped_blocks("
+    path = Path(vllm.capabilities.sources[0], "v1/core/kv_cache_manager.py")
+    number, text = next(each for each in enumerate(path.read_text().splitlines(), 1) if each[1].endswith(line))
+    slip = Slip(str(path), number, text, text.replace(line, "(lambda *_, **__: None)("))
+    with closing(open_target("vllm", PYTHON, options=ChildOptions(slip=slip))) as broken:
+        assert signatures(case, target=broken) == ["accounting.over-limit.states"]
 
 
 @shared

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Set
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from random import Random
 
@@ -25,6 +26,7 @@ from hybridcheck_reference.families import FAMILIES
 
 MAX_DOUBTS = 5  # one is enough for the verdict
 MAX_HANGS = 3
+MAX_REDRAWS = 30  # in a row, of schedules that the engine refuses beside the `engine_options` of `--set`
 NUM_SAMPLES = 200  # that are built, and not run, to see what `--set` leaves of them
 
 
@@ -105,7 +107,7 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         self._guide = Guide(report.reach, search.corpus / family if search.corpus and search.is_guided else None)
         self.openers = [*self.openers, *(self._guide.stored() if search.resumes and subject.targets else ())]
         self.mutants_per_round *= 2 if report.reach and search.is_guided else 1
-        self._num_run = self._num_hangs = 0
+        self._num_run = self._num_hangs = self._num_refused = 0
         self._last_config = b""
         self.switched_off: set[str] = {*WITNESS_FEATURES} if self.model == "real" else set()  # or by --set
         if selection.overrides:
@@ -138,11 +140,18 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
             return
         if self.subject.lacks(case) or (is_fresh and self._is_variation(recipe)):
             return
+        results = self._check(case, self._guide.traces_next())
+        if "engine_options" in self.selection.overrides and self._num_refused < MAX_REDRAWS:
+            results = (result for result in results if not result.is_refused)
+            if not (first := next(results, None)):
+                self._num_refused += 1
+                return
+            results, self._num_refused = chain([first], results), 0
         self._num_run += 1
         report.num_schedules += 1
         self.selection.progress.advance()
         self.selection.on_progress(f"{report.num_schedules} schedules, {len(report.signatures)} findings")
-        for result in self._check(case, self._guide.traces_next()):
+        for result in results:
             excuse_known(self.subject, result, report.known, self.selection.overrides)
             report.count(result)
             report.doubts += result.doubts[: max(0, MAX_DOUBTS - len(report.doubts))]

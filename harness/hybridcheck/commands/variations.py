@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import zip_longest
 
 from hybridcheck.changes.guards import guards_of
@@ -15,8 +15,7 @@ from hybridcheck.subjects.reach import Reach
 from hybridcheck.subjects.results import Report
 
 MAX_VARIATIONS = 6
-NUM_SCHEDULES = 30  # for each, of all families together
-FIRST_SCHEDULES = 2  # of a family, which is left if the engine can run none of them
+NUM_SCHEDULES = 40  # for each, of all families together
 
 
 @dataclass(frozen=True)
@@ -58,16 +57,9 @@ def variations_for(words: Sequence[str], options: Mapping[str, Sequence[OptionVa
 
 def search_with_options(subject: Subject, search: Search, selection: Selection, report: Report) -> None:
     families = families_of(subject, search, selection)
-    count = max(1, (search.num_schedules or NUM_SCHEDULES // len(families)) - FIRST_SCHEDULES)
-    first = Search(search.seed, (), FIRST_SCHEDULES, failures=search.failures, replays=False, found_one=Flag())
-    for family in families:
-        num_tokens = report.num_tokens
-        explore(subject, replace(first, families=(family,)), selection, report)
-        if report.num_tokens > num_tokens and not report.is_interrupted:
-            rest = replace(first, seed=search.seed + 1, families=(family,), num_schedules=count)
-            explore(subject, rest, selection, report)
-        if report.is_interrupted:
-            return
+    count = search.num_schedules or -(-NUM_SCHEDULES // len(families))
+    own = Search(search.seed, families, count, failures=search.failures, replays=False, found_one=Flag())
+    explore(subject, own, selection, report)
 
 
 def notes_on(tried: Mapping[Variation, Report]) -> Iterator[str]:

@@ -81,7 +81,8 @@ class Review(Comparison):
             return after
         before = self.a.judge(case, old)
         if new.trace.undriven:
-            if old.trace.undriven and old.trace.undriven[0] == new.trace.undriven[0] == "options":
+            after.is_refused &= before.is_refused
+            if after.is_refused:
                 after.withheld.discard("options")  # the engine has no such set-up, so the case does not apply
             return after
         if old.trace.undriven or (old.trace.misfits and not new.trace.misfits):

@@ -91,6 +91,7 @@ class SingleTarget(TracedSubject):
         if run.trace.undriven:
             result = Result(case=case, model=run.plan.model, mode=run.plan.mode, answers=[])
             result.withhold(*run.trace.undriven)
+            result.is_refused = run.trace.undriven[0] == "options"
             return result
         checked, plan = check_run(run, self.capabilities), run.plan
         if not self.is_held_to(case) and case != without_expectations(case):

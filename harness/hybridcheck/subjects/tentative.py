@@ -23,6 +23,7 @@ class TentativeReview(Review):
             except (AdapterFault, TargetGone, UsageError):
                 result = unjudged
             if result.withheld or result.excused or not result.answers:
+                unjudged.is_refused = result.is_refused
                 yield unjudged
             elif result.findings and "differences" in result.not_checked:
                 options = ", ".join(f"`{name}`" for name in case.settings().engine_options)

@@ -81,7 +81,7 @@ class Pair(Single):
             return Server(self, "decode", False, False)
         tries = [(True, True), (True, False), (False, False)][not config.host_pages :]
         key = config.family.name, bool(config.host_pages), config.mtp_step > 0
-        refusals = [] if config.lift_decode_radix_refusal else _refusals.setdefault(key, [])
+        refusals = [] if config.lift_decode_radix_refusal or config.engine_options else _refusals.setdefault(key, [])
         while True:
             has_radix, has_tiers = tries[len(refusals)]
             try:
