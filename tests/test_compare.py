@@ -53,7 +53,7 @@ def test_a_difference_in_a_generated_schedule_is_shrunk_and_can_be_replayed(cli)
 def test_what_both_sides_get_wrong_is_listed_and_fails_nothing(cli, in_process):
     status, output, report = compare(cli, "Leaky", "Leaky", ROOT / "cases/full")
     assert (status, report["findings"]) == (0, [])
-    assert "EXCUSED accounting.leak.blocks, in 2 runs: pre-existing" in output
+    assert "EXCUSED accounting.leak.blocks, in 3 runs: pre-existing" in output
 
 
 @pytest.mark.parametrize(("a", "b", "side"), [("BlockAdapter", "Leaky", "B"), ("Leaky", "BlockAdapter", "A")])

@@ -208,6 +208,6 @@ def test_skips_are_one_short_line_and_listed_in_the_json(run):
     [line] = [line for line in output.splitlines() if line.startswith("Skipped")]
     assert (len(line) <= 120, len(report["skipped"]), "tiers (needs family linear_full)" in report["skipped"]) == (
         True,
-        len(list(ROOT.glob("cases/*/*"))) - 2,
+        len(list(ROOT.glob("cases/*/*"))) - 3,
         True,
     )

@@ -50,7 +50,7 @@ def test_the_example_is_short_and_passes_its_cases_and_a_search(cli, in_process,
     assert findings("block_adapter:BlockAdapter") == []
     status, output = cli("verify", "--target", "block_adapter:BlockAdapter")
     assert status == 0
-    assert "Skipped 38 cases: needs another family (36); needs delay, host, lost-page, overlap (1);" in output
+    assert "Skipped 39 cases: needs another family (37); needs delay, host, lost-page, overlap (1);" in output
     assert cli("fuzz", "--target", "block_adapter:BlockAdapter", "--seed", 0, "--schedules", depth(30, 60))[0] == 0
 
 
