@@ -9,7 +9,7 @@ from hybridcheck.changes.guards import Guards
 from hybridcheck.checks import check_run
 from hybridcheck.commands.fuzz import Search, fuzz
 from hybridcheck.commands.variations import MAX_VARIATIONS, variations_for
-from hybridcheck.core.errors import AdapterFault
+from hybridcheck.core.errors import AdapterFault, MachineFault
 from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Frame, Trace
 from hybridcheck.session.variations import variations_of
@@ -106,12 +106,16 @@ class Side(Target):
 
     def run(self, plan):
         is_odd = any(len(request.prompt) % 2 for request in [*plan.requests.values()][:1])
-        if self._state == "refuses" or (self._state == "refuses odd prompts" and is_odd):
+        if {"refuses": True, "refuses odd prompts": is_odd, "refuses PD": plan.mode == "pd"}.get(self._state):
             return Trace(undriven=("options", "no such option"))
         if self._state == "breaks us":
             raise AdapterFault("a stand-in failed")
+        if self._state == "has no disk":
+            raise MachineFault("the disk is full")
         trace = super().run(plan)
-        for frame in trace.frames if self._state == "wrong" else ():
+        if "leaks" in self._state:
+            trace.frames.append(Frame(1, [Peak("main", "a", "states", 4, 3)]))
+        for frame in trace.frames if "wrong" in self._state else ():
             frame.events[:] = [
                 replace(event, tokens=[token ^ 1 for token in event.tokens]) if isinstance(event, Emitted) else event
                 for event in frame.events
@@ -126,6 +130,8 @@ class Side(Target):
         ("refuses", "right", "counts"),
         ("right", "wrong", "fails"),
         ("refuses", "wrong", "is in doubt"),
+        ("right", "refuses", "is in doubt"),
+        ("leaks", "leaks and is wrong", "is in doubt"),
         ("wrong", "wrong", "is dropped"),
         ("refuses", "refuses", "is dropped"),
         ("right", "breaks us", "is dropped"),
@@ -134,20 +140,30 @@ class Side(Target):
 def test_a_run_counts_if_the_tree_is_right_and_fails_only_if_the_base_is(base, tree, outcome):
     review = TentativeReview(SingleTarget(Side(base)), SingleTarget(Side(tree)), False, ShippedDefects(), ())
     [result] = review.check(make_full_case(submit("a", 9), engine_options={"mixed": True}), "witness", ("normal",))
+    result = review.screen(result)
     seen = (
         "fails" if result.findings else "is in doubt" if result.doubts else "counts" if result.answers else "is dropped"
     )
     assert (seen, result.withheld) == (outcome, set())
 
 
+def test_a_fault_of_the_machine_is_not_taken_for_one_of_the_option():
+    review = TentativeReview(
+        SingleTarget(Side("right")), SingleTarget(Side("has no disk")), False, ShippedDefects(), ()
+    )
+    with pytest.raises(MachineFault):
+        [*review.check(make_full_case(submit("a", 9)), "witness", ("normal",))]
+
+
 def test_a_combination_that_the_engine_refuses_is_redrawn_and_costs_no_verdict(tmp_path):
     def search(state):
         subject, overrides = SingleTarget(Side(state)), {"engine_options": {"mixed": True}}
         report = Report(subject.capabilities)
-        fuzz(subject, Search(0, ("full",), 8, failures=tmp_path), Selection(mode="normal", overrides=overrides), report)
+        fuzz(subject, Search(0, ("full",), 8, failures=tmp_path), Selection(overrides=overrides), report)
         return report.num_passed, report.withheld
 
-    assert search("refuses odd prompts") == (8, set())
+    assert search("refuses odd prompts") == (16, set())
+    assert search("refuses PD") == (8, {"options"})
     assert search("refuses") == (0, {"options"})
 
 

@@ -98,3 +98,11 @@ def test_a_line_behind_an_option_that_no_schedule_sets_is_searched_with_that_opt
     rewrite(package / "v1/core/kv_cache_manager.py", line, line + slip)
     status, output = check("--mode", "normal", "--family", "full", "--schedules", 4)
     assert (status, "engine_options: {watermark: 0.25}" in output) == (1, True), output
+
+
+def test_code_that_only_defines_the_options_has_not_run_because_we_read_them(check, package, monkeypatch):
+    monkeypatch.setattr("hybridcheck.cli.judging._bundled_for", lambda spec: [ONE_CASE[1]])
+    line = "    cls_docs = get_attr_docs(cls) if NEEDS_HELP else {}\n"
+    rewrite(package / "engine/arg_utils.py", line, f"{line}    if cls.__name__:\n        cls_docs = dict(cls_docs)\n")
+    check("--mode", "normal", "--family", "full", "--schedules", 1)
+    assert [read_report()["changed_lines"][key] for key in ("ran", "total")] == [0, 2]

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
@@ -25,17 +26,17 @@ from hybridcheck.cli.options import (
 from hybridcheck.cli.progress import show_first_failure, showing
 from hybridcheck.cli.running import Invocation, finish, finish_runs, importing_once, invoke, replay_of, run_jobs
 from hybridcheck.commands.check import Share, Work
-from hybridcheck.commands.fuzz import Search, fuzz
+from hybridcheck.commands.fuzz import Search, explore, fuzz
 from hybridcheck.commands.mutants import choose_sites, plant
 from hybridcheck.commands.opening import check_device
 from hybridcheck.commands.relevance import by_relevance
 from hybridcheck.commands.sides import Sides, against_base, alone, as_installed, target_in
-from hybridcheck.commands.variations import deciding_words, notes_on, search_with_options, variations_for
+from hybridcheck.commands.variations import Variation, deciding_words, notes_on, search_with_options, variations_for
 from hybridcheck.commands.verify import verify
 from hybridcheck.core.documents import check_writable, write_atomically
 from hybridcheck.core.errors import CannotStart, OnlyTheBaseStarts, Undrivable
 from hybridcheck.core.findings import Finding
-from hybridcheck.core.jobs import Turns, default_jobs, in_processes
+from hybridcheck.core.jobs import Flag, Turns, default_jobs, in_processes
 from hybridcheck.core.progress import Progress
 from hybridcheck.execution.target import Capabilities, Target
 from hybridcheck.reports.changes import annotations, render_lcov
@@ -184,18 +185,22 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
     is_over = report.has_findings or report.is_interrupted
     if may_use_real and not is_over and (is_unfit or options.device == "cuda" or _has_unrun_lines(report)):
         _add_real(report, sides, options, search.budget_seconds)
+    has_time = report.seconds < (search.budget_seconds or 0) and not search.num_schedules
+    if has_time and report.seed is not None and not (report.has_findings or report.is_interrupted):
+        _search_on(report, sides, search, for_witness, jobs)
     return report
 
 
 def _add_variations(report: Report, sides: Sides, search: Search, options: RunOptions, jobs: int) -> None:
     """For changed lines that stand behind an option of the engine's that no schedule sets."""
     assert report.reach
-    wanted = variations_for(deciding_words(report.reach), report.target.options)
-    if not wanted or "engine_options" in parse_settings(options.settings):
+    words = deciding_words(report.reach)
+    if not (words and sides.specs[-1].kind.engine) or "engine_options" in parse_settings(options.settings):
         return
-    if search.budget_seconds and report.seconds > search.budget_seconds:
-        report.notes.append("--budget ended before other values of the engine's options were tried.")
-        return
+    # In a process that plays nothing, so that the code which defines the options does not count as having run.
+    with closing(open_target(sides.specs[-1], options.python, options=sides.child_options[-1])) as target:
+        if not (wanted := variations_for(words, target.options_to_vary())):
+            return
     progress, turns = Progress(show_first_failure), Turns()
 
     def share(index: int) -> dict[int, Report]:
@@ -203,16 +208,38 @@ def _add_variations(report: Report, sides: Sides, search: Search, options: RunOp
         while (turn := turns.take()) < len(wanted):
             varied = replace(options, settings=[*(options.settings or ()), wanted[turn].setting])
             with invoke(sides.specs, varied, False, index > 0, replace(sides, is_tentative=True), progress) as job:
-                search_with_options(job.subject, search, job.selection, job.report)
+                search_with_options(job.subject, _with_rest_of_budget(search, report), job.selection, job.report)
             reports[turn] = job.report
             if job.report.is_interrupted:
                 break
         return reports
 
     reports = {turn: each for own in in_processes(share, min(jobs, len(wanted))) for turn, each in own.items()}
+    tried = dict[Variation, Report]()
     for turn in sorted(reports):
-        report.absorb(reports[turn])
-    report.notes += notes_on({wanted[turn]: reports[turn] for turn in sorted(reports)})
+        report.absorb(tried.setdefault(wanted[turn], reports[turn]))
+        if report.is_interrupted:  # another job may or may not have got further
+            break
+    report.notes += notes_on(tried)
+
+
+def _search_on(report: Report, sides: Sides, search: Search, options: RunOptions, jobs: int) -> None:
+    """A guided search, once all the planned work is done."""
+    guided = replace(_with_rest_of_budget(search, report), seed=search.seed + 1, replays=False, found_one=Flag())
+    progress = Progress(show_first_failure)
+
+    def share(index: int) -> Report:
+        with invoke(sides.specs, options, False, index > 0, sides, progress) as job:
+            explore(job.subject, guided, replace(job.selection, job=index, num_jobs=jobs), job.report)
+        return job.report
+
+    for each in in_processes(share, jobs):
+        report.absorb(each)
+
+
+def _with_rest_of_budget(search: Search, report: Report) -> Search:
+    """It is below zero if none is left."""
+    return replace(search, budget_seconds=search.budget_seconds and search.budget_seconds - report.seconds)
 
 
 def _has_unrun_lines(*reports: Report) -> bool:

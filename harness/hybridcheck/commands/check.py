@@ -89,10 +89,11 @@ class Work:
             if own.is_interrupted:
                 return share
             subject.take_note(own)
-        last = len(parts) + 1 + selection.job
-        if search and not self._failures.update(last, False):
+        last = len(parts) + 1
+        if search and not selection.job and not self._failures.update(last, False):
             own = share.parts[last] = report.fresh()
-            _go_beyond(subject, replace(search, found_one=_UpTo(self._failures, last)), selection, own, report.seconds)
+            with own.until_stopped():
+                replay_failures(subject, families_of(subject, search, selection), search, selection, own)
         return share
 
     def merge(self, shares: Sequence[Share]) -> Report:
@@ -136,16 +137,6 @@ class Work:
         self._failures.update(index, report.has_findings)
         if report.num_schedules < part.num_schedules and not (report.has_findings or report.is_interrupted):
             report.doubts.append("--budget ended before the planned schedules had run; give more, or leave it out")
-
-
-def _go_beyond(subject: Subject, search: Search, selection: Selection, report: Report, spent_seconds: float) -> None:
-    """Failures that earlier runs saved, and a guided search for what is left of a budget."""
-    if not selection.job:
-        with report.until_stopped():
-            replay_failures(subject, families_of(subject, search, selection), search, selection, report)
-    left = (search.budget_seconds or 0) - spent_seconds
-    if left > 0 and not search.num_schedules and not report.is_interrupted:
-        explore(subject, replace(search, seed=search.seed + 1, budget_seconds=left, replays=False), selection, report)
 
 
 def _titled(selection: Selection, title: str) -> Callable[[str], None]:

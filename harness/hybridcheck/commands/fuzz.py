@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Set
 from dataclasses import dataclass
-from itertools import chain
+from itertools import tee
 from pathlib import Path
 from random import Random
 
@@ -26,7 +26,7 @@ from hybridcheck_reference.families import FAMILIES
 
 MAX_DOUBTS = 5  # one is enough for the verdict
 MAX_HANGS = 3
-MAX_REDRAWS = 30  # in a row, of schedules that the engine refuses beside the `engine_options` of `--set`
+MAX_REDRAWS = 30  # in a row, of schedules that the engine refuses in every mode, beside the `engine_options` of `--set`
 NUM_SAMPLES = 200  # that are built, and not run, to see what `--set` leaves of them
 
 
@@ -142,18 +142,18 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
             return
         results = self._check(case, self._guide.traces_next())
         if "engine_options" in self.selection.overrides and self._num_refused < MAX_REDRAWS:
-            results = (result for result in results if not result.is_refused)
-            if not (first := next(results, None)):
+            ahead, results = tee(results)
+            if all(result.is_refused for result in ahead):
                 self._num_refused += 1
                 return
-            results, self._num_refused = chain([first], results), 0
+            self._num_refused = 0
         self._num_run += 1
         report.num_schedules += 1
         self.selection.progress.advance()
         self.selection.on_progress(f"{report.num_schedules} schedules, {len(report.signatures)} findings")
-        for result in results:
-            excuse_known(self.subject, result, report.known, self.selection.overrides)
-            report.count(result)
+        for judged in results:
+            excuse_known(self.subject, judged, report.known, self.selection.overrides)
+            report.count(result := self.subject.screen(judged))
             report.doubts += result.doubts[: max(0, MAX_DOUBTS - len(report.doubts))]
             if result.findings:
                 report.first_finding = report.first_finding or (report.num_schedules, report.seconds)

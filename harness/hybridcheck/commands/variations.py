@@ -16,6 +16,7 @@ from hybridcheck.subjects.results import Report
 
 MAX_VARIATIONS = 6
 NUM_SCHEDULES = 40  # for each, of all families together
+OUT_OF_TIME = "--budget ended before other values of the engine's options were tried; give more, or leave it out"
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,10 @@ def variations_for(words: Sequence[str], options: Mapping[str, Sequence[OptionVa
 def search_with_options(subject: Subject, search: Search, selection: Selection, report: Report) -> None:
     families = families_of(subject, search, selection)
     count = search.num_schedules or -(-NUM_SCHEDULES // len(families))
-    own = Search(search.seed, families, count, failures=search.failures, replays=False, found_one=Flag())
+    own = Search(search.seed, families, count, search.budget_seconds, search.failures, False, Flag())
     explore(subject, own, selection, report)
+    if report.num_schedules < count * len(families) and not (report.has_findings or report.is_interrupted):
+        report.doubts.append(OUT_OF_TIME)
 
 
 def notes_on(tried: Mapping[Variation, Report]) -> Iterator[str]:

@@ -41,7 +41,6 @@ class Capabilities(Struct, frozen=True):
     fixed: dict[str, dict[str, Any]] = {}  # by family: the config keys that it can run at only one value
     lists_cache: bool = False  # whether it sends audits' entries and Stored events, which `compare` reads
     untried_shape: str = ""  # what the engine has that its driver has never run on. `driver test` must then pass first
-    options: dict[str, tuple[OptionValue, ...]] = {}  # of its engine, with the values that `check` may try unasked
 
     def policy_in(self, family: str) -> str | None:
         has_default = self.follows_policy or family in self.follows_until_eviction
@@ -82,6 +81,10 @@ class Target(ABC):
     def plainer(self, family: str, model: ModelName) -> Iterator[tuple[str, "Target"]]:
         """For `bisect`: each thing that the target can turn off, with a target like it that has it off."""
         yield from ()
+
+    def options_to_vary(self) -> dict[str, tuple[OptionValue, ...]]:
+        """For `check`: its engine's options, with the values that may be tried unasked."""
+        return {}
 
     def trace_lines(self, is_wanted: bool) -> None:
         """Whether the next runs should say which of its lines they ran, if it can."""

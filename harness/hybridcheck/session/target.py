@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from hybridcheck.core.errors import AdapterFault, CannotStart, Undrivable
 from hybridcheck.execution.blame import Blame, Stopped, gaps_told_by
 from hybridcheck.execution.runner import Session
-from hybridcheck.execution.target import Capabilities, OptionValue, Target
+from hybridcheck.execution.target import OptionValue, Target
 from hybridcheck.execution.trace import Plan
 from hybridcheck.schedule.case import Action, Submit
 from hybridcheck.session import hooks
@@ -43,7 +43,6 @@ class Driven(Target):
         for name in (*self._driver.request_probes, *self._driver.other_probes):
             with suppress(Exception):  # now, for all forks. The run that needs it says why it does not fit
                 part(f"probes.{name}")
-        options = _options_to_vary(capabilities)
         self._num_modules = len(sys.modules)
         self._failure_trace = self._failure.__traceback__ if self._failure else None
         self.capabilities = replace(
@@ -52,7 +51,6 @@ class Driven(Target):
             replaced=(*capabilities.replaced, *hooks.replaced),
             probes=(*self._driver.request_probes, *self._driver.other_probes),
             request_probes=self._driver.request_probes,
-            options=options,
         )
 
     @contextmanager
@@ -90,6 +88,14 @@ class Driven(Target):
         finally:
             world.end()
 
+    def options_to_vary(self) -> dict[str, tuple[OptionValue, ...]]:
+        """Without those that are keys of a case, which every search draws."""
+        family = self.capabilities.families[0]
+        drawn = config_class(family, self.capabilities.policies.get(family)).__struct_encode_fields__
+        with suppress(Exception):  # the lines that need one then stay unrun, which the verdict says
+            return {name: values for name, values in part("variations").variations().items() if name not in drawn}
+        return {}
+
     def _answers_a_request(self, like: Plan) -> bool:
         if self._is_answering is None:
             self._is_answering, request = False, Request("a", np.arange(1, 4), 2)
@@ -115,15 +121,6 @@ class Driven(Target):
                 raise misfit(error, self._tree.package, self._folder, _part(plan)) from None
             except Stopped:
                 continue
-
-
-def _options_to_vary(capabilities: Capabilities) -> dict[str, tuple[OptionValue, ...]]:
-    """Without those that are keys of a case, which every search draws."""
-    family = capabilities.families[0]
-    drawn = config_class(family, capabilities.policies.get(family)).__struct_encode_fields__
-    with suppress(Exception):  # the lines that need one then stay unrun, which the verdict says
-        return {name: values for name, values in part("variations").variations().items() if name not in drawn}
-    return {}
 
 
 def _collect_garbage(

@@ -58,6 +58,10 @@ class Subject(ABC):
         """Whether the case's `expect` and `requires` describe it."""
         return case.policy in (None, self.capabilities.policy_in(case.family))
 
+    def screen(self, result: Result) -> Result:
+        """What a search counts of a result, once its known defects have been excused."""
+        return result
+
     def prepare(self) -> None:
         """Does now what the first run would have to, so that it is not taken out of a search's budget."""
         return

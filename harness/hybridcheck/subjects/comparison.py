@@ -56,7 +56,9 @@ class Comparison(TracedSubject):
 
     def weigh(self, case: Case, old: Run, new: Run) -> Result:
         if undriven := next((run for run in (old, new) if run.trace.undriven), None):
-            return self.b.judge(case, undriven)
+            result = self.b.judge(case, undriven)
+            result.is_refused &= bool(old.trace.undriven and new.trace.undriven)
+            return result
         attribute(self.a.judge(case, old), result := self.b.judge(case, new))
         result.findings[:0] = differences(Behaviour(old), Behaviour(new))[:1]
         result.run = new if result.findings else None

@@ -64,7 +64,7 @@ class Result(Checked):
     outcomes: Counter[str] = field(default_factory=Counter)
     matches: Counter[str] = field(default_factory=Counter)
     met_old_prompts: bool = False
-    is_refused: bool = False  # by the engine, which has no such combination of options. In `check`, by both sides
+    is_refused: bool = False  # by the engine, which has no such combination of options. Of two sides, by both
     reached: Reached | None = None
     base_reached: Reached | None = None  # of two sides, the first's
     # Against a base: its findings that are gone, allowed differences by aspect, and the tokens of hits won and lost.

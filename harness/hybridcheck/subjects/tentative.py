@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from hybridcheck.core.errors import AdapterFault, TargetGone, UsageError
+from hybridcheck.checks.run import Run
+from hybridcheck.core.errors import AdapterFault, MachineFault, UsageError
 from hybridcheck.schedule.case import Case, Mode
 from hybridcheck.schedule.files import CaseFile
 from hybridcheck.subjects.results import Result
@@ -17,18 +18,37 @@ class TentativeReview(Review):
         self, case: Case, model: ModelName, modes: tuple[Mode, ...], file: CaseFile | None = None
     ) -> Iterator[Result]:
         for mode in modes:
-            unjudged = Result(case=case, model=model, mode=mode, answers=[])
             try:
                 [result] = super().check(case, model, (mode,), file)
-            except (AdapterFault, TargetGone, UsageError):
-                result = unjudged
-            if result.withheld or result.excused or not result.answers:
-                unjudged.is_refused = result.is_refused
-                yield unjudged
-            elif result.findings and "differences" in result.not_checked:
-                options = ", ".join(f"`{name}`" for name in case.settings().engine_options)
-                shown = f"with {options} your tree shows {result.findings[0].signature}"
-                unjudged.doubts.append(f"{shown}, and the base cannot run that, so our stand-ins may be at fault")
-                yield unjudged
-            else:
-                yield result
+            except MachineFault:
+                raise
+            except (AdapterFault, UsageError):
+                result = Result(case=case, model=model, mode=mode, answers=[])
+                result.withhold("options", "hybridcheck cannot run the engine with them")
+            yield result
+
+    def weigh(self, case: Case, old: Run, new: Run) -> Result:
+        """What keeps only the tree's run from being judged is not dropped with it."""
+        result = super().weigh(case, old, new)
+        is_undriven = new.trace.undriven and not old.trace.undriven
+        if is_undriven or new.trace.misfits or result.withheld & {"behaviour", "evidence"}:
+            gaps = (result.not_checked[what] for what in sorted(result.withheld))
+            result.doubts += [f"with {_names(case)}, {gap}" for gap in gaps]
+        return result
+
+    def screen(self, result: Result) -> Result:
+        is_sound = not (result.withheld or result.excused)
+        if is_sound and not (result.findings and "differences" in result.not_checked):
+            # The planned search must still have been owed a hit.
+            if reason := result.not_checked.pop("hits_owed", None):
+                result.not_checked["hits_under_options"] = reason
+            return result
+        dropped = Result(case=result.case, model=result.model, mode=result.mode, answers=[], doubts=result.doubts)
+        for finding in result.findings[:1]:
+            shown = f"with {_names(result.case)} your tree shows {finding.signature}"
+            dropped.doubts.append(f"{shown}, but the base is no standard there, so our stand-ins may be at fault")
+        return dropped
+
+
+def _names(case: Case) -> str:
+    return ", ".join(f"`{name}`" for name in case.settings().engine_options)

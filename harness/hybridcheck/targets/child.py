@@ -15,7 +15,7 @@ from hybridcheck.core.findings import SILENT, Finding
 from hybridcheck.execution.audits import SharedEntries
 from hybridcheck.execution.blame import Stopped
 from hybridcheck.execution.runner import FullSession, Session
-from hybridcheck.execution.target import Target
+from hybridcheck.execution.target import OptionValue, Target
 from hybridcheck.execution.trace import Frames, Plan, Trace
 from hybridcheck.targets.child_options import ChildOptions
 from hybridcheck.targets.spec import TargetSpec
@@ -74,6 +74,9 @@ class Child(Target):
             other = copy(self)
             other._variant, other.capabilities = (family, model, feature), capabilities
             yield feature, other
+
+    def options_to_vary(self) -> dict[str, tuple[OptionValue, ...]]:
+        return dict(self._ask(("options", None, None)))
 
     def trace_lines(self, is_wanted: bool) -> None:
         self._traces_lines = is_wanted or self._options.always_traces

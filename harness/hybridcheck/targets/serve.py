@@ -115,6 +115,8 @@ def _answer(pipe: Pipe, loaded: Loaded, request: tuple[str, Any, Any]) -> object
     target = loaded.target
     if request[0] == "plainer":
         return [(feature, other.capabilities) for feature, other in target.plainer(*request[1:])]
+    if request[0] == "options":
+        return target.options_to_vary()
     verb, variant, plan = request
     target = dict(target.plainer(*variant[:2]))[variant[2]] if variant else target
     sources = target.capabilities.sources
