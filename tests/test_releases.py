@@ -17,7 +17,8 @@ from support import ROOT, check, read_report, submit
 pytestmark = pytest.mark.releases
 KNOWN = {"vllm": ROOT / "examples/vllm_known.yaml", "sglang": ROOT / "examples/sglang_scheduler_known.yaml"}
 # What the bundled cases show that has been traced to the release, and is in no known file since a later one fixed it.
-TRACED = {("sglang", "0.5.22"): ["state.resumed.kv.handoff"]}
+NGRAM_HANDOFF = "crash.AttributeError.overlap_utils.py:_maybe_init_ngram_bufs.2209"
+TRACED = {("sglang", "0.5.22"): {"state.resumed.kv.handoff", NGRAM_HANDOFF}, ("sglang", "0.5.23"): {NGRAM_HANDOFF}}
 
 
 def python_of(engine):
@@ -56,8 +57,8 @@ def test_the_driver_fits_and_the_release_restores_from_the_host_and_hands_over(c
     assert status == 0, output
     options = ["--target", f"{engine}:{folder}", "--python", python, "--known", KNOWN[engine], "--json", "r.json"]
     status, output = cli("verify", *options)
-    traced, report = TRACED.get((engine, version), []), read_report()
-    assert (status, report["signatures"]) == (len(traced), traced), output
+    traced, report = TRACED.get((engine, version), set()), read_report()
+    assert (status, {*report["signatures"]}) == (1 if traced else 0, traced), output
     assert report["paths"]["host restore"] and report["examined"]["pd_pages"]
 
 
