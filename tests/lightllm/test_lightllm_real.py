@@ -52,6 +52,14 @@ def test_ranks_and_drafts_change_no_token(unpack, cli, setting, mode):
     assert (status, "35 token IDs" in output) == (0, True), output
 
 
+def test_a_kernel_that_needs_the_interpreter_can_call_tritons_own_functions(unpack, cli, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # which the tests set, and a user does not
+    line = "    offs = tl.arange(0, BLOCK)\n"
+    edits = [("common/basemodel/triton_kernel/gen_prefill_params.py", line, f"{line}    tl.histogram(offs * 0, 2)\n")]
+    status, output = cli("verify", "--target", f"lightllm:{unpack(CURRENT, edits)}", "--model=real", "--mode=normal")
+    assert status == 0, output
+
+
 @pytest.mark.parametrize("name", MISTAKES)
 def test_check_finds_a_mistake_and_names_its_line(checkout, cli, name):
     file, old, new, mode = MISTAKES[name]

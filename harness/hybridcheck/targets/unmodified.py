@@ -70,6 +70,8 @@ def start(folder: Path, scratch: Path, flags: list[str]) -> None:
 
     os.chdir(scratch)
     janitor.start(folder / LOCK_FILE)
+    if order.device == "cpu":  # torch imports Triton, whose own functions, such as `tl.sum`, read this as they are made
+        os.environ["TRITON_INTERPRET"] = "1"
     for name in PRELOADED:
         import_module(name)
     loopback.install(scratch)
