@@ -8,7 +8,12 @@ import pytest
 from support import ROOT
 
 PYTHON = os.environ.get("UCM_PYTHON")
-pytestmark = [pytest.mark.ucm, pytest.mark.skipif(not PYTHON, reason="needs UCM_PYTHON")]
+# One at a time, since two stores with `aio` can use up the machine's quota of AIO contexts.
+pytestmark = [
+    pytest.mark.ucm,
+    pytest.mark.skipif(not PYTHON, reason="needs UCM_PYTHON"),
+    pytest.mark.xdist_group("ucm"),
+]
 AIO = ["--set", "posix_io_engine=aio"]
 ALWAYS = {"whole-block.early-hit", "identity.layout", "identity.dtype", "damage.changed-byte", "damage.lasting-hit"}
 
@@ -21,8 +26,10 @@ ALWAYS = {"whole-block.early-hit", "identity.layout", "identity.dtype", "damage.
     ],
 )
 def test_the_suite_finds_the_known_defects_unaimed(cli, tmp_path, options, found, sound):
+    # `aio` has races, and each that shows sends the search another way, so there the seed does not fix the cases.
+    count = 400 if options == AIO else 100
     status, output = cli(
-        "store", "ucm", "--python", PYTHON, "--seed", 1, "--schedules", 100, "--json", "out.json", *options
+        "store", "ucm", "--python", PYTHON, "--seed", 1, "--schedules", count, "--json", "out.json", *options
     )
     report = json.loads((tmp_path / "out.json").read_text())
     assert status == 1
