@@ -98,15 +98,15 @@ class Side(Target):
     """The bundled engine, which an option may leave right, make wrong, or stop."""
 
     def __init__(self, state):
-        self._engine, self._state = open_target("bundled"), state
+        self._engine, self._state, self.num_runs = open_target("bundled"), state, 0
         self.capabilities = replace(self._engine.capabilities, features=frozenset({"engine-options"}))
 
     def open(self, plan):
         return self._engine.open(plan)
 
     def run(self, plan):
-        is_odd = any(len(request.prompt) % 2 for request in [*plan.requests.values()][:1])
-        if {"refuses": True, "refuses odd prompts": is_odd, "refuses PD": plan.mode == "pd"}.get(self._state):
+        self.num_runs += 1
+        if self._refuses(plan):
             return Trace(undriven=("options", "no such option"))
         if self._state == "breaks us":
             raise AdapterFault("a stand-in failed")
@@ -115,12 +115,32 @@ class Side(Target):
         trace = super().run(plan)
         if "leaks" in self._state:
             trace.frames.append(Frame(1, [Peak("main", "a", "states", 4, 3)]))
-        for frame in trace.frames if "wrong" in self._state else ():
-            frame.events[:] = [
-                replace(event, tokens=[token ^ 1 for token in event.tokens]) if isinstance(event, Emitted) else event
-                for event in frame.events
-            ]
+        if "wrong" in self._state:
+            for frame in trace.frames:
+                frame.events[:] = map(with_wrong_tokens, frame.events)
         return trace
+
+    def _refuses(self, plan):
+        if self._state == "refuses odd prompts":
+            first, *_ = plan.requests.values()
+            return len(first.prompt) % 2 == 1
+        if self._state == "refuses PD":
+            return plan.mode == "pd"
+        return self._state == "refuses"
+
+
+def with_wrong_tokens(event):
+    if isinstance(event, Emitted):
+        return replace(event, tokens=[token ^ 1 for token in event.tokens])
+    return event
+
+
+def outcome_of(result):
+    if result.findings:
+        return "fails"
+    if result.doubts:
+        return "is in doubt"
+    return "counts" if result.answers else "is dropped"
 
 
 @pytest.mark.parametrize(
@@ -141,10 +161,7 @@ def test_a_run_counts_if_the_tree_is_right_and_fails_only_if_the_base_is(base, t
     review = TentativeReview(SingleTarget(Side(base)), SingleTarget(Side(tree)), False, ShippedDefects(), ())
     [result] = review.check(make_full_case(submit("a", 9), engine_options={"mixed": True}), "witness", ("normal",))
     result = review.screen(result)
-    seen = (
-        "fails" if result.findings else "is in doubt" if result.doubts else "counts" if result.answers else "is dropped"
-    )
-    assert (seen, result.withheld) == (outcome, set())
+    assert (outcome_of(result), result.withheld) == (outcome, set())
 
 
 def test_a_fault_of_the_machine_is_not_taken_for_one_of_the_option():
@@ -165,6 +182,12 @@ def test_a_combination_that_the_engine_refuses_is_redrawn_and_costs_no_verdict(t
     assert search("refuses odd prompts") == (16, set())
     assert search("refuses PD") == (8, {"options"})
     assert search("refuses") == (0, {"options"})
+
+
+def test_a_schedule_that_the_engine_runs_in_one_mode_is_not_redrawn(tmp_path):
+    side, selection = Side("refuses PD"), Selection(overrides={"engine_options": {"mixed": True}})
+    fuzz(SingleTarget(side), Search(0, ("full",), 8, failures=tmp_path), selection, Report(side.capabilities))
+    assert side.num_runs == 2 * 8
 
 
 def test_no_hit_is_owed_under_options_whose_effect_is_unknown():

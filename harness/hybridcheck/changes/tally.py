@@ -25,8 +25,7 @@ class Gap(Struct):
     guard: str = ""  # of a line that never ran: the innermost condition around it
 
     @property
-    def is_python(self) -> bool:
-        """And in the tree."""
+    def is_python_in_tree(self) -> bool:
         return not self.deleted and self.path.endswith(".py") and self.reason != UNPARSED
 
 
@@ -79,7 +78,7 @@ def tally(change: Change, reached: Mapping[Side, Set[Mark]], replaced: Replaced)
             continue
         is_stand_in = not is_deleted and (scope.place(path), unmet.function) in replaced
         gap = Gap(path, line, is_deleted, change.line(side, path, line), STAND_IN if is_stand_in else unmet.shortfall)
-        if gap.is_python and gap.reason == NEVER_RAN:
+        if gap.is_python_in_tree and gap.reason == NEVER_RAN:
             gap.guard = guards_of(change.texts[path][1]).nearest(line)
         if required:
             not_run.append(gap)

@@ -1,7 +1,5 @@
 """Checks read a run, and say what they found and what they examined. They print nothing, and they know no target."""
 
-from msgspec.structs import replace
-
 from hybridcheck.checks.accounting import check_accounting
 from hybridcheck.checks.checked import Checked, together
 from hybridcheck.checks.contents import check_contents
@@ -24,7 +22,7 @@ from hybridcheck.execution.target import Capabilities
 def check_run(run: Run, capabilities: Capabilities) -> Checked:
     """With the first finding of each signature, earliest first, and in each the harm that it did in the whole run."""
     if run.plan.config.engine_options:  # any of which may change the policy
-        capabilities = replace(capabilities, follows_policy=False, follows_until_eviction=())
+        capabilities = capabilities.without_policy()
     wrong_cells = Taints(run)
     state = check_state(run, wrong_cells)
     parts = [state, check_contents(run, wrong_cells), check_copies(run), check_coverage(run)]

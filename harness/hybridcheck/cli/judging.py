@@ -217,7 +217,8 @@ def _add_variations(report: Report, sides: Sides, search: Search, options: RunOp
     reports = {turn: each for own in in_processes(share, min(jobs, len(wanted))) for turn, each in own.items()}
     tried = dict[Variation, Report]()
     for turn in sorted(reports):
-        report.absorb(tried.setdefault(wanted[turn], reports[turn]))
+        tried[wanted[turn]] = reports[turn]
+        report.absorb(reports[turn])
         if report.is_interrupted:  # another job may or may not have got further
             break
     report.notes += notes_on(tried)

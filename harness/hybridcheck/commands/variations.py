@@ -38,7 +38,7 @@ def deciding_words(reach: Reach) -> list[str]:
     if not (reach.change and (lines := reach.tally())):
         return []
     texts = reach.change.texts
-    by_line = [guards_of(texts[gap.path][1]).words(gap.line) for gap in lines.not_run if gap.is_python]
+    by_line = [guards_of(texts[gap.path][1]).words(gap.line) for gap in lines.not_run if gap.is_python_in_tree]
     return [*dict.fromkeys(word for turn in zip_longest(*by_line) for word in turn if word)]
 
 
@@ -59,7 +59,7 @@ def variations_for(words: Sequence[str], options: Mapping[str, Sequence[OptionVa
 def search_with_options(subject: Subject, search: Search, selection: Selection, report: Report) -> None:
     families = families_of(subject, search, selection)
     count = search.num_schedules or -(-NUM_SCHEDULES // len(families))
-    own = Search(search.seed, families, count, search.budget_seconds, search.failures, False, Flag())
+    own = Search(search.seed, families, count, search.budget_seconds, search.failures, replays=False, found_one=Flag())
     explore(subject, own, selection, report)
     if report.num_schedules < count * len(families) and not (report.has_findings or report.is_interrupted):
         report.doubts.append(OUT_OF_TIME)
@@ -67,7 +67,7 @@ def search_with_options(subject: Subject, search: Search, selection: Selection, 
 
 def notes_on(tried: Mapping[Variation, Report]) -> Iterator[str]:
     if ran := [str(variation) for variation, report in tried.items() if report.num_tokens]:
-        yield f"Changed lines depend on the engine's options, so it was also searched with {', '.join(ran)}."
+        yield f"Changed lines depend on the engine's options, so your tree was also searched with {', '.join(ran)}."
     if others := [str(variation) for variation, report in tried.items() if not report.num_tokens]:
         yield f"Changed lines may need {', '.join(others)}. The engine refuses that, or cannot run with it here."
 

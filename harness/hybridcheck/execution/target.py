@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hybridcheck.execution.runner import Session, run_plan
 from hybridcheck.execution.trace import Plan, Trace
@@ -45,6 +46,10 @@ class Capabilities(Struct, frozen=True):
     def policy_in(self, family: str) -> str | None:
         has_default = self.follows_policy or family in self.follows_until_eviction
         return self.policies.get(family, FAMILIES[family].default_policy if has_default else None)
+
+    def without_policy(self) -> "Capabilities":
+        """For a target that is to be held only to what any cache owes."""
+        return replace(self, follows_policy=False, follows_until_eviction=())
 
     def features_in(self, family: str) -> frozenset[Feature]:
         features = self.features | self.family_features.get(family, frozenset())

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from hybridcheck.checks import check_run
 from hybridcheck.checks.oracle import Oracle
 from hybridcheck.checks.paths import possible_paths
@@ -59,8 +57,7 @@ class SingleTarget(TracedSubject):
 
     def __init__(self, target: Target, uses_policy: bool = True) -> None:
         self.target, self.targets, self.uses_policy = target, (target,), uses_policy
-        loose = replace(target.capabilities, follows_policy=False, follows_until_eviction=())
-        self.capabilities = target.capabilities if uses_policy else loose
+        self.capabilities = target.capabilities if uses_policy else target.capabilities.without_policy()
 
     def is_held_to(self, case: Case) -> bool:
         return super().is_held_to(case) and (self.uses_policy or not case.policy)

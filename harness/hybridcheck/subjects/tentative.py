@@ -46,7 +46,8 @@ class TentativeReview(Review):
         dropped = Result(case=result.case, model=result.model, mode=result.mode, answers=[], doubts=result.doubts)
         for finding in result.findings[:1]:
             shown = f"with {_names(result.case)} your tree shows {finding.signature}"
-            dropped.doubts.append(f"{shown}, but the base is no standard there, so our stand-ins may be at fault")
+            reason = "the base has no clean run to compare it with, so the fault may be hybridcheck's"
+            dropped.doubts.append(f"{shown}, but {reason}")
         return dropped
 
 

@@ -45,11 +45,8 @@ class Server(Node[Served]):
         try:
             with self.process:
                 args = _publish(options)
-        except (
-            AssertionError,
-            TypeError,
-            ValueError,
-        ) as error:  # a refusal, if it takes the defaults for the same model
+        except (AssertionError, TypeError, ValueError) as error:
+            # It is a refusal if SGLang takes the defaults for the same model.
             with _process(environ):
                 _publish(default_options(self.config, role))
             raise Undrivable(f"SGLang refuses these options ({error})", part="options") from None

@@ -14,7 +14,7 @@ from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 
 from .layout import Layout
 from .memory import BatchRow, Memory
-from .options import engine_options
+from .options import engine_arguments
 from .requests import Served
 from .retention import retention
 
@@ -118,8 +118,9 @@ class Engine(Node[Served]):
         try:
             return self._start(self.layout)
         except (ValueError, TypeError, AttributeError, AssertionError) as error:
-            plain = replace(config, kv_connector=None, kv_connector_extra_config={}, num_gpu_blocks_override=None)
-            plain = replace(plain, engine_options={})
+            plain = replace(
+                config, kv_connector=None, kv_connector_extra_config={}, num_gpu_blocks_override=None, engine_options={}
+            )
             if isinstance(error, ValueError):
                 plain = type(config)()
             if plain == config:
@@ -130,7 +131,7 @@ class Engine(Node[Served]):
     def _start(self, layout: Layout) -> dict[str, Any]:
         requests = self.plan.requests.values()
         longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
-        options = engine_options(layout, self.role, longest, len(requests), self.plan.vocab_size)
+        options = engine_arguments(layout, self.role, longest, len(requests), self.plan.vocab_size)
         options["scheduling_policy"] = "priority" if any(request.priority for request in requests) else "fcfs"
         _forget_environment()
         options |= {"skip_tokenizer_init": True, "disable_log_stats": True} | layout.config.engine_options

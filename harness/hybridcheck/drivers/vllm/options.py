@@ -18,7 +18,7 @@ SAME = ("prefix_match_unit", "prefix_cache_retention_interval", "enable_mamba_sh
 OFFLOADING = ("blocks_per_chunk", "offload_prompt_only", "eviction_policy", "store_threshold", "async_init")
 
 
-def engine_options(
+def engine_arguments(
     layout: Layout, role: events.Role, longest: int, num_requests: int, vocab_size: int = VOCAB_SIZE
 ) -> dict[str, Any]:
     config = layout.config

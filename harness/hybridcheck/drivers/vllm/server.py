@@ -15,7 +15,7 @@ from hybridcheck_reference.weights import VOCAB_SIZE
 
 from . import stand_ins
 from .layout import Layout
-from .options import engine_options
+from .options import engine_arguments
 
 MAX_REQUESTS = 16
 
@@ -29,7 +29,7 @@ def prepare(order: Order, tree: Tree) -> Callable[[], None]:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     stand_ins.install_device()
     stand_ins.import_engine()
-    options = engine_options(
+    options = engine_arguments(
         Layout(config), "main", config.max_req_total_len or config.device_tokens // 2, MAX_REQUESTS
     )
     _write_tokenizer(folder := options.pop("model"))
