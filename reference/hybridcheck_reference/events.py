@@ -146,6 +146,15 @@ class Peak(RequestEvent, frozen=True):
     limit: int  # the most that its engine declares for one request
 
 
+class InUse(Event, frozen=True):
+    """What a pool cannot evict has changed. The pool would now be exactly full if the config's `key` were `amount`."""
+
+    key: str
+    amount: int
+    unit: int = 1  # of the amount, in one slot of the pool
+    least: int = 0  # the smallest size at which the engine says that it can serve the longest request
+
+
 class Chunk(Struct, frozen=True):
     """One request's part of a forward pass: it took `num_slots`, rejected drafts included, and kept [start, end)."""
 

@@ -1,6 +1,6 @@
 """`fuzz`: generate schedules, shrink each distinct failure once, save it, and go on."""
 
-from collections.abc import Hashable, Iterator, Set
+from collections.abc import Hashable, Iterable, Iterator, Set
 from dataclasses import dataclass
 from itertools import tee
 from pathlib import Path
@@ -22,6 +22,7 @@ from hybridcheck.search.space import Failure, Space, Trial
 from hybridcheck.subjects.base import Selection, Subject
 from hybridcheck.subjects.excuses import excuse_known
 from hybridcheck.subjects.results import Report, Result
+from hybridcheck_reference.events import InUse
 from hybridcheck_reference.families import FAMILIES
 
 MAX_DOUBTS = 5  # one is enough for the verdict
@@ -130,7 +131,6 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         return self._guide.admit(recipe, new_marks)
 
     def run(self, recipe: Recipe, is_fresh: bool) -> Iterator[Trial[Case, Result]]:
-        report = self.report
         if self._num_hangs >= MAX_HANGS:
             raise TargetGone("the target keeps hanging, and each hang is a long wait")
         case = self.build(recipe)
@@ -147,6 +147,20 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
                 self._num_refused += 1
                 return
             self._num_refused = 0
+        uses = list[InUse]()
+        for trial in self._count(results):
+            uses += trial.outcome.uses
+            yield trial
+        for rerun in self._generator.reruns(recipe, case, uses):
+            if self.is_over():
+                return
+            ahead, results = tee(self._check(rerun, False))
+            if not any("options" in result.withheld for result in ahead):  # the base may ask for a larger pool
+                yield from self._count(results)
+
+    def _count(self, results: Iterable[Result]) -> Iterator[Trial[Case, Result]]:
+        """Those of one schedule."""
+        report = self.report
         self._num_run += 1
         report.num_schedules += 1
         self.selection.progress.advance()

@@ -60,6 +60,7 @@ class Document(Essentials):
     fixed: dict[str, str] | UnsetType = UNSET
     differences: Rows | UnsetType = UNSET
     hit_changes: dict[str, int] | UnsetType = UNSET
+    cost_changes: dict[str, dict[str, int]] | UnsetType = UNSET
     mutants: list[Mutant] | UnsetType = UNSET
     invariants: Rows | UnsetType = UNSET
     refused: dict[str, int] | UnsetType = UNSET
@@ -171,6 +172,9 @@ def _change(report: Report) -> dict[str, Any]:
         "fixed": report.fixed,
         "differences": differences,
         "hit_changes": {way: report.hit_changes[way] for way in ("won", "lost")},
+        "cost_changes": {
+            cost: {way: ways[way] for way in ("rise", "fall")} for cost, ways in sorted(report.cost_changes.items())
+        },
     }
 
 

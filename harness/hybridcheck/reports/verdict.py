@@ -8,6 +8,7 @@ from hybridcheck.reports.changes import allowed_lines, change_lines, clipped, mu
 from hybridcheck.reports.failures import cause_lines, story_lines, suspect_lines
 from hybridcheck.reports.output import Replay, counted, printable
 from hybridcheck.reports.terminal import detail_lines
+from hybridcheck.subjects.costs import PEAK_MEMORY
 from hybridcheck.subjects.results import Report
 
 GAPS_SHOWN, OTHERS_SHOWN, NAMES_SHOWN = 10, 3, 3
@@ -136,7 +137,13 @@ def _allowed(report: Report) -> str:
         return "--allow-change was given, and the two sides did not differ."
     aspects = ", ".join(aspect.replace("-", " ") for aspect in report.differences)
     hits = "{:,} tokens won and {:,} lost".format(*(report.hit_changes[way] for way in ("won", "lost")))
-    return f"Allowed by --allow-change: your tree DIFFERS in {aspects}. Hits: {hits}."
+    line = f"Allowed by --allow-change: your tree DIFFERS in {aspects}. Hits: {hits}."
+    for cost, ways in sorted(report.cost_changes.items()):
+        if cost == PEAK_MEMORY:
+            line += f" Peak memory: higher in {counted(ways['rise'], 'pool')} and lower in {ways['fall']:,}."
+        else:
+            line += f" {cost.capitalize()}: {ways['rise']:,} more and {ways['fall']:,} fewer."
+    return line
 
 
 def _accepted(report: Report, lines: ChangedLines) -> Iterator[str]:

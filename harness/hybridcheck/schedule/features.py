@@ -16,6 +16,8 @@ from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName
 # pd-faults: `pd_fault`. slow-router: `delay` on the route link.
 # paged-kv: `page_size` in linear_full. A cache that has it takes slots ahead, so its pool needs room beyond a request.
 # large-ids: a prompt with IDs beyond the models' own vocabulary.
+# mooncake: vLLM's `pd_connector`. draft-modules: its `speculative_method: multi_module_mtp`.
+# exact-pools: no case needs it. The target sends `InUse`, so a search can size its pools by what a schedule used.
 # The rest have their keys' names.
 Feature = Literal[
     "host",
@@ -57,6 +59,9 @@ Feature = Literal[
     "slow-router",
     "paged-kv",
     "engine-options",
+    "mooncake",
+    "draft-modules",
+    "exact-pools",
 ]
 DRIVER_FEATURES: frozenset[Feature] = frozenset(get_args(Feature)[get_args(Feature).index("partial-hits") :])
 # The bundled engine's.
@@ -127,6 +132,8 @@ def features_of(case: Case) -> set[Feature]:
         "kv-events": is_changed("enable_kv_cache_events"),
         "paged-kv": config.has_paged_kv,
         "engine-options": config.engine_options,
+        "mooncake": is_changed("pd_connector"),
+        "draft-modules": getattr(config, "speculative_method", None) == "multi_module_mtp",
         "pd-faults": is_changed("pd_fault"),
         "slow-router": any("route" in submit.delay for submit in submits),
         "partial-hits": is_changed("prefix_match_unit"),

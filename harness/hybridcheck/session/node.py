@@ -18,7 +18,7 @@ from hybridcheck_reference.events import Audit, Event, Link, Request, Role, Tier
 T = TypeVar("T", bound=Tracked)
 N = TypeVar("N", bound="Node[Any]")
 P = TypeVar("P", bound="Probe[Any]")
-ROUTINE = (events.Cells, events.Emitted, events.Ran, events.Audit)
+ROUTINE = (events.Cells, events.Emitted, events.Ran, events.Audit, events.InUse)
 
 LINKS: dict[Kind, Link] = {
     "to host": "offload", "to device": "load", "to disk": "backup", "from disk": "prefetch", "network": "pd",
@@ -76,6 +76,7 @@ class Node(ABC, Generic[T]):
         self.requests: dict[int, T] = {}  # those that it still has, by number
         self.newest: Request | None = None
         self._num_changes, self._has_stepped = 1 << 30, False  # since the last audit
+        self._in_use: dict[str, int] = {}
         process.owner = self
         kinds = [_probe_class(name) for name in deployment.probe_names]
         with process:
@@ -145,6 +146,12 @@ class Node(ABC, Generic[T]):
     def emit(self, event: Event) -> None:
         self.deployment.events.append(event)
         self._num_changes += not isinstance(event, ROUTINE)
+
+    def note_use(self, key: str, amount: int, unit: int = 1, least: int = 0) -> None:
+        """Of a pool. See `events.InUse`."""
+        if amount != self._in_use.get(key):
+            self._in_use[key] = amount
+            self.emit(events.InUse(self.role, key, amount, unit, least))
 
     def note_change(self) -> None:
         """Of the cache, that no event tells of."""

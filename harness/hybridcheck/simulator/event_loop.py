@@ -1,14 +1,17 @@
-"""An asyncio event loop that runs only when it is told to, and ends with the run."""
+"""asyncio's event loops in the simulated world. They end with the run."""
 
 import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
-from hybridcheck.simulator.patching import do_nothing
+from hybridcheck.simulator.patching import do_nothing, patch
+from hybridcheck.simulator.stdlib import Event
 from hybridcheck.simulator.world import world
 
 
 class SteppedLoop(asyncio.SelectorEventLoop):
+    """It runs only when it is told to."""
+
     add_signal_handler = do_nothing
     _ready: list[object]  # asyncio's own: the callbacks that are due
 
@@ -47,3 +50,33 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         self._tasks.clear()
         self.settle()
         self.close()
+
+
+class ThreadLoop(asyncio.BaseEventLoop):
+    """For a thread of the engine's that runs one for good. It has no sockets, so it waits for a call or a timer."""
+
+    _process_events = _write_to_self = do_nothing
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._selector, self._has_work = self, Event()
+        world.at_end.callback(self.set_exception_handler, do_nothing)
+
+    def call_soon(self, *arguments: Any, **keywords: Any) -> asyncio.Handle:  # type: ignore[override]
+        self._has_work.set()
+        return super().call_soon(*arguments, **keywords)
+
+    call_soon_threadsafe = call_soon  # type: ignore[assignment]
+
+    def select(self, timeout: float | None) -> list[object]:
+        """All simulated threads are one real thread, which asyncio allows only one running loop."""
+        if timeout != 0:
+            self._has_work.clear()
+            asyncio._set_running_loop(None)
+            self._has_work.wait(timeout)
+            asyncio._set_running_loop(self)
+        return []
+
+
+def install() -> None:
+    patch(asyncio, new_event_loop=ThreadLoop)

@@ -1,4 +1,4 @@
-"""Mooncake's transfer engine, in one process. A write blocks its thread, and lands in two halves."""
+"""Mooncake's transfer engine, in one process. A transfer blocks its thread, and lands in two halves."""
 
 from importlib import import_module
 
@@ -44,6 +44,9 @@ class TransferEngine:
 
     def transfer_sync_write(self, peer: str, source: int, target: int, size: int) -> int:
         return self.batch_transfer_sync_write(peer, [source], [target], [size])
+
+    def batch_transfer_sync_read(self, peer: str, targets: list[int], sources: list[int], sizes: list[int]) -> int:
+        return self.batch_transfer_sync_write(peer, sources, targets, sizes)
 
     def batch_transfer_sync_write(self, peer: str, sources: list[int], targets: list[int], sizes: list[int]) -> int:
         pieces = [Piece(*map(int, each)) for each in zip(targets, sources, sizes, strict=True)]

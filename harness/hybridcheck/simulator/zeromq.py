@@ -33,7 +33,7 @@ class _Network:
 
 
 class Socket:
-    close = set_hwm = do_nothing
+    close = set_hwm = disable_monitor = do_nothing
 
     def __init__(self, kind: int) -> None:
         self._kind, self._inbox = kind, Queue()
@@ -67,20 +67,16 @@ class Socket:
         return int(network.next_port)
 
     def get_monitor_socket(self, events: int = 0) -> "Socket":
-        return Socket(PAIR)  # no connection is ever lost
+        return type(self)(PAIR)  # no connection is ever lost
 
     def send_multipart(self, frames: Sequence[Any], flags: int = 0, copy: bool = True, track: bool = False) -> None:
         """A ROUTER is given its peer's queue where the real one is given an identity."""
         if self._kind == ROUTER:
             peer, *rest = frames
-            peer.put([*map(bytes, rest)])
+            _deliver(peer, [*map(bytes, rest)])
             return
         envelopes: dict[int, list[object]] = {REQ: [self._inbox, b""], DEALER: [self._inbox]}
-        (peer := _inbox(self._address)).put([*envelopes.get(self._kind, []), *map(bytes, frames)])
-        if receiver := (network := world.shared(_Network)).receivers.get(peer):
-            receiver.wake_pollers()
-        if (future := network.futures.pop(peer, None)) and not future.done():
-            future.set_result(None)
+        _deliver(_inbox(self._address), [*envelopes.get(self._kind, []), *map(bytes, frames)])
 
     def recv_multipart(self, flags: int = 0, copy: bool = True, track: bool = False) -> Any:
         if not flags & NOBLOCK:
@@ -158,6 +154,9 @@ class Context:
     def instance(cls) -> Self:
         return cls()
 
+    def get(self, option: int) -> int:
+        return 0
+
     def socket(self, kind: int) -> Socket:
         return self.socket_class(kind)
 
@@ -175,6 +174,14 @@ def gate(address: str, wait: Callable[[], None]) -> Queue:
     """A loop that drains that queue in each iteration then calls `wait` before it does."""
     world.shared(_Network).gates[queue := _inbox(address)] = wait
     return queue
+
+
+def _deliver(queue: Queue, frames: list[object]) -> None:
+    queue.put(frames)
+    if receiver := (network := world.shared(_Network)).receivers.get(queue):
+        receiver.wake_pollers()
+    if (future := network.futures.pop(queue, None)) and not future.done():
+        future.set_result(None)
 
 
 def _inbox(address: str) -> Queue:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hybridcheck.checks.hits import describe
 from hybridcheck.checks.run import Run, who
 from hybridcheck.core.findings import Kind
+from hybridcheck.subjects.costs import costs_of
 from hybridcheck_reference import events
 from hybridcheck_reference.events import Event, Role
 from hybridcheck_reference.rules.prompts import Prefix
@@ -23,6 +24,9 @@ ASPECTS: dict[str, Kind] = {
     "KV events": "hit",
     "page bytes": "state",
     "PD pages": "accounting",
+    "peak memory": "accounting",
+    "preemptions": "hit",
+    "recomputed tokens": "hit",
 }
 KINDS = {"": "", "kv": "", "swa": "window ", "linear_att_state": "state "}
 
@@ -59,6 +63,10 @@ class Behaviour:
         for index, (step, event) in enumerate(run.events):
             self._now = Moment(step, index / len(run.events))
             self._see(event)
+        # These come last, since another difference is mostly their cause.
+        self._now, self.costs = Moment(len(run.plan.steps) + 1, 1.0), costs_of(run)
+        for (aspect, subject), amount in self.costs.items():
+            self._add(aspect, subject, amount)
 
     def _see(self, event: Event) -> None:
         match event:

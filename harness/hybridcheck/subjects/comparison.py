@@ -16,6 +16,7 @@ from hybridcheck.schedule.case import Case, Mode
 from hybridcheck.schedule.files import CaseFile
 from hybridcheck.subjects.base import attribute
 from hybridcheck.subjects.behaviour import ASPECTS, Behaviour
+from hybridcheck.subjects.costs import PEAK_MEMORY
 from hybridcheck.subjects.results import Result
 from hybridcheck.subjects.single import SingleTarget, TracedSubject
 from hybridcheck.targets.child import Child
@@ -104,6 +105,8 @@ def differences(a: Behaviour, b: Behaviour, names: Names = ("A", "B")) -> list[F
     for aspect in ASPECTS:
         for subject in sorted({*a.values[aspect], *b.values[aspect]}):
             sides = a.values[aspect][subject], b.values[aspect][subject]
+            if aspect == PEAK_MEMORY and not all(sides):  # not every target tells
+                continue
             if sides[0] != sides[1]:
                 tree = DeepDiff(*sides, view="tree", zip_ordered_iterables=True)
                 index = min(level.path(output_format="list")[0] for levels in tree.values() for level in levels)

@@ -23,7 +23,7 @@ from hybridcheck.subjects.diagnosis import Experiment, History, Origin
 from hybridcheck.subjects.known import Known
 from hybridcheck.subjects.reach import Reach
 from hybridcheck_reference.config import ModelName
-from hybridcheck_reference.events import Hits
+from hybridcheck_reference.events import Hits, InUse
 
 LABELS = {"pd": "PD mode", "mtp": "MTP", "tp": "TP", "dp": "DP", "host": "the host tier", "storage": "the storage tier"}
 LABELS |= {"hits_owed": "lost hits", "pd_pages": "PD pages", "expect": "`expect`", "policy": "the policy"}
@@ -65,12 +65,14 @@ class Result(Checked):
     matches: Counter[str] = field(default_factory=Counter)
     met_old_prompts: bool = False
     is_refused: bool = False  # by the engine, which has no such combination of options. Of two sides, by both
+    uses: list[InUse] = field(default_factory=list)
     reached: Reached | None = None
     base_reached: Reached | None = None  # of two sides, the first's
     # Against a base: its findings that are gone, allowed differences by aspect, and the tokens of hits won and lost.
     mended: dict[str, str] = field(default_factory=dict)
     differences: dict[str, list[str]] = field(default_factory=dict)
     hit_changes: Counter[str] = field(default_factory=Counter)
+    cost_changes: dict[str, Counter[str]] = field(default_factory=dict)  # by cost, its `rise` and its `fall`
     # What `bisect` adds: as data, and in words.
     origin: Origin | None = None
     experiments: list[Experiment] = field(default_factory=list)
@@ -137,6 +139,7 @@ class Report:
     mended: dict[str, str] = field(default_factory=dict)
     differences: dict[str, list[str]] = field(default_factory=dict)
     hit_changes: Counter[str] = field(default_factory=Counter)
+    cost_changes: dict[str, Counter[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     possible_paths: set[str] = field(default_factory=set)
     history: History | None = None
@@ -163,7 +166,7 @@ class Report:
             for entry in (entry for entry in self.known if result.meets(entry, finding)):
                 self.fired.setdefault(entry, set()).add(result.file)
         add_fields(self, result, ("paths", "outcomes", "matches", "examined", "withheld"))
-        seldom = ("handled", "mended", "differences", "hit_changes")
+        seldom = ("handled", "mended", "differences", "hit_changes", "cost_changes")
         add_fields(self, result, (name for name in seldom if getattr(result, name)))
         if self.reach:
             self.reach.count(result.case, result.mode, result.reached, result.base_reached, not result.findings)

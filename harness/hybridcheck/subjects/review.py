@@ -18,6 +18,7 @@ from hybridcheck.subjects.base_runs import BaseRuns, run_digest
 from hybridcheck.subjects.behaviour import Behaviour
 from hybridcheck.subjects.comparison import Comparison, differences
 from hybridcheck.subjects.confounders import confounder_of
+from hybridcheck.subjects.costs import changes_between
 from hybridcheck.subjects.excuses import excuse_known
 from hybridcheck.subjects.fixes import is_alike, stays_away
 from hybridcheck.subjects.known import Known
@@ -272,3 +273,4 @@ def _list_changes(result: Result, changes: list[Finding], was: Behaviour, now: B
     for request, positions in now.resumes.items():
         for gain in map(sub, positions, was.resumes[request]):
             result.hit_changes["won" if gain > 0 else "lost"] += abs(gain)
+    result.cost_changes = changes_between(was.costs, now.costs)

@@ -19,6 +19,7 @@ from hybridcheck.subjects.base import Subject
 from hybridcheck.subjects.golden import check_golden
 from hybridcheck.subjects.results import PROBE_GAP, Answer, Result
 from hybridcheck_reference.config import ModelName, config_class
+from hybridcheck_reference.events import InUse
 
 
 class TracedSubject(Subject):
@@ -100,4 +101,5 @@ class SingleTarget(TracedSubject):
         kept = run if checked.findings else None
         result = Result(case=case, model=plan.model, mode=plan.mode, answers=answers, run=kept, **vars(checked))
         result.reached = run.trace.reached
+        result.uses = [event for _, event in run.decisions if isinstance(event, InUse)]
         return result

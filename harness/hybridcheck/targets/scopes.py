@@ -34,7 +34,7 @@ SGLANG_CACHE = (
 VLLM_CACHE = (
     *_under("vllm/v1", "core kv_cache_interface.py request.py kv_offload attention/backends/gdn_attn.py"),
     *_under("vllm/v1/worker", "gpu mamba_utils.py"),
-    *_under("vllm/distributed/kv_transfer/kv_connector/v1", "offloading offloading_connector.py nixl"),
+    *_under("vllm/distributed/kv_transfer/kv_connector/v1", "offloading offloading_connector.py nixl mooncake"),
 )
 
 LIGHTLLM_UNRELATED = (

@@ -153,6 +153,10 @@ class LinearWindowConfig(WindowConfig, frozen=True, kw_only=True):
     max_mamba_cache_size: Count = 512
     mamba_ssm_dtype: Literal["float32", "bfloat16"] = "float32"
     mamba_track_interval: Tokens = 256
+    # SGLang's models of this family refuse `no_buffer`.
+    mamba_radix_cache_strategy: Literal["extra_buffer", "extra_buffer_lazy"] = "extra_buffer"
+    hybrid_cache_checkpoints_level: Literal[2, 3] = 2
+    mamba_chunk_size: Annotated[int, Meta(ge=4, le=MAX_TOKENS)] = 64
 
     @property
     def checkpoint_slots(self) -> int:
@@ -161,6 +165,10 @@ class LinearWindowConfig(WindowConfig, frozen=True, kw_only=True):
     @property
     def checkpoint_interval_tokens(self) -> int:
         return lcm(self.mamba_track_interval, self.page_size)
+
+    @property
+    def snapshot_interval_tokens(self) -> int:
+        return lcm(self.checkpoint_interval_tokens, self.mamba_chunk_size)
 
     @property
     def ssm_dtype(self) -> str:

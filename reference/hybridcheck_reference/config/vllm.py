@@ -27,7 +27,7 @@ class VllmConfig(Config, frozen=True, kw_only=True):
     num_gpu_blocks_override: Annotated[int, Meta(ge=2, le=1 << 20)] | None = None  # or it follows from device_tokens
     long_prefill_token_threshold: Threshold = 0
     prefix_cache_retention_interval: Threshold | None = 0
-    speculative_method: Literal["mtp", "ngram"] = "mtp"
+    speculative_method: Literal["mtp", "multi_module_mtp", "ngram"] = "mtp"
     enable_kv_cache_events: bool = False
     # Of the offloading connector, or of the one that is named as `module:Class` in its place.
     kv_connector: Annotated[str, Meta(pattern=r"^([\w.]+:)?\w+$")] | None = None
@@ -38,6 +38,8 @@ class VllmConfig(Config, frozen=True, kw_only=True):
     eviction_policy: Literal["lru", "arc"] = "lru"
     store_threshold: Annotated[int, Meta(ge=0, le=16)] = 0
     async_init: bool = False
+    pd_connector: Literal["nixl", "mooncake"] = "nixl"
+    mooncake_mode: Literal["push", "pull"] = "push"
     # NIXL's.
     nixl_mode: Literal["pull", "push"] = "pull"
     kv_buffer_device: Literal["cuda", "cpu"] = "cuda"
@@ -48,6 +50,8 @@ class VllmConfig(Config, frozen=True, kw_only=True):
         super().__post_init__()
         if (self.kv_connector or self.kv_connector_extra_config) and not self.host_pages:
             raise ValueError("a connector is run as the host tier; set host_pages above 0")
+        if self.pd_connector != "nixl" and (self.nixl_mode, self.kv_buffer_device) != ("pull", "cuda"):
+            raise ValueError("nixl_mode and kv_buffer_device are NIXL's; drop them, or pd_connector")
         if (self.prefix_cache_retention_interval or 0) % self.block_size:
             raise ValueError("states are kept at the ends of blocks; make the retention interval a multiple of one")
 
@@ -56,6 +60,13 @@ class VllmConfig(Config, frozen=True, kw_only=True):
         own = {"mamba_ssm_cache_dtype": other.ssm_dtype} if cls.recurrent else {}
         in_production = {"overlap_schedule": True, "kv_load_failure_policy": "fail"}
         return {"block_size": other.page_tokens, "batch_max_tokens": None, **in_production, **own}
+
+    @property
+    def lookahead_tokens(self) -> int:
+        """How many later tokens a draft head's cell depends on."""
+        if self.speculative_method == "multi_module_mtp":
+            return self.mtp_step
+        return int(self.mtp_step > 0 and self.speculative_method == "mtp")
 
     @property
     def failed_load_ends_request(self) -> bool:
@@ -96,7 +107,7 @@ class VllmMambaConfig(VllmConfig, frozen=True, kw_only=True):
     prefix_match_unit: Tokens | None = None
     enable_mamba_shared_prefix_checkpoint: bool = False
     prefill_checkpoint_alignment: Tokens | None = None  # the layer's: where its kernel can export a state in a chunk
-    mamba_checkpoint_backoff: bool = False  # NIXL's
+    mamba_checkpoint_backoff: bool = False  # the PD connector's
     num_mamba_groups: Literal[1, 2, 4] = 1  # the model's: its recurrent layers for each full-attention one
 
     def __post_init__(self) -> None:
@@ -130,15 +141,22 @@ class VllmWindowConfig(Windowed, VllmConfig, frozen=True, kw_only=True):
 
 
 class VllmMambaWindowConfig(VllmWindowConfig, frozen=True, kw_only=True):
-    """Linear-attention layers too. Its partial hits are those of a shorter `window_block_size`."""
+    """Linear-attention layers too."""
 
     family: ClassVar[Family] = families.LINEAR_WINDOW_FULL
     recurrent: ClassVar[bool] = True
 
     mamba_ssm_cache_dtype: Literal["float32", "bfloat16"] = "float32"
+    prefix_match_unit: Tokens | None = None
+    enable_mamba_shared_prefix_checkpoint: bool = False
     prefill_checkpoint_alignment: Tokens | None = None
     mamba_checkpoint_backoff: bool = False
     num_mamba_groups: Literal[1, 2, 4] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prefix_match_unit not in (None, self.window_block_size or self.block_size):
+            raise ValueError("a window is hit only in whole blocks; set window_block_size to prefix_match_unit")
 
 
 class VllmV4Config(Compressed, VllmWindowConfig, frozen=True, kw_only=True):

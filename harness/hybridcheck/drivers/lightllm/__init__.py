@@ -5,7 +5,7 @@ from hybridcheck.session import Capabilities, Driver, Feature, Tree, UsageError
 from .shape import shape_of
 
 # Its images' tokens lie beyond its vocabulary too, so large IDs need no larger one.
-FEATURES = "pause delay stop tp dp host storage failed-disk lost-page pd-faults large-ids engine-options"
+FEATURES = "pause delay stop tp dp host storage failed-disk lost-page pd-faults large-ids engine-options exact-pools"
 UNTESTED = (
     "CUDA streams and the overlapped scheduler, HTTP and the PD master, the model's layers and their kernels, "
     "sampling, and DP's balancer and sharing"

@@ -5,10 +5,10 @@ from typing import Any
 
 from hybridcheck.session import Capabilities, Driver, Tree
 
-FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full")
+FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full", "linear_window_full")
 FEATURES = """
     host storage pause namespace delay lost-page failed-disk failed-load overlap lora stop flush priority sessions
-    sglang-options pd-faults large-ids engine-options
+    sglang-options pd-faults large-ids engine-options exact-pools
 """
 CORE_VARIABLE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
 LEVEL_OPTION = "hybrid_cache_checkpoints_level"
@@ -30,7 +30,7 @@ def tree_core(tree: Tree) -> str:
 def describe(tree: Tree) -> Capabilities:
     fixed: dict[str, dict[str, Any]] = {**REAL_GEOMETRY}
     if not tree.files_with(LEVEL_OPTION):
-        fixed["linear_full"] = {LEVEL_OPTION: 2}
+        fixed["linear_full"] = fixed["linear_window_full"] = {LEVEL_OPTION: 2}
     features: set[Any] = {*FEATURES.split()}
     if tree.files_with("kv_event_lora_names"):  # or two adapters' blocks would be announced as one
         features.add("kv-events")

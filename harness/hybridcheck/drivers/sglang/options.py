@@ -80,7 +80,10 @@ def server_options(
     if config.recurrent:
         options |= _state_options(config, role)
     if config.windowed:
-        needed = min(longest_tokens, config.sliding_window + 2 * chunk + page) + beyond + 2 * page
+        span = config.sliding_window + 2 * chunk + page
+        if config.recurrent:  # a request keeps the window behind its last snapshot too
+            span += config.snapshot_interval_tokens
+        needed = min(longest_tokens, span) + beyond + 2 * page
         if role == "decode" and page == 1:  # which takes window slots for all of a prompt
             needed = longest_tokens + beyond
         pool = _round_up(max(config.window_tokens or size, needed, config.sliding_window + chunk + beyond), page)
@@ -161,18 +164,9 @@ def _model(config: Any) -> dict[str, Any]:
             "index_head_dim": 128,
         }
     if config.windowed:
-        return model | {
-            "architectures": ["Qwen2ForCausalLM"],
-            "model_type": "qwen2",
-            "num_hidden_layers": 4,
-            "use_sliding_window": True,
-            "sliding_window": config.sliding_window,
-            "layer_types": ["sliding_attention", "full_attention"] * 2,
-            "is_hybrid_swa": True,
-            "hybrid_layer_pattern": [1, 0] * 2,
-        }
+        model |= {"sliding_window": config.sliding_window, "is_hybrid_swa": True, "hybrid_layer_pattern": [1, 0] * 2}
     if config.recurrent:
-        return model | {
+        model |= {
             "architectures": ["Qwen3NextForCausalLM"],
             "model_type": "qwen3_next",
             "num_hidden_layers": layout.linear_layers + 2,
@@ -183,6 +177,17 @@ def _model(config: Any) -> dict[str, Any]:
             "linear_value_head_dim": 4,
             "linear_conv_kernel_dim": config.linear_conv_kernel_dim,
             "mamba_chunk_size": config.mamba_chunk_size,
+        }
+    if config.recurrent and config.windowed:
+        # As in SGLang's own models of this family, every layer has both a state and KV. HiCache counts on that.
+        return model | {"num_hidden_layers": layout.linear_layers, "full_attention_interval": layout.linear_layers + 1}
+    if config.windowed:
+        return model | {
+            "architectures": ["Qwen2ForCausalLM"],
+            "model_type": "qwen2",
+            "num_hidden_layers": 4,
+            "use_sliding_window": True,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
         }
     if layout.rotary_words:
         return model | {

@@ -17,7 +17,13 @@ def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Event]:
         return [Retains(role, "device", capacity_tokens=0)]
     declared = list[Event]()
     for each in declarations(config, role):
-        if config.recurrent and each.at_output_end:
+        if config.recurrent and config.windowed and role == "decode":
+            each = Retains(role, each.tier)
+        elif config.recurrent and config.windowed and each.decode_every_tokens:
+            each = _states(
+                replace(each, at_prompt_end=False, at_output_end=True, decode_every_tokens=None, one_per_path=True), config, role
+            )
+        elif config.recurrent and each.at_output_end:
             each = _states(each, config, role)
         elif config.windowed and role == "decode":
             if config.page_size > 1 and each.tier == "device":  # the window then comes with the handoff

@@ -1,4 +1,4 @@
-"""vLLM's own engine, scheduler, GPU runner, offloading worker and NIXL workers, with the witness as the model."""
+"""vLLM's own engine, scheduler, GPU runner, offloading worker and PD connectors, with the witness as the model."""
 
 from hybridcheck.session import Capabilities, Driver, Tree
 
@@ -6,7 +6,7 @@ FAMILIES = ("linear_full", "window_full", "linear_window_full", "deepseek_v4", "
 FEATURES = """
     mtp pause namespace delay overlap lora media stop flush priority state-shapes host tiny-host-pages failed-copy
     failed-load inner-checkpoints vllm-options partial-hits retention connector-drafts kv-events lost-page pd-faults
-    slow-router large-ids engine-options
+    slow-router large-ids engine-options exact-pools mooncake draft-modules
 """
 NOT_SHOWN = {
     "steps_in_flight": "vLLM frees their blocks on purpose. A copy that races with such a step leaves wrong cells",

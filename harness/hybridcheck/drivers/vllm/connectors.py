@@ -4,6 +4,6 @@ from typing import Any
 
 
 def metadata_of(scheduler_output: Any, num_connectors: int) -> list[Any]:
-    """NIXL's comes first, and the host tier's last."""
+    """The PD connector's comes first, and the host tier's last."""
     metadata = scheduler_output.kv_connector_metadata
     return [*metadata.metadata] if num_connectors > 1 else [metadata]

@@ -6,7 +6,7 @@ from typing import Any
 from hybridcheck.session import Deployment, Plan, Tree, events
 from hybridcheck.simulator.world import world
 
-from .node import Engine
+from .node import BOOTSTRAP_PORT, Engine
 from .requests import Served
 
 SURE_LEASE_SECONDS = 20  # of the 30 that the prefill node keeps a request's blocks for
@@ -29,7 +29,9 @@ class Single(Deployment[Engine]):
         super().evict(tier)
 
 
-class Pair(Single):
+class NixlPair(Single):
+    """NIXL's proxy sends a request to the decode node once the prefill node has answered."""
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.nodes[0].on_ending = self._on_prefilled
@@ -71,5 +73,20 @@ class Pair(Single):
             pass_on()
 
 
+class MooncakePair(Single):
+    """Mooncake's proxy sends a request to both nodes at once, under one transfer ID."""
+
+    def route(self, request: events.Request) -> None:
+        prefill, decode = self.nodes
+        prefill.submit(request, {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": request.id})
+        source = {"remote_engine_id": "prefill", "remote_bootstrap_addr": f"http://127.0.0.1:{BOOTSTRAP_PORT}"}
+        decode.submit(
+            request, {"do_remote_decode": False, "do_remote_prefill": True, "transfer_id": request.id} | source
+        )
+
+
 def start(plan: Plan, tree: Tree) -> Single:
-    return Single(plan) if plan.mode == "normal" else Pair(plan)
+    if plan.mode == "normal":
+        return Single(plan)
+    config: Any = plan.config
+    return NixlPair(plan) if config.pd_connector == "nixl" else MooncakePair(plan)

@@ -46,6 +46,15 @@ class Memory:
         for array in (array for arrays in self.arrays.values() for array in arrays):
             array[blocks] = filler
 
+    def blocks_at(self, address: int, size: int) -> set[int]:
+        """Those that the bytes lie in."""
+        blocks = set[int]()
+        for array, *_ in self.arrays.values():
+            offset, stride = address - array.ctypes.data, array.strides[0]
+            if 0 <= offset < len(array) * stride:
+                blocks.update(range(offset // stride, (offset + size - 1) // stride + 1))
+        return blocks
+
     def page(self, layer: Layer, block: int) -> Words:
         layout, arrays = self.layout, self.arrays[layer.name]
         if not layer.is_recurrent:

@@ -18,7 +18,7 @@ from .options import engine_arguments
 from .requests import Served
 from .retention import retention
 
-SIDE_CHANNEL_PORT = 5600
+SIDE_CHANNEL_PORT, BOOTSTRAP_PORT = 5600, 8998
 BLOCKS_PER_CHANGE = 64
 
 
@@ -28,6 +28,7 @@ class Engine(Node[Served]):
 
     def __init__(self, deployment: Deployment[Any], role: events.Role) -> None:
         environ = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(SIDE_CHANNEL_PORT + (role == "decode"))}
+        environ["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(BOOTSTRAP_PORT)
         environ["VLLM_SSM_CONV_STATE_LAYOUT"] = "SD" if role == "main" else "DS"  # which NIXL needs
         process = Process(dict(os.environ) | environ)
         process.own_globals(module_of(get_kv_transfer_group))  # which have the worker's connector

@@ -16,6 +16,13 @@ MODEL_KEY = "hybridcheck"  # in config.json: the family and the config
 # The keys that it has as they are.
 SAME = ("prefix_match_unit", "prefix_cache_retention_interval", "enable_mamba_shared_prefix_checkpoint", "block_size")
 OFFLOADING = ("blocks_per_chunk", "offload_prompt_only", "eviction_policy", "store_threshold", "async_init")
+PD_CONNECTORS = {
+    ("nixl", "pull"): "NixlConnector",
+    ("nixl", "push"): "NixlPushConnector",
+    ("mooncake", "push"): "MooncakeConnector",
+    ("mooncake", "pull"): "MooncakePullConnector",
+}
+KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
 def engine_arguments(
@@ -72,10 +79,10 @@ def _model(layout: Layout) -> dict[str, Any]:
 def _connector(layout: Layout, role: events.Role) -> Any:
     config, connectors = layout.config, list[dict[str, Any]]()
     if role != "main":
-        name = "NixlPushConnector" if config.nixl_mode == "push" else "NixlConnector"
+        mode = config.nixl_mode if config.pd_connector == "nixl" else config.mooncake_mode
         extra = {"mamba_checkpoint_backoff": config.recurrent and config.mamba_checkpoint_backoff}
-        nixl = _named(name, "kv_producer" if role == "prefill" else "kv_consumer", extra)
-        connectors.append(nixl | {"kv_buffer_device": config.kv_buffer_device})
+        own = _named(PD_CONNECTORS[config.pd_connector, mode], KV_ROLES[role], extra)
+        connectors.append(own | {"kv_buffer_device": config.kv_buffer_device})
     if config.kv_connector:
         connectors.append(_named(config.kv_connector, "kv_both", config.kv_connector_extra_config))
     elif config.host_pages:

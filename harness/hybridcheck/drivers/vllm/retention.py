@@ -19,7 +19,9 @@ def retention(layout: Layout, role: Role, longest: int) -> list[Event]:
     chunk = config.big_page_tokens
     host = Retains(role, "host", chunk, capacity_tokens=config.host_pages * chunk, min_tokens=chunk)
     if config.family.resumes_anywhere:
-        host = replace(host, every_tokens=chunk, margin_tokens=bool(device.margin_tokens) * (chunk + 1))
+        host = replace(
+            host, every_tokens=chunk, margin_tokens=bool(device.margin_tokens) * (chunk + config.lookahead_tokens)
+        )
     elif device.at_prompt_end and device.page_tokens == chunk:
         # The connector asks for a whole window, which can take one block more than the device has kept of it.
         if all((layer.window - 1) % layer.block_tokens for layer in layout.layers if layer.window):
@@ -31,9 +33,9 @@ def retention(layout: Layout, role: Role, longest: int) -> list[Event]:
 
 def _device(layout: Layout, role: Role, longest: int) -> Retains:
     config, unit = layout.config, _hit_unit(layout)
-    block, has_head = config.block_size, config.mtp_step > 0 and config.speculative_method == "mtp"
+    block, has_head = config.block_size, config.lookahead_tokens > 0
     # A draft head's cell depends on the next token, so the last block of a match is dropped, or its key is longer.
-    repeats = Retains(role, "device", block, margin_tokens=has_head * (block + 1))
+    repeats = Retains(role, "device", block, margin_tokens=has_head * (block + config.lookahead_tokens))
     repeats = replace(repeats, capacity_tokens=layout.spare_tokens(longest))
     is_dense = config.prefix_cache_retention_interval is None and not config.recurrent
     if config.family.resumes_anywhere or (is_dense and role != "decode"):

@@ -50,5 +50,12 @@ class Head(Lookup):
     num_prefill_lookahead_tokens = property(lambda self: 1)
 
 
+class Heads(Head):
+    """One for each draft. Each reads a token further than the one before."""
+
+    num_prefill_lookahead_tokens = property(lambda self: self.num_speculative_tokens)
+
+
 register_speculative_method(f"{DRAFTER}-mtp", Head)
+register_speculative_method(f"{DRAFTER}-multi_module_mtp", Heads)
 register_speculative_method(f"{DRAFTER}-ngram", Lookup)

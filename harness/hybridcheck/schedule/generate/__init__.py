@@ -4,8 +4,10 @@ The first option of every choice is the plainest.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
+from random import Random
 from typing import Any
 
 from hypothesis.strategies import SearchStrategy
@@ -16,21 +18,22 @@ from hybridcheck.schedule.features import (
     FIRST_FEATURES,
     WITNESS_FEATURES,
     Feature,
-    draft_room_tokens,
 )
 from hybridcheck.schedule.generate.builder import Builder
 from hybridcheck.schedule.generate.choices import Choices
-from hybridcheck.schedule.generate.configs import longest_prompt, roomy_pools, tight_pools
+from hybridcheck.schedule.generate.configs import least_device_tokens, longest_prompt, roomy_pools, tight_pools
 from hybridcheck.schedule.generate.drafts import request_draft
+from hybridcheck.schedule.generate.exact_pools import with_exact_pools
 from hybridcheck.schedule.generate.lookalikes import LOOKALIKE_BYTES
 from hybridcheck.schedule.generate.overrides import draw_around
 from hybridcheck.schedule.generate.recipe import CONFIG_BYTES, Recipe, recipes
 from hybridcheck.schedule.generate.swarm import draw_swarm
 from hybridcheck.schedule.validation import is_valid
 from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName, config_class
-from hybridcheck_reference.events import Tier
+from hybridcheck_reference.events import InUse, Tier
 
 FEW_DRAFTS, MANY_REQUESTS, NUM_ASKED_AGAIN = 10, 20, 3
+NUM_RERUNS = 2
 STYLE_BYTES = 10  # the last of a recipe's config
 
 
@@ -42,6 +45,10 @@ class Generator(ABC):
 
     def openers(self) -> list[Recipe]:
         """For a target so slow that a search may end after a few schedules."""
+        return []
+
+    def reruns(self, recipe: Recipe, case: Case, uses: Sequence[InUse]) -> list[Case]:
+        """What to play after the recipe's case, given how much of each pool that has used."""
         return []
 
     def for_model(self, model: ModelName) -> "Generator":
@@ -78,6 +85,8 @@ class FamilyGenerator(Generator):
         swarm = draw_swarm(style, config, self.features, is_roomy and keeps_debts)
         resumes_all, is_staggered = style.pick(False, True), style.pick(False, False, False, self.is_aimed)
         swarm = replace(swarm, is_aimed=self.is_aimed, is_staggered=is_staggered)
+        if self._is_pressed(recipe):
+            swarm = replace(swarm, is_busy=True, is_slow="delay" in self.features)
         builder = Builder(config, max(1, self._longest_prompt(config) // (1 + swarm.is_wordy)))
         for draft in recipe.drafts[: FEW_DRAFTS if is_roomy or swarm.is_wordy or is_staggered else None]:
             if len(builder.submits) < MANY_REQUESTS:
@@ -108,12 +117,20 @@ class FamilyGenerator(Generator):
             values = {key: value for key, value in values.items() if key != "window_tokens"} | roomy_pools(
                 config, lengths
             )
-        if "tight-drafts" not in self.features:
-            values["device_tokens"] = max(values["device_tokens"], longest + draft_room_tokens(config))
-        if "paged-kv" in self.features:
-            values["device_tokens"] = max(values["device_tokens"], config.paged_pool_tokens(longest))
+        values["device_tokens"] = max(values["device_tokens"], least_device_tokens(config, self.features, longest))
         values = kind.spelled(values) | kind.spelled(self.overrides)
         return Case(format=FORMAT, family=self.family, config=values, steps=tuple(builder.steps), policy=self.policy)
+
+    def reruns(self, recipe: Recipe, case: Case, uses: Sequence[InUse]) -> list[Case]:
+        if not self._is_pressed(recipe):
+            return []
+        exact = with_exact_pools(case, uses, self.features, self.overrides, Random(recipe.config))
+        return [*islice(exact, NUM_RERUNS)]
+
+    def _is_pressed(self, recipe: Recipe) -> bool:
+        """Its requests come together and its copies are slow, and it is played again with exact pools."""
+        choices = Choices(recipe.config[-STYLE_BYTES - 1 :])
+        return choices.pick(*[False] * 5, "exact-pools" in self.features)
 
     def _longest_prompt(self, config: Config) -> int:
         """Where a limit is fixed, half of it is left for outputs and later turns."""

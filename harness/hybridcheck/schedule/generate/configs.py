@@ -3,7 +3,7 @@
 from math import gcd
 from typing import Any, get_args
 
-from hybridcheck.schedule.features import Feature
+from hybridcheck.schedule.features import Feature, draft_room_tokens
 from hybridcheck.schedule.generate.choices import Choices
 from hybridcheck.schedule.generate.vllm_configs import vllm_keys
 from hybridcheck_reference.config import (
@@ -117,6 +117,11 @@ def tight_pools(choices: Choices, config: Config, longest: int) -> dict[str, Any
     return keys
 
 
+def least_device_tokens(config: Config, features: frozenset[Feature], longest: int) -> int:
+    least = longest if "tight-drafts" in features else longest + draft_room_tokens(config)
+    return max(least, config.paged_pool_tokens(longest)) if "paged-kv" in features else least
+
+
 def roomy_pools(config: Config, lengths: list[int]) -> dict[str, Any]:
     """For all of the requests at once, and the longest once more after a pause, with a checkpoint for each page."""
     page, big_page = config.page_tokens, config.big_page_tokens
@@ -213,7 +218,9 @@ def _scheduler_keys(choices: Choices, kind: type[Config], drawn: dict[str, Any])
     keys["page_size"] = page = 1 << drawn["page_size"].bit_length() - 1
     if kind.recurrent:
         strategy = choices.pick("extra_buffer", "extra_buffer", "extra_buffer_lazy", "no_buffer")
-        if strategy == "no_buffer":
+        if strategy == "no_buffer" and kind.windowed:
+            strategy = "extra_buffer"
+        elif strategy == "no_buffer":
             keys |= {"page_size": (page := 1), "overlap_schedule": False}
         elif strategy == "extra_buffer_lazy":
             keys["overlap_schedule"] = True

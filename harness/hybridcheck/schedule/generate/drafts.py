@@ -94,11 +94,14 @@ def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
         output += STAGGERED_TOKENS
     is_turn = is_turn or (first == "close" and "sessions" in swarm.extras)
     # Nothing can happen to a copy that ends at once, or to one that never starts.
-    if (slowness := choices.pick(0, 3, 6)) and disruptions and "delay" in swarm.extras:
+    if (slowness := choices.pick(0, 3, 6)) and (swarm.is_slow or (disruptions and "delay" in swarm.extras)):
         extras["delay"] = dict.fromkeys(LINKS, (slowness,))
     if swarm.has_router and (held := swarm.draws(choices, "slow-router", None, None, 1, 3, 40)):
         extras["delay"] = extras.get("delay", {}) | {"route": (held,)}
-    unasked = choices.pick(*[0] * 14, 1, 2) * ("device" in swarm.disruptions)
+    if swarm.is_slow:  # so that there is something to load
+        unasked = choices.pick(0, 0, 0, 1)
+    else:
+        unasked = choices.pick(*[0] * 14, 1, 2) * ("device" in swarm.disruptions)
     num_emptied = max(unasked, *(TIERS_BEFORE.get(link, 0) for link in extras.get("fail", ())), 0)
     if choices.pick(False, True) and (depth := TIERS_BEFORE.get(first)):
         num_emptied, wait, aim = depth, 0, None  # so that it comes between the lookup and the read

@@ -25,6 +25,7 @@ class Swarm:
     has_drafts: bool = False
     is_focused: bool = False  # the few kinds that it has come often
     is_busy: bool = False  # requests seldom wait for the earlier ones
+    is_slow: bool = False  # most copies take several steps
     is_wordy: bool = False  # outputs are long enough to cross boundaries
     is_staggered: bool = False  # a request comes as the one before begins to decode, as in a loaded server
     is_aimed: bool = True  # disruptions come in runs, timed by the scheduler's steps
@@ -55,4 +56,4 @@ def draw_swarm(choices: Choices, config: Config, features: frozenset[Feature], k
     left = tuple(each for each in disruptions if each not in off)
     kinds = frozenset(each for each in extras if each not in off)
     has_router = "slow-router" in features
-    return Swarm(kinds, left, config.mtp_step > 0, is_focused, is_busy, is_wordy, has_router=has_router)
+    return Swarm(kinds, left, config.mtp_step > 0, is_focused, is_busy, is_wordy=is_wordy, has_router=has_router)

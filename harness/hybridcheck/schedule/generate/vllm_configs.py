@@ -18,15 +18,23 @@ def vllm_keys(choices: Choices, kind: type[Config], features: frozenset[Feature]
         keys["mtp_step"] = min(mtp_step, block - 1) if kind.recurrent else mtp_step
     if "overlap" in features and choices.pick(False, True, True):
         keys["overlap_schedule"] = True
-    elif "mtp_step" in keys:
-        keys |= choices.pick({}, {}, {"speculative_method": "ngram"})
+    if "mtp_step" in keys:
+        methods = ["mtp", "mtp"]
+        if "overlap_schedule" not in keys:
+            methods.append("ngram")
+        if "draft-modules" in features and keys["mtp_step"] > 1:
+            methods += ["multi_module_mtp"] * 3
+        keys["speculative_method"] = choices.pick(*methods)
     if host_pages and choices.pick(False, True, True):
         keys["host_pages"] = host_pages
         keys |= choices.pick({}, {}, {"blocks_per_chunk": 2}) | choices.pick({}, {"offload_prompt_only": False})
         keys |= choices.pick(*[{}] * 5, {"eviction_policy": "arc"}, {"eviction_policy": "arc"}, *RARE_HOST_KEYS)
     keys |= choices.pick({}, {"kv_load_failure_policy": "fail"})
     host_buffer = {} if kind.recurrent else {"kv_buffer_device": "cpu"}  # which has no room for a state's padding
-    keys |= choices.pick(*[{}] * 6, {"nixl_mode": "push"}, {"nixl_mode": "push"}, host_buffer)
+    connectors: list[dict[str, str]] = [*[{}] * 6, {"nixl_mode": "push"}, {"nixl_mode": "push"}, host_buffer]
+    if "mooncake" in features:
+        connectors += [{"pd_connector": "mooncake"}] * 2 + [{"pd_connector": "mooncake", "mooncake_mode": "pull"}]
+    keys |= choices.pick(*connectors)
     if "retention" in features and not kind.family.resumes_anywhere:
         interval = None if kind.recurrent else 2 * block  # the newest vLLM takes none for a recurrent state
         keys |= choices.pick({}, {}, *({"prefix_cache_retention_interval": each} for each in (None, interval)))
@@ -50,8 +58,10 @@ def _geometry(choices: Choices, kind: type[Config]) -> tuple[int, dict[str, Any]
 
 def _recurrent_keys(choices: Choices, kind: type[Config], features: frozenset[Feature], block: int) -> dict[str, Any]:
     keys: dict[str, Any] = choices.pick({}, {}, {"num_mamba_groups": 2})
-    if "partial-hits" in features and not kind.windowed and (unit := choices.pick(0, 0, 2, block // 2)):
+    if "partial-hits" in features and (unit := choices.pick(0, 0, 2, block // 2)):
         keys["prefix_match_unit"] = unit
+        if kind.windowed:
+            keys["window_block_size"] = unit
         if "vllm-options" in features:
             keys |= choices.pick({}, {"enable_mamba_shared_prefix_checkpoint": True})
     if "inner-checkpoints" in features:

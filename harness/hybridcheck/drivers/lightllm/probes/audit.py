@@ -26,6 +26,7 @@ class Auditor(Probe[Server]):
     def attach(self) -> None:
         self._prefixes, self._steps, self._tree_tokens = Prefixes(), self.node.needed(Steps), 0
         self._tree, self._allocator = self.node.ranks[0].backend.radix_cache, self.node.ranks[0].shard.storage.allocator
+        self._reserved_tokens = self._tokens_in_use()
         after(self.node, "receive", self._on_received)
 
     def leak(self) -> None:
@@ -33,19 +34,19 @@ class Auditor(Probe[Server]):
             self._allocator.alloc(1)
 
     def after_step(self) -> None:
+        self.node.note_use("device_tokens", self._tokens_in_use() - self._reserved_tokens)
         if (tree_tokens := self._tree.get_tree_total_tokens_num()) != self._tree_tokens:
             self._tree_tokens = tree_tokens
             self.node.note_change()
 
     def audit(self, audit: Audit) -> None:
-        node, tree, allocator = self.node, self._tree, self._allocator
+        node = self.node
         first, *others = (self._add_rank(audit, rank) for rank in node.ranks)
         if any(entries != first for entries in others):
             raise TargetFault("ranks-disagree", "the tree of another rank has other pages than the first rank's")
         audit.entries.extend(first)
-        spare = allocator.can_use_mem_size + tree.get_tree_total_tokens_num() - tree.get_refed_tokens_num()
         in_use = int(node.router.get_used_tokens(self.config.dp - 1))  # which it sees through shared memory
-        audit.tallies.append(Tally("tokens that the router takes to be in use", in_use, int(allocator.size - spare)))
+        audit.tallies.append(Tally("tokens that the router takes to be in use", in_use, self._tokens_in_use()))
         if node.plan.with_contents:
             self.show_cache()
             for tracked in node.admitted():
@@ -54,6 +55,10 @@ class Auditor(Probe[Server]):
 
     def show_cache(self) -> None:
         self.node.deployment.events += self._held()
+
+    def _tokens_in_use(self) -> int:
+        evictable = self._tree.get_tree_total_tokens_num() - self._tree.get_refed_tokens_num()
+        return int(self._allocator.size - self._allocator.can_use_mem_size - evictable)
 
     def _on_received(self, tracked: Served) -> None:
         for page, key in enumerate(tracked.shm.linear_att_token_hash_list.get_all(), 1):

@@ -112,9 +112,9 @@ class WitnessModel(torch.nn.Module):
         backend._track_mamba_state_extend(batch, states.view(1, -1, *pool.shape[1:]), pool, self._plan)
 
 
-class Qwen2ForCausalLM(WitnessModel):
-    def get_attention_sliding_window_size(self) -> int:
-        return self.sliding_layer_window_size(self.config)
+class WindowModel(WitnessModel):
+    def get_attention_sliding_window_size(self) -> int | None:
+        return self.sliding_layer_window_size(self.config) if self.settings.windowed else None
 
     @staticmethod
     def sliding_layer_window_size(config: Any) -> int:
@@ -122,5 +122,6 @@ class Qwen2ForCausalLM(WitnessModel):
         return int(config.sliding_window) - 1
 
 
-PLAIN = ("LlamaForCausalLM", "DeepseekV2ForCausalLM", "Qwen3NextForCausalLM", "DeepseekV4ForCausalLM")
-EntryClass = [Qwen2ForCausalLM, *(type(name, (WitnessModel,), {}) for name in PLAIN)]
+PLAIN = ("LlamaForCausalLM", "DeepseekV2ForCausalLM", "DeepseekV4ForCausalLM")
+EntryClass = [type(name, (WitnessModel,), {}) for name in PLAIN]
+EntryClass += [type(name, (WindowModel,), {}) for name in ("Qwen2ForCausalLM", "Qwen3NextForCausalLM")]

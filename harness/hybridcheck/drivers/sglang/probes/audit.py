@@ -1,15 +1,17 @@
 """Who owns each page, state slot and row of a node."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from hybridcheck.session import Probe, Subscriber, after, before
+from hybridcheck.session import Probe, Row, Subscriber, after, before
 from hybridcheck.simulator.world import world
 from hybridcheck_reference.events import Audit, Pool, Tally
 
 from ..node import Server
+from ..options import STATE_SLOTS_PER_REQUEST
 from ..v4_pools import Slots
 from .steps import row_of
 
@@ -33,6 +35,18 @@ class Auditor(Probe[Server]):
 
     def leak(self) -> None:
         self._allocator.alloc(self._page)
+
+    def before_forward(self, rows: Sequence[Row]) -> None:
+        tree, allocator, page = self._tree, self._allocator, self._page
+        full = allocator.full_attn_allocator if self.config.windowed else allocator
+        self.node.note_use("device_tokens", _num_taken(full) - tree.full_evictable_size(), page)
+        if self.config.windowed:
+            self.node.note_use(
+                "window_tokens", _num_taken(allocator.swa_attn_allocator) - tree.swa_evictable_size(), page
+            )
+        if self.config.recurrent:
+            states = _num_taken(self._memory.rows.mamba_allocator) - tree.mamba_evictable_size()
+            self.node.note_use("max_mamba_cache_size", states, least=STATE_SLOTS_PER_REQUEST)
 
     def _count_host_slots(self, tier: str) -> None:
         """The tree lists no host slots. So they are counted once an idle node has evicted all: none may be held."""
@@ -101,6 +115,10 @@ class Auditor(Probe[Server]):
         if len(new := np.flatnonzero(is_free & ~self._were_free.get(kind, is_free))):
             self._memory.poison(kind, new + 1)
         self._were_free[kind] = is_free
+
+
+def _num_taken(allocator: Any) -> int:
+    return int(allocator.size - allocator.available_size())
 
 
 def _array(tensor: Any) -> Slots:

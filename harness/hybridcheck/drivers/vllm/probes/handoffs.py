@@ -1,4 +1,4 @@
-"""Tells whose each of NIXL's transfers is, and which of the decode node's pages it fills."""
+"""Tells whose each PD transfer is, and which of the decode node's pages it fills."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -28,6 +28,7 @@ class Handoffs(Probe[Engine]):
     def attach(self) -> None:
         self._steps = self.node.needed(Steps)
         self._pages: dict[int, list[int]] = {}  # by request, where those of the full group begin
+        self._receivers: dict[int, int] = {}  # by block, the request that has last asked for it
         self._hopeless: dict[Served, float] = {}  # since when each has waited for a write that cannot come
         self.unsaved: set[int] = set()  # blocks that have been written since they were copied to NIXL's host buffer
         before(self.node.worker, "execute_model", self._on_step)
@@ -37,13 +38,24 @@ class Handoffs(Probe[Engine]):
             self.unsaved |= {block for row in rows for block in row.written_blocks()} - self._saved
 
     def on_transfer(self, transfer: Transfer) -> bool:
-        """Its note to the peer begins with the request's ID."""
         if transfer.kind != "network":
             return False
-        number, decode = number_of(transfer.note.decode().partition(":")[0]), self.node.deployment.nodes[1]
-        self.node.schedule(transfer, self.node.deployment.by_number[number])
-        transfer.listeners.append(partial(decode.needed(Handoffs).on_ended, number))
+        receiver = self.node.deployment.nodes[1].needed(Handoffs)
+        for number in receiver.owners_of(transfer):
+            longest = transfer.num_steps
+            self.node.schedule(transfer, self.node.deployment.by_number[number])
+            transfer.num_steps = max(longest, transfer.num_steps)
+            transfer.listeners.append(partial(receiver.on_ended, number))
         return True
+
+    def owners_of(self, transfer: Transfer) -> list[int]:
+        """NIXL's note to the peer begins with the request's ID. Mooncake has none, and moves several at once."""
+        if transfer.note:
+            return [number_of(transfer.note.decode().partition(":")[0])]
+        blocks = {block for piece in transfer.pieces for block in self.node.memory.blocks_at(piece.target, piece.size)}
+        if not blocks <= self._receivers.keys():
+            raise TargetFault("stray-page", "a transfer lands in a block that no request has asked for")
+        return sorted({self._receivers[block] for block in blocks})
 
     def on_ended(self, number: int, is_ok: bool) -> None:
         tracked, size = self.node.known[number], self.config.block_size
@@ -69,15 +81,18 @@ class Handoffs(Probe[Engine]):
     def _on_step(self, scheduler_output: Any) -> None:
         prefill, size = self.node.deployment.nodes[0], self.config.block_size
         metadata = metadata_of(scheduler_output, 1 + bool(self.config.host_pages))[0]
-        self._saved = {
-            block for each in metadata.reqs_to_save.values() for own in each.local_block_ids for block in own
-        }
-        self.unsaved -= self._saved
-        for request_id, asked in metadata.reqs_to_recv.items():
+        if self.config.kv_buffer_device == "cpu":
+            saves = metadata.reqs_to_save.values()
+            self._saved = {block for each in saves for own in each.local_block_ids for block in own}
+            self.unsaved -= self._saved
+        is_nixl = self.config.pd_connector == "nixl"
+        receives = metadata.reqs_to_recv if is_nixl else metadata.reqs_to_recv.get("prefill", {})
+        for request_id, asked in receives.items():
             tracked, groups = self._steps.of(request_id), asked.local_block_ids
             if tracked.ending or tracked.theirs.status.name != "WAITING_FOR_REMOTE_KVS":
                 continue
-            tracked.is_handed_over = tracked.is_handed_over or asked.awaiting_kvs or any(groups)
+            tracked.is_handed_over = tracked.is_handed_over or any(groups) or (is_nixl and asked.awaiting_kvs)
+            self._receivers |= {block: tracked.number for own in groups for block in own}
             for mine, theirs in zip(groups, prefill.known[tracked.number].blocks, strict=False):
                 hazard = prefill.needed(Hazards).of(theirs)
                 is_saved = prefill.needed(Handoffs).unsaved.isdisjoint(theirs)

@@ -19,6 +19,7 @@ CHAINED = "copy-of-a-copy"
 UNSCHEDULED = "keyed-and-never-run"
 OVERWRITING = "checkpoint-over-live-state"
 STEPPED_BACK = "window-of-repeated-token"
+UNCUT = "uncut-short-prompt"
 PADDED = "padded-first-token"
 MAX_REFUSALS = 50  # in a row, of a request's first blocks while the whole pool is free
 
@@ -61,6 +62,9 @@ class Hazards(Probe[Engine]):
             column, offset = divmod(row.start + 1 - layer.window, layer.block_tokens)
             if column >= 0 and offset + 1 == layer.block_tokens and not row.tables[layer.name][column]:
                 return STEPPED_BACK
+        is_short = len(row.tracked.request.prompt) < self.config.lookahead_tokens
+        if layer.is_recurrent and is_short and row.tracked.arrived == row.start + 1:
+            return UNCUT
         return self.of(row.tracked.blocks[self._steps.groups[layer.name]])
 
     def _renew(self, result: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""How many blocks of each group a running request holds, beside the most that vLLM sizes its pool for."""
+"""How many blocks are in use, in all and by each running request, beside the most that vLLM sizes its pool for."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from math import ceil
 
 from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
-from hybridcheck.session import Probe, events
+from hybridcheck.session import Probe, after, events
 
 from ..memory import BatchRow
 from ..node import Engine
@@ -19,12 +19,16 @@ class Limits(Probe[Engine]):
 
     def attach(self) -> None:
         scheduler, groups = self.node.core.scheduler, self.node.needed(Steps).groups
+        self._pool = scheduler.kv_cache_manager.block_pool
+        one_block = replace(scheduler.kv_cache_config, num_blocks=1)
+        self._least = 1 + round(1 / get_max_concurrency_for_kv_cache_config(scheduler.vllm_config, one_block))
+        after(scheduler, "schedule", self._note_use)
         self._limits: list[tuple[int, str, int]] = []
         self._peaks = Counter[tuple[str, int]]()
         for layer in (each for each in self.node.layout.layers if each.is_recurrent or each.window):
             group = scheduler.kv_cache_config.kv_cache_groups[groups[layer.name]]
-            one_block = replace(scheduler.kv_cache_config, kv_cache_groups=[group], num_blocks=1)
-            limit = round(1 / get_max_concurrency_for_kv_cache_config(scheduler.vllm_config, one_block))
+            alone = replace(one_block, kv_cache_groups=[group])
+            limit = round(1 / get_max_concurrency_for_kv_cache_config(scheduler.vllm_config, alone))
             # Its figure leaves out the state of a step in flight, and the blocks that drafts reach into.
             if layer.is_recurrent:
                 what, more = "states", self.config.overlap_schedule + bool(self.config.mtp_step)
@@ -39,6 +43,11 @@ class Limits(Probe[Engine]):
                 if count > self._peaks[tracked.name, group]:
                     self._peaks[tracked.name, group] = count
                     self.emit(events.Peak(self.role, tracked.name, what, count, limit))
+
+    def _note_use(self) -> None:
+        """The null block counts, as it does in that key."""
+        amount = len(self._pool.blocks) - self._pool.get_num_free_blocks()
+        self.node.note_use("num_gpu_blocks_override", amount, least=self._least)
 
 
 PROBE = Limits
