@@ -45,16 +45,23 @@ known:
     when: [concurrency, {any: [full-pool, pauses]}]
   - signature: crash.ended.error.swa-eviction-insufficient
     reason: "window_admission: the window pool is not counted with pages of one."
-    families: [window_full]
+    families: [window_full, linear_window_full]
     when: [pd, concurrency, full-pool]
   - signature: crash.ended.error.request-exceeds-the
     reason: "window_cap: with pages of one, the window pool is too small for a prompt."
-    families: [window_full]
+    families: [window_full, linear_window_full]
     when: [pd, {key: page_size, value: 1, without: 2}]
   - signature: crash.ended.error.out-of-memory
     reason: "window_cap, where the prompt just fits and its first decode step does not."
-    families: [window_full]
+    families: [window_full, linear_window_full]
     when: [pd, {key: page_size, value: 1, without: 2}]
+  - signature: hit.not-written-back.swa.kv-on-host
+    reason: "late_window: under write_back, a window that a node gained after its backup is evicted with no copy."
+    when: [host]
+  - signature: hit.not-written-back.linear_att_state.kv-on-host
+    reason: "late_window: and the node's state goes with it."
+    families: [linear_window_full]
+    when: [host]
   - signature: crash.RuntimeError.allocation.py:alloc_token_slots.e1d0
     reason: "full_host: write_back cannot evict what admission counted on."
     when: [{key: hicache_write_policy, value: write_back, without: write_through}, full-pool]

@@ -7,6 +7,17 @@ known:
   - signature: state.padded-first-token
     reason: "padded_first_token: a prompt of one token is padded with drafts, which its recurrent state takes in."
     when: [drafts, concurrency]
+  - signature: state.uncut-short-prompt
+    reason: "uncut_short_prompt: prefill sends the state after a whole prompt, and decode takes in its last token again."
+    when: [pd, {key: speculative_method, without: mtp}]
+  - signature: crash.IndexError.single_type_kv_cache_manager.py:find_longest_cache_hit.05ed
+    reason: "unkeyed_block: the lookup of a window or a state reaches a block that has no key yet."
+    families: [linear_full, linear_window_full]
+    when: [{key: speculative_method, without: mtp}]
+  - signature: hang.no-progress
+    reason: "chunk_of_nothing: a chunk that must stop at a block's edge is cut back for the draft modules."
+    families: [linear_full, linear_window_full]
+    when: [chunking, {key: speculative_method, without: mtp}]
   - signature: crash.write-never-comes
     reason: "write_never_comes: in push mode, decode is not told of a write that has failed or will never start."
     when: [pd, {key: nixl_mode, without: pull}]
@@ -35,6 +46,12 @@ known:
   - signature: crash.own-reservation
     reason: "own_reservation: after a failed pull, a request's reservation is counted against its next load."
     when: [host, failed-transfers]
+  - signature: crash.own-reservation
+    reason: "pool_without_drafts: a load is admitted only with blocks for drafts, which the smallest pool does not have."
+    when: [{any: [pd, host]}, drafts, full-pool]
+  - signature: crash.ended.error.stopped-in-prefill
+    reason: "stopped_in_prefill: Mooncake sends nothing for a request whose first token is a stop token."
+    when: [pd, stops]
   - signature: hit.lost.host.whole-window
     reason: "whole_window: the connector asks for one block more of a window than the device has kept."
     when: [host, reuse]

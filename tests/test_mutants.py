@@ -4,7 +4,7 @@ import pytest
 
 from hybridcheck.changes.slips import Slip
 from hybridcheck.changes.statements import Statement
-from hybridcheck.commands.mutants import Site, plant
+from hybridcheck.commands.mutants import Planter, Site
 from hybridcheck.core.errors import AdapterFault, CannotStart, MachineFault, UsageError
 from hybridcheck.execution.trace import Trace
 from hybridcheck.schedule.files import with_config
@@ -31,7 +31,7 @@ def test_a_slip_is_not_credited_to_a_defect_that_the_code_has_without_it(monkeyp
 
     sites = [Site("a.py", Statement(1, 1, "", range(1, 2)), Slip("a.py", 1, "", each)) for each in ("crash", "")]
     visits = [Visit(bundled_case("tiers"), "normal", {"a.py": {1}})]
-    crashed, harmless = plant(sites, visits, lambda slip: start(slip or sites[1].slip), print)
+    crashed, harmless = map(Planter(start(sites[1].slip), start, visits, 0).plant, sites)
     assert crashed.by.startswith("crash.") and not harmless.noticed
 
 
@@ -46,8 +46,7 @@ def planted(run, case=None):
 
     site = Site("a.py", Statement(1, 1, "", range(1, 2)), Slip("a.py", 1, "", ""))
     visits = [Visit(case or make_case(submit("a", 9)), "normal", {"a.py": {1}})]
-    [mutant] = plant([site], visits, start, print)
-    return mutant
+    return Planter(start(None), start, visits, 0).plant(site)
 
 
 def raising(error):

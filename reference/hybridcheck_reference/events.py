@@ -341,6 +341,13 @@ class Entry(Struct, frozen=True):
     page_kind: str = "kv"  # "swa" or "linear_att_state" for what is cached apart from its Full page
 
 
+class WroteBack(Event, frozen=True):
+    """Under a write-back policy, the device has evicted these while the host had room for all that it held."""
+
+    evicted: list[Entry]
+    on_host: list[Entry]  # afterwards
+
+
 class Audit(Event, frozen=True):
     pools: list[Pool]
     tallies: list[Tally]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hybridcheck.changes.diff import Diff
 from hybridcheck.changes.fates import Fates
+from hybridcheck.changes.functions import changed_functions
 from hybridcheck.changes.importing import NEVER_IMPORTED
 from hybridcheck.changes.marks import Mark
 from hybridcheck.changes.needs import Need, Side
@@ -51,10 +52,12 @@ class Change:
         # The base is removed before the report is written.
         self.texts = {path: (_text(old, path), _text(scope.root, path)) for path in sorted(shown)}
         self.moved = {path: _respelled(old_modules.get(path), module) for path, module in new_modules.items()}
-        self.marks: dict[Side, list[Mark]] = {
-            side: [*dict.fromkeys(proof for need in self.needs if need.side == side for proof in need.proofs)]
-            for side in ("tree", "base")
-        }
+        self.functions = [*changed_functions(before, after, parsed, self.needs)]
+        marks: dict[Side, list[Mark]] = {"tree": [], "base": []}
+        for need in self.needs:
+            marks[need.side] += need.proofs
+        marks["tree"] += (mark for function in self.functions for mark in function.marks)
+        self.marks = {side: [*dict.fromkeys(own)] for side, own in marks.items()}
 
     @property
     def may_be_out_of_reach(self) -> bool:

@@ -15,6 +15,7 @@ from hybridcheck.checks.state import check_copies, check_coverage, check_state
 from hybridcheck.checks.taints import Taints, more_of
 from hybridcheck.checks.tokens import check_tokens
 from hybridcheck.checks.unused import unused_keys
+from hybridcheck.checks.write_back import check_write_back
 from hybridcheck.core.findings import Finding, first_of_each, victim_name
 from hybridcheck.execution.target import Capabilities
 
@@ -26,7 +27,7 @@ def check_run(run: Run, capabilities: Capabilities) -> Checked:
     wrong_cells = Taints(run)
     state = check_state(run, wrong_cells)
     parts = [state, check_contents(run, wrong_cells), check_copies(run), check_coverage(run)]
-    parts += [check_tokens(run, state.spoiled), check_accounting(run), check_limits(run)]
+    parts += [check_tokens(run, state.spoiled), check_accounting(run), check_limits(run), check_write_back(run)]
     if run.trace.misfits.keys().isdisjoint(capabilities.request_probes):  # these reason from what no event tells of
         parts += [
             Checked(paths=count_paths(run), unused_keys=unused_keys(run)),

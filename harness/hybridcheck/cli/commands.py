@@ -75,7 +75,9 @@ def check(
     allow_change: Annotated[
         bool, Option("--allow-change", help="List differences in behaviour, and fail only on what no cache may do.")
     ] = False,
-    mutants: Annotated[int, Option(min=0, help="Then plant this many slips in the changed lines.")] = 0,
+    mutants: Annotated[
+        int | None, Option(min=0, help="Slips to plant beyond the few in each changed function. With 0, none at all.")
+    ] = None,
     annotations: Annotated[bool, Option("--annotations", help="Mark the lines in a GitHub pull request.")] = False,
     lcov: Annotated[Path | None, Option(help="Also write the lines that ran as LCOV.")] = None,
     cases: Annotated[list[Path] | None, Option("--case", help="Run only this file or folder. Repeatable.")] = None,
@@ -250,7 +252,7 @@ def faults(
 ) -> None:
     """Plant each known fault in the bundled engine, or fresh slips in your code, and score what is found."""
     if mutants or target != "bundled":
-        from hybridcheck.cli.judging import score_slips
+        from hybridcheck.cli.slips import score_slips
 
         if names or not mutants:
             raise UsageError("the named faults are the bundled engine's; for --target, give only --mutants N")

@@ -1,4 +1,4 @@
-"""What `check` and `faults --mutants` do around their runs."""
+"""What `check` does around its runs."""
 
 import os
 import shutil
@@ -13,7 +13,6 @@ import typer
 
 from hybridcheck.changes.change import Change
 from hybridcheck.changes.repository import top_of
-from hybridcheck.changes.slips import Slip
 from hybridcheck.cli.options import (
     BASE_RUNS,
     CORPUS,
@@ -23,14 +22,14 @@ from hybridcheck.cli.options import (
     SearchOptions,
     parse_settings,
 )
-from hybridcheck.cli.progress import show_first_failure, showing
-from hybridcheck.cli.running import Invocation, finish, finish_runs, importing_once, invoke, replay_of, run_jobs
+from hybridcheck.cli.progress import show_first_failure
+from hybridcheck.cli.running import finish, importing_once, invoke, replay_of
+from hybridcheck.cli.slips import add_mutants, bundled_for, check_changed_functions
 from hybridcheck.commands.check import Share, Work
-from hybridcheck.commands.fuzz import Search, explore, fuzz
-from hybridcheck.commands.mutants import choose_sites, plant
+from hybridcheck.commands.fuzz import Search, explore
 from hybridcheck.commands.opening import check_device
 from hybridcheck.commands.relevance import by_relevance
-from hybridcheck.commands.sides import Sides, against_base, alone, as_installed, target_in
+from hybridcheck.commands.sides import Sides, against_base, target_in
 from hybridcheck.commands.variations import Variation, deciding_words, notes_on, search_with_options, variations_for
 from hybridcheck.commands.verify import verify
 from hybridcheck.core.documents import check_writable, write_atomically
@@ -38,17 +37,16 @@ from hybridcheck.core.errors import CannotStart, OnlyTheBaseStarts, Undrivable
 from hybridcheck.core.findings import Finding
 from hybridcheck.core.jobs import Flag, Turns, default_jobs, in_processes
 from hybridcheck.core.progress import Progress
-from hybridcheck.execution.target import Capabilities, Target
+from hybridcheck.execution.target import Capabilities
 from hybridcheck.reports.changes import annotations, render_lcov
 from hybridcheck.reports.runs import check_output
-from hybridcheck.schedule.files import bundled_cases, known_defects, load_cases
+from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.base_runs import BaseRuns, digest_of_code
-from hybridcheck.subjects.results import LooseFinding, Mutant, Report
+from hybridcheck.subjects.results import LooseFinding, Report
 from hybridcheck.targets import open_target
 from hybridcheck.targets.project import driver_folder
 from hybridcheck.targets.spec import TargetSpec, parse_target
 
-SURVEY_SCHEDULES = 120
 FRAMES_SHOWN = 3
 INSTALLED = "lib/*/site-packages/*.dist-info"
 MORE_REAL_CASES = Path(__file__).parents[1] / "servers/real/suite"  # each is played only if lines are still unrun
@@ -61,7 +59,7 @@ class CheckOptions:
     base: str | None
     min_changed: float
     allow_change: bool
-    mutants: int
+    mutants: int | None
     annotations: bool
     lcov: Path | None
     cases: list[Path]
@@ -81,7 +79,7 @@ def check(
     search = replace(search, num_schedules=wanted.schedules, corpus=top / CORPUS, resumes=wanted.seed is None)
     running = replace(options, no_policy=options.no_policy or own.allow_change)
     with against_base(spec, own.path, own.base, options.known, bool(own.cases), bool(own.lcov or own.mutants)) as sides:
-        sides.reach.least_percent, sides.reach.keeps_visits = None if own.cases else own.min_changed, own.mutants > 0
+        sides.reach.least_percent, sides.reach.keeps_visits = None if own.cases else own.min_changed, own.mutants != 0
         sides = replace(sides, purpose="new policy" if own.allow_change else "refactor")
         change = sides.reach.change
         assert change
@@ -91,7 +89,7 @@ def check(
                 jobs = jobs or _default_jobs(spec, options)
                 report = _judge(sides, own, search, running, jobs)
                 if own.mutants:
-                    _add_mutants(report, sides, own.mutants, search.seed, options.python, jobs)
+                    add_mutants(report, sides, own.mutants, search.seed, options.python, jobs)
         else:
             report = _without_runs(sides, "no cache code changed, so nothing was run")
             report.mutants = [] if own.mutants else None
@@ -108,27 +106,6 @@ def check(
         if own.annotations:
             typer.echo("".join(f"{line}\n" for line in annotations(report)), nl=False)
         raise
-
-
-def score_slips(
-    target: str, count: int, wanted: SearchOptions, options: RunOptions, files: ReportOptions, jobs: int
-) -> NoReturn:
-    """A survey first finds which runs go through which lines. The code's own defects are set aside."""
-    spec = as_installed(target_in(Path(), parse_target(target)), options.python)
-    sides = replace(alone(spec, spec.checkout or Path()), purpose="survey")
-    sides.reach.keeps_visits = True
-    schedules = wanted.schedules or (None if wanted.budget else SURVEY_SCHEDULES)
-    search = replace(replace(wanted, schedules=schedules).search(), corpus=None, replays=False)
-
-    def survey(job: Invocation) -> None:
-        verify(job.subject, _bundled_for(spec), job.selection, job.report)
-        if not job.report.is_interrupted:
-            fuzz(job.subject, search, job.selection, job.report)
-
-    with importing_once(sides.specs, options, sides):
-        report = run_jobs([str(spec)], options, jobs, survey, sides)
-        _add_mutants(report, sides, count, search.seed, options.python, jobs)
-    finish_runs(report, replay_of([target], options), files)
 
 
 def _base_runs(top: Path, change: Change, spec: TargetSpec, options: RunOptions) -> BaseRuns:
@@ -185,6 +162,11 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
     is_over = report.has_findings or report.is_interrupted
     if may_use_real and not is_over and (is_unfit or options.device == "cuda" or _has_unrun_lines(report)):
         _add_real(report, sides, options, search.budget_seconds)
+    if report.verdict == "pass" and own.mutants != 0 and own.min_changed and not own.cases:
+        if search.budget_seconds and report.seconds > search.budget_seconds:
+            report.doubts.append("--budget ended before slips were planted; give more, or leave it out")
+        else:
+            check_changed_functions(report, sides, search.seed, options.python, jobs)
     has_time = report.seconds < (search.budget_seconds or 0) and not search.num_schedules
     if has_time and report.seed is not None and not (report.has_findings or report.is_interrupted):
         _search_on(report, sides, search, for_witness, jobs)
@@ -286,18 +268,12 @@ def _play_real(sides: Sides, cases: list[Path], options: RunOptions) -> Report:
     return job.report
 
 
-def _bundled_for(spec: TargetSpec) -> list[Path]:
-    if name := spec.kind.findings:
-        return [bundled_cases(), known_defects() / name]
-    return [bundled_cases()]
-
-
 def _without_runs(sides: Sides, reason: str) -> Report:
     return Report(Capabilities(reason, (), (), (), frozenset()), needs_tokens=False, reach=sides.reach)
 
 
 def _play_witness(sides: Sides, own: CheckOptions, search: Search, options: RunOptions, jobs: int) -> Report:
-    change, paths = sides.reach.change, own.cases or [*_bundled_for(sides.specs[-1]), *sides.cases]
+    change, paths = sides.reach.change, own.cases or [*bundled_for(sides.specs[-1]), *sides.cases]
     assert change
     files = by_relevance(load_cases(paths, parse_settings(options.settings)), change)
     if own.cases:
@@ -324,23 +300,3 @@ def _play(sides: Sides, work: Work, options: RunOptions, jobs: int) -> Report:
             return work.play(job.subject, replace(job.selection, job=index, num_jobs=jobs), job.report)
 
     return work.merge(in_processes(share, jobs))
-
-
-def _add_mutants(report: Report, sides: Sides, count: int, seed: int, python: str | None, jobs: int) -> None:
-    """Slips in code that already fails would prove nothing."""
-    if report.has_findings or report.is_interrupted or not report.reach:
-        return
-    sites, visits = choose_sites(report.reach, count, seed), report.reach.visits
-
-    def start(slip: Slip | None) -> Target:
-        options = msgspec.structs.replace(sides.child_options[-1], always_traces=False, slip=slip)
-        return open_target(sides.specs[-1], python, options=options)
-
-    def share(index: int) -> list[Mutant]:
-        mutants = list[Mutant]()
-        with showing(is_quiet=index > 0) as show, report.until_stopped():
-            mutants.extend(plant(sites[index::jobs], visits, start, show))
-        return mutants
-
-    shares = in_processes(share, jobs) if sites else []
-    report.mutants = sorted((each for own in shares for each in own), key=lambda each: (each.path, each.line))

@@ -1,14 +1,16 @@
 """Plants one-line slips in the target's own code, in memory, and sees whether any run notices."""
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
+from itertools import islice, product
 from random import Random
 
+from hybridcheck.changes.functions import ChangedFunction
 from hybridcheck.changes.slips import Slip, slips_in
-from hybridcheck.changes.sources import read_source
-from hybridcheck.changes.statements import Statement
+from hybridcheck.changes.sources import Source, read_source
+from hybridcheck.changes.statements import Module, Statement
 from hybridcheck.core.errors import AdapterFault, CannotStart, MachineFault, UsageError
 from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import Target
@@ -20,6 +22,7 @@ from hybridcheck.subjects.results import Mutant
 from hybridcheck.subjects.single import SingleTarget
 
 MAX_RUNS = 80  # for each slip
+SLIPS_IN_A_FUNCTION, RUNS_IN_A_FUNCTION = 6, (2, 16)  # the runs of each, in two rounds
 
 
 @dataclass(frozen=True)
@@ -31,53 +34,89 @@ class Site:
 
 def choose_sites(reach: Reach, count: int, seed: int) -> list[Site]:
     """Evenly over the statements that ran and are changed, or with no change all that ran in the scope."""
-    scope, random, pools = reach.scope, Random(seed), []
+    scope, pools = reach.scope, []
     tally = reach.tally()
     changed = {file.path: {*file.ran} for file in tally.files} if tally else None
     for path, module in reach.modules().items():
         ran = module.ran(reach.lines.get(place := scope.place(path), set()))
         if changed is not None:
             ran = {statement for statement in ran if statement.line in changed.get(path, ())}
-        slips = [*slips_in(place, read_source(scope.root / path), module, ran)]
-        for each in sorted(ran, key=lambda statement: statement.line):
-            pools.append([Site(path, each, slip) for slip in slips if each.line <= slip.line <= each.last_line])
+        pools += _pools(path, [*slips_in(place, read_source(scope.root / path), module, ran)], ran)
+    return _in_turns(pools, count, Random(seed))
+
+
+def sites_in(function: ChangedFunction, reach: Reach, seed: int) -> list[Site]:
+    """A few, in statements that ran and if possible each in another. Those in changed lines come first."""
+    place, random = reach.scope.place(function.path), Random(seed)
+    ran = {line for visit in reach.visits for line in visit.lines.get(place, ()) if line in function.lines}
+    source = Source(function.path, read_source(reach.scope.root / function.path))
+    assert source.tree
+    module = Module(source.tree)
+    statements = [each for each in module.statements() if each.line in ran]
+    pools = _pools(function.path, [*slips_in(place, source.text, module, {*statements})], statements)
+    changed = [pool for pool in pools if pool and pool[0].statement.line in function.changed_lines]
+    first = _in_turns(changed, SLIPS_IN_A_FUNCTION // 2, random)
+    others = [[site for site in pool if site not in first] for pool in pools]
+    return first + _in_turns(others, SLIPS_IN_A_FUNCTION - len(first), random)
+
+
+def _pools(path: str, slips: Sequence[Slip], statements: Iterable[Statement]) -> list[list[Site]]:
+    """One for each statement."""
+    return [
+        [Site(path, each, slip) for slip in slips if each.line <= slip.line <= each.last_line]
+        for each in sorted(statements, key=lambda statement: statement.line)
+    ]
+
+
+def _in_turns(pools: list[list[Site]], count: int, random: Random) -> list[Site]:
     for pool in pools:
         random.shuffle(pool)
     random.shuffle(pools)
     rounds = (pool[index] for index in range(max(map(len, pools), default=0)) for pool in pools if index < len(pool))
-    return [site for site, _ in zip(rounds, range(count), strict=False)]
+    return [*islice(rounds, count)]
 
 
-def plant(
-    sites: Sequence[Site], visits: Sequence[Visit], start: Callable[[Slip | None], Target], show: Callable[[str], None]
-) -> Iterator[Mutant]:
-    """Each is compared with the code as it is, on runs that are known to go through its line."""
-    # A slip can make a connector ignore its options, and so use a default folder or server.
-    visits = [visit for visit in visits if not connector_of(visit.case.config)]
-    with closing(start(None)) as target:
-        sound = SingleTarget(_Remembered(target), uses_policy=False)
-        control = Comparison(sound, SingleTarget(target, uses_policy=False))
-        for index, site in enumerate(sites, 1):
-            show(f"slip {index} of {len(sites)}, at {site.path}:{site.slip.line}")
-            by = doubt = ""
-            try:
-                with closing(start(site.slip)) as mutant:
-                    comparison = Comparison(sound, SingleTarget(mutant, uses_policy=False))
-                    by, doubt = _notice(comparison, control, _through(site, visits))
-            except MachineFault:
-                raise
-            except CannotStart as error:
-                by = f"crash.start.{error.exception}"
-            except (UsageError, AdapterFault) as error:
-                doubt = f"an error ended its runs: {str(error).strip().splitlines()[-1]}"
-            yield Mutant(site.path, site.slip.line, site.slip.change, bool(by), by, doubt)
+class Planter:
+    """Each slip is compared with the code as it is, on runs that are known to go through its line."""
 
+    def __init__(
+        self, target: Target, start: Callable[[Slip | None], Target], visits: Sequence[Visit], seed: int
+    ) -> None:
+        self._sound = SingleTarget(_Remembered(target), uses_policy=False)
+        self._control, self._start = Comparison(self._sound, SingleTarget(target, uses_policy=False)), start
+        # A slip can make a connector ignore its options, and so use a default folder or server.
+        self._visits = [visit for visit in visits if not connector_of(visit.case.config)]
+        Random(seed).shuffle(self._visits)
 
-def _through(site: Site, visits: Sequence[Visit]) -> list[Visit]:
-    """What runs as a file is imported shows in only one visit, and bears on all that use the file."""
-    in_file = [visit for visit in visits if site.slip.path in visit.lines]
-    through = [visit for visit in in_file if not visit.lines[site.slip.path].isdisjoint(site.statement.proof)]
-    return (through if len(through) > 1 else through + in_file)[:MAX_RUNS]
+    def plant(self, site: Site, max_runs: int = MAX_RUNS) -> Mutant:
+        by = doubt = ""
+        try:
+            with closing(self._start(site.slip)) as mutant:
+                comparison = Comparison(self._sound, SingleTarget(mutant, uses_policy=False))
+                by, doubt = _notice(comparison, self._control, self._through(site)[:max_runs])
+        except MachineFault:
+            raise
+        except CannotStart as error:
+            by = f"crash.start.{error.exception}"
+        except (UsageError, AdapterFault) as error:
+            doubt = f"an error ended its runs: {str(error).strip().splitlines()[-1]}"
+        return Mutant(site.path, site.slip.line, site.slip.change, bool(by), by, doubt)
+
+    def plant_until_noticed(self, sites: Sequence[Site]) -> list[Mutant]:
+        """Each gets a few runs before any gets more, since most functions have a slip that shows at once."""
+        mutants = dict[Site, Mutant]()
+        for max_runs, site in product(RUNS_IN_A_FUNCTION, sites):
+            if site not in mutants or len(self._through(site)) > RUNS_IN_A_FUNCTION[0]:
+                mutants[site] = self.plant(site, max_runs)
+            if mutants[site].noticed:
+                break
+        return [*mutants.values()]
+
+    def _through(self, site: Site) -> list[Visit]:
+        """What runs as a file is imported shows in only one visit, and bears on all that use the file."""
+        in_file = [visit for visit in self._visits if site.slip.path in visit.lines]
+        through = [visit for visit in in_file if not visit.lines[site.slip.path].isdisjoint(site.statement.proof)]
+        return through if len(through) > 1 else through + in_file
 
 
 def _notice(comparison: Comparison, control: Comparison, visits: Sequence[Visit]) -> tuple[str, str]:

@@ -16,7 +16,7 @@ from hybridcheck.core.findings import Finding
 from hybridcheck.core.merging import add_fields
 from hybridcheck.reports.causes import suspects_of
 from hybridcheck.schedule.case import Mode
-from hybridcheck.subjects.reach import Suspect
+from hybridcheck.subjects.reach import Suspect, UncheckedFunction
 from hybridcheck.subjects.results import Answer, Mutant, Report, Result, Verdict
 
 FORMAT = 1
@@ -55,6 +55,7 @@ class Document(Essentials):
     faults: Rows | UnsetType = UNSET
     changed_lines: ChangedLines | UnsetType = UNSET
     suspects: list[Suspect] | UnsetType = UNSET
+    unchecked_functions: list[UncheckedFunction] | UnsetType = UNSET
     base: str | UnsetType = UNSET
     renames: dict[str, str] | UnsetType = UNSET
     fixed: dict[str, str] | UnsetType = UNSET
@@ -166,6 +167,7 @@ def _change(report: Report) -> dict[str, Any]:
     ]
     return {
         "changed_lines": report.reach.tally(),
+        "unchecked_functions": report.reach.unchecked,
         "base": report.reach.change.base,
         "renames": report.renames,
         "suspects": suspects_of(report),

@@ -22,7 +22,8 @@ def render_check(report: Report, replay: Replay, allows_change: bool, is_verbose
         text = [*_failure(report, replay, allows_change, is_verbose), *_not_verified(report, lines, is_verbose)]
         text += report.notes
     elif report.verdict == "inconclusive":
-        text = [*_doubts(report, is_verbose), *_not_verified(report, lines, is_verbose), *report.notes]
+        text = [*_doubts(report, is_verbose), *_unchecked(report, is_verbose)]
+        text += [*_not_verified(report, lines, is_verbose), *report.notes]
     else:
         text = [_pass(report, lines)]
     text += _work(report)
@@ -114,6 +115,21 @@ def _not_verified(report: Report, lines: ChangedLines, is_verbose: bool) -> Iter
     yield ""
 
 
+def _unchecked(report: Report, is_verbose: bool) -> Iterator[str]:
+    assert report.reach
+    if not (functions := report.reach.unchecked):
+        return
+    for each in functions[: None if is_verbose else OTHERS_SHOWN]:
+        yield f"{each.path}:{each.line}: `{each.name}` ran, and the runs were the same with each of these slips in it:"
+        yield from (f"      {clipped(slip)}" for slip in each.slips[: None if is_verbose else OTHERS_SHOWN])
+    if len(functions) > OTHERS_SHOWN and not is_verbose:
+        yield f"  and {counted(len(functions) - OTHERS_SHOWN, 'more function')}, which --verbose lists"
+    yield ""
+    yield "So a mistake there might pass too. Write a case in which it would matter, and name it under `cases:` in"
+    yield "hybridcheck.yaml. If it cannot matter here, accept that with --min-changed 0."
+    yield ""
+
+
 def _gaps(gaps: list[Gap]) -> Iterator[str]:
     for gap in gaps:
         guard = f"; it runs only if {gap.guard}" if gap.guard else ""
@@ -153,6 +169,9 @@ def _accepted(report: Report, lines: ChangedLines) -> Iterator[str]:
         how = "Not required with --case" if least is None else f"Accepted by --min-changed {least:g}"
         places = _first_few([*map(place_of, lines.not_run)])
         yield f"{how}: {counted(len(lines.not_run), 'changed line')} did not run ({places})."
+    if functions := report.reach.unchecked:
+        names = _first_few([f"`{each.name}`" for each in functions])
+        yield f"Accepted by --min-changed {report.reach.least_percent:g}: no slip was noticed in {names}."
 
 
 def _the_rest(report: Report, lines: ChangedLines) -> Iterator[str]:

@@ -37,6 +37,16 @@ class Suspect(Struct, frozen=True):
     text: str
 
 
+class UncheckedFunction(Struct, frozen=True):
+    """A changed function that ran, and in which no slip was noticed."""
+
+    path: str
+    line: int
+    name: str
+    num_changed_lines: int
+    slips: tuple[str, ...]
+
+
 @dataclass
 class Reach:
     scope: Scope
@@ -45,6 +55,7 @@ class Reach:
     least_percent: float | None = None  # of the changed lines. None if the runs were not meant to reach them
     keeps_visits: bool = False  # for planting slips
     replaced: Replaced = ()
+    unchecked: list[UncheckedFunction] = field(default_factory=list)
     # These add up across jobs.
     lines: dict[str, set[int]] = field(default_factory=dict)  # by absolute path, in the runs that were traced
     passes: Counter[tuple[Side, Mark]] = field(default_factory=Counter)  # how many passing runs reached each
@@ -57,12 +68,16 @@ class Reach:
 
     def count(self, case: Case, mode: Mode, tree: Reached | None, base: Reached | None, has_passed: bool) -> None:
         (self.passes if has_passed else self.failures).update(self._marks(tree, base))
-        if tree:
-            self.renames |= tree.renames
-        if tree and (lines := tree.branches.lines()):
-            for path, own in lines.items():
-                self.lines.setdefault(path, set()).update(own)
-            if self.keeps_visits:
+        if not tree:
+            return
+        self.renames |= tree.renames
+        for path, own in (lines := tree.branches.lines()).items():
+            self.lines.setdefault(path, set()).update(own)
+        if self.keeps_visits:
+            for _, mark in self._marks(tree, None):
+                if mark.kind == "statement":
+                    lines.setdefault(self.scope.place(mark.path), set()).add(mark.position[0])
+            if lines:
                 self.visits.append(Visit(case, mode, lines))
 
     def absorb(self, other: "Reach") -> None:
@@ -87,8 +102,13 @@ class Reach:
             return []
         if self.base_is_head and not self.change.paths:
             return ["the base is HEAD itself, so there is no change to judge; name what you merge into with --base"]
-        if 100 * lines.ran >= self.least_percent * lines.total:
+        num_unchecked = min(lines.ran, sum(each.num_changed_lines for each in self.unchecked))
+        if 100 * (lines.ran - num_unchecked) >= self.least_percent * lines.total:
             return []
+        if self.unchecked:
+            first, *others = self.unchecked
+            where = f"`{first.name}` and {len(others)} more of the changed functions" if others else f"`{first.name}`"
+            return [f"no check noticed the slips that were planted in {where}"]
         if not lines.ran:
             return [
                 "the changed line did not run" if lines.total == 1 else f"none of the {lines.total} changed lines ran"

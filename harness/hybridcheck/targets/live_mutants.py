@@ -21,11 +21,11 @@ PLAIN_DECORATOR = re.compile(
 
 class LiveMutants:
     def __init__(self, loader: Loader, at_import: Branches) -> None:
-        """`at_import` is empty if the import was not traced."""
-        self._loader, self._lines = loader, at_import.lines()
+        """`at_import` is empty if the import was not traced. Then only a mark can say that a function has not run."""
+        self._loader, self._lines, self._uncalled = loader, at_import.lines(), loader.uncalled_functions()
         self._functions: dict[str, list[FunctionType]] = defaultdict(list)
         # Found once, in the template, since going through all objects would copy a fork's memory.
-        for each in gc.get_objects() if at_import else ():
+        for each in gc.get_objects() if at_import or self._uncalled else ():
             if type(each) is FunctionType:
                 self._functions[each.__code__.co_filename].append(each)
 
@@ -34,13 +34,12 @@ class LiveMutants:
         self._loader.slip = slip
         if not (loader := self._loader.loaded.get(slip.path)):
             return True
-        if slip.path not in self._lines:
-            return False
         function = _outermost_function(ast.parse(loader.get_data(loader.path)), slip.line)
         if not function or not all(PLAIN_DECORATOR.fullmatch(ast.unparse(each)) for each in function.decorator_list):
             return False
         body = range(function.body[0].lineno, (function.end_lineno or 0) + 1)
-        if slip.line not in body or not self._lines[slip.path].isdisjoint(body):
+        was_traced_idle = slip.path in self._lines and self._lines[slip.path].isdisjoint(body)
+        if slip.line not in body or not (was_traced_idle or (slip.path, function.lineno) in self._uncalled):
             return False
         place = function.name, min(each.lineno for each in (function, *function.decorator_list))
         code = next((each for each in _nested(self._loader.compile(loader)) if _place(each) == place), None)

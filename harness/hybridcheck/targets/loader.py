@@ -41,6 +41,12 @@ class Loader:
         self._files.clear()
         return taken
 
+    def uncalled_functions(self) -> set[tuple[str, int]]:
+        """The real path and the line of each that has a mark, and has not been called since the last `take`."""
+        unreached = (mark for index, mark in enumerate(self._options.marks) if index not in self._marks.reached)
+        calls = (mark for mark in unreached if mark.kind == "call")
+        return {(os.path.realpath(f"{self._options.root}/{mark.path}"), mark.position[0]) for mark in calls}
+
     def _code(self, loader: Any, name: str) -> Any:
         path, slip = os.path.realpath(loader.path), self.slip
         self.loaded[path] = loader

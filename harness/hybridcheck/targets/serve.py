@@ -20,6 +20,7 @@ from hybridcheck.execution.runner import run_plan
 from hybridcheck.execution.target import Target
 from hybridcheck.execution.trace import Branches, Frame, Frames, Reached
 from hybridcheck.targets.child_options import ChildOptions, given
+from hybridcheck.targets.deletions import Deletions
 from hybridcheck.targets.engines import followed_renames, open_engine
 from hybridcheck.targets.live_mutants import LiveMutants
 from hybridcheck.targets.loader import Loader
@@ -60,7 +61,9 @@ class Loaded:
 
     def __init__(self, name: str, options: ChildOptions) -> None:
         gc.set_threshold(50_000)
-        self.loader = Loader(options)
+        self.loader, self.deletions = Loader(options), Deletions()
+        if options.slip:
+            self.deletions.confine()
         self.tracer = Tracer((*parse_target(name).kind.traced, *options.scope), options.always_traces)
         with self.tracer.tracing() if options.always_traces else nullcontext():
             self.target = load(name)
@@ -74,6 +77,8 @@ class Loaded:
         """In a fork: whether it can be what a new process with these options would be."""
         if options.always_traces and not self._at_import:
             return False
+        if options.slip:
+            self.deletions.confine()
         return not options.slip or self.mutants.plant(options.slip)
 
     def reached(self, was_traced: bool) -> Reached:
@@ -132,6 +137,7 @@ def _answer(pipe: Pipe, loaded: Loaded, request: tuple[str, Any, Any]) -> object
 
         with loaded.tracer.tracing() if verb == "trace" else nullcontext():
             failure = run_plan(plan, target.open, record, sources)
+        loaded.deletions.raise_if_refused()
         last = Frames(unsent)
         last.reached = loaded.reached(verb == "trace")
         pipe.send(last)

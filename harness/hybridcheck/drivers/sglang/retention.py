@@ -21,7 +21,9 @@ def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Event]:
             each = Retains(role, each.tier)
         elif config.recurrent and config.windowed and each.decode_every_tokens:
             each = _states(
-                replace(each, at_prompt_end=False, at_output_end=True, decode_every_tokens=None, one_per_path=True), config, role
+                replace(each, at_prompt_end=False, at_output_end=True, decode_every_tokens=None, one_per_path=True),
+                config,
+                role,
             )
         elif config.recurrent and each.at_output_end:
             each = _states(each, config, role)

@@ -76,6 +76,10 @@ class NixlPair(Single):
 class MooncakePair(Single):
     """Mooncake's proxy sends a request to both nodes at once, under one transfer ID."""
 
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.nodes[0].on_ending = self._on_prefilled
+
     def route(self, request: events.Request) -> None:
         prefill, decode = self.nodes
         prefill.submit(request, {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": request.id})
@@ -83,6 +87,10 @@ class MooncakePair(Single):
         decode.submit(
             request, {"do_remote_decode": False, "do_remote_prefill": True, "transfer_id": request.id} | source
         )
+
+    def _on_prefilled(self, tracked: Served, params: Any) -> None:
+        if tracked.ending == "stop":  # so that accepting this defect hides no other error
+            self.nodes[1].known[tracked.number].cause = "stopped-in-prefill"
 
 
 def start(plan: Plan, tree: Tree) -> Single:

@@ -143,7 +143,8 @@ class Engine(Node[Served]):
         for tracked in [*self.requests.values()]:
             if tracked.ending and not self.is_held(tracked):
                 del self.requests[tracked.number]
-                self.emit(events.Finished(self.role, tracked.name, tracked.ending, tracked.reported or tracked.hits))
+                hits, cause = tracked.reported or tracked.hits, tracked.cause if tracked.ending == "error" else ""
+                self.emit(events.Finished(self.role, tracked.name, tracked.ending, hits, cause))
 
 
 def _forget_environment() -> None:

@@ -10,6 +10,7 @@ from hybridcheck.session import Tracked, events
 class Served(Tracked):
     ending: events.Reason | None = None  # as its client was told
     num_emitted: int = 0
+    cause: str = ""  # of an error, if it ends in one
     # Only probes can tell the rest.
     theirs: Any = None  # vLLM's `Request`
     is_running: bool = False

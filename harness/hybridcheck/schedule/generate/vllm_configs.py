@@ -23,7 +23,8 @@ def vllm_keys(choices: Choices, kind: type[Config], features: frozenset[Feature]
         if "overlap_schedule" not in keys:
             methods.append("ngram")
         if "draft-modules" in features and keys["mtp_step"] > 1:
-            methods += ["multi_module_mtp"] * 3
+            # Seldom with recurrent layers, where known defects end most such runs early.
+            methods += ["multi_module_mtp"] * (1 if kind.recurrent else 3)
         keys["speculative_method"] = choices.pick(*methods)
     if host_pages and choices.pick(False, True, True):
         keys["host_pages"] = host_pages

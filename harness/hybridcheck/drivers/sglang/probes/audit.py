@@ -41,9 +41,9 @@ class Auditor(Probe[Server]):
         full = allocator.full_attn_allocator if self.config.windowed else allocator
         self.node.note_use("device_tokens", _num_taken(full) - tree.full_evictable_size(), page)
         if self.config.windowed:
-            self.node.note_use(
-                "window_tokens", _num_taken(allocator.swa_attn_allocator) - tree.swa_evictable_size(), page
-            )
+            [window] = (each for each in tree.tree_components if each.name == "SWA")
+            evictable = tree.tree_core.component_evictable_size(window)
+            self.node.note_use("window_tokens", _num_taken(allocator.swa_attn_allocator) - evictable, page)
         if self.config.recurrent:
             states = _num_taken(self._memory.rows.mamba_allocator) - tree.mamba_evictable_size()
             self.node.note_use("max_mamba_cache_size", states, least=STATE_SLOTS_PER_REQUEST)

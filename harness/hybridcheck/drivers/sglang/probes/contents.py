@@ -1,12 +1,13 @@
-"""What a node's tree holds on the device and the host, for comparing two trees. Only the Python core can be walked."""
+"""What a node's tree holds on the device and the host. Only the Python core can be walked."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from hybridcheck.session import Probe, TargetFault, before
-from hybridcheck_reference.events import Audit, Entry, Stored, Tier
+from hybridcheck.session import Probe, TargetFault, Wrapper, before, wrap
+from hybridcheck_reference.events import Audit, Entry, Stored, Tier, WroteBack
 
 from ..node import Server
 from ..requests import Served
@@ -24,7 +25,7 @@ class Contents(Probe[Server]):
     needs = ("steps",)
 
     def applies(self) -> bool:
-        return self.node.plan.with_entries and self.node.deployment.lists_cache
+        return self.node.deployment.lists_cache and (self.node.plan.with_entries or self._writes_back)
 
     def attach(self) -> None:
         self._tree, self._page_tokens = self.node.scheduler.tree_cache, self.config.page_tokens
@@ -34,13 +35,39 @@ class Contents(Probe[Server]):
         before(
             self.node.scheduler, "_add_request_to_queue", lambda req: self._requests.setdefault(self.node.of(req.rid))
         )
+        if self._writes_back:
+            wrap(self._tree, "_evict", self._evict)
 
     def audit(self, audit: Audit) -> None:
-        audit.entries.extend(
-            entry for tier in ("device", "host") for entries, _ in self._held(tier) for entry in entries
-        )
+        if self.node.plan.with_entries:
+            audit.entries.extend([*self._listed("device"), *self._listed("host")])
         if self.node.has_host and self.node.plan.with_pages:
             self.node.deployment.events += self._new_pages()
+
+    @property
+    def _writes_back(self) -> bool:
+        """Another option may say that some of it is not to be."""
+        is_set = self.config.hicache_write_policy == "write_back" and not self.config.engine_options
+        return self.node.has_host and is_set
+
+    def _evict(self) -> Wrapper:
+        cached = self._listed("device")
+        has_room = self._host_has_room_for(cached)
+        result = yield
+        kept = {*self._listed("device")}
+        if has_room and (evicted := [entry for entry in cached if entry not in kept]):
+            self.emit(WroteBack(self.role, evicted, self._listed("host")))
+        return result
+
+    def _host_has_room_for(self, entries: list[Entry]) -> bool:
+        pools = {str(each.name): each.host_pool for each in self._tree.cache_controller.mem_pool_host.entries}
+        needs = Counter[str]()
+        for entry in entries:
+            needs[HOST_POOLS[entry.page_kind][0]] += max(1, entry.end - entry.start)
+        return all(name in pools and pools[name].available_size() >= count for name, count in needs.items())
+
+    def _listed(self, tier: Tier) -> list[Entry]:
+        return [entry for entries, _ in self._held(tier) for entry in entries]
 
     def _new_pages(self) -> Iterator[Stored]:
         """The bytes of each host page that has not been shown yet, as a storage backend would be given them."""

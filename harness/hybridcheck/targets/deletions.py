@@ -1,0 +1,36 @@
+"""In a child process with a slip in it: a slip can change a path, so nothing is deleted outside its own folder."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hybridcheck.core.errors import UsageError
+
+DELETING = ("os.remove", "os.rmdir", "os.truncate", "shutil.rmtree")  # Python's audit events
+SHARED_MEMORY = "/dev/shm"
+
+
+class Deletions:
+    def __init__(self) -> None:
+        self._refused: list[Path] = []
+
+    def confine(self) -> None:
+        self._folders = Path(tempfile.gettempdir()).resolve(), Path(SHARED_MEMORY)
+        sys.addaudithook(self._on_event)
+
+    def raise_if_refused(self) -> None:
+        """The target may have caught the refusal, or crashed on it, and neither says anything of the slip."""
+        if self._refused:
+            raise UsageError(f"it would have deleted {self._refused[0]}, which is outside its temporary folder")
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in DELETING or isinstance(arguments[0], int):
+            return
+        if event in ("os.remove", "os.rmdir") and arguments[1] != -1:  # within an `rmtree` that has been let through
+            return
+        path = Path(os.fsdecode(arguments[0])).resolve()
+        if not any(folder in path.parents for folder in self._folders):
+            self._refused.append(path)
+            raise PermissionError(f"a run with a slip in it may not delete {path}")
