@@ -200,6 +200,13 @@ def _cells(worker: Role, request: str, origin: Any, end: int, parts: list[tuple[
     return Cells(worker, request, origin, end, {name: np.ndarray(*array) for name, *array in parts}, *words)
 
 
+class DraftKV(RequestEvent, frozen=True):
+    """The draft model's KV as the request finds it on resuming. For each position it is the token that follows."""
+
+    next_tokens: list[int]
+    route: str = ""  # as for Cells
+
+
 class Held(RequestEvent, frozen=True):
     """What a tier holds for tokens [start, end) of the request, in any layout. `show_cache` sends these."""
 

@@ -3,6 +3,7 @@
 from hybridcheck.checks.accounting import check_accounting
 from hybridcheck.checks.checked import Checked, together
 from hybridcheck.checks.contents import check_contents
+from hybridcheck.checks.draft_kv import check_draft_kv
 from hybridcheck.checks.handled import list_handled, with_likely_cause
 from hybridcheck.checks.hit_bounds import check_hit_bounds
 from hybridcheck.checks.hits import check_expectations, check_promises, check_reported_hits
@@ -26,7 +27,7 @@ def check_run(run: Run, capabilities: Capabilities) -> Checked:
         capabilities = capabilities.without_policy()
     wrong_cells = Taints(run)
     state = check_state(run, wrong_cells)
-    parts = [state, check_contents(run, wrong_cells), check_copies(run), check_coverage(run)]
+    parts = [state, check_contents(run, wrong_cells), check_copies(run), check_coverage(run), check_draft_kv(run)]
     parts += [check_tokens(run, state.spoiled), check_accounting(run), check_limits(run), check_write_back(run)]
     if run.trace.misfits.keys().isdisjoint(capabilities.request_probes):  # these reason from what no event tells of
         parts += [

@@ -18,7 +18,7 @@ from .options import RADIX_OPTION
 from .requests import Served
 
 # By family, host tier and drafts: why SGLang has refused each of the decode node's caches. Each try costs a start-up.
-_refusals: dict[tuple[str, bool, bool], list[str]] = {}
+_refusals: dict[tuple[str, bool, bool, str], list[str]] = {}
 
 
 class Single(Deployment[Server]):
@@ -80,7 +80,7 @@ class Pair(Single):
         if not getattr(config, RADIX_OPTION):
             return Server(self, "decode", False, False)
         tries = [(True, True), (True, False), (False, False)][not config.host_pages :]
-        key = config.family.name, bool(config.host_pages), config.mtp_step > 0
+        key = config.family.name, bool(config.host_pages), config.mtp_step > 0, config.speculative_algorithm
         refusals = [] if config.lift_decode_radix_refusal or config.engine_options else _refusals.setdefault(key, [])
         while True:
             has_radix, has_tiers = tries[len(refusals)]

@@ -1,4 +1,4 @@
-"""Speculation: SGLang's NGRAM worker with scripted chains of drafts, and indexing in place of its kernels."""
+"""Speculation: SGLang's NGRAM and EAGLE workers with scripted chains of drafts, and indexing in place of its kernels."""
 
 import ctypes
 import sys
@@ -32,6 +32,22 @@ def reconstruct_indices_from_tree_mask_func(
     positions.view(shape).copy_(lengths[:, None] + depths)
     index.view(-1).copy_(torch.arange(index.numel()))
     child[:], child[:, -1], sibling[:] = depths + 1, -1, -1
+
+
+def build_tree_kernel_efficient_func(
+    parents: Tensor, selected: Tensor, lengths: Tensor, mask: Tensor, positions: Tensor, index: Tensor, *more: Any
+) -> None:
+    reconstruct_indices_from_tree_mask_func(mask, lengths, positions, index, more[0], more[1], *index.shape)
+
+
+def assign_draft_cache_locs_contiguous_func(
+    rows: Tensor, table: Tensor, lengths: Tensor, slots: Tensor, topk: int, width: int, **options: object
+) -> None:
+    slots[:] = assign_extend_cache_locs_func(rows, table, lengths, width)
+
+
+def fill_bonus_tokens_func(accepted: Tensor, counts: Tensor, bonus: Tensor, *shape: int) -> None:
+    bonus[:] = accepted.view(len(counts), -1)[torch.arange(len(counts)), counts.long() - 1]
 
 
 def assign_extend_cache_locs_func(
@@ -108,6 +124,9 @@ KERNELS = {
     each.__name__: each
     for each in (
         NgramCorpus,
+        build_tree_kernel_efficient_func,
+        assign_draft_cache_locs_contiguous_func,
+        fill_bonus_tokens_func,
         assign_extend_cache_locs_func,
         verify_tree_greedy_func,
         fill_front_out_cache_loc_func,

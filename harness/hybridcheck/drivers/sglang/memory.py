@@ -19,12 +19,12 @@ class Paged:
     def __init__(self, pool: Any, num_layers: int) -> None:
         buffers = getattr(pool, "kv_buffer", None) or [*pool.k_buffer, *pool.v_buffer]
         self.words = [as_bytes(buffer).view(np.int32) for buffer in buffers]
-        self._num_layers, self._width = num_layers, len(buffers) * self.words[0].shape[1] // num_layers
+        self._num_layers, self.width = num_layers, len(buffers) * self.words[0].shape[1] // num_layers
         self.fill(slice(None), UNWRITTEN)
 
     def read(self, slots: Slots) -> Words:
         rows = np.concatenate([each.take(slots, 0) for each in self.words], 1)
-        return rows.reshape(-1, self._num_layers, self._width).swapaxes(0, 1)
+        return rows.reshape(-1, self._num_layers, self.width).swapaxes(0, 1)
 
     def write(self, slots: Slots, rows: Words) -> None:
         shares = rows.swapaxes(0, 1).reshape(len(slots), len(self.words), -1)
@@ -61,6 +61,7 @@ class Memory:
         self.num_slots = runner.token_to_kv_pool_allocator.size_full + config.page_size
         self.paged: dict[str, Paged] = {}
         self.v4 = self.states = None
+        self.draft_kv: Paged | None = None  # in the same slots as "kv"
         if config.family.is_compressed:
             shapes = {name: (rows.layers, 4 * rows.words) for name, rows in V4_WITNESS_LAYOUT.items()}
             self.v4 = RealPool(config, shapes, self.pool)
@@ -90,13 +91,15 @@ class Memory:
 
     def poison(self, kind: str, pages: Slots) -> None:
         """Or stale bytes could pass for restored ones."""
-        page = self.config.page_size
+        slots = (pages[:, None] * self.config.page_size + np.arange(self.config.page_size)).ravel()
         if kind == "state" and self.states:
             self.states.fill(pages, FREED)
         elif self.v4:
             self.v4.poison(*((pages, pages[:0]) if kind == "kv" else (pages[:0], pages)))
         else:
-            self.paged[kind].fill((pages[:, None] * page + np.arange(page)).ravel(), FREED)
+            self.paged[kind].fill(slots, FREED)
+        if kind == "kv" and self.draft_kv:
+            self.draft_kv.fill(slots, FREED)
 
 
 class BatchRow(Row):

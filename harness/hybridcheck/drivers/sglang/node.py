@@ -26,6 +26,8 @@ FOR_EVER = str(1 << 30)
 
 
 class Server(Node[Served]):
+    drafter: Any = None  # a draft model that has KV, which sets this
+
     def __init__(self, deployment: Any, role: events.Role, has_radix: bool = True, has_tiers: bool = True) -> None:
         plan = deployment.plan
         self.options = options = node_options(plan, role, has_radix, has_tiers)
@@ -54,6 +56,8 @@ class Server(Node[Served]):
             self._start(args, environ)
         self.runner = self.scheduler.tp_worker.model_runner
         self.memory = self.runner.model.memory
+        if self.drafter:
+            self.memory.draft_kv = self.drafter.memory
         self.attach_probes()
         world.spawn(self.scheduler.run_event_loop, self.process).is_event_loop = True
         world.settle()

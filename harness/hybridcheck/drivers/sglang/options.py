@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from hybridcheck.session import Plan, Undrivable, model_folder
-from hybridcheck_reference.config import MAX_TOKENS
+from hybridcheck_reference.config import MAX_TOKENS, RadixConfig
 from hybridcheck_reference.events import Role
 from hybridcheck_reference.weights import VOCAB_SIZE
 from hybridcheck_reference.weights.witness import witness_layout
@@ -16,6 +16,7 @@ from . import LEVEL_OPTION
 from .v4_pools import LAYER_RATIOS
 
 BOOTSTRAP_PORT = 8998
+DRAFTER = "LlamaForCausalLMEagle"
 MODEL_KEY = "hybridcheck"  # in config.json: the family and the config
 RADIX_OPTION = "disaggregation_decode_enable_radix_cache"
 UNUSED_TOKENS = 8  # SGLang keeps a few of a context's positions back
@@ -90,11 +91,7 @@ def server_options(
         options["max_total_tokens"] = size = max(size, pool)
         options["swa_full_tokens_ratio"] = min(1.0, (pool + 0.5) / size)
     if config.mtp_step:
-        options |= {
-            "speculative_algorithm": "NGRAM",
-            "speculative_num_draft_tokens": config.mtp_step + 1,
-            "speculative_ngram_max_bfs_breadth": 1,
-        }
+        options |= _draft_options(config, vocab_size)
     return options
 
 
@@ -119,6 +116,22 @@ def tier_options(config: Any, device_tokens: int) -> dict[str, Any]:
             "hicache_storage_backend_extra_config": json.dumps({"prefetch_threshold": config.prefetch_threshold}),
         }
     return options if config.host_pages else {}
+
+
+def _draft_options(config: Any, vocab_size: int) -> dict[str, Any]:
+    """Drafts are a chain, and never a tree."""
+    options = {
+        "speculative_algorithm": config.speculative_algorithm,
+        "speculative_num_draft_tokens": config.mtp_step + 1,
+    }
+    if config.speculative_algorithm == "NGRAM":
+        return options | {"speculative_ngram_max_bfs_breadth": 1}
+    drafter = _model(RadixConfig()) | {"architectures": [DRAFTER], "num_hidden_layers": 1, "vocab_size": vocab_size}
+    return options | {
+        "speculative_draft_model_path": model_folder(drafter),
+        "speculative_num_steps": config.mtp_step,
+        "speculative_eagle_topk": 1,
+    }
 
 
 def _state_options(config: Any, role: Role) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import secrets
 import tempfile
 from importlib import import_module
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -47,6 +48,7 @@ def install_device(tree: Tree) -> None:
     os.environ.update(
         CUDA_VISIBLE_DEVICES="",
         TRITON_INTERPRET="1",
+        TORCHDYNAMO_DISABLE="1",
         GLOO_SOCKET_IFNAME="lo",
         SGLANG_HOST_IP="127.0.0.1",
         SGLANG_RUST_BUILD_MODE="never",
@@ -84,6 +86,8 @@ def import_engine(tree: Tree) -> None:
     from sglang.srt.managers.scheduler import Scheduler  # noqa: F401 (and all that it imports)
     from sglang.srt.mem_cache.memory_pool import MambaPool
     from sglang.srt.mem_cache.pool_host import base
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+    from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2  # noqa: F401
     from sglang.srt.speculative.ngram_worker import NGRAMWorker  # noqa: F401
     from sglang.srt.utils.device import get_available_gpu_memory
     from sglang.srt.utils.numa_utils import init_threads_binding
@@ -92,6 +96,12 @@ def import_engine(tree: Tree) -> None:
         runner.model.runner = runner
         return TorchNativeAttnBackend(runner)  # whose forward is never called
 
+    def draft_backends(factory: Any) -> Any:
+        own = factory.draft_model_runner.attn_backend
+        return SimpleNamespace(attn_backends=[own] * factory.speculative_num_steps, init_forward_metadata=do_nothing)
+
+    replace_everywhere(DraftBackendFactory.create_decode_backend, draft_backends)
+    replace_everywhere(DraftBackendFactory.create_draft_extend_backend, do_nothing)
     ATTENTION_BACKENDS.update(torch_native=backend, dsv4=backend)
     replace_everywhere(_platform_supports_mamba_cache_extra_buffer, lambda *_: True)
     # A load snapshot is a file in shared memory, which a kill would leave.

@@ -46,7 +46,13 @@ class WitnessModel(torch.nn.Module):
             for buffer in (self.memory.cache.conv[0], self.memory.cache.temporal):
                 buffer[:, batch.mamba_track_indices[mask]] = buffer[:, self._plan.mamba_cache_indices[mask].long()]
         tokens = [token for each in forwards for token in each.tokens]
-        return LogitsProcessorOutput(next_token_logits=one_hot_logits(tokens, self.config.vocab_size))
+        output = LogitsProcessorOutput(next_token_logits=one_hot_logits(tokens, self.config.vocab_size))
+        if batch.capture_hidden_mode.need_capture():  # for a draft model, which makes no use of them
+            output.hidden_states = torch.zeros(len(input_ids), self.config.hidden_size, dtype=torch.bfloat16)
+        return output
+
+    def get_embed_and_head(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.zeros(1), torch.zeros(1)
 
     @property
     def _plan(self) -> Any:

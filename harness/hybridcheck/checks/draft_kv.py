@@ -1,0 +1,25 @@
+"""A draft model's KV is cached beside the target's. If it is wrong the tokens stay right, and drafts are rejected."""
+
+import numpy as np
+
+from hybridcheck.checks.checked import Checked
+from hybridcheck.checks.run import Run, who
+from hybridcheck.core.findings import Finding, harm_to
+from hybridcheck_reference.events import DraftKV
+
+
+def check_draft_kv(run: Run) -> Checked:
+    checked = Checked()
+    for step, event in run.decisions:
+        if not isinstance(event, DraftKV):
+            continue
+        due = [*run.plan.requests[event.request].prompt, *run.outcomes[event.request].tokens][1:]
+        count = min(len(due), len(event.next_tokens))  # the client may not have been sent the last
+        checked.examined["cells"] += count
+        if len(wrong := np.flatnonzero(np.not_equal(due[:count], event.next_tokens[:count]))):
+            resumed = f"{who(event.request, event.worker)} resumed at {len(event.next_tokens)}"
+            message = f"{resumed} from wrong KV of the draft model for position {wrong[0]}"
+            details = (f"Wrong in {len(wrong)} of {count} positions.", f"It came by this route: {event.route}.")
+            signature = f"state.draft-kv.{event.route}"
+            checked.findings.append(Finding("state", signature, message, step, details, harm_to(event.request)))
+    return checked
