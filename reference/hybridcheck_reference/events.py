@@ -201,9 +201,10 @@ def _cells(worker: Role, request: str, origin: Any, end: int, parts: list[tuple[
 
 
 class DraftKV(RequestEvent, frozen=True):
-    """The draft model's KV as the request finds it on resuming. For each position it is the token that follows."""
+    """The draft model's KV as the request finds it on resuming."""
 
-    next_tokens: list[int]
+    tokens: list[int]  # for each position, the one that its KV was made from
+    lookahead_tokens: int  # how far beyond the position that should be
     route: str = ""  # as for Cells
 
 

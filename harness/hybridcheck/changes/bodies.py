@@ -8,7 +8,19 @@ from functools import cached_property
 from hybridcheck.changes.logs import only_logs
 from hybridcheck.changes.marks import Mark, position_of
 from hybridcheck.changes.meaning import Reader
-from hybridcheck.changes.needs import NEVER_RAN, Arm, Need, Side, arms_of, defaults_of, entry_of, mark, only_reports
+from hybridcheck.changes.needs import (
+    NEVER_RAN,
+    Arm,
+    Need,
+    Side,
+    arms_of,
+    defaults_of,
+    entry_of,
+    mark,
+    only_reports,
+    quoted,
+    terms_of,
+)
 from hybridcheck.changes.raising import changes_its_handler
 from hybridcheck.changes.statements import SUITES, Function, without_suites
 
@@ -51,6 +63,20 @@ class Bodies:
         if len(before) > len(after):
             kept = {self._gist("tree", arm) for _, arm in after}
             yield from (self._arm("base", node, arm) for node, arm in before if self._gist("base", arm) not in kept)
+        if old and new:
+            yield from self._terms({"base": old, "tree": new})
+
+    def _terms(self, statements: dict[Side, Sequence[ast.AST]]) -> Iterator[Need]:
+        """A variable that a sum has gained or lost makes no difference while it is 0."""
+        terms = {side: [(node, term) for node in own for term in terms_of(node)] for side, own in statements.items()}
+        fewer, more = sorted(terms, key=lambda side: len(terms[side]))
+        if len(terms[fewer]) == len(terms[more]):
+            return
+        parts = (part for node in statements[fewer] for part in ast.walk(without_suites(node)))
+        known = {self._readers[fewer].meaning(part) for part in parts if isinstance(part, ast.Name | ast.Attribute)}
+        for node, term in terms[more]:
+            if self._readers[more].meaning(term) not in known:
+                yield self._arm(more, node, Arm(term, "term", f"{quoted(term)} was never other than 0"))
 
     def _paired(self, old: ast.AST, new: ast.AST) -> Iterator[Need]:
         base, tree = self._readers["base"], self._readers["tree"]

@@ -8,7 +8,7 @@ from typing import Literal
 from hybridcheck.changes.logs import only_logs
 from hybridcheck.changes.marks import Kind, Mark, alternatives_of, position_of
 from hybridcheck.changes.meaning import Reader
-from hybridcheck.changes.statements import SUITES, Function
+from hybridcheck.changes.statements import SUITES, Function, without_suites
 
 Side = Literal["tree", "base"]
 BOTH = frozenset({True, False})
@@ -76,6 +76,13 @@ def arms_of(reader: Reader, node: ast.AST) -> Iterator[Arm]:
                 if name not in (*SUITES, "annotation", "returns"):
                     for child in value if isinstance(value, list) else [value]:
                         yield from _values(reader, child)
+
+
+def terms_of(node: ast.AST) -> Iterator[ast.expr]:
+    """The variables that a statement's header adds or subtracts."""
+    for part in ast.walk(without_suites(node)):
+        if isinstance(part, ast.BinOp) and isinstance(part.op, ast.Add | ast.Sub):
+            yield from (each for each in (part.left, part.right) if isinstance(each, ast.Name | ast.Attribute))
 
 
 def entry_of(reader: Reader, node: ast.AST) -> Mark:

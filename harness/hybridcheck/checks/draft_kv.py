@@ -13,11 +13,11 @@ def check_draft_kv(run: Run) -> Checked:
     for step, event in run.decisions:
         if not isinstance(event, DraftKV):
             continue
-        due = [*run.plan.requests[event.request].prompt, *run.outcomes[event.request].tokens][1:]
-        count = min(len(due), len(event.next_tokens))  # the client may not have been sent the last
+        due = [*run.plan.requests[event.request].prompt, *run.outcomes[event.request].tokens][event.lookahead_tokens :]
+        count = min(len(due), len(event.tokens))  # the client may not have been sent the last
         checked.examined["cells"] += count
-        if len(wrong := np.flatnonzero(np.not_equal(due[:count], event.next_tokens[:count]))):
-            resumed = f"{who(event.request, event.worker)} resumed at {len(event.next_tokens)}"
+        if len(wrong := np.flatnonzero(np.not_equal(due[:count], event.tokens[:count]))):
+            resumed = f"{who(event.request, event.worker)} resumed at {len(event.tokens)}"
             message = f"{resumed} from wrong KV of the draft model for position {wrong[0]}"
             details = (f"Wrong in {len(wrong)} of {count} positions.", f"It came by this route: {event.route}.")
             signature = f"state.draft-kv.{event.route}"

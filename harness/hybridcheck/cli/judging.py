@@ -26,6 +26,7 @@ from hybridcheck.cli.progress import show_first_failure
 from hybridcheck.cli.running import finish, importing_once, invoke, replay_of
 from hybridcheck.cli.slips import add_mutants, bundled_for, check_changed_functions
 from hybridcheck.commands.check import Share, Work
+from hybridcheck.commands.focus import focuses_of
 from hybridcheck.commands.fuzz import Search, explore
 from hybridcheck.commands.opening import check_device
 from hybridcheck.commands.relevance import by_relevance
@@ -79,7 +80,7 @@ def check(
     search = replace(search, num_schedules=wanted.schedules, corpus=top / CORPUS, resumes=wanted.seed is None)
     running = replace(options, no_policy=options.no_policy or own.allow_change)
     with against_base(spec, own.path, own.base, options.known, bool(own.cases), bool(own.lcov or own.mutants)) as sides:
-        sides.reach.least_percent, sides.reach.keeps_visits = None if own.cases else own.min_changed, own.mutants != 0
+        sides.reach.least_percent, sides.reach.keeps_visits = None if own.cases else own.min_changed, True
         sides = replace(sides, purpose="new policy" if own.allow_change else "refactor")
         change = sides.reach.change
         assert change
@@ -109,13 +110,12 @@ def check(
 
 
 def _base_runs(top: Path, change: Change, spec: TargetSpec, options: RunOptions) -> BaseRuns:
-    """Those of this commit, with this interpreter's packages and this driver."""
+    """Those of this commit, with this interpreter's packages, this driver, and marks in the same deleted code."""
     python = Path(shutil.which(options.python or sys.executable) or "").absolute()
     identity = [change.base, spec.head, *sorted(each.name for each in python.parent.parent.glob(INSTALLED))]
     if spec.kind.engine:
         identity.append(digest_of_code(driver_folder(spec)))
-    deleted = ({*need.proofs} for need in change.needs if need.side == "base" and need.proofs)
-    return BaseRuns(top / BASE_RUNS, identity, deleted)
+    return BaseRuns(top / BASE_RUNS, [*identity, repr(change.marks["base"])])
 
 
 def _default_jobs(spec: TargetSpec, options: RunOptions) -> int:
@@ -137,6 +137,8 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
             return _play_real(sides, own.cases, options)
         report = _play_witness(sides, own, search, for_witness, jobs)
         is_unfit = bool(report.withheld)
+        if not (is_unfit or report.has_findings or report.is_interrupted or own.cases):
+            _add_focused_search(report, sides, search, for_witness, jobs)
         if not (is_unfit or report.has_findings or report.is_interrupted or own.cases):
             _add_variations(report, sides, search, for_witness, jobs)
     except Undrivable as error:
@@ -171,6 +173,13 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
     if has_time and report.seed is not None and not (report.has_findings or report.is_interrupted):
         _search_on(report, sides, search, for_witness, jobs)
     return report
+
+
+def _add_focused_search(report: Report, sides: Sides, search: Search, options: RunOptions, jobs: int) -> None:
+    assert report.reach
+    if focuses := focuses_of(report.reach):
+        rest = replace(_with_rest_of_budget(search, report), replays=False)
+        report.absorb(_play(sides, Work([], [], rest, focuses), options, min(jobs, len(focuses))))
 
 
 def _add_variations(report: Report, sides: Sides, search: Search, options: RunOptions, jobs: int) -> None:

@@ -1,10 +1,12 @@
 """The work of `check`, in parts that give the same result on any machine and with any number of jobs."""
 
+import itertools
 import mmap
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from hybridcheck.commands.focus import FOCUS_SCHEDULES, Focus, search_near
 from hybridcheck.commands.fuzz import Search, explore, families_of, replay_failures
 from hybridcheck.commands.verify import verify_case
 from hybridcheck.core.jobs import Flag, Turns
@@ -22,6 +24,7 @@ class Part:
     family: str
     seed: int
     num_schedules: int
+    focus: Focus | None = None
 
 
 @dataclass(frozen=True)
@@ -67,15 +70,20 @@ def parts_of(families: Sequence[str], search: Search) -> list[Part]:
 class Work:
     """Made before the jobs are. Each takes the next case or part when it is free, and gives each its own report."""
 
-    def __init__(self, files: Sequence[CaseFile], named: Collection[Path], search: Search | None) -> None:
-        """`files` are in the order in which to play them, and `named` those that the user has asked for."""
-        self._files, self._named, self._search = files, named, search
+    def __init__(
+        self, files: Sequence[CaseFile], named: Collection[Path], search: Search | None, focuses: Sequence[Focus] = ()
+    ) -> None:
+        """`files` are in the order in which to play them, and `named` those that the user has asked for.
+
+        With `focuses`, the search is of those alone.
+        """
+        self._files, self._named, self._search, self._focuses = files, named, search, focuses
         self._turns, self._failures = Turns(), Failures()
 
     def play(self, subject: Subject, selection: Selection, report: Report) -> Share:
         """One job's share. `report` keeps the time, and gets what is said of the subject as a whole."""
         search, share = self._search, Share(report)
-        parts = parts_of(families_of(subject, search, selection), search) if search else []
+        parts = self._parts(subject, selection)
         if not selection.job:
             selection.progress.plan(len(self._files) + sum(part.num_schedules for part in parts))
         while (turn := self._turns.take()) < len(self._files) + len(parts):
@@ -88,9 +96,8 @@ class Work:
                 self._play_part(subject, parts, index, selection, own, report.seconds)
             if own.is_interrupted:
                 return share
-            subject.take_note(own)
         last = len(parts) + 1
-        if search and not selection.job and not self._failures.update(last, False):
+        if search and search.replays and not selection.job and not self._failures.update(last, False):
             own = share.parts[last] = report.fresh()
             with own.until_stopped():
                 replay_failures(subject, families_of(subject, search, selection), search, selection, own)
@@ -110,6 +117,14 @@ class Work:
             report.required_paths = report.required_paths or parts[index].required_paths
         report.seed = self._search.seed if self._search else None
         return report
+
+    def _parts(self, subject: Subject, selection: Selection) -> list[Part]:
+        if not (search := self._search):
+            return []
+        if not self._focuses:
+            return parts_of(families_of(subject, search, selection), search)
+        seeds = (search.seed + (index << 32) for index in itertools.count())
+        return [Part(focus.family, next(seeds), FOCUS_SCHEDULES, focus) for focus in self._focuses]
 
     def _play_case(self, subject: Subject, file: CaseFile, selection: Selection, report: Report, spent: float) -> None:
         budget = self._search.budget_seconds if self._search else None
@@ -133,9 +148,14 @@ class Work:
             plan = Search(part.seed, (part.family,), part.num_schedules, budget and budget - spent)
             plan = replace(plan, failures=self._search.failures, replays=False, found_one=_UpTo(self._failures, index))
             title = f"search {index} of {len(parts)}, {part.family}"
-            explore(subject, plan, replace(selection, job=0, num_jobs=1, on_progress=_titled(selection, title)), report)
+            alone = replace(selection, job=0, num_jobs=1, on_progress=_titled(selection, title))
+            if part.focus:
+                search_near(subject, part.focus, plan, alone, report)
+            else:
+                explore(subject, plan, alone, report)
         self._failures.update(index, report.has_findings)
-        if report.num_schedules < part.num_schedules and not (report.has_findings or report.is_interrupted):
+        is_late = budget is not None and spent + report.seconds >= budget
+        if is_late and report.num_schedules < part.num_schedules and not (report.has_findings or report.is_interrupted):
             report.doubts.append("--budget ended before the planned schedules had run; give more, or leave it out")
 
 

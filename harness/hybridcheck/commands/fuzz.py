@@ -148,7 +148,7 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
                 return
             self._num_refused = 0
         uses = list[InUse]()
-        for trial in self._count(results):
+        for trial in self._count(recipe, results):
             uses += trial.outcome.uses
             yield trial
         for rerun in self._generator.reruns(recipe, case, uses):
@@ -156,9 +156,9 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
                 return
             ahead, results = tee(self._check(rerun, False))
             if not any("options" in result.withheld for result in ahead):  # the base may ask for a larger pool
-                yield from self._count(results)
+                yield from self._count(recipe, results)
 
-    def _count(self, results: Iterable[Result]) -> Iterator[Trial[Case, Result]]:
+    def _count(self, recipe: Recipe, results: Iterable[Result]) -> Iterator[Trial[Case, Result]]:
         """Those of one schedule."""
         report = self.report
         self._num_run += 1
@@ -166,6 +166,7 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         self.selection.progress.advance()
         self.selection.on_progress(f"{report.num_schedules} schedules, {len(report.signatures)} findings")
         for judged in results:
+            judged.recipe = recipe
             excuse_known(self.subject, judged, report.known, self.selection.overrides)
             report.count(result := self.subject.screen(judged))
             report.doubts += result.doubts[: max(0, MAX_DOUBTS - len(report.doubts))]

@@ -17,7 +17,7 @@ from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName
 # paged-kv: `page_size` in linear_full. A cache that has it takes slots ahead, so its pool needs room beyond a request.
 # large-ids: a prompt with IDs beyond the models' own vocabulary.
 # mooncake: vLLM's `pd_connector`. draft-modules: its `speculative_method: multi_module_mtp`.
-# eagle: SGLang's `speculative_algorithm`.
+# eagle and dflash: SGLang's `speculative_algorithm`.
 # exact-pools: no case needs it. The target sends `InUse`, so a search can size its pools by what a schedule used.
 # The rest have their keys' names.
 Feature = Literal[
@@ -64,6 +64,7 @@ Feature = Literal[
     "draft-modules",
     "exact-pools",
     "eagle",
+    "dflash",
 ]
 DRIVER_FEATURES: frozenset[Feature] = frozenset(get_args(Feature)[get_args(Feature).index("partial-hits") :])
 # The bundled engine's.
@@ -134,7 +135,8 @@ def features_of(case: Case) -> set[Feature]:
         "kv-events": is_changed("enable_kv_cache_events"),
         "paged-kv": config.has_paged_kv,
         "engine-options": config.engine_options,
-        "eagle": is_changed("speculative_algorithm"),
+        "eagle": getattr(config, "speculative_algorithm", None) == "EAGLE",
+        "dflash": getattr(config, "speculative_algorithm", None) == "DFLASH",
         "mooncake": is_changed("pd_connector"),
         "draft-modules": getattr(config, "speculative_method", None) == "multi_module_mtp",
         "pd-faults": is_changed("pd_fault"),

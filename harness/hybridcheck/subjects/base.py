@@ -66,10 +66,6 @@ class Subject(ABC):
         """Does now what the first run would have to, so that it is not taken out of a search's budget."""
         return
 
-    def take_note(self, report: Report) -> None:
-        """Of what a finished part of the work has counted."""
-        return
-
     def conclude(self, report: Report) -> None:
         """Adds what can be said only of all the runs together."""
         return

@@ -5,8 +5,9 @@ the base runs, so an entry that is damaged or stale costs time and changes no ve
 """
 
 import os
+import re
 import secrets
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -15,53 +16,46 @@ import msgspec
 import numpy as np
 import xxhash
 
-from hybridcheck.changes.marks import Mark
 from hybridcheck.core.child_process import PACKAGES, folder_of
 from hybridcheck.core.documents import write_atomically
 from hybridcheck.core.errors import UsageError
 from hybridcheck.execution.trace import Branches, Plan, Reached, Trace
 
 MAX_BASES = 8  # whose files are kept
-LOADED = "loaded"  # begins a line with a file that the base loads. Any other has the digests of a plan and of its run
+RUN = re.compile(r"(?P<marks>(\d+ )*)(?P<digest>[0-9a-f]{32})")  # so that a line that was cut short is no run
+LOADED = "loaded"  # begins a line with a file that the base loads. Any other begins with the digest of a plan
 
 
 class BaseRuns:
-    """Made before the jobs are. Each appends whole lines to one file, of two words each."""
+    """Made before the jobs are. Each appends whole lines to one file."""
 
-    def __init__(self, folder: Path, identity: Iterable[str], deleted: Iterable[Set[Mark]]) -> None:
-        """Each of `deleted` is a line of the base, as the marks of which any shows that it ran."""
+    def __init__(self, folder: Path, identity: Iterable[str]) -> None:
         self._path = folder / f"{digest_of([*identity, *map(digest_of_code, map(folder_of, PACKAGES))])}.txt"
-        self._unproven, self._digests, self._files = [*deleted], dict[str, str](), frozenset[str]()
+        self._runs, self._files = dict[str, str](), frozenset[str]()
         with suppress(OSError, UsageError):  # it is only a cache
             if not self._path.exists():
                 write_atomically(self._path, "")
             lines = [line.partition(" ")[::2] for line in self._path.read_text("ascii", "replace").splitlines()]
-            self._digests = {plan: run for plan, run in lines if plan != LOADED}
+            self._runs = {plan: run for plan, run in lines if plan != LOADED}
             self._files = frozenset(unquote(path) for word, path in lines if word == LOADED)
             self._path.touch()
             for path in sorted(folder.glob(f"{'[0-9a-f]' * 32}.txt"), key=lambda p: -p.stat().st_mtime)[MAX_BASES:]:
                 path.unlink()
 
-    @property
-    def reached(self) -> Reached:
-        """For a run that is recalled. A changed file that only the base loads is in the scope too."""
-        return Reached(Branches(), files=self._files)
-
-    def recall(self, plan: Plan) -> str | None:
-        """None until the base has been seen to run the code that the change deletes."""
-        return None if self._unproven else self._digests.get(_plan_digest(plan))
-
-    def note(self, marks: Set[Mark]) -> None:
-        """Of the base, that a report has counted."""
-        self._unproven = [proofs for proofs in self._unproven if proofs.isdisjoint(marks)]
+    def recall(self, plan: Plan) -> tuple[str, Reached] | None:
+        """The digest of its run, and what that reached. A changed file that only the base loads is in the scope too."""
+        if not (run := RUN.fullmatch(self._runs.get(_plan_digest(plan), ""))):
+            return None
+        return run["digest"], Reached(Branches(), frozenset(map(int, run["marks"].split())), self._files)
 
     def keep(self, plan: Plan, trace: Trace, digest: str) -> None:
         new_files = trace.reached.files - self._files if trace.reached else frozenset()
         self._files |= new_files
         lines = [f"{LOADED} {quote(path, errors='replace')}\n" for path in sorted(new_files)]
-        if self._digests.get(key := _plan_digest(plan)) != digest:
-            self._digests[key] = digest
-            lines.append(f"{key} {digest}\n")
+        marks = sorted(trace.reached.marks) if trace.reached else []
+        if self._runs.get(key := _plan_digest(plan)) != (run := " ".join([*map(str, marks), digest])):
+            self._runs[key] = run
+            lines.append(f"{key} {run}\n")
         with suppress(OSError), self._path.open("ab", buffering=0) as file:
             file.write("".join(lines).encode())
 

@@ -19,6 +19,7 @@ from hybridcheck.core.findings import Finding
 from hybridcheck.core.merging import add_fields
 from hybridcheck.execution.trace import Reached
 from hybridcheck.schedule.case import Case, Mode
+from hybridcheck.schedule.generate.recipe import Recipe
 
 FRAME = re.compile(r"(/.+?):(\d+)\b")  # in a finding's details
 
@@ -28,6 +29,8 @@ class Visit:
     case: Case
     mode: Mode
     lines: dict[str, set[int]]
+    marks: frozenset[tuple[Side, Mark]] = frozenset()
+    recipe: Recipe | None = None  # of a generated schedule
 
 
 class Suspect(Struct, frozen=True):
@@ -53,7 +56,7 @@ class Reach:
     change: Change | None = None
     base_is_head: bool = False
     least_percent: float | None = None  # of the changed lines. None if the runs were not meant to reach them
-    keeps_visits: bool = False  # for planting slips
+    keeps_visits: bool = False  # for searching near a change, and for planting slips
     replaced: Replaced = ()
     unchecked: list[UncheckedFunction] = field(default_factory=list)
     # These add up across jobs.
@@ -66,19 +69,27 @@ class Reach:
     def fresh(self) -> "Reach":
         return replace(self, lines={}, passes=Counter(), failures=Counter(), visits=[], renames={})
 
-    def count(self, case: Case, mode: Mode, tree: Reached | None, base: Reached | None, has_passed: bool) -> None:
-        (self.passes if has_passed else self.failures).update(self._marks(tree, base))
+    def count(
+        self,
+        case: Case,
+        mode: Mode,
+        recipe: Recipe | None,
+        tree: Reached | None,
+        base: Reached | None,
+        has_passed: bool,
+    ) -> None:
+        marks = frozenset(self._marks(tree, base))
+        (self.passes if has_passed else self.failures).update(marks)
         if not tree:
             return
         self.renames |= tree.renames
         for path, own in (lines := tree.branches.lines()).items():
             self.lines.setdefault(path, set()).update(own)
         if self.keeps_visits:
-            for _, mark in self._marks(tree, None):
-                if mark.kind == "statement":
+            for side, mark in marks:
+                if side == "tree" and mark.kind == "statement":
                     lines.setdefault(self.scope.place(mark.path), set()).add(mark.position[0])
-            if lines:
-                self.visits.append(Visit(case, mode, lines))
+            self.visits.append(Visit(case, mode, lines, marks, recipe))
 
     def absorb(self, other: "Reach") -> None:
         add_fields(self, other, ("lines", "passes", "failures", "visits", "renames"))

@@ -17,6 +17,7 @@ from hybridcheck.core.merging import add_fields
 from hybridcheck.execution.target import Capabilities
 from hybridcheck.execution.trace import Reached
 from hybridcheck.schedule.case import Case, Mode
+from hybridcheck.schedule.generate.recipe import Recipe
 from hybridcheck.schedule.paths import PATHS
 from hybridcheck.stores.case import StoreCase
 from hybridcheck.subjects.diagnosis import Experiment, History, Origin
@@ -55,6 +56,7 @@ class Result(Checked):
     file: Path | None = None
     seconds: float | None = None
     is_from_search: bool = False  # then the file is the whole case, with no `--set` on top
+    recipe: Recipe | None = None  # that a search made it from
     shrunk_from_steps: int | None = None
     replays: tuple[int, int] | None = None  # of a failure that comes and goes: in how many it showed, of how many
     excused: list[tuple[Finding, str]] = field(default_factory=list)
@@ -169,7 +171,9 @@ class Report:
         seldom = ("handled", "mended", "differences", "hit_changes", "cost_changes")
         add_fields(self, result, (name for name in seldom if getattr(result, name)))
         if self.reach:
-            self.reach.count(result.case, result.mode, result.reached, result.base_reached, not result.findings)
+            self.reach.count(
+                result.case, result.mode, result.recipe, result.reached, result.base_reached, not result.findings
+            )
         # What a failure kept from being checked goes without saying.
         self.gaps = (result.not_checked if not result.findings or result.withheld else {}) | self.gaps
         self.tokens_by_mode[result.mode] += result.examined["tokens"]

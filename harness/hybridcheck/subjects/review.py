@@ -113,10 +113,6 @@ class Review(Comparison):
         after.run = new if after.findings else None
         return after
 
-    def take_note(self, report: Report) -> None:
-        if self._earlier_runs and (reach := report.reach):
-            self._earlier_runs.note({mark for side, mark in (*reach.passes, *reach.failures) if side == "base"})
-
     def conclude(self, report: Report) -> None:
         report.doubts += self._doubts
         if lost := lost_capabilities(self.a.capabilities, self.b.capabilities):
@@ -132,8 +128,8 @@ class Review(Comparison):
             return super()._traces(plan_a, plan_b)
         if recalled := earlier.recall(plan_a):
             new = self.b.target.run(plan_b)
-            if (digest := run_digest(new, self.b.capabilities.sources)) == recalled:
-                return replace(new, reached=earlier.reached), new
+            if (digest := run_digest(new, self.b.capabilities.sources)) == recalled[0]:
+                return replace(new, reached=recalled[1]), new
             old = self.a.target.run(plan_a)
         else:
             old, new = super()._traces(plan_a, plan_b)

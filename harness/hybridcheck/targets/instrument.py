@@ -44,6 +44,7 @@ class Marks:
         calls: dict[str, object] = {
             "reach": self.reached.add,
             "test": self._test,
+            "term": self._term,
             "define": self._define,
             "read": self._read,
         }
@@ -62,6 +63,11 @@ class Marks:
         with suppress(Exception):  # their own code asks next, and the error is then theirs
             if (index := if_true if value else if_false) is not None:
                 self.reached.add(index)
+        return value
+
+    def _term(self, index: int, value: T) -> T:
+        if not (isinstance(value, int | float) and value == 0):
+            self.reached.add(index)
         return value
 
     def _define(self, index: int, value: T) -> T:
@@ -154,6 +160,8 @@ class Planter(ast.NodeTransformer):
                     result = _after_reaching(index, result)
         if (defined := self._sites.get(("read", position))) is not None:
             result = _call("define", node, defined, result)
+        if (term := self._sites.get(("term", position))) is not None:
+            result = _call("term", node, term, result)
         outcomes = self._sites.get(("true", position)), self._sites.get(("false", position))
         if outcomes != (None, None):
             result = _call("test", node, *outcomes, result)

@@ -8,13 +8,15 @@ from hybridcheck.session import Capabilities, Driver, Tree
 FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full", "linear_window_full")
 FEATURES = """
     host storage pause namespace delay lost-page failed-disk failed-load overlap lora stop flush priority sessions
-    sglang-options pd-faults large-ids engine-options exact-pools eagle
+    sglang-options pd-faults large-ids engine-options exact-pools
 """
 CORE_VARIABLE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
 LEVEL_OPTION = "hybrid_cache_checkpoints_level"
 # V4's pools exist only at these sizes, and it takes drafts only from a draft model.
 REAL_GEOMETRY = {"deepseek_v4": {"page_size": 256, "compress_ratios": (4, 128), "sliding_window": 128}}
-UNTESTED = "SGLang's attention kernels and CUDA graphs, V4's compressor plans, TP, and EAGLE or MTP draft models"
+UNTESTED = (
+    "SGLang's attention kernels and CUDA graphs, V4's compressor plans, TP, trees of drafts, and real draft models"
+)
 NOT_SHOWN = {
     "steps_in_flight": "SGLang leaves that to the order of its streams, and here a forward pass ends as it is launched",
     "reported_tiers": "SGLang counts all that it fetched as storage's, so only the total of a reported hit is checked",
@@ -27,6 +29,16 @@ def tree_core(tree: Tree) -> str:
     return os.environ.get(CORE_VARIABLE, "python" if tree.is_named else "default")
 
 
+def has_eagle(tree: Tree) -> bool:
+    """Before it had this, it called its kernels in ways that have no stand-in."""
+    return bool(tree.files_with("def build_tree_kernel_efficient_func"))
+
+
+def has_dflash(tree: Tree) -> bool:
+    """Whether a draft model can write its own KV."""
+    return bool(tree.files_with("attn.write_context_kv"))
+
+
 def describe(tree: Tree) -> Capabilities:
     fixed: dict[str, dict[str, Any]] = {**REAL_GEOMETRY}
     if not tree.files_with(LEVEL_OPTION):
@@ -34,6 +46,10 @@ def describe(tree: Tree) -> Capabilities:
     features: set[Any] = {*FEATURES.split()}
     if tree.files_with("kv_event_lora_names"):  # or two adapters' blocks would be announced as one
         features.add("kv-events")
+    if has_eagle(tree):
+        features.add("eagle")
+    if has_dflash(tree):
+        features.add("dflash")
     return Capabilities(
         f"the scheduler of {tree.title} with its {tree_core(tree)} tree core, on CPU",
         FAMILIES,

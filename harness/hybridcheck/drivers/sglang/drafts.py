@@ -1,16 +1,21 @@
-"""Speculation: SGLang's NGRAM and EAGLE workers with scripted chains of drafts, and indexing in place of its kernels."""
+"""Speculation: SGLang's own workers with scripted chains of drafts, and indexing in place of its kernels."""
 
 import ctypes
 import sys
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hybridcheck.session import Tree, current_node, replace_everywhere, spelling
+from hybridcheck.session import Tree, current_node, module_of, replace_everywhere, spelling
+from hybridcheck.simulator.patching import do_nothing
 from hybridcheck.simulator.placeholders import Anything
+
+from . import has_dflash, has_eagle
 
 
 class NgramCorpus(Anything):
@@ -140,6 +145,12 @@ KERNELS = {
 
 
 def install(tree: Tree) -> None:
+    from sglang.srt.speculative.ngram_worker import NGRAMWorker  # noqa: F401
+
+    if has_eagle(tree):
+        _prepare_eagle()
+    if has_dflash(tree):
+        _prepare_dflash()
     for name, stand_in in KERNELS.items():
         for module in tree.modules_defining(name):
             if "hardware_backend" not in module:
@@ -147,3 +158,27 @@ def install(tree: Tree) -> None:
     for own in [vars(module) for name, module in sys.modules.items() if name.startswith("sglang.srt.")]:
         # A compiled one is only a placeholder here, which no module defines.
         own.update({spelling(own, name): KERNELS[name] for name in KERNELS if spelling(own, name) in own})
+
+
+def _prepare_eagle() -> None:
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+    from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2  # noqa: F401
+
+    def one_for_each_step(factory: Any) -> Any:
+        own = factory.draft_model_runner.attn_backend
+        return SimpleNamespace(attn_backends=[own] * factory.speculative_num_steps, init_forward_metadata=do_nothing)
+
+    replace_everywhere(DraftBackendFactory.create_decode_backend, one_for_each_step)
+    replace_everywhere(DraftBackendFactory.create_draft_extend_backend, do_nothing)
+
+
+def _prepare_dflash() -> None:
+    """Its worker has a path without Triton, but its options are refused on a CPU."""
+    from sglang.srt.arg_groups.speculative_hook import _handle_dflash
+    from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2  # noqa: F401
+
+    def passed_on(server_args: object) -> None:
+        with mock.patch.object(module_of(_handle_dflash), "current_platform"):  # which then supports everything
+            _handle_dflash(server_args)
+
+    replace_everywhere(_handle_dflash, passed_on, is_wrapped=True)

@@ -16,7 +16,7 @@ from . import LEVEL_OPTION
 from .v4_pools import LAYER_RATIOS
 
 BOOTSTRAP_PORT = 8998
-DRAFTER = "LlamaForCausalLMEagle"
+DRAFTERS = {"EAGLE": "LlamaForCausalLMEagle", "DFLASH": "DFlashDraftModel"}
 MODEL_KEY = "hybridcheck"  # in config.json: the family and the config
 RADIX_OPTION = "disaggregation_decode_enable_radix_cache"
 UNUSED_TOKENS = 8  # SGLang keeps a few of a context's positions back
@@ -126,12 +126,13 @@ def _draft_options(config: Any, vocab_size: int) -> dict[str, Any]:
     }
     if config.speculative_algorithm == "NGRAM":
         return options | {"speculative_ngram_max_bfs_breadth": 1}
-    drafter = _model(RadixConfig()) | {"architectures": [DRAFTER], "num_hidden_layers": 1, "vocab_size": vocab_size}
-    return options | {
-        "speculative_draft_model_path": model_folder(drafter),
-        "speculative_num_steps": config.mtp_step,
-        "speculative_eagle_topk": 1,
-    }
+    drafter = _model(RadixConfig()) | {"num_hidden_layers": 1, "vocab_size": vocab_size}
+    drafter["architectures"] = [DRAFTERS[config.speculative_algorithm]]
+    if config.speculative_algorithm == "EAGLE":
+        options |= {"speculative_num_steps": config.mtp_step, "speculative_eagle_topk": 1}
+    else:
+        drafter["dflash_config"] = {"mask_token_id": 0, "target_layer_ids": [0]}
+    return options | {"speculative_draft_model_path": model_folder(drafter)}
 
 
 def _state_options(config: Any, role: Role) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import secrets
 import tempfile
 from importlib import import_module
 from importlib.util import find_spec
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -86,9 +85,6 @@ def import_engine(tree: Tree) -> None:
     from sglang.srt.managers.scheduler import Scheduler  # noqa: F401 (and all that it imports)
     from sglang.srt.mem_cache.memory_pool import MambaPool
     from sglang.srt.mem_cache.pool_host import base
-    from sglang.srt.speculative.draft_utils import DraftBackendFactory
-    from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2  # noqa: F401
-    from sglang.srt.speculative.ngram_worker import NGRAMWorker  # noqa: F401
     from sglang.srt.utils.device import get_available_gpu_memory
     from sglang.srt.utils.numa_utils import init_threads_binding
 
@@ -96,13 +92,7 @@ def import_engine(tree: Tree) -> None:
         runner.model.runner = runner
         return TorchNativeAttnBackend(runner)  # whose forward is never called
 
-    def draft_backends(factory: Any) -> Any:
-        own = factory.draft_model_runner.attn_backend
-        return SimpleNamespace(attn_backends=[own] * factory.speculative_num_steps, init_forward_metadata=do_nothing)
-
-    replace_everywhere(DraftBackendFactory.create_decode_backend, draft_backends)
-    replace_everywhere(DraftBackendFactory.create_draft_extend_backend, do_nothing)
-    ATTENTION_BACKENDS.update(torch_native=backend, dsv4=backend)
+    ATTENTION_BACKENDS.update(torch_native=backend, dsv4=backend, flashinfer=backend)  # DFlash falls back on that
     replace_everywhere(_platform_supports_mamba_cache_extra_buffer, lambda *_: True)
     # A load snapshot is a file in shared memory, which a kill would leave.
     for idle in (create_load_snapshot_writer, init_threads_binding, _disable_overlap_schedule_for_cpu):

@@ -68,8 +68,8 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
     config |= _fault(choices, features)
     if "paged-kv" in features and kind is LinearFullConfig:
         config |= _kv_pages(choices, config)
-    if "eagle" in features and "mtp_step" in config and choices.pick(False, True, True):
-        config["speculative_algorithm"] = "EAGLE"
+    if "mtp_step" in config and (with_models := [each.upper() for each in ("eagle", "dflash") if each in features]):
+        config["speculative_algorithm"] = choices.pick("NGRAM", *with_models)
     return config | _scheduler_keys(choices, kind, config) | _event_keys(choices, features) if is_own else config
 
 

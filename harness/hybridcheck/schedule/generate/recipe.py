@@ -47,7 +47,7 @@ def small_recipe(random: Random) -> Recipe:
     return Recipe(random.randbytes(CONFIG_BYTES), (random.randbytes(DRAFT_BYTES),), ())
 
 
-def mutate(random: Random, recipe: Recipe, other: Recipe) -> Recipe:
+def mutate(random: Random, recipe: Recipe, other: Recipe, config_chance: float = 0.3) -> Recipe:
     """Keeps the beginning, which is what set the scene, and changes what happens from some request on."""
     cut = random.randrange(len(recipe.drafts) or 1)
     head, tail = recipe.drafts[:cut], recipe.drafts[cut:]
@@ -56,7 +56,7 @@ def mutate(random: Random, recipe: Recipe, other: Recipe) -> Recipe:
         (random.randbytes(DRAFT_BYTES), *tail),
         (*(_jogged(random, draft) for draft in tail[:3]), *tail[3:]),
     ]
-    config = _jogged(random, recipe.config) if random.random() < 0.3 else recipe.config
+    config = _jogged(random, recipe.config) if random.random() < config_chance else recipe.config
     return replace(recipe, config=config, drafts=(*head, *random.choice(tails))[:MAX_DRAFTS])
 
 

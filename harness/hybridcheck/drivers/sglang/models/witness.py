@@ -1,6 +1,7 @@
 """The witness as an SGLang model. It plays the kernels: which slot and which snapshot is SGLang's decision."""
 
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, cast
 
 import msgspec
@@ -9,6 +10,7 @@ import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 
 from hybridcheck.session import TargetFault, Witness, Words, current_node, one_hot_logits
+from hybridcheck.simulator.patching import do_nothing
 from hybridcheck_reference.config import config_class
 
 from ..memory import BatchRow, Memory, States
@@ -17,15 +19,13 @@ from ..options import MODEL_KEY
 
 class WitnessModel(torch.nn.Module):
     runner: Any  # which its attention backend sets
+    load_weights = set_dflash_layers_to_capture = do_nothing
 
     def __init__(self, config: Any, **options: object) -> None:
         super().__init__()
         self.config, own = config, getattr(config, MODEL_KEY)
         self.settings = cast(Any, msgspec.convert(own["config"], config_class(own["family"], "sglang")))
         self._witness = Witness(self.settings)
-
-    def load_weights(self, weights: object) -> None:
-        pass
 
     @cached_property
     def memory(self) -> Memory:
@@ -47,9 +47,21 @@ class WitnessModel(torch.nn.Module):
                 buffer[:, batch.mamba_track_indices[mask]] = buffer[:, self._plan.mamba_cache_indices[mask].long()]
         tokens = [token for each in forwards for token in each.tokens]
         output = LogitsProcessorOutput(next_token_logits=one_hot_logits(tokens, self.config.vocab_size))
-        if batch.capture_hidden_mode.need_capture():  # for a draft model, which makes no use of them
-            output.hidden_states = torch.zeros(len(input_ids), self.config.hidden_size, dtype=torch.bfloat16)
+        if batch.capture_hidden_mode.need_capture():  # for a draft model
+            output.hidden_states = input_ids[:, None].repeat(1, self.config.hidden_size).float()
         return output
+
+    def get_input_embeddings(self) -> Any:
+        return lambda tokens: torch.zeros(*tokens.shape, self.config.hidden_size)
+
+    @property
+    def lm_head(self) -> Any:
+        """DFlash's hidden states are its tokens. A head with weights would be a matrix of the vocabulary squared."""
+
+        def apply(head: object, hidden: torch.Tensor, bias: None) -> torch.Tensor:
+            return one_hot_logits(hidden[:, 0].numpy(), self.config.vocab_size)
+
+        return SimpleNamespace(quant_method=SimpleNamespace(apply=apply))
 
     def get_embed_and_head(self) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.zeros(1), torch.zeros(1)

@@ -48,9 +48,9 @@ class Steps(Probe[Server]):
         self.emit(events.Cells(self.role, tracked.name, "resumed", end, cells, route))
         if state:
             self.emit(events.Cells(self.role, tracked.name, "resumed", end, state, route, hazard))
-        if self.node.drafter:
-            next_tokens = self.node.drafter.tokens_at(self.node.memory.table[row.row, :end])
-            self.emit(events.DraftKV(self.role, tracked.name, next_tokens, route))
+        if drafter := self.node.drafter:
+            tokens = drafter.read(self.node.memory.table[row.row, :end])
+            self.emit(events.DraftKV(self.role, tracked.name, tokens, drafter.lookahead_tokens, route))
 
     def _admit(self, tracked: Served, start: int) -> None:
         """Only how much of a load came from storage is SGLang's word."""
