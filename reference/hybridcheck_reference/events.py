@@ -87,6 +87,7 @@ class Retains(Event, frozen=True):
     shares_loads: bool = True  # if not, a request may recompute what lies below pages that another is loading
     fills_on_eviction: bool = False  # whether it is written to as a nearer tier evicts, and not only as requests run
     variant: str = ""  # of its policy. It ends the signature of a departure that loses a hit, as a route does a cell's
+    unkeyed_tokens: int = 0  # the last that were computed, which leave no point
 
 
 class Intends(Event, frozen=True):

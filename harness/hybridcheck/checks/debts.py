@@ -42,6 +42,7 @@ class Ledger:
     def points(self, length: int, computed: int, is_whole: bool = True) -> list[int]:
         """Of a prompt of `length`. One that was paused may not be recognised as having had a prompt's end."""
         retains, page = self.retains, self.retains.page_tokens
+        computed = max(0, computed - retains.unkeyed_tokens)
         last, every = computed if retains.in_output else length - 1, retains.every_tokens
         ends = [length - 1] * (retains.at_prompt_end and is_whole) + [computed] * retains.at_output_end
         if (interval := retains.decode_every_tokens) and is_whole and computed - computed % interval > length:

@@ -4,8 +4,10 @@ import numpy as np
 
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run, who
+from hybridcheck.checks.state import DAMAGE_SERVED
 from hybridcheck.core.findings import Finding, harm_to
-from hybridcheck_reference.events import DraftKV
+from hybridcheck_reference.config import TORN
+from hybridcheck_reference.events import Damaged, DraftKV
 
 
 def check_draft_kv(run: Run) -> Checked:
@@ -21,5 +23,8 @@ def check_draft_kv(run: Run) -> Checked:
             message = f"{resumed} from wrong KV of the draft model for position {wrong[0]}"
             details = (f"Wrong in {len(wrong)} of {count} positions.", f"It came by this route: {event.route}.")
             signature = f"state.draft-kv.{event.route}"
+            is_damaged = any(isinstance(earlier, Damaged) and when <= step for when, earlier in run.decisions)
+            if is_damaged and all(event.tokens[position] == TORN for position in wrong):
+                signature = DAMAGE_SERVED
             checked.findings.append(Finding("state", signature, message, step, details, harm_to(event.request)))
     return checked

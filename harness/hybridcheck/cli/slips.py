@@ -13,7 +13,7 @@ from hybridcheck.changes.slips import Slip
 from hybridcheck.cli.options import ReportOptions, RunOptions, SearchOptions
 from hybridcheck.cli.progress import showing
 from hybridcheck.cli.running import Invocation, finish_runs, importing_once, replay_of, run_jobs
-from hybridcheck.commands.fuzz import fuzz
+from hybridcheck.commands.fuzz import Search, fuzz
 from hybridcheck.commands.mutants import Planter, choose_sites, sites_in
 from hybridcheck.commands.sides import Sides, alone, as_installed, target_in
 from hybridcheck.commands.verify import verify
@@ -32,22 +32,32 @@ SURVEY_SCHEDULES = 120
 def score_slips(
     target: str, count: int, wanted: SearchOptions, options: RunOptions, files: ReportOptions, jobs: int
 ) -> NoReturn:
-    """A survey first finds which runs go through which lines. The code's own defects are set aside."""
-    spec = as_installed(target_in(Path(), parse_target(target)), options.python)
-    sides = replace(alone(spec, spec.checkout or Path()), purpose="survey")
-    sides.reach.keeps_visits = True
+    sides = sides_to_survey(target, options.python)
     schedules = wanted.schedules or (None if wanted.budget else SURVEY_SCHEDULES)
     search = replace(replace(wanted, schedules=schedules).search(), corpus=None, replays=False)
+    with importing_once(sides.specs, options, sides):
+        report = survey(sides, search, options, jobs)
+        add_mutants(report, sides, count, search.seed, options.python, jobs)
+    finish_runs(report, replay_of([target], options), files)
 
-    def survey(job: Invocation) -> None:
+
+def sides_to_survey(target: str, python: str | None) -> Sides:
+    spec = as_installed(target_in(Path(), parse_target(target)), python)
+    sides = replace(alone(spec, spec.checkout or Path()), purpose="survey")
+    sides.reach.keeps_visits = True
+    return sides
+
+
+def survey(sides: Sides, search: Search, options: RunOptions, jobs: int) -> Report:
+    """Finds which runs go through which lines. The code's own defects are set aside."""
+    [spec] = sides.specs
+
+    def work(job: Invocation) -> None:
         verify(job.subject, bundled_for(spec), job.selection, job.report)
         if not job.report.is_interrupted:
             fuzz(job.subject, search, job.selection, job.report)
 
-    with importing_once(sides.specs, options, sides):
-        report = run_jobs([str(spec)], options, jobs, survey, sides)
-        add_mutants(report, sides, count, search.seed, options.python, jobs)
-    finish_runs(report, replay_of([target], options), files)
+    return run_jobs([str(spec)], options, jobs, work, sides)
 
 
 def bundled_for(spec: TargetSpec) -> list[Path]:

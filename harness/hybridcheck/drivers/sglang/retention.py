@@ -35,7 +35,7 @@ def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Event]:
             each = each if config.page_size > 1 else Retains(role, each.tier)
         if config.mtp_step and config.speculative_algorithm == "EAGLE":
             # A key is of pairs of tokens, so the last one that was computed has none.
-            each = replace(each, margin_tokens=each.margin_tokens + 2, at_output_end=False)
+            each = replace(each, margin_tokens=each.margin_tokens + 1, unkeyed_tokens=1)
         if each.tier != "device":
             each = replace(
                 each,

@@ -10,6 +10,7 @@ from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 
 from hybridcheck.session import current_node, one_hot_logits
 from hybridcheck.simulator.patching import do_nothing
+from hybridcheck_reference.config import TORN
 
 from ..memory import Paged
 from ..options import DRAFTERS
@@ -29,9 +30,9 @@ class Drafter(torch.nn.Module):
         return Paged(self.runner.token_to_kv_pool, 1)
 
     def read(self, slots: Any) -> list[int]:
-        """With -1 where a slot's words do not agree."""
+        """With TORN where a slot's words do not agree."""
         [rows] = self.memory.read(slots)
-        return [*map(int, np.where((rows == rows[:, :1]).all(1), rows[:, 0], -1))]
+        return [*map(int, np.where((rows == rows[:, :1]).all(1), rows[:, 0], TORN))]
 
     def write(self, slots: torch.Tensor, tokens: torch.Tensor) -> None:
         self.memory.write(slots.numpy(), tokens.int()[None, :, None].expand(1, -1, self.memory.width).numpy())
