@@ -17,7 +17,7 @@ from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName
 # paged-kv: `page_size` in linear_full. A cache that has it takes slots ahead, so its pool needs room beyond a request.
 # large-ids: a prompt with IDs beyond the models' own vocabulary.
 # mooncake: vLLM's `pd_connector`. draft-modules: its `speculative_method: multi_module_mtp`.
-# eagle and dflash: SGLang's `speculative_algorithm`.
+# eagle and dflash: SGLang's `speculative_algorithm`. unified-memory: its `enable_unified_memory`.
 # exact-pools: no case needs it. The target sends `InUse`, so a search can size its pools by what a schedule used.
 # The rest have their keys' names.
 Feature = Literal[
@@ -65,6 +65,7 @@ Feature = Literal[
     "exact-pools",
     "eagle",
     "dflash",
+    "unified-memory",
 ]
 DRIVER_FEATURES: frozenset[Feature] = frozenset(get_args(Feature)[get_args(Feature).index("partial-hits") :])
 # The bundled engine's.
@@ -137,6 +138,7 @@ def features_of(case: Case) -> set[Feature]:
         "engine-options": config.engine_options,
         "eagle": getattr(config, "speculative_algorithm", None) == "EAGLE",
         "dflash": getattr(config, "speculative_algorithm", None) == "DFLASH",
+        "unified-memory": is_changed("enable_unified_memory"),
         "mooncake": is_changed("pd_connector"),
         "draft-modules": getattr(config, "speculative_method", None) == "multi_module_mtp",
         "pd-faults": is_changed("pd_fault"),

@@ -28,6 +28,7 @@ class SGLangConfig(Config, frozen=True, kw_only=True):
     hicache_io_backend: Literal["kernel", "direct"] = "kernel"  # with `page_first`, or `page_first_direct`
     disaggregation_transfer_backend: Literal["mooncake", "nixl"] = "mooncake"
     speculative_algorithm: Literal["NGRAM", "EAGLE", "DFLASH"] = "NGRAM"
+    enable_unified_memory: bool = False
     enable_mixed_chunk: bool = False
     enable_kv_cache_events: bool = False
     disaggregation_decode_enable_radix_cache: bool = True

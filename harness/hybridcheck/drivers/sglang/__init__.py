@@ -46,6 +46,8 @@ def describe(tree: Tree) -> Capabilities:
     features: set[Any] = {*FEATURES.split()}
     if tree.files_with("kv_event_lora_names"):  # or two adapters' blocks would be announced as one
         features.add("kv-events")
+    if tree.files_with("class ChainAllocator"):  # earlier unified pools were built in another way
+        features.add("unified-memory")
     if has_eagle(tree):
         features.add("eagle")
     if has_dflash(tree):

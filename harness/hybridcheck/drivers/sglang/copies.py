@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from hybridcheck.session import TargetFault
+from hybridcheck.session import TargetFault, current_node
 from hybridcheck.simulator import streams
 from hybridcheck.simulator.transfers import Kind
 
@@ -34,11 +34,12 @@ def transfer_kv_all_layer_mla_lf_pf(
     item_size: int,
     dst_layout_dim: int,
     num_layers: int,
+    src_row_stride: int = 0,
     **tuning: object,
 ) -> None:
     pairs = []
     for layer, address in enumerate(src_layers.tolist()[:num_layers]):
-        source = Rows(address, item_size, item_size, _indices(src_indices))
+        source = Rows(address, src_row_stride or item_size, item_size, _indices(src_indices))
         pairs.append((source, _rows(dst, layer * item_size, dst_layout_dim, item_size, dst_indices)))
     _copy("to host", pairs)
 
@@ -51,10 +52,11 @@ def transfer_kv_per_layer_mla_pf_lf(
     layer_id: int,
     item_size: int,
     src_layout_dim: int,
+    dst_row_stride: int = 0,
     **tuning: object,
 ) -> None:
     source = _rows(src, layer_id * item_size, src_layout_dim, item_size, src_indices)
-    _copy("to device", [(source, _rows(dst, 0, item_size, item_size, dst_indices))])
+    _copy("to device", [(source, _rows(dst, 0, dst_row_stride or item_size, item_size, dst_indices))])
 
 
 def transfer_kv_all_layer_lf_pf(
@@ -70,10 +72,13 @@ def transfer_kv_per_layer_pf_lf(src_k: Tensor, dst_k: Tensor, src_v: Tensor, dst
 
 
 def transfer_kv_mamba_lf_pf(src_ptrs: Tensor, **others: Any) -> None:
+    _order_with_staging()
     transfer_kv_all_layer_mla_lf_pf(src_ptrs, **others)
 
 
-transfer_kv_mamba_pf_lf = transfer_kv_per_layer_mla_pf_lf
+def transfer_kv_mamba_pf_lf(**arguments: Any) -> None:
+    _order_with_staging()
+    transfer_kv_per_layer_mla_pf_lf(**arguments)
 
 
 def transfer_kv_direct(
@@ -108,6 +113,12 @@ def transfer_kv_per_layer_direct_pf_lf(
 
 
 KERNELS = {name: function for name, function in globals().items() if name.startswith("transfer_")}
+
+
+def _order_with_staging() -> None:
+    """A unified pool's states pass through a temporary tensor, which is filled or read on the same stream at once."""
+    if (node := current_node()) and node.config.enable_unified_memory:
+        streams.begin_kernel()
 
 
 def _indices(tensor: Tensor) -> Any:

@@ -76,6 +76,8 @@ def server_options(
     if role != "main":
         options |= {"disaggregation_mode": role, "num_reserved_decode_tokens": page}
         options["disaggregation_transfer_backend"] = config.disaggregation_transfer_backend
+    if config.enable_unified_memory:  # which refuses torch's backend, and neither one's forward is ever called
+        options |= {"enable_unified_memory": True, "attention_backend": "flashinfer"}
     if config.enable_kv_cache_events:
         options["kv_events_config"] = json.dumps({"publisher": "zmq", "endpoint": "inproc://events"})
     if config.recurrent:
@@ -165,6 +167,8 @@ def _model(config: Any) -> dict[str, Any]:
         "num_hidden_layers": 2,
         "head_dim": layout.kv_layers * layout.kv_words // 2,
     }
+    if config.enable_unified_memory:  # whose rows are multiples of 16 bytes
+        model["head_dim"] *= 2
     if config.family.is_compressed:
         return model | {
             "architectures": ["DeepseekV4ForCausalLM"],

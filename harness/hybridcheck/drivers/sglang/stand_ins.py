@@ -6,7 +6,7 @@ import tempfile
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import MagicMock
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -58,7 +58,7 @@ def install_device(tree: Tree) -> None:
         os.environ[CORE_VARIABLE] = tree_core(tree)
     import_module("transformers")  # first, or it would take a placeholder for the real thing
     missing = [name for name in UNUSED_PACKAGES if not find_spec(name)]
-    install_placeholders(*missing, make=MagicMock)
+    install_placeholders(*missing, make=mock.MagicMock)
     install_placeholders(*COMPILED, "sgl_kernel", make=unmodelled)
     if "xgrammar" in missing:
         patch(import_module("xgrammar"), StructuralTag=dict)  # pydantic needs a type there
@@ -103,6 +103,8 @@ def import_engine(tree: Tree) -> None:
     base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # or a machine would need 10 GB to spare
     for path in {path for name in copies.KERNELS for path in tree.files_with(f"{name}(") if "mem_cache" in path.parts}:
         patch(import_module(tree.module_name(path)), **copies.KERNELS)  # which import them only on a GPU
+    if hasattr(base.HostKVCache, "_device_row_stride_kwargs"):
+        _pass_row_strides(base)
     drafts.install(tree)
     _share_process_groups()
 
@@ -115,6 +117,16 @@ def lift_decode_radix_refusal() -> None:
         yield from ()
 
     wrap(module_of(validate_decode_radix_cache), "validate_decode_radix_cache", accept)
+
+
+def _pass_row_strides(base: Any) -> None:
+    """On CUDA, JIT kernels copy the rows of a unified pool. Our stand-ins take a stride, as an XPU's kernels do."""
+
+    def as_on_xpu() -> Wrapper:
+        with mock.patch.object(base, "_is_xpu", True):
+            return (yield)
+
+    wrap(base.HostKVCache, "_device_row_stride_kwargs", as_on_xpu)
 
 
 def _copied() -> Wrapper:

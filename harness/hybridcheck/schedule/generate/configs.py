@@ -70,7 +70,14 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
         config |= _kv_pages(choices, config)
     if "mtp_step" in config and (with_models := [each.upper() for each in ("eagle", "dflash") if each in features]):
         config["speculative_algorithm"] = choices.pick("NGRAM", *with_models)
-    return config | _scheduler_keys(choices, kind, config) | _event_keys(choices, features) if is_own else config
+    if is_own:
+        config |= _scheduler_keys(choices, kind, config) | _event_keys(choices, features)
+    is_hybrid = (kind.recurrent or kind.windowed) and not kind.family.is_compressed
+    # With drafts, over NIXL or with the `direct` backend, it needs CUDA.
+    if "unified-memory" in features and is_hybrid and "mtp_step" not in config and choices.pick(False, False, True):
+        config |= {"enable_unified_memory": True, "disaggregation_transfer_backend": "mooncake"}
+        config.pop("hicache_io_backend", None)
+    return config
 
 
 def _kv_pages(choices: Choices, drawn: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from hybridcheck.session import current_node, one_hot_logits
 from hybridcheck.simulator.patching import do_nothing
 from hybridcheck_reference.config import TORN
 
-from ..memory import Paged
+from ..memory import Paged, plain_pool
 from ..options import DRAFTERS
 
 
@@ -27,7 +27,7 @@ class Drafter(torch.nn.Module):
 
     @cached_property
     def memory(self) -> Paged:
-        return Paged(self.runner.token_to_kv_pool, 1)
+        return plain_pool(self.runner.token_to_kv_pool, (1, self.config.head_dim))
 
     def read(self, slots: Any) -> list[int]:
         """With TORN where a slot's words do not agree."""
@@ -35,7 +35,7 @@ class Drafter(torch.nn.Module):
         return [*map(int, np.where((rows == rows[:, :1]).all(1), rows[:, 0], TORN))]
 
     def write(self, slots: torch.Tensor, tokens: torch.Tensor) -> None:
-        self.memory.write(slots.numpy(), tokens.int()[None, :, None].expand(1, -1, self.memory.width).numpy())
+        self.memory.write(slots.numpy(), tokens.int()[None, :, None].expand(1, -1, self.memory.shape[1]).numpy())
 
 
 class Eagle(Drafter):

@@ -15,6 +15,7 @@ from hybridcheck_reference.config import config_class
 
 from ..memory import BatchRow, Memory, States
 from ..options import MODEL_KEY
+from ..unified import UnifiedMemory
 
 
 class WitnessModel(torch.nn.Module):
@@ -29,7 +30,7 @@ class WitnessModel(torch.nn.Module):
 
     @cached_property
     def memory(self) -> Memory:
-        return Memory(self.runner, self.settings)
+        return (UnifiedMemory if self.settings.enable_unified_memory else Memory)(self.runner, self.settings)
 
     def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, forward_batch: Any, **options: object) -> Any:
         batch, is_verify = forward_batch, forward_batch.forward_mode.is_target_verify()
@@ -83,14 +84,14 @@ class WitnessModel(torch.nn.Module):
         due = [position for end, count in zip(ends, counts, strict=False) for position in range(end - count, end)]
         if not is_sound or positions.tolist() != due or min(counts) < 1 or min(due) < 0:
             raise TargetFault("batch", "the rows, lengths, positions and slots of a batch do not agree with each other")
+        places = {name: memory.new_places(name, batch) for name in memory.paged or ("kv",)}
         forwards, offset = [], 0
         for row, end, count, state in zip(rows, ends, counts, states, strict=True):
             if not (0 <= row < len(memory.table) and end <= memory.table.shape[1]):
                 raise TargetFault("row-out-of-range", f"a batch runs up to {end} in a row {row}")
             new, offset = slice(offset, offset + count), offset + count
-            forwards.append(
-                BatchRow(memory, row, state, end - count, slots[new], inputs[new], count if is_verify else 1)
-            )
+            own = {name: each[new] for name, each in places.items()}
+            forwards.append(BatchRow(memory, row, state, end - count, own, inputs[new], count if is_verify else 1))
         return forwards
 
     def _run(self, index: int, row: BatchRow, is_verify: bool, keeps_all: bool) -> Words | None:

@@ -10,12 +10,14 @@ from hybridcheck.session import Probe, Row, Subscriber, after, before
 from hybridcheck.simulator.world import world
 from hybridcheck_reference.events import Audit, Pool, Tally
 
+from ..memory import FREE, page_kind_of
 from ..node import Server
 from ..options import STATE_SLOTS_PER_REQUEST
 from ..v4_pools import Slots
 from .steps import row_of
 
-FREE, TREE = "the free list", "the tree"
+TREE = "the tree"
+POOL_NAMES = {"kv": "Full pages", "window": "window pages", "state": "state slots"}
 
 
 class Auditor(Probe[Server]):
@@ -37,15 +39,14 @@ class Auditor(Probe[Server]):
         self._allocator.alloc(self._page)
 
     def before_forward(self, rows: Sequence[Row]) -> None:
-        tree, allocator, page = self._tree, self._allocator, self._page
-        full = allocator.full_attn_allocator if self.config.windowed else allocator
-        self.node.note_use("device_tokens", _num_taken(full) - tree.full_evictable_size(), page)
+        tree, taken = self._tree, self._memory.num_taken
+        self.node.note_use("device_tokens", taken("kv") - tree.full_evictable_size(), self._page)
         if self.config.windowed:
-            [window] = (each for each in tree.tree_components if each.name == "SWA")
+            [window] = (each for each in tree.tree_components if page_kind_of(each) == "swa")
             evictable = tree.tree_core.component_evictable_size(window)
-            self.node.note_use("window_tokens", _num_taken(allocator.swa_attn_allocator) - evictable, page)
+            self.node.note_use("window_tokens", taken("window") - evictable, self._page)
         if self.config.recurrent:
-            states = _num_taken(self._memory.rows.mamba_allocator) - tree.mamba_evictable_size()
+            states = taken("state") - tree.mamba_evictable_size()
             self.node.note_use("max_mamba_cache_size", states, least=STATE_SLOTS_PER_REQUEST)
 
     def _count_host_slots(self, tier: str) -> None:
@@ -55,7 +56,7 @@ class Auditor(Probe[Server]):
             self._host_tallies = [Tally(f"free host slots ({name})", free[name], size) for name, size in sizes]
 
     def audit(self, audit: Audit) -> None:
-        tree, allocator, memory = self._tree, self._allocator, self._memory
+        tree, memory = self._tree, self._memory
         owners, readers, states, rows = {TREE: _array(tree.all_values_flatten())}, {}, {}, {}
         for tracked in (each for each in self.node.requests.values() if each.req):
             name, kv, gap = f"request {tracked.name}", tracked.req.kv, tracked.gap
@@ -68,19 +69,14 @@ class Auditor(Probe[Server]):
         tallies = [
             Tally("tokens in the tree", tree.full_evictable_size() + tree.full_protected_size(), len(owners[TREE]))
         ]
-        full = allocator.full_attn_allocator if self.config.windowed else allocator
-        pools = {
-            "kv": self._pool("Full pages", full, {name: self._pages(each) for name, each in owners.items()}, readers)
-        }
+        pools = {"kv": self._pool("kv", {name: self._pages(each) for name, each in owners.items()}, readers)}
         if self.config.windowed:
-            mapped = {name: memory.window_slots(memory.checked(slots)) for name, slots in owners.items()}
+            mapped = {name: memory.places("window", memory.checked(slots)) for name, slots in owners.items()}
             pages = {name: np.unique(slots[slots > 0] // self._page) - 1 for name, slots in mapped.items()}
-            pools["window"] = self._pool("window pages", allocator.swa_attn_allocator, pages, {})
+            pools["window"] = self._pool("window", pages, {})
         if memory.states:
-            own, cached = memory.rows.mamba_allocator, _array(tree.all_mamba_values_flatten())
-            pools["state"] = Pool(
-                "state slots", own.size, {FREE: _array(own.free_slots) - 1, TREE: cached - 1, **states}
-            )
+            cached = _array(tree.all_mamba_values_flatten())
+            pools["state"] = self._pool("state", {TREE: cached - 1, **states}, {})
             tallies.append(
                 Tally("states in the tree", tree.mamba_evictable_size() + tree.mamba_protected_size(), len(cached))
             )
@@ -106,19 +102,15 @@ class Auditor(Probe[Server]):
         """Page 0 is padding, so it is counted as -1, which nobody may own."""
         return np.asarray(slots[:: self._page] // self._page - 1)
 
-    def _pool(self, name: str, allocator: Any, owners: dict[str, Slots], readers: dict[str, Slots]) -> Pool:
-        free = _array(allocator.get_all_free_pages()) - 1
-        return Pool(name, allocator.size // self._page, {FREE: free, **owners}, readers)
+    def _pool(self, kind: str, owners: dict[str, Any], readers: dict[str, Slots]) -> Pool:
+        capacity, unused = self._memory.pool_of(kind)
+        return Pool(POOL_NAMES[kind], capacity, unused | owners, readers)
 
     def _poison(self, kind: str, pool: Pool) -> None:
         is_free = np.isin(np.arange(pool.capacity), pool.owners[FREE], kind="table")
         if len(new := np.flatnonzero(is_free & ~self._were_free.get(kind, is_free))):
             self._memory.poison(kind, new + 1)
         self._were_free[kind] = is_free
-
-
-def _num_taken(allocator: Any) -> int:
-    return int(allocator.size - allocator.available_size())
 
 
 def _array(tensor: Any) -> Slots:

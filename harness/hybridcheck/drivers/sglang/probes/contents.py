@@ -9,10 +9,10 @@ import torch
 from hybridcheck.session import Probe, TargetFault, Wrapper, before, wrap
 from hybridcheck_reference.events import Audit, Entry, Stored, Tier, WroteBack
 
+from ..memory import page_kind_of
 from ..node import Server
 from ..requests import Served
 
-PAGE_KINDS = {"FULL": "kv", "SWA": "swa", "MAMBA": "linear_att_state"}
 # V4's compressor states are left out, since most of a ring is whatever its page's last owner left there.
 HOST_POOLS = {
     "kv": ("kv", "deepseek_v4_c4", "deepseek_v4_c4_indexer", "deepseek_v4_c128"),
@@ -87,7 +87,7 @@ class Contents(Probe[Server]):
     def _held(self, tier: Tier) -> Iterator[tuple[list[Entry], Any]]:
         """The pages of each component of each node, with their slots."""
         core = self._tree.tree_core
-        kinds = [(each, PAGE_KINDS.get(each.name, each.name)) for each in core.component_types]
+        kinds = [(each, page_kind_of(each)) for each in core.component_types]
         pending = [(child, 0) for child in core.root_node.children.values()]
         while pending:
             node, start = pending.pop()

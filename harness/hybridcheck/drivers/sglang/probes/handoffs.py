@@ -74,7 +74,7 @@ class Handoffs(Probe[Server]):
             self.emit(events.Moved("prefill", name, "pd", True, "kv"))
             return
         length = tracked.req.kv.kv_allocated_len
-        own = decode.memory.table[row_of(tracked), :length:page] // page
+        own = decode.memory.places("kv", decode.memory.table[row_of(tracked), :length:page].astype(np.int64)) // page
         if tracked.gap:
             own[tracked.gap.start // page : tracked.gap.stop // page] = -1
         for target in targets:

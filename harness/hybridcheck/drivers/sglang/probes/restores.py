@@ -62,7 +62,7 @@ class Restores(Probe[Server]):
         assert gap is not None and row is not None
         self.emit(events.Received(self.role, tracked.name))
         tracked.route = "handoff-and-restore" if gap else "handoff-and-hit" if gap.start else "handoff"
-        state_slot = int(kv.mamba_pool_idx) if self.config.recurrent else 0
+        state_slot = self.node.memory.state_place(int(kv.mamba_pool_idx)) if self.config.recurrent else 0
         self.node.needed(Steps).show(tracked, BatchRow(self.node.memory, row, state_slot), kv.kv_committed_len)
         tracked.route = "after-handoff"
 
