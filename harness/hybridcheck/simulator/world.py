@@ -19,6 +19,7 @@ from hybridcheck.core.errors import TargetFault
 
 MAX_ROUNDS = 10_000
 JOIN_ROUNDS = 100
+POLLS_PER_STEP = 200  # of an event loop that sleeps while no copy is under way
 LONG_SLEEP_SECONDS = 1  # a thread that sleeps for less is polling for something
 
 _first_globals: dict[ModuleType, dict[str, Any]] = {}
@@ -79,6 +80,7 @@ class Task(greenlet):
     is_event_loop = False  # which the session lets through one iteration in each step
     deadline: float | None = None  # of its present wait
     has_timed_out = False
+    num_polls = 0
     waiters: "list[Task]"  # the list that it is in
 
 
@@ -92,6 +94,7 @@ class World:
         self._caller, self._is_ending = getcurrent(), False
         self._started: list[Task] = []
         self._ready: deque[Task] = deque()
+        self._until_next_step: list[Task] = []
         self._timed: dict[Task, None] = {}
         self._due: list[tuple[int, Callable[[], object]]] = []
         self._shared: dict[type, Any] = {}
@@ -127,6 +130,8 @@ class World:
         """Begins the next step."""
         self.step += 1
         self.now_seconds += seconds
+        if self.task is self.main:
+            self.wake(self._until_next_step)
         for task in [each for each in self._timed if each.deadline is not None and each.deadline <= self.now_seconds]:
             self._time_out(task)
         self.give_way()
@@ -193,7 +198,11 @@ class World:
         if not task.is_event_loop:
             is_long = seconds >= LONG_SLEEP_SECONDS
             self._pause_in([] if is_long else task.process.pollers, self.now_seconds + seconds if is_long else None)
+        elif task.num_polls >= POLLS_PER_STEP:  # it may be waiting for another node, whose turn this gives
+            task.num_polls = 0
+            self._pause_in(self._until_next_step, None)
         elif task is not self.main or self.is_busy:
+            task.num_polls += not self.is_busy
             self.wake(task.process.pollers)
             if seconds:  # it may be waiting for a copy
                 self.tick(seconds)
@@ -218,7 +227,15 @@ class World:
         self.at_end.close()
         for task in self._started:  # greenlet can keep one that has ended, and with it a whole engine
             vars(task).clear()
-        for each in (self._started, self._ready, self._timed, self._due, self._shared, self.polled):
+        for each in (
+            self._started,
+            self._ready,
+            self._timed,
+            self._until_next_step,
+            self._due,
+            self._shared,
+            self.polled,
+        ):
             each.clear()
         self._is_ending, self.step, self.now_seconds = False, 0, 0.0
 

@@ -35,7 +35,7 @@ class Paged:
         repeats = np.stack([each[slots] for each in self.words], 1).reshape(
             len(slots), len(self.words), self._num_repeats, self._share
         )
-        rows = np.where((repeats == repeats[:, :, :1]).all(2), repeats[:, :, 0], TORN)
+        rows = np.where((repeats == repeats[:, :, :1]).all((1, 2, 3))[:, None, None], repeats[:, :, 0], TORN)
         return rows.reshape(-1, *self.shape).swapaxes(0, 1)
 
     def write(self, slots: Slots, rows: Words) -> None:

@@ -23,6 +23,7 @@ from .retention import retention
 from .stand_ins import STORE_VARIABLE, lift_decode_radix_refusal, own_store
 
 FOR_EVER = str(1 << 30)
+MAX_WAIT_STEPS = 256
 
 
 class Server(Node[Served]):
@@ -111,9 +112,12 @@ class Server(Node[Served]):
         return not (self.has_rested and self._is_done())
 
     def act(self, verb: str, *arguments: object) -> None:
-        """An iteration may be waiting for one of its threads, and that for a copy."""
+        """An iteration may be waiting for one of its threads, and that for a copy or for the other node."""
         while not self.is_between_iterations and world.is_busy:
             world.tick()
+        for _ in range(MAX_WAIT_STEPS):
+            if not self.is_between_iterations:
+                self.deployment.step()
         super().act(verb, *arguments)
 
     def audit(self) -> None:
@@ -163,6 +167,7 @@ class Server(Node[Served]):
         """Every event loop asks for new requests once in each iteration."""
         self.finish_ended()
         self.is_between_iterations = True
+        world.task.num_polls = 0
         self._turn.wait()
         self._turn.clear()
         self.is_between_iterations = False
