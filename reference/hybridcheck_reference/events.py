@@ -204,7 +204,7 @@ def _cells(worker: Role, request: str, origin: Any, end: int, parts: list[tuple[
 class DraftKV(RequestEvent, frozen=True):
     """The draft model's KV as the request finds it on resuming."""
 
-    tokens: list[int]  # for each position, the one that its KV was made from
+    tokens: list[int | None]  # for each position, the one that its KV was made from. None where any will do
     lookahead_tokens: int  # how far beyond the position that should be
     route: str = ""  # as for Cells
 

@@ -1,7 +1,5 @@
 """A draft model's KV is cached beside the target's. If it is wrong the tokens stay right, and drafts are rejected."""
 
-import numpy as np
-
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run, who
 from hybridcheck.checks.state import DAMAGE_SERVED
@@ -16,12 +14,13 @@ def check_draft_kv(run: Run) -> Checked:
         if not isinstance(event, DraftKV):
             continue
         due = [*run.plan.requests[event.request].prompt, *run.outcomes[event.request].tokens][event.lookahead_tokens :]
-        count = min(len(due), len(event.tokens))  # the client may not have been sent the last
-        checked.examined["cells"] += count
-        if len(wrong := np.flatnonzero(np.not_equal(due[:count], event.tokens[:count]))):
+        # The client may not have been sent the last.
+        shown = [position for position, token in enumerate(event.tokens[: len(due)]) if token is not None]
+        checked.examined["cells"] += len(shown)
+        if wrong := [position for position in shown if event.tokens[position] != due[position]]:
             resumed = f"{who(event.request, event.worker)} resumed at {len(event.tokens)}"
             message = f"{resumed} from wrong KV of the draft model for position {wrong[0]}"
-            details = (f"Wrong in {len(wrong)} of {count} positions.", f"It came by this route: {event.route}.")
+            details = (f"Wrong in {len(wrong)} of {len(shown)} positions.", f"It came by this route: {event.route}.")
             signature = f"state.draft-kv.{event.route}"
             is_damaged = any(isinstance(earlier, Damaged) and when <= step for when, earlier in run.decisions)
             if is_damaged and all(event.tokens[position] == TORN for position in wrong):

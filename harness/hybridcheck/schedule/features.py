@@ -16,7 +16,8 @@ from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName
 # pd-faults: `pd_fault`. slow-router: `delay` on the route link.
 # paged-kv: `page_size` in linear_full. A cache that has it takes slots ahead, so its pool needs room beyond a request.
 # large-ids: a prompt with IDs beyond the models' own vocabulary.
-# mooncake: vLLM's `pd_connector`. draft-modules: its `speculative_method: multi_module_mtp`.
+# mooncake: vLLM's `pd_connector`, and mooncake-pull: its `mooncake_mode`.
+# draft-modules: its `speculative_method: multi_module_mtp`.
 # eagle and dflash: SGLang's `speculative_algorithm`. unified-memory: its `enable_unified_memory`.
 # exact-pools: no case needs it. The target sends `InUse`, so a search can size its pools by what a schedule used.
 # The rest have their keys' names.
@@ -65,6 +66,9 @@ Feature = Literal[
     "exact-pools",
     "eagle",
     "dflash",
+    "mooncake-pull",
+    "secondary-tier",
+    "store-triggers",
     "unified-memory",
 ]
 DRIVER_FEATURES: frozenset[Feature] = frozenset(get_args(Feature)[get_args(Feature).index("partial-hits") :])
@@ -139,6 +143,9 @@ def features_of(case: Case) -> set[Feature]:
         "eagle": getattr(config, "speculative_algorithm", None) == "EAGLE",
         "dflash": getattr(config, "speculative_algorithm", None) == "DFLASH",
         "unified-memory": is_changed("enable_unified_memory"),
+        "secondary-tier": is_changed("secondary_tier"),
+        "store-triggers": is_changed("store_trigger"),
+        "mooncake-pull": is_changed("mooncake_mode"),
         "mooncake": is_changed("pd_connector"),
         "draft-modules": getattr(config, "speculative_method", None) == "multi_module_mtp",
         "pd-faults": is_changed("pd_fault"),

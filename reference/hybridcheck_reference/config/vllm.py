@@ -38,6 +38,8 @@ class VllmConfig(Config, frozen=True, kw_only=True):
     eviction_policy: Literal["lru", "arc"] = "lru"
     store_threshold: Annotated[int, Meta(ge=0, le=16)] = 0
     async_init: bool = False
+    store_trigger: Literal["on_compute", "on_preemption"] = "on_compute"
+    secondary_tier: Literal["fs"] | None = None  # behind the host's memory. A schedule sees the two as one tier
     pd_connector: Literal["nixl", "mooncake"] = "nixl"
     mooncake_mode: Literal["push", "pull"] = "push"
     # NIXL's.

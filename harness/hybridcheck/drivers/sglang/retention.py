@@ -33,7 +33,7 @@ def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Event]:
             # It stops short where less than a window is live before its limit, even of a hit that it gave before.
             each = replace(each, margin_tokens=2 * each.margin_tokens + config.page_size, one_per_path=True)
             each = each if config.page_size > 1 else Retains(role, each.tier)
-        if config.mtp_step and config.speculative_algorithm == "EAGLE":
+        if config.mtp_step and config.speculative_algorithm == "EAGLE" and not config.recurrent:
             # A key is of pairs of tokens, so the last one that was computed has none.
             each = replace(each, margin_tokens=each.margin_tokens + 1, unkeyed_tokens=1)
         if each.tier != "device":

@@ -1,13 +1,16 @@
 """vLLM's own engine, scheduler, GPU runner, offloading worker and PD connectors, with the witness as the model."""
 
+from typing import Any
+
 from hybridcheck.session import Capabilities, Driver, Tree
 
 FAMILIES = ("linear_full", "window_full", "linear_window_full", "deepseek_v4", "full")
 FEATURES = """
     mtp pause namespace delay overlap lora media stop flush priority state-shapes host tiny-host-pages failed-copy
     failed-load inner-checkpoints vllm-options partial-hits retention connector-drafts kv-events lost-page pd-faults
-    slow-router large-ids engine-options exact-pools mooncake draft-modules
+    slow-router large-ids engine-options exact-pools mooncake draft-modules secondary-tier
 """
+NEWER_FEATURES = {"mooncake-pull": "MooncakePullConnector", "store-triggers": "ON_PREEMPTION"}  # with a word of each
 NOT_SHOWN = {
     "steps_in_flight": "vLLM frees their blocks on purpose. A copy that races with such a step leaves wrong cells",
     "reported_hits_after_failed_loads": "vLLM then reports the request's last start, and not its first",
@@ -15,12 +18,13 @@ NOT_SHOWN = {
 
 
 def describe(tree: Tree) -> Capabilities:
+    features: set[Any] = {*FEATURES.split(), *(each for each, word in NEWER_FEATURES.items() if tree.files_with(word))}
     return Capabilities(
         f"the engine and GPU runner of {tree.title}, on CPU",
         FAMILIES,
         ("witness",),
         ("normal", "pd"),
-        frozenset(FEATURES.split()),  # type: ignore[arg-type]
+        frozenset(features),
         follows_policy=False,
         untested="vLLM's attention and GDN kernels, CUDA graphs, TP, PP, DP, and real draft models",
         policies=dict.fromkeys(FAMILIES, "vllm"),

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from hybridcheck.session import Deployment, Node, Undrivable, cause_of, events, module_of
-from hybridcheck.simulator.world import Process
+from hybridcheck.simulator.world import Process, world
 from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 
 from .layout import Layout
@@ -132,7 +133,8 @@ class Engine(Node[Served]):
     def _start(self, layout: Layout) -> dict[str, Any]:
         requests = self.plan.requests.values()
         longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
-        options = engine_arguments(layout, self.role, longest, len(requests), self.plan.vocab_size)
+        folder = world.at_end.enter_context(TemporaryDirectory()) if layout.config.secondary_tier else ""
+        options = engine_arguments(layout, self.role, longest, len(requests), folder, self.plan.vocab_size)
         options["scheduling_policy"] = "priority" if any(request.priority for request in requests) else "fcfs"
         _forget_environment()
         options |= {"skip_tokenizer_init": True, "disable_log_stats": True} | layout.config.engine_options

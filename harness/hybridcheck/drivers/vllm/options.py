@@ -26,8 +26,9 @@ KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
 def engine_arguments(
-    layout: Layout, role: events.Role, longest: int, num_requests: int, vocab_size: int = VOCAB_SIZE
+    layout: Layout, role: events.Role, longest: int, num_requests: int, folder: str, vocab_size: int = VOCAB_SIZE
 ) -> dict[str, Any]:
+    """`folder` is for a secondary tier."""
     config = layout.config
     length = min(config.max_req_total_len or MAX_TOKENS, longest + 2 * (config.mtp_step + 1))
     num_seqs = min(config.running_max_req_size, num_requests, config.chunked_prefill_size)
@@ -50,7 +51,7 @@ def engine_arguments(
     }
     if len(layout.layers) > 1:  # or a connector that knows no groups would make all layers full
         options["disable_hybrid_kv_cache_manager"] = False
-    if connector := _connector(layout, role):
+    if connector := _connector(layout, role, folder):
         options["kv_transfer_config"] = connector
     if config.enable_kv_cache_events:
         options["kv_events_config"] = {"enable_kv_cache_events": True, "publisher": "null"}
@@ -76,7 +77,7 @@ def _model(layout: Layout) -> dict[str, Any]:
     return model | {"layer_types": ["linear_attention", "full_attention"]} if config.recurrent else model
 
 
-def _connector(layout: Layout, role: events.Role) -> Any:
+def _connector(layout: Layout, role: events.Role, folder: str) -> Any:
     config, connectors = layout.config, list[dict[str, Any]]()
     if role != "main":
         mode = config.nixl_mode if config.pd_connector == "nixl" else config.mooncake_mode
@@ -89,6 +90,11 @@ def _connector(layout: Layout, role: events.Role) -> Any:
         chunk_bytes = -(-config.blocks_per_chunk * layout.page_words * WORD_BYTES // mmap.PAGESIZE) * mmap.PAGESIZE
         extra = {key: getattr(config, key) for key in OFFLOADING}
         extra["cpu_bytes_to_use"] = layout.host_chunks * chunk_bytes
+        if config.store_trigger != "on_compute":  # or an older vLLM would refuse the key
+            extra["store_trigger"] = config.store_trigger
+        if config.secondary_tier:
+            tier = {"type": config.secondary_tier, "root_dir": folder, "n_read_threads": 2, "n_write_threads": 2}
+            extra |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [tier]}
         connectors.append(_named("OffloadingConnector", "kv_both", extra | config.kv_connector_extra_config))
     if not connectors:
         return None

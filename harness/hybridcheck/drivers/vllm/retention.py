@@ -14,7 +14,8 @@ def retention(layout: Layout, role: Role, longest: int) -> list[Event]:
         # The scheduler plans checkpoints by the shortest block, and the cache by the state's.
         intended.append(Intends(role, device, "untaken-checkpoint"))
         device = replace(device, page_tokens=config.block_size, at_prompt_end=False)
-    if config.kv_connector or config.kv_connector_extra_config or config.store_threshold > 1 or config.async_init:
+    has_own_rules = config.kv_connector or config.kv_connector_extra_config or config.secondary_tier
+    if has_own_rules or config.store_threshold > 1 or config.async_init or config.store_trigger != "on_compute":
         return [device, *intended]
     chunk = config.big_page_tokens
     host = Retains(role, "host", chunk, capacity_tokens=config.host_pages * chunk, min_tokens=chunk)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
@@ -29,9 +30,8 @@ def prepare(order: Order, tree: Tree) -> Callable[[], None]:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     stand_ins.install_device()
     stand_ins.import_engine()
-    options = engine_arguments(
-        Layout(config), "main", config.max_req_total_len or config.device_tokens // 2, MAX_REQUESTS
-    )
+    longest = config.max_req_total_len or config.device_tokens // 2
+    options = engine_arguments(Layout(config), "main", longest, MAX_REQUESTS, tempfile.mkdtemp())
     _write_tokenizer(folder := options.pop("model"))
     options |= {"served_model_name": order.model_name, "enable_prompt_tokens_details": True} | config.engine_options
     sys.argv[1:] = ["serve", folder, "--host", "127.0.0.1", "--port", str(order.port), *_flags(options)]

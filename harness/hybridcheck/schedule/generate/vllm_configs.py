@@ -30,11 +30,19 @@ def vllm_keys(choices: Choices, kind: type[Config], features: frozenset[Feature]
         keys["host_pages"] = host_pages
         keys |= choices.pick({}, {}, {"blocks_per_chunk": 2}) | choices.pick({}, {"offload_prompt_only": False})
         keys |= choices.pick(*[{}] * 5, {"eviction_policy": "arc"}, {"eviction_policy": "arc"}, *RARE_HOST_KEYS)
+        others: list[dict[str, str]] = [{}] * 6
+        if "secondary-tier" in features:
+            others += [{"secondary_tier": "fs"}] * 2
+        if "store-triggers" in features:
+            others.append({"store_trigger": "on_preemption"})
+        keys |= choices.pick(*others)
     keys |= choices.pick({}, {"kv_load_failure_policy": "fail"})
     host_buffer = {} if kind.recurrent else {"kv_buffer_device": "cpu"}  # which has no room for a state's padding
     connectors: list[dict[str, str]] = [*[{}] * 6, {"nixl_mode": "push"}, {"nixl_mode": "push"}, host_buffer]
     if "mooncake" in features:
-        connectors += [{"pd_connector": "mooncake"}] * 2 + [{"pd_connector": "mooncake", "mooncake_mode": "pull"}]
+        connectors += [{"pd_connector": "mooncake"}] * 2
+    if "mooncake-pull" in features:
+        connectors.append({"pd_connector": "mooncake", "mooncake_mode": "pull"})
     keys |= choices.pick(*connectors)
     if "retention" in features and not kind.family.resumes_anywhere:
         interval = None if kind.recurrent else 2 * block  # the newest vLLM takes none for a recurrent state

@@ -50,6 +50,10 @@ class Steps(Probe[Server]):
             self.emit(events.Cells(self.role, tracked.name, "resumed", end, state, route, hazard))
         if drafter := self.node.drafter:
             tokens = drafter.read(self.node.memory.table[row.row, :end])
+            if self.config.recurrent and drafter.lookahead_tokens:
+                # With states SGLang chooses not to key a page by the token after it, so its last KV may be another's.
+                page = self.config.page_size
+                tokens[page - 1 :: page] = [None] * (end // page)
             self.emit(events.DraftKV(self.role, tracked.name, tokens, drafter.lookahead_tokens, route))
 
     def _admit(self, tracked: Served, start: int) -> None:

@@ -16,8 +16,10 @@ class Evictions(Probe[Engine]):
                 (each for _, own in scheduler.deferred_frees for each in own),
             )
             pool.evict_blocks({block.block_id for block in (*pool.free_block_queue.get_all_free_blocks(), *deferred)})
-        elif tier == "host" and (not scheduler.reset_connector_cache() or self.config.kv_connector):
-            return  # a connector that has no reset passes for one that has done it
+        elif tier == "host":
+            # A connector that has no reset passes for one that has done it, and files outlive a reset.
+            if not scheduler.reset_connector_cache() or self.config.kv_connector or self.config.secondary_tier:
+                return
         self.emit(events.Flushed(self.role, tier))
 
 
