@@ -55,6 +55,9 @@ known:
     reason: "window_cap, where the prompt just fits and its first decode step does not."
     families: [window_full, linear_window_full]
     when: [pd, {key: page_size, value: 1, without: 2}]
+  - signature: state.draft-kv.retraction
+    reason: "lost_draft_kv: a decode node saves the target's KV of a request that it retracts, and not the draft model's."
+    when: [pd, drafts]
   - signature: hit.not-written-back.swa.kv-on-host
     reason: "late_window: under write_back, a window that a node gained after its backup is evicted with no copy."
     when: [host]

@@ -17,7 +17,7 @@ known:
   - signature: hang.no-progress
     reason: "chunk_of_nothing: a chunk that must stop at a block's edge is cut back for the draft modules."
     families: [linear_full, linear_window_full]
-    when: [chunking, {key: speculative_method, without: mtp}]
+    when: [{key: speculative_method, without: mtp}]
   - signature: crash.write-never-comes
     reason: "write_never_comes: in push mode, decode is not told of a write that has failed or will never start."
     when: [pd, {key: nixl_mode, without: pull}]

@@ -58,7 +58,7 @@ def test_code_that_is_deleted_must_still_be_seen_to_run_in_the_base(run):
     assert run()[0] == 0
     edit(idle, "")
     status, num_runs = run()
-    assert (status, 0 < num_runs < 5) == (0, True)
+    assert (status, num_runs > 10, run()) == (0, True, (0, 0))
     assert read_report("../r.json")["changed_lines"]["files"][0]["deleted_ran"]
 
 

@@ -17,7 +17,7 @@ from hybridcheck.subjects.base import Selection
 from hybridcheck.subjects.results import Report
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
-from hybridcheck_reference.events import Announced, Audit, Hits, Moved, Paused
+from hybridcheck_reference.events import Announced, Audit, DraftKV, Hits, Moved, Paused, Ran
 from support import COLD_TIERS, ROOT, check, events_of, play, read_report, signatures, submit
 
 PYTHON = os.environ.get("SGLANG_PYTHON", "")
@@ -34,6 +34,7 @@ FINDINGS = {
     "last_request": "crash.ended.error.out-of-memory",
     "late_restore": "state.resumed.conv.handoff-and-restore.behind",
     "load_never_started": "crash.load-never-started",
+    "lost_draft_kv": "state.draft-kv.retraction",
     "mixed_chunk": "state.resumed.conv.hit.mixed-chunks.ahead",
     "over_promise": "hit.over-promise",
     "retraction": "state.resumed.conv.retraction.ahead",
@@ -112,6 +113,43 @@ def test_a_finding_goes_with_its_trigger(sglang, name, control):
     assert (
         signatures(msgspec.structs.replace(case, config=case.config | control), mode=case.modes[0], target=sglang) == []
     )
+
+
+@shared
+def test_the_python_core_shows_a_window_that_write_back_loses(python_core):
+    case = finding("late_window")
+    assert signatures(case, target=python_core) == ["hit.not-written-back.swa.kv-on-host"]
+    assert unexcused(case, python_core, KNOWN) == []
+
+
+RESTORED = [submit("a", 41, max_new_tokens=12), "drain", {"evict": "device"}, submit("b", 41)]
+
+
+@shared
+@pytest.mark.parametrize("mode", ["normal", "pd"])
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("linear_window_full", MAMBA | {"sliding_window": 6}),
+        ("linear_window_full", MAMBA | {"sliding_window": 6, "enable_unified_memory": True}),
+        ("linear_full", MAMBA | {"enable_unified_memory": True}),
+        ("window_full", {"sliding_window": 6, "enable_unified_memory": True}),
+    ],
+)
+def test_windows_with_states_and_unified_pools_are_restored_from_the_host(sglang, family, config, mode):
+    result = check(make(family, *RESTORED, **TIERS | config | {"device_tokens": 512}), mode=mode, target=sglang)
+    assert (result.findings, result.withheld, result.answers[1].hits) == ([], set(), Hits(0, 40))
+
+
+@shared
+@pytest.mark.parametrize("algorithm", ["EAGLE", "DFLASH"])
+def test_a_draft_models_drafts_are_verified_and_its_kv_is_restored_and_handed_over(sglang, algorithm):
+    first = submit("a", 42, max_new_tokens=8, accept=[2, 0, 1])
+    case = make("full", first, *RESTORED[1:3], submit("b", 42), **TIERS, mtp_step=2, speculative_algorithm=algorithm)
+    assert signatures(case, target=sglang) == signatures(case, mode="pd", target=sglang) == []
+    steps = [each for ran in events_of(play(case, target=sglang), Ran) for each in ran.chunks if each.request == "a"]
+    assert [each.end - each.start for each in steps[1:4]] == [3, 1, 2]
+    assert {"hit", "handoff"} <= {each.route for each in events_of(play(case, mode="pd", target=sglang), DraftKV)}
 
 
 @shared

@@ -19,7 +19,7 @@ from hybridcheck.subjects.comparison import Comparison
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from hybridcheck.targets.child_options import ChildOptions
-from hybridcheck_reference.events import Announced, Cells, Emitted, Finished, Hits, Moved, Paused, Ran, Received
+from hybridcheck_reference.events import Announced, Cells, Emitted, Finished, Hits, InUse, Moved, Paused, Ran, Received
 from support import ROOT, check, events_of, play, read_report, signatures, submit
 
 PYTHON = os.environ.get("VLLM_PYTHON", "")
@@ -29,6 +29,14 @@ shared = pytest.mark.xdist_group("vllm")
 KNOWN = ROOT / "examples/vllm_known.yaml"
 # With a change to the config that takes each one's trigger away.
 FINDINGS = {
+    "chunk_of_nothing": ("hang.no-progress", {"speculative_method": "mtp"}),
+    "pool_without_drafts": ("crash.own-reservation", {"num_gpu_blocks_override": 4}),
+    "stopped_in_prefill": ("crash.ended.error.stopped-in-prefill", {"pd_connector": "nixl"}),
+    "uncut_short_prompt": ("state.uncut-short-prompt", {"num_speculative_tokens": 2}),
+    "unkeyed_block": (
+        "crash.IndexError.single_type_kv_cache_manager.py:find_longest_cache_hit.05ed",
+        {"speculative_method": "mtp"},
+    ),
     "half_saved_block": ("state.half-saved-block", {"max_num_batched_tokens": 8}),
     "keyed_and_never_run": ("state.keyed-and-never-run", {"num_gpu_blocks_override": 12}),
     "padded_first_token": ("state.padded-first-token", {"num_speculative_tokens": 0}),
@@ -166,6 +174,32 @@ def test_it_recovers_however_a_pull_fails(vllm, fault):
 def test_prefill_pushes_what_decode_lacks(vllm):
     run = sound_run(make("full", submit("a", 17), "drain", submit("b", 21), nixl_mode="push"), vllm, "pd")
     assert [(each.start, each.end) for each in events_of(run, Moved) if each.request == "b"] == [(16, 24)]
+
+
+@shared
+@pytest.mark.parametrize("mode", ["push", "pull"])
+def test_mooncake_moves_what_decode_lacks_and_a_failed_transfer_is_recomputed(vllm, mode):
+    steps = submit("a", 17), "drain", submit("b", 21, delay={"pd": [3]}), submit("c", 9, "C", fail={"pd": 0})
+    run = sound_run(
+        make("linear_full", *steps[:3], "drain", steps[3], pd_connector="mooncake", mooncake_mode=mode), vllm, "pd"
+    )
+    moves = [(each.request, each.ok, each.start) for each in events_of(run, Moved) if each.request != "a"]
+    assert (moves, len(run.outcomes["c"].tokens)) == ([("b", True, 16), ("c", False, 0)], 4)
+
+
+@shared
+def test_a_secondary_tier_restores_what_the_host_has_dropped(vllm):
+    steps = submit("a", 33), "drain", {"evict": "device"}, {"evict": "host"}, submit("b", 33)
+    runs = (sound_run(make("linear_full", *steps, host_pages=20, secondary_tier=each), vllm) for each in (None, "fs"))
+    assert [run.reused("b", "main") for run in runs] == [Hits(), Hits(0, 32)]
+
+
+@shared
+def test_it_tells_how_many_blocks_are_in_use_and_preempts_in_a_pool_of_one_fewer(vllm):
+    steps = submit("a", 7), submit("b", 7, "B")
+    peak = max(each.amount for each in events_of(sound_run(make("full", *steps), vllm), InUse))
+    runs = (sound_run(make("full", *steps, num_gpu_blocks_override=size), vllm) for size in (peak, peak - 1))
+    assert (peak, [len(events_of(run, Paused)) for run in runs]) == (5, [0, 1])
 
 
 @shared

@@ -3,6 +3,8 @@
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,14 @@ class Deletions:
         self._folders = Path(tempfile.gettempdir()).resolve(), Path(SHARED_MEMORY)
         sys.addaudithook(self._on_event)
 
-    def raise_if_refused(self) -> None:
-        """The target may have caught the refusal, or crashed on it, and neither says anything of the slip."""
-        if self._refused:
-            raise UsageError(f"it would have deleted {self._refused[0]}, which is outside its temporary folder")
+    @contextmanager
+    def reported(self) -> Iterator[None]:
+        """The target may catch a refusal, or crash on it, and neither says anything of the slip."""
+        try:
+            yield
+        finally:
+            if self._refused:
+                raise UsageError(f"it would have deleted {self._refused[0]}, which is outside its temporary folder")
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in DELETING or isinstance(arguments[0], int):

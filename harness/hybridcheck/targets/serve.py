@@ -135,9 +135,8 @@ def _answer(pipe: Pipe, loaded: Loaded, request: tuple[str, Any, Any]) -> object
                 pipe.send(Frames(unsent))
                 unsent.clear()
 
-        with loaded.tracer.tracing() if verb == "trace" else nullcontext():
+        with loaded.deletions.reported(), loaded.tracer.tracing() if verb == "trace" else nullcontext():
             failure = run_plan(plan, target.open, record, sources)
-        loaded.deletions.raise_if_refused()
         last = Frames(unsent)
         last.reached = loaded.reached(verb == "trace")
         pipe.send(last)

@@ -8,7 +8,7 @@ FAMILIES = ("linear_full", "window_full", "linear_window_full", "deepseek_v4", "
 FEATURES = """
     mtp pause namespace delay overlap lora media stop flush priority state-shapes host tiny-host-pages failed-copy
     failed-load inner-checkpoints vllm-options partial-hits retention connector-drafts kv-events lost-page pd-faults
-    slow-router large-ids engine-options exact-pools mooncake draft-modules secondary-tier
+    slow-router large-ids engine-options exact-pools mooncake draft-modules secondary-tier tp
 """
 NEWER_FEATURES = {"mooncake-pull": "MooncakePullConnector", "store-triggers": "ON_PREEMPTION"}  # with a word of each
 NOT_SHOWN = {
@@ -26,11 +26,12 @@ def describe(tree: Tree) -> Capabilities:
         ("normal", "pd"),
         frozenset(features),
         follows_policy=False,
-        untested="vLLM's attention and GDN kernels, CUDA graphs, TP, PP, DP, and real draft models",
+        untested="vLLM's attention and GDN kernels, CUDA graphs, PP, DP, unequal TP in PD, and real draft models",
         policies=dict.fromkeys(FAMILIES, "vllm"),
         not_shown=NOT_SHOWN,
         lists_cache=True,
         page_layout="vllm",
+        fixed={family: {"decode_tp": None} for family in FAMILIES},
     )
 
 

@@ -11,9 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridcheck.session import Row, State, Words, stride_of
+from hybridcheck.simulator.world import world
 from hybridcheck_reference.config import TORN
 
 from .layout import Layer, Layout
+
+
+def current_rank() -> int:
+    return int(world.process.member.rank) if world.process.member else 0
 
 
 class Place(NamedTuple):
@@ -35,6 +40,7 @@ class Memory:
     def __init__(self, layout: Layout, arrays: dict[str, tuple[Words, ...]]) -> None:
         """By layer: [block, token, word], or the conv state and the SSM's, each [block, row, word]."""
         self.layout, self.arrays = layout, arrays
+        self.sign = -1 if current_rank() else 1  # each rank has all the words, and no copy may take another's for them
         self.components: dict[str, tuple[Layer, Words]] = {}
         for layer in layout.attending:
             offset = 0
@@ -44,7 +50,7 @@ class Memory:
 
     def fill(self, blocks: Any, filler: int) -> None:
         for array in (array for arrays in self.arrays.values() for array in arrays):
-            array[blocks] = filler
+            array[blocks] = filler * self.sign
 
     def blocks_at(self, address: int, size: int) -> set[int]:
         """Those that the bytes lie in."""
@@ -76,8 +82,8 @@ class Memory:
         for layer, place in zip(self.layout.recurrent, places, strict=True):
             (conv, ssm), (block, column, ssm_block) = self.arrays[layer.name], place or (0, 0, 0)
             columns = conv[block, column : column + witness.conv_columns] * bool(place)
-            convs.append(_narrowed(columns, self.layout.conv_words))
-            ssms.append(ssm[ssm_block, 0] * bool(place))
+            convs.append(_narrowed(columns * self.sign, self.layout.conv_words))
+            ssms.append(ssm[ssm_block, 0] * bool(place) * self.sign)
         conv = np.concatenate(convs, 1).reshape(witness.conv_columns, -1, witness.conv_words).swapaxes(0, 1)
         return conv, np.concatenate(ssms).reshape(-1, witness.ssm_words)
 
@@ -87,8 +93,8 @@ class Memory:
         count, columns = len(conv) // len(self.layout.recurrent), conv.shape[1]
         share = slice(index * count, (index + 1) * count)
         rows = _widened(conv[share].swapaxes(0, 1).reshape(columns, -1), convs.shape[2])
-        convs[place.conv_block, place.conv_column : place.conv_column + columns] = rows
-        ssms[place.ssm_block, 0] = ssm[share].ravel()
+        convs[place.conv_block, place.conv_column : place.conv_column + columns] = rows * self.sign
+        ssms[place.ssm_block, 0] = ssm[share].ravel() * self.sign
 
 
 class BatchRow(Row):
@@ -102,11 +108,12 @@ class BatchRow(Row):
         self.slots = {layer.name: by_layer[layer.name][1] for layer in layout.attending}
         self.states: list[StatePlan] = [by_layer[layer.name] for layer in layout.recurrent]
         self.tracked: Any = None
+        self.is_resumed = False
 
     def read(self, component: str, positions: Any) -> Words:
         (layer, array), (depth, width) = self.memory.components[component], self.memory.layout.shapes[component]
         columns, offsets = np.divmod(positions, layer.block_tokens)
-        rows = _narrowed(array[self.tables[layer.name][columns], offsets], depth * width)
+        rows = _narrowed(array[self.tables[layer.name][columns], offsets] * self.memory.sign, depth * width)
         return rows.reshape(-1, depth, width).swapaxes(0, 1)
 
     def write(self, component: str, positions: Any, rows: Words) -> None:
@@ -115,7 +122,7 @@ class BatchRow(Row):
         rows = _widened(rows.swapaxes(0, 1).reshape(len(slots), -1), array.shape[2])
         if slots.min() < 0:  # padding
             slots, rows = slots[slots >= 0], rows[slots >= 0]
-        array[np.divmod(slots, layer.block_tokens)] = rows
+        array[np.divmod(slots, layer.block_tokens)] = rows * self.memory.sign
 
     def state_at(self, end: int) -> State | None:
         """The one that it begins from, or one that it has kept."""

@@ -21,7 +21,7 @@ from hybridcheck_reference.config import config_class
 from vllm import ModelRegistry
 
 from .layout import Layer, Layout
-from .memory import BatchRow, Memory, Place, StatePlan
+from .memory import BatchRow, Memory, Place, StatePlan, current_rank
 from .options import HYBRID, MODEL_KEY, PLAIN
 
 STATE_TYPES = (torch.float32, torch.float32)
@@ -129,16 +129,19 @@ class WitnessModel(torch.nn.Module):
             raise TargetFault("batch", "a layer's metadata has fewer rows than its batch") from error
         for row in sorted(rows, key=lambda row: row.start):
             try:
-                if node:
+                if not node:
+                    self._run_row(row)
+                elif current_rank():
+                    node.on_other_rank(row, partial(self._run_row, row))
+                else:
                     node.before_forward([row])
-                self._run_row(row)
-                if node:
+                    self._run_row(row)
                     node.after_forward([row])
             except IndexError as error:
                 raise TargetFault("block-out-of-range", "a step goes beyond a block table or the pool") from error
             chosen[edges[row.index + 1] - row.num_candidates : edges[row.index + 1], 0] = row.tokens
         streams.end_kernel(cache(lambda: [span for row in rows for span in row.spans()]))
-        if node:
+        if node and not current_rank():
             node.last_rows = rows
 
     def _run_row(self, row: BatchRow) -> None:

@@ -14,7 +14,7 @@ from hybridcheck.simulator.world import Process, world
 from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 
 from .layout import Layout
-from .memory import BatchRow, Memory
+from .memory import BatchRow, Memory, current_rank
 from .options import engine_arguments
 from .requests import Served
 from .retention import retention
@@ -25,7 +25,7 @@ BLOCKS_PER_CHANGE = 64
 
 class Engine(Node[Served]):
     worker: Any  # which sets this and the next
-    memory: Memory
+    memory: Memory  # of the first rank
 
     def __init__(self, deployment: Deployment[Any], role: events.Role) -> None:
         environ = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(SIDE_CHANNEL_PORT + (role == "decode"))}
@@ -36,7 +36,10 @@ class Engine(Node[Served]):
         self.layout = Layout(deployment.plan.config)
         super().__init__(deployment, role, process)
         self.known: dict[int, Served] = {}  # those that have ended too
-        self.last_rows: list[BatchRow] = []
+        self.processes, self.memories = [process], list[Memory]()  # by rank
+        self.last_rows: list[BatchRow] = []  # of the first rank, as are the drafts
+        self._drafts: list[list[int]] = []
+        self.on_other_rank: Callable[[BatchRow, Callable[[], None]], None] = lambda row, run: run()
         self.on_ending: Callable[[Served, Any], None] = lambda tracked, params: None
         self.is_held: Callable[[Served], bool] = lambda tracked: False  # by the scheduler, after it has ended
         with process:
@@ -97,9 +100,11 @@ class Engine(Node[Served]):
 
     def close(self) -> None:
         """Of all that an engine has, only its connectors hold files."""
-        with self.process:
-            if connector := self.core.scheduler.connector:
-                get_kv_transfer_group().shutdown()
+        if connector := self.core.scheduler.connector:
+            for process in self.processes:
+                with process:
+                    get_kv_transfer_group().shutdown()
+            with self.process:
                 connector.shutdown()
 
     def has_work(self) -> bool:
@@ -107,12 +112,14 @@ class Engine(Node[Served]):
 
     def drafts(self) -> list[list[int]]:
         """For each row of the last batch."""
-        width, drafts = self.config.mtp_step, []
+        if current_rank():
+            return self._drafts
+        width, self._drafts = self.config.mtp_step, []
         for row in self.last_rows:
-            drafts.append(row.tracked.drafts(row.end + 1, width) if row.tracked else [0] * width)
+            self._drafts.append(row.tracked.drafts(row.end + 1, width) if row.tracked else [0] * width)
             if row.tracked:
                 row.tracked.num_drafted += 1
-        return drafts
+        return self._drafts
 
     def _start_unless_refused(self) -> dict[str, Any]:
         """An error is a refusal of the case's options only if vLLM starts without them."""

@@ -47,7 +47,8 @@ def engine_arguments(
         "enable_prefix_caching": True,
         "enable_chunked_prefill": True,
         "async_scheduling": config.overlap_schedule,
-        "distributed_executor_backend": "uni",
+        "tensor_parallel_size": config.tp,
+        "distributed_executor_backend": "uni" if config.tp == 1 else f"{__package__}.ranks.RanksExecutor",
     }
     if len(layout.layers) > 1:  # or a connector that knows no groups would make all layers full
         options["disable_hybrid_kv_cache_manager"] = False
@@ -68,9 +69,9 @@ def _model(layout: Layout) -> dict[str, Any]:
         "model_type": "llama",
         "architectures": [HYBRID if config.recurrent else PLAIN],
         "dtype": "float32",
-        "hidden_size": 2,
+        "hidden_size": 2 * config.tp,
         "head_dim": layout.head_size(layout.layers[0]),
-        "num_attention_heads": 1,
+        "num_attention_heads": config.tp,
         "num_hidden_layers": 2,
         "max_position_embeddings": MAX_TOKENS,
     }
@@ -87,7 +88,9 @@ def _connector(layout: Layout, role: events.Role, folder: str) -> Any:
     if config.kv_connector:
         connectors.append(_named(config.kv_connector, "kv_both", config.kv_connector_extra_config))
     elif config.host_pages:
-        chunk_bytes = -(-config.blocks_per_chunk * layout.page_words * WORD_BYTES // mmap.PAGESIZE) * mmap.PAGESIZE
+        chunk_bytes = (
+            -(-config.blocks_per_chunk * config.tp * layout.page_words * WORD_BYTES // mmap.PAGESIZE) * mmap.PAGESIZE
+        )
         extra = {key: getattr(config, key) for key in OFFLOADING}
         extra["cpu_bytes_to_use"] = layout.host_chunks * chunk_bytes
         if config.store_trigger != "on_compute":  # or an older vLLM would refuse the key

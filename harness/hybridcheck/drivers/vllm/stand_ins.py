@@ -36,6 +36,7 @@ def install(tree: Tree) -> None:
     shared_memory.install_files()
     stdlib.install_threads()
     import_engine()
+    import_module(f"{__package__}.ranks").install()
     with suppress(ImportError):  # now, or each fork would take a second over it
         import_module("vllm.renderers.hf")
 

@@ -23,7 +23,9 @@ class WitnessWorker(Worker):
     def compile_or_warm_up_model(self) -> Any:
         (memory := self.get_model().memory).fill(slice(None), UNWRITTEN)
         if node := current_node():
-            node.worker, node.memory = self, memory
+            node.memories.append(memory)
+            if not self.rank:
+                node.worker, node.memory = self, memory
         return CompilationTimes(0.0, 0.0)
 
 

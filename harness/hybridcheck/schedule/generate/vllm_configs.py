@@ -47,6 +47,8 @@ def vllm_keys(choices: Choices, kind: type[Config], features: frozenset[Feature]
     if "retention" in features and not kind.family.resumes_anywhere:
         interval = None if kind.recurrent else 2 * block  # the newest vLLM takes none for a recurrent state
         keys |= choices.pick({}, {}, *({"prefix_cache_retention_interval": each} for each in (None, interval)))
+    if "tp" in features and choices.pick(*[False] * 7, True):
+        keys["tp"] = 2
     return keys | (_recurrent_keys(choices, kind, features, block) if kind.recurrent else {})
 
 

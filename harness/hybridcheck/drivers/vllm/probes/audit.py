@@ -58,7 +58,8 @@ class Auditor(Probe[Engine]):
             tallies.insert(0, Tally("blocks that its KV events announce", self._router.num_device_blocks, keys))
         if is_exact:  # or stale bytes could pass for restored ones
             unkeyed = {each.block_id for each in free if each.block_hash is None}
-            node.memory.fill([*unkeyed - self._were_unkeyed], FREED)
+            for memory in node.memories:
+                memory.fill([*unkeyed - self._were_unkeyed], FREED)
             self._were_unkeyed = unkeyed
         audit.pools.append(Pool("blocks", len(pool.blocks), owners))
         audit.tallies.extend(tallies[:3])

@@ -17,8 +17,9 @@ class Evictions(Probe[Engine]):
             )
             pool.evict_blocks({block.block_id for block in (*pool.free_block_queue.get_all_free_blocks(), *deferred)})
         elif tier == "host":
+            was_reset = scheduler.reset_connector_cache()
             # A connector that has no reset passes for one that has done it, and files outlive a reset.
-            if not scheduler.reset_connector_cache() or self.config.kv_connector or self.config.secondary_tier:
+            if not was_reset or self.config.kv_connector or self.config.secondary_tier:
                 return
         self.emit(events.Flushed(self.role, tier))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 from hybridcheck.session import Probe, TargetFault, before, events
@@ -29,6 +30,7 @@ class Handoffs(Probe[Engine]):
         self._steps = self.node.needed(Steps)
         self._pages: dict[int, list[int]] = {}  # by request, where those of the full group begin
         self._receivers: dict[int, int] = {}  # by block, the request that has last asked for it
+        self._asked_with: dict[int, list[Served]] = {}  # those that fail if that request's transfer does
         self._hopeless: dict[Served, float] = {}  # since when each has waited for a write that cannot come
         self.unsaved: set[int] = set()  # blocks that have been written since they were copied to NIXL's host buffer
         before(self.node.worker, "execute_model", self._on_step)
@@ -52,7 +54,8 @@ class Handoffs(Probe[Engine]):
         """NIXL's note to the peer begins with the request's ID. Mooncake has none, and moves several at once."""
         if transfer.note:
             return [number_of(transfer.note.decode().partition(":")[0])]
-        blocks = {block for piece in transfer.pieces for block in self.node.memory.blocks_at(piece.target, piece.size)}
+        spans = product(self.node.memories, transfer.pieces)
+        blocks = {block for memory, piece in spans for block in memory.blocks_at(piece.target, piece.size)}
         if not blocks <= self._receivers.keys():
             raise TargetFault("stray-page", "a transfer lands in a block that no request has asked for")
         return sorted({self._receivers[block] for block in blocks})
@@ -60,7 +63,8 @@ class Handoffs(Probe[Engine]):
     def on_ended(self, number: int, is_ok: bool) -> None:
         tracked, size = self.node.known[number], self.config.block_size
         if not is_ok:
-            self.emit(events.Moved("decode", tracked.name, "pd", False))
+            for each in self._asked_with.get(number, [tracked]):
+                self.emit(events.Moved("decode", each.name, "pd", False))
             self._hopeless.setdefault(tracked, world.now_seconds)
             return
         for start in self._pages.pop(number, ()):
@@ -91,6 +95,8 @@ class Handoffs(Probe[Engine]):
             tracked, groups = self._steps.of(request_id), asked.local_block_ids
             if tracked.ending or tracked.theirs.status.name != "WAITING_FOR_REMOTE_KVS":
                 continue
+            if not is_nixl and self.config.pd_fault == "raise":  # its answer is then one error for the whole message
+                self._asked_with[tracked.number] = [*map(self._steps.of, receives)]
             tracked.is_handed_over = tracked.is_handed_over or any(groups) or (is_nixl and asked.awaiting_kvs)
             self._receivers |= {block: tracked.number for own in groups for block in own}
             for mine, theirs in zip(groups, prefill.known[tracked.number].blocks, strict=False):

@@ -107,8 +107,8 @@ class Host(Probe[Engine]):
         for source in self._sources.get(job_id, ()):
             if not is_ok:
                 self._entries.pop(source.chunk, None)
-            elif self.node.plan.with_pages:
-                entry, content = source.entry, self._page(source, transfer)
+            elif self.node.plan.with_pages and (content := self._page(source, transfer)):  # of the first rank
+                entry = source.entry
                 self.emit(events.Stored(self.role, entry.request, "host", entry.end, content, entry.page_kind))
 
     def _sources_of(self, job: Any) -> Iterator[Source]:

@@ -26,6 +26,7 @@ class Steps(Probe[Engine]):
         self._matched: dict[Served, int] = {}  # in the step that is being scheduled or run
         self._rows: dict[Served, BatchRow] = {}
         node.is_held = lambda tracked: tracked.theirs.request_id in self.scheduler.requests
+        node.on_other_rank = self._on_other_rank
         before(self.scheduler, "add_request", self._on_added)
         wrap(self.scheduler.kv_cache_manager, "allocate_slots", self._allocate)
         before(self.scheduler, "_preempt_request", self._on_preempted)
@@ -48,7 +49,8 @@ class Steps(Probe[Engine]):
             row.tracked, row.num_candidates = tracked, max(1, self._batch[row.index][1])
             if row.start > self._matched.get(tracked, row.start):
                 tracked.route = LOADED
-            if row.start and tracked.reached != row.start:
+            row.is_resumed = 0 < row.start != tracked.reached
+            if row.is_resumed:
                 self._show_resumed(row)
             self._check_held(row)
             row.apply_adapter_and_media(tracked.request)
@@ -56,8 +58,20 @@ class Steps(Probe[Engine]):
     def after_forward(self, rows: Sequence[BatchRow]) -> None:
         for row in rows:
             row.tracked.reached, self._rows[row.tracked] = row.end, row
-            cells, hazard = row.written_cells(row.state_at(row.end)), self.hazard_of(row, None)
-            self.emit(events.Cells(self.role, row.tracked.name, "written", row.end, cells, hazard=hazard))
+            self._show_written(row)
+
+    def _on_other_rank(self, row: BatchRow, run: Callable[[], None]) -> None:
+        first = self.node.last_rows[row.index]
+        row.tracked, row.num_candidates = first.tracked, first.num_candidates
+        if first.is_resumed:
+            self._show_resumed(row)
+        row.apply_adapter_and_media(row.tracked.request)
+        run()
+        self._show_written(row)
+
+    def _show_written(self, row: BatchRow) -> None:
+        cells, hazard = row.written_cells(row.state_at(row.end)), self.hazard_of(row, None)
+        self.emit(events.Cells(self.role, row.tracked.name, "written", row.end, cells, hazard=hazard))
 
     def _on_added(self, request: Any) -> None:
         self.of(request.request_id).theirs = request
