@@ -13,7 +13,7 @@ from hybridcheck.session.driver import Driver
 from hybridcheck.session.hooks import Wrapper, after, before, module_of, replace_everywhere, wrap
 from hybridcheck.session.kv_events import Subscriber
 from hybridcheck.session.misfits import cause_of
-from hybridcheck.session.node import Node, Probe, current_node
+from hybridcheck.session.node import Node, Probe, current_node, current_rank
 from hybridcheck.session.renames import spelling
 from hybridcheck.session.requests import Tracked
 from hybridcheck.session.tree import Tree
@@ -24,7 +24,7 @@ from hybridcheck_reference import events
 __all__ = [
     "Blame", "Capabilities", "Components", "Damage", "Deployment", "Driver", "Feature", "Node", "Order", "Plan",
     "Probe", "Row", "State", "Stopped", "Subscriber", "TargetFault", "Tracked", "Tree", "Undrivable", "UsageError",
-    "Witness", "Words", "Wrapper", "after", "before", "cause_of", "current_node", "declarations", "events",
-    "model_folder", "module_of", "one_hot_logits", "replace_everywhere", "spelling", "stride_of", "variations_of",
-    "wrap",
+    "Witness", "Words", "Wrapper", "after", "before", "cause_of", "current_node", "current_rank", "declarations",
+    "events", "model_folder", "module_of", "one_hot_logits", "replace_everywhere", "spelling", "stride_of",
+    "variations_of", "wrap",
 ]  # fmt: skip

@@ -216,6 +216,10 @@ def _probe_class(name: str) -> type[Probe[Any]]:
     return kind
 
 
+def current_rank() -> int:
+    return int(world.process.member.rank) if world.process.member else 0
+
+
 def current_node() -> Any:
     """That of the running thread."""
     return world.process.owner

@@ -1,7 +1,8 @@
 """torch.distributed between ranks that are threads of the `world`. Each rank's process has a `Member`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import torch
@@ -12,7 +13,11 @@ from hybridcheck.simulator.patching import patch
 from hybridcheck.simulator.placeholders import Anything
 from hybridcheck.simulator.world import Task, world
 
-Group = tuple[int, ...]
+
+class Group(tuple[int, ...]):
+    """Its ranks. Two groups of the same ranks meet apart, as when two threads each have one."""
+
+    number = 0
 
 
 @dataclass
@@ -25,27 +30,64 @@ class Meeting:
 @dataclass(frozen=True)
 class Member:
     rank: int
-    everyone: Group
-    meetings: dict[Group, Meeting]  # those that are still open, shared by all ranks
+    everyone: tuple[int, ...]
+    meetings: dict[object, Meeting]  # those that are still open, shared by all ranks
+    _numbers: Iterator[int] = field(default_factory=lambda: count(1))
+
+    def new_group(self, ranks: Sequence[int] = ()) -> Group:
+        """All ranks make their groups in one order."""
+        (group := Group(ranks or self.everyone)).number = next(self._numbers)
+        return group
 
     def meet(self, call: str, group: Group | None, value: object) -> dict[int, Any]:
         """Every rank's value, once all of the group have come."""
-        if len(group := group or self.everyone) == 1:
+        if len(group := group or Group(self.everyone)) == 1:
             return {self.rank: value}
-        meeting = self.meetings.setdefault(group, Meeting(call))
+        meeting = self.meetings.setdefault(key := (group, group.number), Meeting(call))
         if meeting.call != call:
             raise TargetFault("ranks-disagree", f"rank {self.rank} is in {call} while another is in {meeting.call}")
         meeting.values[self.rank] = value
         if len(meeting.values) == len(group):
-            world.wake(self.meetings.pop(group).waiters)
+            world.wake(self.meetings.pop(key).waiters)
         world.wait(lambda: len(meeting.values) == len(group), meeting.waiters)
         return dict(sorted(meeting.values.items()))
 
 
 def install() -> None:
-    patch(torch.distributed, init_process_group=Anything, new_group=_new_group, get_rank=_rank, get_world_size=_size)
-    patch(torch.distributed, barrier=_barrier, broadcast=_broadcast, broadcast_object_list=_broadcast_objects)
-    patch(torch.distributed, all_reduce=_all_reduce, all_gather_into_tensor=_all_gather)
+    patch(torch.distributed, init_process_group=Anything, **_calls())
+
+
+def install_for_members() -> None:
+    """A process that is no member, and a group that is not one of these, keep what torch has now."""
+
+    def either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+        def passed_on(*arguments: Any, **keywords: Any) -> Any:
+            is_theirs = any(
+                isinstance(each, torch.distributed.ProcessGroup) for each in (*arguments, *keywords.values())
+            )
+            return (theirs if is_theirs or not world.process.member else ours)(*arguments, **keywords)
+
+        return passed_on
+
+    patch(
+        torch.distributed, **{name: either(call, getattr(torch.distributed, name)) for name, call in _calls().items()}
+    )
+
+
+def _calls() -> dict[str, Callable[..., Any]]:
+    return {
+        "new_group": _new_group,
+        "get_rank": _rank,
+        "get_world_size": _size,
+        "get_process_group_ranks": lambda group: [*group],
+        "barrier": _barrier,
+        "monitored_barrier": _barrier,
+        "broadcast": _broadcast,
+        "broadcast_object_list": _broadcast_objects,
+        "all_reduce": _all_reduce,
+        "all_gather_into_tensor": _all_gather,
+        "all_gather_object": _all_gather_objects,
+    }
 
 
 def _member() -> Member:
@@ -54,7 +96,7 @@ def _member() -> Member:
 
 
 def _new_group(ranks: Sequence[int] = (), *arguments: object, **keywords: object) -> Group:
-    return tuple(ranks or _member().everyone)
+    return _member().new_group(ranks)
 
 
 def _rank(group: Group | None = None) -> int:
@@ -96,3 +138,7 @@ def _all_gather(
     output: Tensor, own: Tensor, group: Group | None = None, *arguments: object, **keywords: object
 ) -> None:
     output.copy_(torch.cat([*_member().meet("an all-gather", group, own.clone()).values()]).view_as(output))
+
+
+def _all_gather_objects(output: list[Any], own: object, group: Group | None = None) -> None:
+    output[:] = _member().meet("an all-gather of objects", group, own).values()

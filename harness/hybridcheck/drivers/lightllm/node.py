@@ -39,7 +39,7 @@ class Server(Node[Served]):
         self.has_host, self.shape = bool(options["enable_cpu_cache"]), shape_of(tree)
         super().__init__(deployment, role, Process(environ))
         self.by_row: dict[int, Served] = {}  # those of the last batch, if a probe can tell
-        self._ranks, self._meetings = list[Rank](), dict[tuple[int, ...], Meeting]()
+        self._ranks, self._meetings = list[Rank](), dict[object, Meeting]()
         # A decode server that has this ending uses it where it has no room, and leaves the rest to the master.
         self._cannot_pause = role == "decode" and hasattr(FinishStatus, "is_finished_pd_decode_capacity")
         with self.process:

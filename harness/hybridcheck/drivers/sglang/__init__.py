@@ -8,15 +8,13 @@ from hybridcheck.session import Capabilities, Driver, Tree
 FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full", "linear_window_full")
 FEATURES = """
     host storage pause namespace delay lost-page failed-disk failed-load overlap lora stop flush priority sessions
-    sglang-options pd-faults large-ids engine-options exact-pools
+    sglang-options pd-faults large-ids engine-options exact-pools tp
 """
 CORE_VARIABLE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
 LEVEL_OPTION = "hybrid_cache_checkpoints_level"
 # V4's pools exist only at these sizes, and it takes drafts only from a draft model.
 REAL_GEOMETRY = {"deepseek_v4": {"page_size": 256, "compress_ratios": (4, 128), "sliding_window": 128}}
-UNTESTED = (
-    "SGLang's attention kernels and CUDA graphs, V4's compressor plans, TP, trees of drafts, and real draft models"
-)
+UNTESTED = "SGLang's attention kernels, CUDA graphs, V4's compressor plans, unequal TP in PD, and real draft models"
 NOT_SHOWN = {
     "steps_in_flight": "SGLang leaves that to the order of its streams, and here a forward pass ends as it is launched",
     "reported_tiers": "SGLang counts all that it fetched as storage's, so only the total of a reported hit is checked",
@@ -43,6 +41,7 @@ def describe(tree: Tree) -> Capabilities:
     fixed: dict[str, dict[str, Any]] = {**REAL_GEOMETRY}
     if not tree.files_with(LEVEL_OPTION):
         fixed["linear_full"] = fixed["linear_window_full"] = {LEVEL_OPTION: 2}
+    fixed = {family: fixed.get(family, {}) | {"decode_tp": None} for family in FAMILIES}
     features: set[Any] = {*FEATURES.split()}
     if tree.files_with("kv_event_lora_names"):  # or two adapters' blocks would be announced as one
         features.add("kv-events")

@@ -56,7 +56,8 @@ class Single(Deployment[Server]):
 
     def step(self) -> None:
         for node in self.nodes:
-            node.process.wake_pollers()
+            for rank in node.ranks:
+                rank.process.wake_pollers()
         super().step()
 
 

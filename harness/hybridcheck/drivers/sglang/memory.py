@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hybridcheck.session import Row, State, TargetFault, Words
+from hybridcheck.session import Row, State, TargetFault, Words, current_rank
 from hybridcheck_reference.config import FREED, TORN, UNWRITTEN
 from hybridcheck_reference.weights.witness import V4_WITNESS_LAYOUT, witness_layout
 
@@ -25,8 +25,10 @@ def page_kind_of(component: Any) -> str:
 class Paged:
     """A token's words are shared out between the buffers. Where those have room for more, the words are repeated."""
 
-    def __init__(self, buffers: Sequence[torch.Tensor], shape: tuple[int, int]) -> None:
+    def __init__(self, buffers: Sequence[torch.Tensor], shape: tuple[int, int], has_heads: bool = True) -> None:
         """`shape` is the layers and the words of a token."""
+        # Each rank has all the words. Where ranks share out heads, no copy may take another's for its own.
+        self._sign = -1 if has_heads and current_rank() else 1
         self.words = [buffer.flatten(1).view(torch.int32).numpy() for buffer in buffers]
         self.shape, self._share = shape, shape[0] * shape[1] // len(buffers)
         self._num_repeats = self.words[0].shape[1] // self._share
@@ -35,21 +37,24 @@ class Paged:
         repeats = np.stack([each[slots] for each in self.words], 1).reshape(
             len(slots), len(self.words), self._num_repeats, self._share
         )
-        rows = np.where((repeats == repeats[:, :, :1]).all((1, 2, 3))[:, None, None], repeats[:, :, 0], TORN)
+        rows = np.where(
+            (repeats == repeats[:, :, :1]).all((1, 2, 3))[:, None, None], repeats[:, :, 0] * self._sign, TORN
+        )
         return rows.reshape(-1, *self.shape).swapaxes(0, 1)
 
     def write(self, slots: Slots, rows: Words) -> None:
         shares = rows.swapaxes(0, 1).reshape(len(slots), len(self.words), -1)
         for index, each in enumerate(self.words):
-            each[slots] = np.tile(shares[:, index], self._num_repeats)
+            each[slots] = np.tile(shares[:, index] * self._sign, self._num_repeats)
 
     def fill(self, slots: Slots | slice, filler: int) -> None:
         for each in self.words:
-            each[slots] = filler
+            each[slots] = filler * self._sign
 
 
 def plain_pool(pool: Any, shape: tuple[int, int]) -> Paged:
-    paged = Paged(getattr(pool, "kv_buffer", None) or [*pool.k_buffer, *pool.v_buffer], shape)
+    latents = getattr(pool, "kv_buffer", None)
+    paged = Paged(latents or [*pool.k_buffer, *pool.v_buffer], shape, has_heads=not latents)
     paged.fill(slice(None), UNWRITTEN)
     return paged
 

@@ -2,7 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from functools import partial
 from typing import Any
 
 from sglang.srt import runtime_context
@@ -11,9 +14,11 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.server_args import PortArgs, ServerArgs
 
-from hybridcheck.session import Node, Row, Undrivable, events
+from hybridcheck.session import Node, Row, Undrivable, Wrapper, events, wrap
 from hybridcheck.simulator import streams, zeromq
+from hybridcheck.simulator.collectives import Meeting, Member
 from hybridcheck.simulator.event_loop import SteppedLoop
+from hybridcheck.simulator.patching import do_nothing
 from hybridcheck.simulator.stdlib import Event
 from hybridcheck.simulator.world import Process, world
 
@@ -26,41 +31,104 @@ FOR_EVER = str(1 << 30)
 MAX_WAIT_STEPS = 256
 
 
-class Server(Node[Served]):
+class Rank(Node[Served]):
+    """One scheduler, with its own tree, pools and probes. All but a server's first rank are just this."""
+
     drafter: Any = None  # a draft model that has KV, which sets this
 
-    def __init__(self, deployment: Any, role: events.Role, has_radix: bool = True, has_tiers: bool = True) -> None:
-        plan = deployment.plan
-        self.options = options = node_options(plan, role, has_radix, has_tiers)
-        self.has_host, self.has_radix = "hicache_ratio" in options, has_radix
-        environ = {
+    def __init__(self, deployment: Any, role: events.Role, options: dict[str, Any], member: Member | None) -> None:
+        self.options, self.has_host = options, "hicache_ratio" in options
+        self.number = member.rank if member else 0
+        self._environ = {
             "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(deployment.storage),
             STORE_VARIABLE: own_store(),
             "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": FOR_EVER,  # so that a hang is reported as one
             "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": FOR_EVER,
-            "SGLANG_SWA_EVICTION_INTERVAL": str(min(128, plan.config.page_tokens)),  # its 128, for tiny pages
+            "SGLANG_SWA_EVICTION_INTERVAL": str(
+                min(128, deployment.plan.config.page_tokens)
+            ),  # its 128, for tiny pages
         }
-        super().__init__(deployment, role, _process(environ))
+        (process := _process(self._environ)).member = member
+        super().__init__(deployment, role, process)
         self.is_held: Callable[[Served], bool] = lambda tracked: False  # by the scheduler, after it has ended
-        self.on_finished: Callable[[Served, events.Finished], None] = lambda tracked, event: self.emit(event)
-        self.has_rested = self.is_between_iterations = True
-        self.has_just_rested, self._turn = False, Event()
+        self.is_between_iterations, self.has_just_rested = True, False
         try:
             with self.process:
-                args = _publish(options)
+                self.args = _publish(options, self.number)
         except (AssertionError, TypeError, ValueError) as error:
-            # It is a refusal if SGLang takes the defaults for the same model.
-            with _process(environ):
-                _publish(default_options(self.config, role))
+            with self.as_one_rank():  # it is a refusal if SGLang takes the defaults for the same model
+                pass
             raise Undrivable(f"SGLang refuses these options ({error})", part="options") from None
-        with self.process:
-            self._start(args, environ)
+
+    @contextmanager
+    def as_one_rank(self) -> Iterator[Any]:
+        """In a process of its own, with the default arguments, which it gives."""
+        with _process(self._environ):
+            yield _publish(default_options(self.config, self.role))
+
+    def start(self, ports: Any) -> None:
+        self.scheduler = Scheduler(self.args, ports)
         self.runner = self.scheduler.tp_worker.model_runner
         self.memory = self.runner.model.memory
         if self.drafter:
             self.memory.draft_kv = self.drafter.memory
-        self.attach_probes()
-        world.spawn(self.scheduler.run_event_loop, self.process).is_event_loop = True
+
+    def of(self, rid: str) -> Served:
+        return self.tracked(number_of(rid))
+
+    def before_forward(self, rows: Sequence[Row]) -> None:
+        """The GPU is behind the scheduler, so other threads get in first. Each layer then waits for its load."""
+        if self.has_host:
+            world.give_way()
+            counter = self.scheduler.tree_cache.cache_controller.layer_done_counter
+            counter.wait_until(counter.num_layers - 1)
+        streams.begin_kernel()
+        self.finish_ended()
+        super().before_forward(rows)
+
+    def finish_ended(self) -> None:
+        pass
+
+
+class Follower(Rank):
+    """A later rank. It is sent nothing but what the first broadcasts, and tells only of its own memory and failures."""
+
+    submit = abort = run_step = do_nothing
+
+    def start(self, ports: Any) -> None:
+        super().start(ports)
+        wrap(type(self.scheduler.request_receiver), "recv_requests", self._receive)
+
+    def emit(self, event: events.Event) -> None:
+        is_failure = isinstance(event, events.Moved) and not event.ok
+        if is_failure or isinstance(event, events.Cells | events.DraftKV | events.Audit):
+            super().emit(event)
+        else:
+            self.note_change()
+
+    def _receive(self) -> Wrapper:
+        self.is_between_iterations = True
+        requests = yield
+        self.is_between_iterations = False
+        return requests
+
+
+class Server(Rank):
+    """With its tokenizer manager, and its first rank."""
+
+    def __init__(self, deployment: Any, role: events.Role, has_radix: bool = True, has_tiers: bool = True) -> None:
+        options, tp = node_options(deployment.plan, role, has_radix, has_tiers), deployment.plan.config.tp
+        meetings: dict[object, Meeting] = {}
+        first, *others = (Member(rank, tuple(range(tp)), meetings) for rank in range(tp))
+        super().__init__(deployment, role, options, first if others else None)
+        self.ranks: list[Rank] = [self, *(Follower(deployment, role, options, member) for member in others)]
+        self.on_finished: Callable[[Served, events.Finished], None] = lambda tracked, event: self.emit(event)
+        self.has_rested, self._turn, self._is_acting = True, Event(), False
+        self._start()
+        for rank in self.ranks:
+            rank.attach_probes()
+        for rank in self.ranks:
+            world.spawn(rank.scheduler.run_event_loop, rank.process).is_event_loop = True
         world.settle()
         deployment.events += retention(self.config, role, options)
 
@@ -93,12 +161,13 @@ class Server(Node[Served]):
             self._loop.start(self._manager.close_session(CloseSessionReqInput(session_id=name)))
         self.emit(events.Closed(self.role, name))
 
-    def of(self, rid: str) -> Served:
-        return self.tracked(number_of(rid))
-
     def run_step(self) -> None:
         """SGLang looks for leaks only in an iteration that has nothing to do."""
         was_done = self._is_done()
+        for rank in self.ranks[1:]:
+            with rank.process:
+                for probe in rank.probes:
+                    probe.before_step()
         self._turn.set()
         world.settle()
         self.has_rested = was_done and self._is_done()
@@ -113,26 +182,26 @@ class Server(Node[Served]):
 
     def act(self, verb: str, *arguments: object) -> None:
         """An iteration may be waiting for one of its threads, and that for a copy or for the other node."""
-        while not self.is_between_iterations and world.is_busy:
+        while not self._are_all_between_iterations and world.is_busy:
             world.tick()
         for _ in range(MAX_WAIT_STEPS):
-            if not self.is_between_iterations:
+            if not self._are_all_between_iterations:
                 self.deployment.step()
-        super().act(verb, *arguments)
+        if self._is_acting:  # then each rank has come to this by itself
+            super().act(verb, *arguments)
+            return
+        self._is_acting = True
+        self._on_each_rank(
+            lambda rank: Rank.act(
+                rank, verb, *(rank.requests[each.number] if isinstance(each, Served) else each for each in arguments)
+            )
+        )
+        self._is_acting = False
 
     def audit(self) -> None:
-        if self.is_between_iterations:
-            super().audit()
-
-    def before_forward(self, rows: Sequence[Row]) -> None:
-        """The GPU is behind the scheduler, so other threads get in first. Each layer then waits for its load."""
-        if self.has_host:
-            world.give_way()
-            counter = self.scheduler.tree_cache.cache_controller.layer_done_counter
-            counter.wait_until(counter.num_layers - 1)
-        streams.begin_kernel()
-        self.finish_ended()
-        super().before_forward(rows)
+        if self._are_all_between_iterations:
+            for rank in reversed(self.ranks):
+                Rank.audit(rank)
 
     def finish_ended(self) -> None:
         self._loop.settle()
@@ -143,24 +212,43 @@ class Server(Node[Served]):
             if reason == "error":
                 tracked.cause = tracked.cause or "-".join(re.findall("[a-z]+", message.lower())[:3])
             del self.requests[tracked.number]
+            for rank in self.ranks[1:]:  # which may be a step behind, and so keeps it
+                rank.requests[tracked.number].ending = tracked.ending
             cause = tracked.cause if reason == "error" else ""
             self.on_finished(
                 tracked, events.Finished(self.role, tracked.name, reason, self._hits(tracked), cause, message)
             )
 
-    def _start(self, args: Any, environ: dict[str, str]) -> None:
-        ports, self._front = PortArgs.init_new(args), _process(environ)
-        if self.role == "decode" and self.config.lift_decode_radix_refusal:
-            lift_decode_radix_refusal()
+    @property
+    def _are_all_between_iterations(self) -> bool:
+        return all(rank.is_between_iterations for rank in self.ranks)
+
+    def _on_each_rank(self, work: Callable[[Rank], None]) -> None:
+        """Several do it side by side, since it may have collectives."""
+        if len(self.ranks) == 1:
+            with self.process:
+                work(self)
+            return
+        tasks = [world.spawn(partial(work, rank), rank.process) for rank in self.ranks]
+        world.wait(lambda: all(task.dead for task in tasks), [])
+
+    def _start(self) -> None:
+        with self.process:
+            ports, self._front = PortArgs.init_new(self.args), _process(self._environ)
+            if self.role == "decode" and self.config.lift_decode_radix_refusal:
+                lift_decode_radix_refusal()
         if self.role == "prefill":
             self.deployment.prefill = self
         with self._front:
-            runtime_context.publish(args, role="tokenizer")
-            self._loop, self._manager = SteppedLoop(), TokenizerManager(args, ports)
+            runtime_context.publish(self.args, role="tokenizer")
+            self._loop, self._manager = SteppedLoop(), TokenizerManager(self.args, ports)
         self.bootstrap_server = self._manager.bootstrap_server
-        self.scheduler = Scheduler(args, ports)
-        limits = {name: value for name, value in self.scheduler.get_init_info().items() if name.startswith("max_")}
-        vars(self._manager).update(limits)  # as its launcher does
+        self._on_each_rank(lambda rank: rank.start(ports))
+        with self.process:
+            info = self.scheduler.get_init_info()
+        vars(self._manager).update(
+            {name: info[name] for name in info if name.startswith("max_")}
+        )  # as its launcher does
         self._inbox = zeromq.gate(ports.scheduler_input_ipc_name, self._await_turn)
 
     def _await_turn(self) -> None:
@@ -174,6 +262,8 @@ class Server(Node[Served]):
 
     def _send(self, tracked: Served, body: dict[str, Any]) -> None:
         request = self.track(tracked).request
+        for rank in self.ranks[1:]:
+            rank.track(copy(tracked))
         keys: dict[str, Any] = {"cache_salt": request.namespace or None, "session_id": request.session or None}
         if self.options.get("enable_priority_scheduling"):
             keys["priority"] = request.priority
@@ -216,10 +306,10 @@ def _process(environ: dict[str, str]) -> Process:
     return process
 
 
-def _publish(options: dict[str, Any]) -> Any:
+def _publish(options: dict[str, Any], rank: int = 0) -> Any:
     args = ServerArgs(**options)
     runtime_context.publish(
-        args, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)
+        args, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=rank, dp_rank=None, gpu_id=0)
     )
     args.check_server_args()
     return args

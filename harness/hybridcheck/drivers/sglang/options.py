@@ -65,6 +65,7 @@ def server_options(
     options = ON_CPU | {
         "model_path": model_folder(_model(config) | {"vocab_size": vocab_size}),
         "page_size": page,
+        "tp_size": config.tp,
         "max_total_tokens": size,
         "context_length": longest_tokens + beyond,
         "chunked_prefill_size": chunk,
@@ -128,7 +129,7 @@ def _draft_options(config: Any, vocab_size: int) -> dict[str, Any]:
     }
     if config.speculative_algorithm == "NGRAM":
         return options | {"speculative_ngram_max_bfs_breadth": 1}
-    drafter = _model(RadixConfig()) | {"num_hidden_layers": 1, "vocab_size": vocab_size}
+    drafter = _model(RadixConfig(tp=config.tp)) | {"num_hidden_layers": 1, "vocab_size": vocab_size}
     drafter["architectures"] = [DRAFTERS[config.speculative_algorithm]]
     if config.speculative_algorithm == "EAGLE":
         options |= {"speculative_num_steps": config.mtp_step, "speculative_eagle_topk": 1}
@@ -162,8 +163,8 @@ def _model(config: Any) -> dict[str, Any]:
         "bos_token_id": None,
         "eos_token_id": None,
         "hidden_size": 8,
-        "num_attention_heads": 1,
-        "num_key_value_heads": 1,
+        "num_attention_heads": config.tp,
+        "num_key_value_heads": 1 if config.family.is_compressed else config.tp,
         "num_hidden_layers": 2,
         "head_dim": layout.kv_layers * layout.kv_words // 2,
     }
@@ -189,8 +190,8 @@ def _model(config: Any) -> dict[str, Any]:
             "model_type": "qwen3_next",
             "num_hidden_layers": layout.linear_layers + 2,
             "full_attention_interval": layout.linear_layers // 2 + 1,
-            "linear_num_key_heads": 1,
-            "linear_num_value_heads": 1,
+            "linear_num_key_heads": config.tp,
+            "linear_num_value_heads": config.tp,
             "linear_key_head_dim": 2,
             "linear_value_head_dim": 4,
             "linear_conv_kernel_dim": config.linear_conv_kernel_dim,

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -17,7 +16,7 @@ from hybridcheck.simulator import cuda, mooncake, nixl, stdlib, zeromq
 from hybridcheck.simulator.patching import do_nothing, patch
 from hybridcheck.simulator.placeholders import install_placeholders, unmodelled
 
-from . import CORE_VARIABLE, copies, drafts, network, tree_core
+from . import CORE_VARIABLE, copies, drafts, groups, network, tree_core
 from .extension import build_now
 
 UNUSED_PACKAGES = ("torchvision", "xgrammar", "soundfile", "IPython", "prometheus_client")
@@ -106,7 +105,7 @@ def import_engine(tree: Tree) -> None:
     if hasattr(base.HostKVCache, "_device_row_stride_kwargs"):
         _pass_row_strides(base)
     drafts.install(tree)
-    _share_process_groups()
+    groups.install()
 
 
 def lift_decode_radix_refusal() -> None:
@@ -132,21 +131,3 @@ def _pass_row_strides(base: Any) -> None:
 def _copied() -> Wrapper:
     """Taking a state to the CPU is a copy only from a GPU."""
     return tree_map_only(Tensor, Tensor.clone, (yield))
-
-
-def _share_process_groups() -> None:
-    """Later nodes borrow the first one's."""
-    from sglang.srt.distributed.bootstrap import init_parallel_runtime, maybe_init_shared_mooncake_transfer_engine
-    from sglang.srt.runtime_context import get_parallel
-
-    groups: dict[str, Any] = {}
-
-    def passed_on(**options: object) -> None:
-        if not groups:
-            init_parallel_runtime(**options)
-            groups.update(get_parallel()._stamp)
-        get_parallel()._stamp.update(groups)
-        maybe_init_shared_mooncake_transfer_engine(gpu_id=0)
-
-    replace_everywhere(init_parallel_runtime, passed_on, is_wrapped=True)
-    patch(torch.distributed, all_reduce=do_nothing, barrier=do_nothing)  # there is one rank

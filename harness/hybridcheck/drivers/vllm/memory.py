@@ -10,15 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybridcheck.session import Row, State, Words, stride_of
-from hybridcheck.simulator.world import world
+from hybridcheck.session import Row, State, Words, current_rank, stride_of
 from hybridcheck_reference.config import TORN
 
 from .layout import Layer, Layout
-
-
-def current_rank() -> int:
-    return int(world.process.member.rank) if world.process.member else 0
 
 
 class Place(NamedTuple):

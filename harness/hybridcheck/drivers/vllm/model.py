@@ -15,13 +15,13 @@ from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, MultipleOf
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
-from hybridcheck.session import TargetFault, Witness, current_node, one_hot_logits
+from hybridcheck.session import TargetFault, Witness, current_node, current_rank, one_hot_logits
 from hybridcheck.simulator import streams
 from hybridcheck_reference.config import config_class
 from vllm import ModelRegistry
 
 from .layout import Layer, Layout
-from .memory import BatchRow, Memory, Place, StatePlan, current_rank
+from .memory import BatchRow, Memory, Place, StatePlan
 from .options import HYBRID, MODEL_KEY, PLAIN
 
 STATE_TYPES = (torch.float32, torch.float32)

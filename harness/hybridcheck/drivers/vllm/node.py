@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-from hybridcheck.session import Deployment, Node, Undrivable, cause_of, events, module_of
+from hybridcheck.session import Deployment, Node, Undrivable, cause_of, current_rank, events, module_of
 from hybridcheck.simulator.world import Process, world
 from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 
 from .layout import Layout
-from .memory import BatchRow, Memory, current_rank
+from .memory import BatchRow, Memory
 from .options import engine_arguments
 from .requests import Served
 from .retention import retention

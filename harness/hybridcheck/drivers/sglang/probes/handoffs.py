@@ -59,7 +59,7 @@ class Handoffs(Probe[Server]):
         """Where its pages landed is read from the decode node's own table."""
         name, decode, page = (
             self.node.deployment.by_number[room].id,
-            self.node.deployment.nodes[1],
+            self.node.deployment.nodes[1].ranks[self.node.number],
             self.config.page_tokens,
         )
         if not is_ok:
