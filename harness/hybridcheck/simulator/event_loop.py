@@ -56,11 +56,12 @@ class ThreadLoop(asyncio.BaseEventLoop):
     """For a thread of the engine's that runs one for good. It has no sockets, so it waits for a call or a timer."""
 
     _process_events = _write_to_self = do_nothing
+    _ready: list[object]
 
     def __init__(self) -> None:
         super().__init__()
         self._selector, self._has_work = self, Event()
-        world.at_end.callback(self.set_exception_handler, do_nothing)
+        world.at_end.callback(self._end)
 
     def call_soon(self, *arguments: Any, **keywords: Any) -> asyncio.Handle:  # type: ignore[override]
         self._has_work.set()
@@ -76,6 +77,18 @@ class ThreadLoop(asyncio.BaseEventLoop):
             self._has_work.wait(timeout)
             asyncio._set_running_loop(self)
         return []
+
+    def _end(self) -> None:
+        """A task that the garbage collector closes in a later run may catch the error and go on for ever."""
+        if self.is_closed():
+            return
+        self.set_exception_handler(do_nothing)
+        for task in asyncio.all_tasks(self):
+            task.cancel()
+        while self._ready:
+            self.stop()
+            self.run_forever()
+        self.close()
 
 
 def install() -> None:

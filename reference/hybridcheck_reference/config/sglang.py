@@ -158,7 +158,7 @@ class LinearWindowConfig(WindowConfig, frozen=True, kw_only=True):
     # SGLang's models of this family refuse `no_buffer`.
     mamba_radix_cache_strategy: Literal["extra_buffer", "extra_buffer_lazy"] = "extra_buffer"
     hybrid_cache_checkpoints_level: Literal[2, 3] = 2
-    mamba_chunk_size: Annotated[int, Meta(ge=4, le=MAX_TOKENS)] = 64
+    mamba_chunk_size: Annotated[int, Meta(ge=4, le=MAX_TOKENS)] = 4  # so that a prefill can leave a state at any page
 
     @property
     def checkpoint_slots(self) -> int:

@@ -104,7 +104,7 @@ def _answer(results: list[tuple[Process, Any]], join: Callable[[list[Any]], Any]
         for process, result in results:
             with process:
                 outputs.append(result.get_output() if isinstance(result, AsyncModelRunnerOutput) else result)
-        return join(outputs)
+        return join(deepcopy(outputs))  # joining changes them, and one may be a constant of its module
 
     return _Lazy(read) if is_future else read()
 
