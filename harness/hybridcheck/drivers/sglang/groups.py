@@ -15,6 +15,7 @@ OF_ALL_RANKS = ("world_group", "tp_group", "attn_tp_group", "moe_tp_group")
 
 
 def install() -> None:
+    from sglang.srt.distributed import parallel_state
     from sglang.srt.distributed.bootstrap import init_parallel_runtime, maybe_init_shared_mooncake_transfer_engine
     from sglang.srt.runtime_context import get_parallel
 
@@ -27,6 +28,9 @@ def install() -> None:
                 init_parallel_runtime(**options | {"server_args": args})
                 groups.update(get_parallel()._stamp)
         get_parallel()._stamp.update(_for_this_rank(groups) if world.process.member else groups)
+        if world.process.member:  # a draft worker swaps the groups in this module, and may wait for a rank meanwhile
+            world.process.own_globals(parallel_state)
+            world.process.take_over()
         maybe_init_shared_mooncake_transfer_engine(gpu_id=0)
 
     replace_everywhere(init_parallel_runtime, passed_on, is_wrapped=True)

@@ -164,6 +164,7 @@ class Server(Rank):
     def run_step(self) -> None:
         """SGLang looks for leaks only in an iteration that has nothing to do."""
         was_done = self._is_done()
+        self._drop_ended_on_followers()
         for rank in self.ranks[1:]:
             with rank.process:
                 for probe in rank.probes:
@@ -191,6 +192,7 @@ class Server(Rank):
             super().act(verb, *arguments)
             return
         self._is_acting = True
+        self._drop_ended_on_followers()
         self._on_each_rank(
             lambda rank: Rank.act(
                 rank, verb, *(rank.requests[each.number] if isinstance(each, Served) else each for each in arguments)
@@ -212,8 +214,6 @@ class Server(Rank):
             if reason == "error":
                 tracked.cause = tracked.cause or "-".join(re.findall("[a-z]+", message.lower())[:3])
             del self.requests[tracked.number]
-            for rank in self.ranks[1:]:  # which may be a step behind, and so keeps it
-                rank.requests[tracked.number].ending = tracked.ending
             cause = tracked.cause if reason == "error" else ""
             self.on_finished(
                 tracked, events.Finished(self.role, tracked.name, reason, self._hits(tracked), cause, message)
@@ -223,14 +223,30 @@ class Server(Rank):
     def _are_all_between_iterations(self) -> bool:
         return all(rank.is_between_iterations for rank in self.ranks)
 
+    def _drop_ended_on_followers(self) -> None:
+        """Only between iterations, since a follower may be behind. Probes must then see the same on each rank."""
+        if self._are_all_between_iterations:
+            for rank in self.ranks[1:]:
+                rank.requests = {number: rank.requests[number] for number in self.requests}
+
     def _on_each_rank(self, work: Callable[[Rank], None]) -> None:
         """Several do it side by side, since it may have collectives."""
         if len(self.ranks) == 1:
             with self.process:
                 work(self)
             return
-        tasks = [world.spawn(partial(work, rank), rank.process) for rank in self.ranks]
-        world.wait(lambda: all(task.dead for task in tasks), [])
+        errors: list[Exception] = []
+
+        def attempt(rank: Rank) -> None:
+            try:
+                work(rank)
+            except Exception as error:  # each rank may raise the same refusal, and the caller may go on after one
+                errors.append(error)
+
+        tasks = [world.spawn(partial(attempt, rank), rank.process) for rank in self.ranks]
+        world.wait(lambda: errors or all(task.dead for task in tasks), [])
+        if errors:
+            raise errors[0]
 
     def _start(self) -> None:
         with self.process:
@@ -280,6 +296,8 @@ class Server(Rank):
                 self.emit(events.Emitted(self.role, tracked.name, [*tokens[-count:]]))
             if facts["finish_reason"]:
                 tracked.ending, tracked.reported_tokens = facts["finish_reason"], facts.get("cached_tokens")
+                for rank in self.ranks[1:]:
+                    rank.requests[tracked.number].ending = tracked.ending
 
     def _hits(self, tracked: Served) -> events.Hits:
         """It counts what it fetched as storage's, even if that was on the device, so only the total is held to it."""

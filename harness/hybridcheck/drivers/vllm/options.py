@@ -95,6 +95,7 @@ def _connector(layout: Layout, role: events.Role, folder: str) -> Any:
         extra["cpu_bytes_to_use"] = layout.host_chunks * chunk_bytes
         if config.store_trigger != "on_compute":  # or an older vLLM would refuse the key
             extra["store_trigger"] = config.store_trigger
+            del extra["offload_prompt_only"]  # which it refuses beside this
         if config.secondary_tier:
             tier = {"type": config.secondary_tier, "root_dir": folder, "n_read_threads": 2, "n_write_threads": 2}
             extra |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [tier]}

@@ -77,6 +77,9 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
     if "unified-memory" in features and is_hybrid and "mtp_step" not in config and choices.pick(False, False, True):
         config |= {"enable_unified_memory": True, "disaggregation_transfer_backend": "mooncake"}
         config.pop("hicache_io_backend", None)
+        if kind.recurrent and kind.windowed:  # whose chunks then end on the grid of checkpoints
+            grid = max(config["mamba_chunk_size"], config["page_size"])
+            config["chunked_prefill_size"] = max(config["chunked_prefill_size"], grid)
     return config
 
 

@@ -30,7 +30,8 @@ class Auditor(Probe[Server]):
         self._host_sizes, self._host_tallies = self._free_on_host(), list[Tally]()
         after(self.node, "evict", self._count_host_slots)
         self._router = Subscriber(self.role, self.emit)
-        if self.config.enable_kv_cache_events:
+        self._publishes = self.config.enable_kv_cache_events and self.node.number == 0
+        if self._publishes:
             before(
                 scheduler.kv_events_publisher.kv_event_publisher, "publish", lambda events: self._router.hear(events)
             )
@@ -83,7 +84,7 @@ class Auditor(Probe[Server]):
         if not world.is_busy:
             for kind, pool in pools.items():
                 self._poison(kind, pool)
-        if self.config.enable_kv_cache_events and self.node.has_just_rested:  # and so has published all
+        if self._publishes and self.node.has_just_rested:  # and so has published all
             num_pages = len(owners[TREE]) // self._page
             tallies.append(Tally("blocks that its KV events announce", self._router.num_device_blocks, num_pages))
         free_rows = [row - 1 for row in memory.rows.free_slots]

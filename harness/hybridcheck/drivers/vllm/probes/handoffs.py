@@ -78,7 +78,8 @@ class Handoffs(Probe[Engine]):
             if tracked.is_handed_over and tracked.number not in self.node.deployment.nodes[0].requests:
                 self._hopeless.setdefault(tracked, world.now_seconds)
             waited = world.now_seconds - self._hopeless.get(tracked, world.now_seconds)
-            if tracked.is_handed_over and tracked.number in self._pages and waited > MAX_WAIT_SECONDS:
+            is_waiting = tracked.theirs and tracked.theirs.status.name == "WAITING_FOR_REMOTE_KVS"
+            if tracked.is_handed_over and is_waiting and waited > MAX_WAIT_SECONDS:
                 message = f"request {tracked.name} waits for ever for a write that the prefill node has given up"
                 raise TargetFault("write-never-comes", message)
 
