@@ -7,6 +7,7 @@ models: [witness]
 modes: [pd]
 config: {page_size: 4, mtp_step: 2, speculative_algorithm: EAGLE, device_tokens: 256}
 steps:
-  - submit: {id: a, prompt: [[A, 9]], max_new_tokens: 12, priority: 1}
+  - submit: {id: a, prompt: [[A, 9]], max_new_tokens: 12}
+  - submit: {id: b, prompt: [[B, 9]], max_new_tokens: 24}
   - until: {id: a, tokens: 12}
   - pause: a

@@ -17,7 +17,7 @@ from hybridcheck.subjects.base import Selection
 from hybridcheck.subjects.results import Report
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
-from hybridcheck_reference.events import Announced, Audit, DraftKV, Hits, Moved, Paused, Ran
+from hybridcheck_reference.events import Announced, Audit, DraftKV, Finished, Hits, Moved, Paused, Ran
 from support import COLD_TIERS, ROOT, check, events_of, play, read_report, signatures, submit
 
 PYTHON = os.environ.get("SGLANG_PYTHON", "")
@@ -54,6 +54,7 @@ TIERS = {
     "hicache_storage_backend": "file",
     "prefetch_threshold": 8,
 }
+NO_DECODE_CACHE = {"disaggregation_decode_enable_radix_cache": False}  # where restored states meet a known defect
 MAMBA = {"page_size": 8, "mamba_chunk_size": 4, "mamba_track_interval": 8}
 
 
@@ -132,7 +133,7 @@ RESTORED = [submit("a", 41, max_new_tokens=12), "drain", {"evict": "device"}, su
     [
         ("linear_window_full", MAMBA | {"sliding_window": 6}),
         ("linear_window_full", MAMBA | {"sliding_window": 6, "enable_unified_memory": True}),
-        ("linear_full", MAMBA | {"enable_unified_memory": True}),
+        ("linear_full", MAMBA | NO_DECODE_CACHE | {"enable_unified_memory": True, "mamba_track_interval": 64}),
         ("window_full", {"sliding_window": 6, "enable_unified_memory": True}),
     ],
 )
@@ -447,3 +448,28 @@ def test_its_own_http_server_gives_the_references_tokens(cli, options):
 
 def test_it_takes_the_flags_and_the_checkpoint_of_the_real_model(tmp_path):
     assert parsed_gpu_flags("sglang", PYTHON, tmp_path) == "Qwen3_5ForCausalLM True"
+
+
+TWO_RANKS = make(
+    "linear_full", submit("a", 41), "drain", *COLD_TIERS, submit("b", 45), **MAMBA | TIERS | NO_DECODE_CACHE, tp=2
+)
+
+
+@shared
+@pytest.mark.parametrize("mode", ["normal", "pd"])
+def test_two_ranks_restore_from_disk(sglang, mode):
+    assert not signatures(TWO_RANKS, mode=mode, target=sglang)
+    assert any(each.hits.storage for each in events_of(play(TWO_RANKS, mode=mode, target=sglang), Finished))
+
+
+@shared
+def test_ranks_that_share_a_file_are_found(changed):
+    with changed("mem_cache/hicache_storage.py", "_{storage_config.tp_rank}_{storage_config.tp_size}", "") as slipped:
+        assert signatures(TWO_RANKS, target=slipped)[0].startswith("state.resumed.")
+
+
+@shared
+def test_both_ranks_retract_the_same_after_a_request_has_ended(sglang):
+    steps = [submit("a", 1, **ONCE), submit("b", 1), {"until": {"id": "b", "tokens": 2}}, {"pause": "b"}]
+    case = make("linear_full", *steps, {"step": 1}, submit("c", 64, "C"), submit("d", 64, "C"), **MAMBA, tp=2)
+    assert not signatures(case, target=sglang)

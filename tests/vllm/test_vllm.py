@@ -397,3 +397,26 @@ def test_the_simulated_nixl_answers_as_the_real_one_does():
 
 def test_it_takes_the_flags_and_the_checkpoint_of_the_real_model(tmp_path):
     assert parsed_gpu_flags("vllm", PYTHON, tmp_path) == "Qwen3_5ForCausalLM OffloadingConnector"
+
+
+TWO_RANKS = make("linear_full", submit("a", 20), "drain", {"evict": "device"}, submit("b", 24), host_pages=16, tp=2)
+
+
+@shared
+@pytest.mark.parametrize("mode", ["normal", "pd"])
+def test_two_ranks_restore_from_the_host(vllm, mode):
+    assert not signatures(TWO_RANKS, mode=mode, target=vllm)
+    assert any(each.hits.host for each in events_of(play(TWO_RANKS, mode=mode, target=vllm), Finished))
+
+
+@shared
+def test_ranks_that_share_their_place_on_the_host_are_found(vllm):
+    with planted(vllm, "vllm", PYTHON, "v1/kv_offload/cpu/spec.py", "config.replicated_layout and ", "") as slipped:
+        assert signatures(TWO_RANKS, target=slipped)[0].startswith("state.resumed.")
+
+
+@shared
+@pytest.mark.parametrize("then", [[], [{"step": 3}, {"abort": "a"}]])
+def test_a_push_that_fails_on_one_rank_is_the_known_hang(vllm, then):
+    case = make("full", submit("a", 1, fail={"pd": 0}), *then, nixl_mode="push", tp=2)
+    assert signatures(case, mode="pd", target=vllm) == ["crash.write-never-comes"]

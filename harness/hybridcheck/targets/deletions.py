@@ -12,6 +12,7 @@ from hybridcheck.core.errors import UsageError
 
 DELETING = ("os.remove", "os.rmdir", "os.truncate", "shutil.rmtree")  # Python's audit events
 SHARED_MEMORY = "/dev/shm"
+BUILD_PREFIX = "hybridcheck-build-"  # of the folders in which a driver keeps an engine's compiled extension
 
 
 class Deletions:
@@ -37,6 +38,7 @@ class Deletions:
         if event in ("os.remove", "os.rmdir") and arguments[1] != -1:  # within an `rmtree` that has been let through
             return
         path = Path(os.fsdecode(arguments[0])).resolve()
-        if not any(folder in path.parents for folder in self._folders):
+        is_in_our_build = path.parent.name.startswith(BUILD_PREFIX)
+        if not is_in_our_build and not any(folder in path.parents for folder in self._folders):
             self._refused.append(path)
             raise PermissionError(f"a run with a slip in it may not delete {path}")

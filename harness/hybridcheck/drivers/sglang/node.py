@@ -164,7 +164,7 @@ class Server(Rank):
     def run_step(self) -> None:
         """SGLang looks for leaks only in an iteration that has nothing to do."""
         was_done = self._is_done()
-        self._drop_ended_on_followers()
+        self._tell_followers_of_endings()
         for rank in self.ranks[1:]:
             with rank.process:
                 for probe in rank.probes:
@@ -192,7 +192,7 @@ class Server(Rank):
             super().act(verb, *arguments)
             return
         self._is_acting = True
-        self._drop_ended_on_followers()
+        self._tell_followers_of_endings()
         self._on_each_rank(
             lambda rank: Rank.act(
                 rank, verb, *(rank.requests[each.number] if isinstance(each, Served) else each for each in arguments)
@@ -223,11 +223,13 @@ class Server(Rank):
     def _are_all_between_iterations(self) -> bool:
         return all(rank.is_between_iterations for rank in self.ranks)
 
-    def _drop_ended_on_followers(self) -> None:
+    def _tell_followers_of_endings(self) -> None:
         """Only between iterations, since a follower may be behind. Probes must then see the same on each rank."""
         if self._are_all_between_iterations:
             for rank in self.ranks[1:]:
                 rank.requests = {number: rank.requests[number] for number in self.requests}
+                for number, tracked in self.requests.items():
+                    rank.requests[number].ending = tracked.ending
 
     def _on_each_rank(self, work: Callable[[Rank], None]) -> None:
         """Several do it side by side, since it may have collectives."""
@@ -296,8 +298,6 @@ class Server(Rank):
                 self.emit(events.Emitted(self.role, tracked.name, [*tokens[-count:]]))
             if facts["finish_reason"]:
                 tracked.ending, tracked.reported_tokens = facts["finish_reason"], facts.get("cached_tokens")
-                for rank in self.ranks[1:]:
-                    rank.requests[tracked.number].ending = tracked.ending
 
     def _hits(self, tracked: Served) -> events.Hits:
         """It counts what it fetched as storage's, even if that was on the device, so only the total is held to it."""

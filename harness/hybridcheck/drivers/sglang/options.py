@@ -58,6 +58,8 @@ def server_options(
     config: Any, role: Role, longest_tokens: int, num_requests: int, vocab_size: int = VOCAB_SIZE
 ) -> dict[str, Any]:
     """Each pool is at least as large as the config says, and as SGLang wants it to be for the longest request."""
+    if config.mtp_step and config.speculative_algorithm == "DFLASH" and config.tp > 1:
+        raise Undrivable("the scripted head that DFLASH samples from serves one rank only", part="options")
     page = config.page_size
     chunk = _round_up(config.chunked_prefill_size, page)
     beyond = 2 * page + 2 * (config.mtp_step + 1) + UNUSED_TOKENS

@@ -70,6 +70,8 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
         config |= _kv_pages(choices, config)
     if "mtp_step" in config and (with_models := [each.upper() for each in ("eagle", "dflash") if each in features]):
         config["speculative_algorithm"] = choices.pick("NGRAM", *with_models)
+        if config["speculative_algorithm"] == "DFLASH":  # whose scripted head serves one rank
+            config.pop("tp", None)
     if is_own:
         config |= _scheduler_keys(choices, kind, config) | _event_keys(choices, features)
     is_hybrid = (kind.recurrent or kind.windowed) and not kind.family.is_compressed

@@ -33,7 +33,7 @@ def vllm_keys(choices: Choices, kind: type[Config], features: frozenset[Feature]
         others: list[dict[str, str]] = [{}] * 6
         if "secondary-tier" in features:
             others += [{"secondary_tier": "fs"}] * 2
-        if "store-triggers" in features and "offload_prompt_only" not in keys:
+        if "store-triggers" in features and not kind.recurrent and "offload_prompt_only" not in keys:
             others.append({"store_trigger": "on_preemption"})
         keys |= choices.pick(*others)
     keys |= choices.pick({}, {"kv_load_failure_policy": "fail"})

@@ -32,6 +32,7 @@ class Handoffs(Probe[Engine]):
         self._receivers: dict[int, int] = {}  # by block, the request that has last asked for it
         self._asked_with: dict[int, list[Served]] = {}  # those that fail if that request's transfer does
         self._hopeless: dict[Served, float] = {}  # since when each has waited for a write that cannot come
+        self._failed: set[Served] = set()  # on any rank, whatever the others have received
         self.unsaved: set[int] = set()  # blocks that have been written since they were copied to NIXL's host buffer
         before(self.node.worker, "execute_model", self._on_step)
 
@@ -66,6 +67,7 @@ class Handoffs(Probe[Engine]):
             for each in self._asked_with.get(number, [tracked]):
                 self.emit(events.Moved("decode", each.name, "pd", False))
             self._hopeless.setdefault(tracked, world.now_seconds)
+            self._failed.add(tracked)
             return
         for start in self._pages.pop(number, ()):
             self.emit(events.Moved("decode", tracked.name, "pd", True, "kv", start, start + size))
@@ -78,7 +80,7 @@ class Handoffs(Probe[Engine]):
             if tracked.is_handed_over and tracked.number not in self.node.deployment.nodes[0].requests:
                 self._hopeless.setdefault(tracked, world.now_seconds)
             waited = world.now_seconds - self._hopeless.get(tracked, world.now_seconds)
-            is_waiting = tracked.theirs and tracked.theirs.status.name == "WAITING_FOR_REMOTE_KVS"
+            is_waiting = tracked.number in self._pages or tracked in self._failed
             if tracked.is_handed_over and is_waiting and waited > MAX_WAIT_SECONDS:
                 message = f"request {tracked.name} waits for ever for a write that the prefill node has given up"
                 raise TargetFault("write-never-comes", message)
