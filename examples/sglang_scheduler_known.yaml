@@ -58,6 +58,10 @@ known:
   - signature: state.draft-kv.retraction
     reason: "lost_draft_kv: a decode node saves the target's KV of a request that it retracts, and not the draft model's."
     when: [pd, drafts]
+  - signature: state.draft-kv.other-rank
+    reason: "draft_of_first_rank: beside MLA, the file backend stores only the first rank's share of a draft model's KV."
+    families: [mla, deepseek_v4]
+    when: [storage, drafts, ranks]
   - signature: hit.not-written-back.swa.kv-on-host
     reason: "late_window: under write_back, a window that a node gained after its backup is evicted with no copy."
     when: [host]

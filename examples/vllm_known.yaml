@@ -49,6 +49,9 @@ known:
   - signature: crash.own-reservation
     reason: "pool_without_drafts: a load is admitted only with blocks for drafts, which the smallest pool does not have."
     when: [{any: [pd, host]}, drafts, full-pool]
+  - signature: crash.no-room-for-hit
+    reason: "no_room_for_hit: a partial hit needs its source and a copy, which the smallest pool does not have."
+    when: [full-pool]
   - signature: crash.ended.error.stopped-in-prefill
     reason: "stopped_in_prefill: Mooncake sends nothing for a request whose first token is a stop token."
     when: [pd, stops]

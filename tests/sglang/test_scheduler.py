@@ -28,6 +28,7 @@ KNOWN = ROOT / "examples/sglang_scheduler_known.yaml"
 CORE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
 FINDINGS = {
     "aborted_drafts": "token.count.on-abort",
+    "draft_of_first_rank": "state.draft-kv.other-rank",
     "dropped_adapter": "state.dropped-adapter",
     "first_boundary": "state.first-boundary",
     "full_host": "crash.RuntimeError.allocation.py:alloc_token_slots.e1d0",

@@ -25,5 +25,7 @@ def check_draft_kv(run: Run) -> Checked:
             is_damaged = any(isinstance(earlier, Damaged) and when <= step for when, earlier in run.decisions)
             if is_damaged and all(event.tokens[position] == TORN for position in wrong):
                 signature = DAMAGE_SERVED
+            elif all(event.tokens[position] == -due[position] for position in wrong):  # a later rank stores negations
+                signature = "state.draft-kv.other-rank"
             checked.findings.append(Finding("state", signature, message, step, details, harm_to(event.request)))
     return checked

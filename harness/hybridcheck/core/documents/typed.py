@@ -69,7 +69,7 @@ def _plain_type(found: re.Match[str]) -> str:
 def _names_at(kind: Any, place: Place) -> list[str]:
     """The keys and literal values that are allowed at a place inside `kind`."""
     if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
-        fields = {field.name: field.type for field in msgspec.structs.fields(kind)}
+        fields = {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
         keys = [part for part in place if isinstance(part, str)]
         return _names_at(fields.get(keys[0]), tuple(keys[1:])) if keys else list(fields)
     if isinstance(kind, str):

@@ -2,11 +2,12 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
+from itertools import count
 from typing import Any
 
 import torch
 
-from hybridcheck.session import current_node, replace_everywhere
+from hybridcheck.session import after, current_node, replace_everywhere
 from hybridcheck.simulator import collectives
 from hybridcheck.simulator.patching import do_nothing, patch
 from hybridcheck.simulator.world import world
@@ -36,6 +37,14 @@ def install() -> None:
     replace_everywhere(init_parallel_runtime, passed_on, is_wrapped=True)
     patch(torch.distributed, all_reduce=do_nothing, barrier=do_nothing)  # of one rank
     collectives.install_for_members()
+
+
+def count_tree_nodes_apart() -> None:
+    """For the running rank. Ranks compare their nodes' IDs, which the Python core takes from a counter in its class."""
+    from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeNode
+
+    ids = count()
+    after(UnifiedTreeNode, "__init__", lambda instance: setattr(instance, "id", next(ids)))
 
 
 def _for_this_rank(stamp: dict[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from hybridcheck.simulator.patching import do_nothing
 from hybridcheck.simulator.stdlib import Event
 from hybridcheck.simulator.world import Process, world
 
+from .groups import count_tree_nodes_apart
 from .options import BOOTSTRAP_PORT, default_options, node_options
 from .requests import Served, number_of
 from .retention import retention
@@ -50,6 +51,9 @@ class Rank(Node[Served]):
         }
         (process := _process(self._environ)).member = member
         super().__init__(deployment, role, process)
+        if member:
+            with process:
+                count_tree_nodes_apart()
         self.is_held: Callable[[Served], bool] = lambda tracked: False  # by the scheduler, after it has ended
         self.is_between_iterations, self.has_just_rested = True, False
         try:
@@ -201,6 +205,7 @@ class Server(Rank):
         self._is_acting = False
 
     def audit(self) -> None:
+        self._tell_followers_of_endings()
         if self._are_all_between_iterations:
             for rank in reversed(self.ranks):
                 Rank.audit(rank)
@@ -293,9 +298,9 @@ class Server(Rank):
     async def _listen(self, tracked: Served, message: Any) -> None:
         async for reply in self._manager.generate_request(message):
             facts, tokens = reply["meta_info"], reply["output_ids"]
-            if (count := facts["completion_tokens"] - tracked.num_emitted) > 0 and self.role != "prefill":
-                tracked.num_emitted += count
-                self.emit(events.Emitted(self.role, tracked.name, [*tokens[-count:]]))
+            if (num_new := facts["completion_tokens"] - tracked.num_emitted) > 0 and self.role != "prefill":
+                tracked.num_emitted += num_new
+                self.emit(events.Emitted(self.role, tracked.name, [*tokens[-num_new:]]))
             if facts["finish_reason"]:
                 tracked.ending, tracked.reported_tokens = facts["finish_reason"], facts.get("cached_tokens")
 

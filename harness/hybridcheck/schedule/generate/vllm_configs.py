@@ -31,7 +31,7 @@ def vllm_keys(choices: Choices, kind: type[Config], features: frozenset[Feature]
         keys |= choices.pick({}, {}, {"blocks_per_chunk": 2}) | choices.pick({}, {"offload_prompt_only": False})
         keys |= choices.pick(*[{}] * 5, {"eviction_policy": "arc"}, {"eviction_policy": "arc"}, *RARE_HOST_KEYS)
         others: list[dict[str, str]] = [{}] * 6
-        if "secondary-tier" in features:
+        if "secondary-tier" in features and "store_threshold" not in keys:
             others += [{"secondary_tier": "fs"}] * 2
         if "store-triggers" in features and not kind.recurrent and "offload_prompt_only" not in keys:
             others.append({"store_trigger": "on_preemption"})

@@ -71,15 +71,19 @@ class Hazards(Probe[Engine]):
         self.mark(blocks := [block.block_id for block in result], "")
         self.renewed.update(blocks)
 
-    def _allocate(self, request: Any, reserved_blocks: int) -> Wrapper:
+    def _allocate(self, request: Any, num_new_computed_tokens: int, reserved_blocks: int) -> Wrapper:
         tracked, blocks = self._steps.of(request.request_id), (yield)
         if blocks is not None:
             self._served.add(tracked)
-        is_stuck = blocks is None and reserved_blocks and self._pool.get_num_free_blocks() == len(self._pool.blocks) - 1
+        is_empty = self._pool.get_num_free_blocks() == len(self._pool.blocks) - 1
+        is_partial_hit = num_new_computed_tokens % self.config.block_size > 0
+        is_stuck = blocks is None and is_empty and (reserved_blocks or is_partial_hit)
         self._refusals[tracked] = self._refusals[tracked] + 1 if is_stuck else 0
-        if self._refusals[tracked] > MAX_REFUSALS:
+        if self._refusals[tracked] <= MAX_REFUSALS:
+            return blocks
+        if reserved_blocks:
             raise TargetFault("own-reservation", "every block is free, and a request waits for its own reservation")
-        return blocks
+        raise TargetFault("no-room-for-hit", "every block is free, and a request waits for room to copy a partial hit")
 
     def _on_preempted(self, request: Any) -> None:
         if (tracked := self._steps.of(request.request_id)) in self._served:
