@@ -61,7 +61,7 @@ known:
   - signature: state.draft-kv.other-rank
     reason: "draft_of_first_rank: beside MLA, the file backend stores only the first rank's share of a draft model's KV."
     families: [mla, deepseek_v4]
-    when: [storage, drafts, ranks]
+    when: [storage, drafts]
   - signature: hit.not-written-back.swa.kv-on-host
     reason: "late_window: under write_back, a window that a node gained after its backup is evicted with no copy."
     when: [host]

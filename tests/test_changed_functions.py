@@ -1,7 +1,9 @@
 """`check` searches near the rare branches of a change, and plants slips in each changed function."""
 
+import ast
 from pathlib import Path
 
+from hybridcheck.changes.needs import terms_of
 from support import commit_all, read_report
 from test_check import REWRITTEN, SHORT, SLOT, check, edit  # noqa: F401 (a fixture)
 
@@ -39,6 +41,22 @@ def test_a_slip_deletes_nothing_outside_its_temporary_folder(check, tmp_path):  
     status, output = check(*SHORT, "--min-changed", 1, "--verbose")
     assert (status, kept.exists()) == (0, True), output
     assert "could be judged: an error ended its runs: it would have deleted" in output, output
+    assert "No slip could be judged in `BlockManager.tidy`" in output, output
+
+
+def test_a_refused_deletion_at_import_is_no_noticed_slip(check):  # noqa: F811
+    clean_up = '__import__("shutil").rmtree("scratch", ignore_errors=True)\n\n\n'
+    edit("class BlockManager:\n", f"{clean_up}class BlockManager:\n")
+    commit_all(Path(), "clean up")
+    with_a_method("remember", "self.last = offset + 1")
+    output = check(*SHORT)[1]
+    assert "No slip could be judged in" in output or "no check noticed the slips" in output, output
+
+
+def test_a_name_with_str_in_it_excuses_nothing(check):  # noqa: F811
+    with_a_method("hash_str", "self.last = offset + 1")
+    status, output = check(*SHORT)
+    assert (status, "no check noticed the slips" in output) == (3, True), output
 
 
 def test_a_term_that_is_always_zero_has_not_run(check):  # noqa: F811
@@ -51,6 +69,11 @@ def test_a_term_that_is_always_zero_has_not_run(check):  # noqa: F811
     edit(" + self.padding", "")
     status, output = check(*SHORT)
     assert (status, "`self.padding` was never other than 0" in output) == (3, True), output
+
+
+def test_a_sum_in_the_message_of_an_assertion_is_no_term():
+    assert not [*terms_of(ast.parse('assert used <= size, f"{used - size} over"').body[0])]
+    assert [each.id for each in terms_of(ast.parse("assert used + more <= size").body[0])] == ["used", "more"]
 
 
 def test_a_rare_branch_gets_more_schedules_and_a_common_one_does_not(check):  # noqa: F811

@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from hybridcheck.changes.logs import is_log_call
 from hybridcheck.changes.marks import Mark, position_of
@@ -12,7 +13,7 @@ from hybridcheck.changes.sources import SourceTree
 from hybridcheck.changes.statements import Function
 
 # In the name of a function, of its class or of its file. Such a name excuses only slips that change nothing in a run.
-REPORTING = {"log", "logs", "logger", "logging", "metric", "metrics", "observability", "repr", "stat", "stats", "str"}
+REPORTING = {"log", "logs", "logger", "logging", "metric", "metrics", "observability", "stat", "stats"}
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class ChangedFunction:
     name: str  # with its class's
     lines: range
     changed_lines: frozenset[int]
-    num_deleted_lines: int
+    deleted_lines: frozenset[int]  # of the base
     marks: tuple[Mark, ...]  # of its call and of each statement, so that no run has to be traced
 
 
@@ -40,7 +41,7 @@ def changed_functions(
                 statements = (each for part in node.body for each in ast.walk(part) if isinstance(each, ast.stmt))
                 marks = [Mark(path, "statement", position_of(each)) for each in statements]
                 call = Mark(path, "call", position_of(node))
-                yield ChangedFunction(path, name, _lines(node), changed, len(deleted), (call, *marks))
+                yield ChangedFunction(path, name, _lines(node), changed, deleted, (call, *marks))
 
 
 def _functions(nodes: Sequence[ast.AST], prefix: str = "") -> Iterator[tuple[str, Function]]:
@@ -64,5 +65,6 @@ def _needed(needs: Sequence[Need], side: Side, functions: Mapping[str, Function]
 
 
 def _only_reports(path: str, name: str, node: Function) -> bool:
-    words = {word.lower() for word in re.findall("[A-Z]?[a-z]+", f"{path} {name}")}
-    return not REPORTING.isdisjoint(words) or all(map(is_log_call, node.body))
+    words = {word.lower() for word in re.findall("[A-Z]?[a-z]+", f"{PurePath(path).stem} {name}")}
+    is_named_so = node.name in ("__repr__", "__str__") or not REPORTING.isdisjoint(words)
+    return is_named_so or all(map(is_log_call, node.body))

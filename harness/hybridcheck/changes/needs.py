@@ -79,8 +79,10 @@ def arms_of(reader: Reader, node: ast.AST) -> Iterator[Arm]:
 
 
 def terms_of(node: ast.AST) -> Iterator[ast.expr]:
-    """The variables that a statement's header adds or subtracts."""
-    for part in ast.walk(without_suites(node)):
+    """The variables that a statement's header adds or subtracts, where a passing run evaluates them."""
+    if isinstance(node, Function | ast.ClassDef):
+        return
+    for part in ast.walk(node.test if isinstance(node, ast.Assert) else without_suites(node)):
         if isinstance(part, ast.BinOp) and isinstance(part.op, ast.Add | ast.Sub):
             yield from (each for each in (part.left, part.right) if isinstance(each, ast.Name | ast.Attribute))
 

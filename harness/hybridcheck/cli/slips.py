@@ -77,8 +77,11 @@ def add_mutants(report: Report, sides: Sides, count: int, seed: int, python: str
 
 def check_changed_functions(report: Report, sides: Sides, seed: int, python: str | None, jobs: int) -> None:
     """One that ran is not verified if no slip in it is noticed."""
-    assert report.reach and report.reach.change
-    reach, functions = report.reach, report.reach.change.functions
+    reach = report.reach
+    lines = reach.tally() if reach else None
+    assert reach and reach.change and lines
+    in_scope = {file.path: file for file in lines.files}
+    functions = [function for function in reach.change.functions if function.path in in_scope]
     sites = {function: own for function in functions if (own := sites_in(function, reach, seed))}
     tasks = [partial(Planter.plant_until_noticed, sites=own) for own in sites.values()]
     outcomes = _share_out(tasks, report, sides, seed, python, jobs)
@@ -87,10 +90,12 @@ def check_changed_functions(report: Report, sides: Sides, seed: int, python: str
     for function, mutants in zip(sites, outcomes, strict=True):
         judged = [each for each in mutants if not each.inconclusive]
         if not judged:
+            reach.unjudged.append(function.name)
             report.notes.append(f"No slip in `{function.name}` could be judged: {mutants[0].inconclusive}.")
         elif not any(each.noticed for each in judged):
             slips = tuple(f"line {each.line}: {each.change}" for each in judged)
-            num_lines = len(function.changed_lines) + function.num_deleted_lines
+            file = in_scope[function.path]
+            num_lines = len(function.changed_lines & {*file.ran}) + len(function.deleted_lines & {*file.deleted_ran})
             reach.unchecked.append(
                 UncheckedFunction(function.path, function.lines.start, function.name, num_lines, slips)
             )

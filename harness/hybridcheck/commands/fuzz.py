@@ -155,8 +155,14 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
             if self.is_over():
                 return
             ahead, results = tee(self._check(rerun, False))
-            if not any("options" in result.withheld for result in ahead):  # the base may ask for a larger pool
+            if not any(map(self._is_pool_refused, ahead)):
                 yield from self._count(recipe, results)
+
+    def _is_pool_refused(self, result: Result) -> bool:
+        """Two engines may differ in the least pool that they take. A change that raises it must not go unseen."""
+        if self.report.reach and self.report.reach.change:
+            return result.is_refused
+        return "options" in result.withheld
 
     def _count(self, recipe: Recipe, results: Iterable[Result]) -> Iterator[Trial[Case, Result]]:
         """Those of one schedule."""

@@ -172,6 +172,9 @@ def _accepted(report: Report, lines: ChangedLines) -> Iterator[str]:
     if functions := report.reach.unchecked:
         names = _first_few([f"`{each.name}`" for each in functions])
         yield f"Accepted by --min-changed {report.reach.least_percent:g}: no slip was noticed in {names}."
+    if report.reach.unjudged:
+        names = _first_few([f"`{name}`" for name in report.reach.unjudged])
+        yield f"No slip could be judged in {names}, so it is not known whether a mistake there would show."
 
 
 def _the_rest(report: Report, lines: ChangedLines) -> Iterator[str]:

@@ -46,7 +46,7 @@ class UncheckedFunction(Struct, frozen=True):
     path: str
     line: int
     name: str
-    num_changed_lines: int
+    num_changed_lines: int  # that ran
     slips: tuple[str, ...]
 
 
@@ -59,6 +59,7 @@ class Reach:
     keeps_visits: bool = False  # for searching near a change, and for planting slips
     replaced: Replaced = ()
     unchecked: list[UncheckedFunction] = field(default_factory=list)
+    unjudged: list[str] = field(default_factory=list)  # the changed functions in which no slip could be judged
     # These add up across jobs.
     lines: dict[str, set[int]] = field(default_factory=dict)  # by absolute path, in the runs that were traced
     passes: Counter[tuple[Side, Mark]] = field(default_factory=Counter)  # how many passing runs reached each
@@ -72,6 +73,7 @@ class Reach:
     def count(
         self,
         case: Case,
+        model: str,
         mode: Mode,
         recipe: Recipe | None,
         tree: Reached | None,
@@ -85,7 +87,7 @@ class Reach:
         self.renames |= tree.renames
         for path, own in (lines := tree.branches.lines()).items():
             self.lines.setdefault(path, set()).update(own)
-        if self.keeps_visits:
+        if self.keeps_visits and model != "real":  # a visit is made again with the witness
             for side, mark in marks:
                 if side == "tree" and mark.kind == "statement":
                     lines.setdefault(self.scope.place(mark.path), set()).add(mark.position[0])

@@ -171,9 +171,8 @@ class Report:
         seldom = ("handled", "mended", "differences", "hit_changes", "cost_changes")
         add_fields(self, result, (name for name in seldom if getattr(result, name)))
         if self.reach:
-            self.reach.count(
-                result.case, result.mode, result.recipe, result.reached, result.base_reached, not result.findings
-            )
+            reached = result.reached, result.base_reached
+            self.reach.count(result.case, result.model, result.mode, result.recipe, *reached, not result.findings)
         # What a failure kept from being checked goes without saying.
         self.gaps = (result.not_checked if not result.findings or result.withheld else {}) | self.gaps
         self.tokens_by_mode[result.mode] += result.examined["tokens"]

@@ -35,9 +35,11 @@ class Deletions:
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in DELETING or isinstance(arguments[0], int):
             return
-        if event in ("os.remove", "os.rmdir") and arguments[1] != -1:  # within an `rmtree` that has been let through
-            return
-        path = Path(os.fsdecode(arguments[0])).resolve()
+        path = Path(os.fsdecode(arguments[0]))
+        if event in ("os.remove", "os.rmdir") and arguments[1] != -1:  # in an open folder, as within an `rmtree`
+            path = Path(f"/proc/self/fd/{arguments[1]}", path)
+        is_link_itself = path.is_symlink() and event != "os.truncate"
+        path = path.parent.resolve() / path.name if is_link_itself else path.resolve()
         is_in_our_build = path.parent.name.startswith(BUILD_PREFIX)
         if not is_in_our_build and not any(folder in path.parents for folder in self._folders):
             self._refused.append(path)

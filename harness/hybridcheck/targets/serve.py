@@ -65,7 +65,7 @@ class Loaded:
         if options.slip:
             self.deletions.confine()
         self.tracer = Tracer((*parse_target(name).kind.traced, *options.scope), options.always_traces)
-        with self.tracer.tracing() if options.always_traces else nullcontext():
+        with self.deletions.reported(), self.tracer.tracing() if options.always_traces else nullcontext():
             self.target = load(name)
         faulthandler.disable()  # which removes any handler that a library has set, to print the C stack in its place
         faulthandler.enable(all_threads=False)
