@@ -52,6 +52,12 @@ known:
   - signature: crash.no-room-for-hit
     reason: "no_room_for_hit: a partial hit needs its source and a copy, which the smallest pool does not have."
     when: [full-pool]
+  - signature: crash.unreserved-copy
+    reason: "unreserved_copy: a load that ends inside a block reserves nothing for the copy that it then needs."
+    when: [full-pool]
+  - signature: crash.ended.error.timed-out
+    reason: "crossed_admission: with Mooncake, each node fills its pool with requests that the other has no room for."
+    when: [pd, full-pool, concurrency]
   - signature: crash.ended.error.stopped-in-prefill
     reason: "stopped_in_prefill: Mooncake sends nothing for a request whose first token is a stop token."
     when: [pd, stops]

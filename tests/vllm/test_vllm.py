@@ -31,6 +31,8 @@ KNOWN = ROOT / "examples/vllm_known.yaml"
 FINDINGS = {
     "chunk_of_nothing": ("hang.no-progress", {"speculative_method": "mtp"}),
     "no_room_for_hit": ("crash.no-room-for-hit", {"num_gpu_blocks_override": 10}),
+    "unreserved_copy": ("crash.unreserved-copy", {"prefix_match_unit": None}),
+    "crossed_admission": ("crash.ended.error.timed-out", {"device_tokens": 256}),
     "pool_without_drafts": ("crash.own-reservation", {"num_gpu_blocks_override": 4}),
     "stopped_in_prefill": ("crash.ended.error.stopped-in-prefill", {"pd_connector": "nixl"}),
     "uncut_short_prompt": ("state.uncut-short-prompt", {"num_speculative_tokens": 2}),

@@ -10,6 +10,7 @@ from .node import BOOTSTRAP_PORT, Engine
 from .requests import Served
 
 SURE_LEASE_SECONDS = 20  # of the 30 that the prefill node keeps a request's blocks for
+MOONCAKE_TIMEOUT_SECONDS = 480  # after which either node gives a transfer up
 
 
 class Single(Deployment[Engine]):
@@ -78,10 +79,12 @@ class MooncakePair(Single):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.nodes[0].on_ending = self._on_prefilled
+        self.nodes[0].on_ending, self.nodes[1].on_ending = self._on_prefilled, self._on_decoded
+        self._routed_at_seconds: dict[str, float] = {}
 
     def route(self, request: events.Request) -> None:
         prefill, decode = self.nodes
+        self._routed_at_seconds[request.id] = world.now_seconds
         prefill.submit(request, {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": request.id})
         source = {"remote_engine_id": "prefill", "remote_bootstrap_addr": f"http://127.0.0.1:{BOOTSTRAP_PORT}"}
         decode.submit(
@@ -91,6 +94,11 @@ class MooncakePair(Single):
     def _on_prefilled(self, tracked: Served, params: Any) -> None:
         if tracked.ending == "stop":  # so that accepting this defect hides no other error
             self.nodes[1].known[tracked.number].cause = "stopped-in-prefill"
+
+    def _on_decoded(self, tracked: Served, params: Any) -> None:
+        waited = world.now_seconds - self._routed_at_seconds[tracked.request.id]
+        if tracked.ending == "error" and waited >= MOONCAKE_TIMEOUT_SECONDS:
+            tracked.cause = tracked.cause or "timed-out"
 
 
 def start(plan: Plan, tree: Tree) -> Single:

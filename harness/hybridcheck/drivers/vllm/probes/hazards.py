@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hybridcheck.session import Probe, TargetFault, Wrapper, after, before, wrap
+from hybridcheck.simulator.world import world
 
 from ..layout import Layer
 from ..memory import BatchRow
@@ -21,7 +22,7 @@ OVERWRITING = "checkpoint-over-live-state"
 STEPPED_BACK = "window-of-repeated-token"
 UNCUT = "uncut-short-prompt"
 PADDED = "padded-first-token"
-MAX_REFUSALS = 50  # in a row, of a request's first blocks while the whole pool is free
+MAX_REFUSALS = 50  # in a row, of a request's blocks while nothing could make room
 
 
 class Hazards(Probe[Engine]):
@@ -75,15 +76,25 @@ class Hazards(Probe[Engine]):
         tracked, blocks = self._steps.of(request.request_id), (yield)
         if blocks is not None:
             self._served.add(tracked)
-        is_empty = self._pool.get_num_free_blocks() == len(self._pool.blocks) - 1
-        is_partial_hit = num_new_computed_tokens % self.config.block_size > 0
-        is_stuck = blocks is None and is_empty and (reserved_blocks or is_partial_hit)
-        self._refusals[tracked] = self._refusals[tracked] + 1 if is_stuck else 0
-        if self._refusals[tracked] <= MAX_REFUSALS:
-            return blocks
-        if reserved_blocks:
-            raise TargetFault("own-reservation", "every block is free, and a request waits for its own reservation")
-        raise TargetFault("no-room-for-hit", "every block is free, and a request waits for room to copy a partial hit")
+        stall = None if blocks is not None else self._stall(request, num_new_computed_tokens, reserved_blocks)
+        self._refusals[tracked] = self._refusals[tracked] + 1 if stall else 0
+        if stall and self._refusals[tracked] > MAX_REFUSALS:
+            raise stall
+        return blocks
+
+    def _stall(self, request: Any, num_hit_tokens: int, reserved_blocks: int) -> TargetFault | None:
+        """Each of these hangs has a signature of its own, so that accepting it hides no other."""
+        size, is_empty = self.config.block_size, self._pool.get_num_free_blocks() == len(self._pool.blocks) - 1
+        if is_empty and reserved_blocks:
+            return TargetFault("own-reservation", "every block is free, and a request waits for its own reservation")
+        if is_empty and num_hit_tokens % size:
+            return TargetFault("no-room-for-hit", "every block is free, and that is too few to copy a partial hit")
+        is_at_rest = not (self._steps.scheduler.running or world.is_busy or self.role == "prefill")
+        if is_at_rest and request.num_computed_tokens % size:
+            return TargetFault(
+                "unreserved-copy", "nothing runs, and a loaded request has no room to copy its last block"
+            )
+        return None
 
     def _on_preempted(self, request: Any) -> None:
         if (tracked := self._steps.of(request.request_id)) in self._served:
