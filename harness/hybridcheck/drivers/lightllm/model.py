@@ -7,6 +7,7 @@ import torch
 from lightllm.common.basemodel.batch_objs import ModelOutput
 
 from hybridcheck.session import Node, Row, TargetFault, Undrivable, Witness, Words, one_hot_logits
+from hybridcheck.simulator.collectives import Group
 from hybridcheck.simulator.world import Process, world
 from hybridcheck_reference.config import UNWRITTEN
 
@@ -43,7 +44,7 @@ class Model:
 
     def __init__(self, node: Node[Any], group: tuple[int, ...]) -> None:
         self._node: Any = node
-        self._group = group
+        self._group = Group(group)
         self.witness, self._num_drafts = Witness(node.config), node.config.mtp_step
         self._ranks: dict[int, tuple[Process, Shard]] = {}
         self._depth = 0  # of the drafts since the last forward pass
