@@ -204,6 +204,7 @@ def test_the_number_of_jobs_changes_neither_the_verdict_nor_the_work(check, monk
     edit(HASH, new), edit(SLOT, REWRITTEN)
 
     def outcome(jobs):
+        shutil.rmtree(".hybridcheck", ignore_errors=True)  # or the second search would begin with the first's failure
         status, _ = check("--schedules", 16, "--jobs", jobs)
         stats = read_report("../r.json")["stats"]
         return status, stats["cases"], stats["schedules"], stats["requests"]

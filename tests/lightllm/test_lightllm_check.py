@@ -129,7 +129,7 @@ def test_an_old_defect_is_not_laid_to_the_commit_that_lets_its_case_run(unpack, 
 def test_a_line_behind_an_option_that_no_schedule_sets_is_searched_with_that_option(checkout, cli):
     control = f"{BACKENDS}/chunked_prefill/control_state.py"
     edit(checkout, [(control, "self.left_decode_num -= 1", "self.left_decode_num -= 2 - 1")])
-    status, output = cli("check", checkout, *SHORT)
+    status, output = cli("check", checkout, *SHORT, "--mutants", 0)
     assert (status, "searched with `disable_aggressive_schedule: true`" in output) == (0, True), output
     edit(checkout, [(control, "-= 2 - 1", "-= 1 // 0")])
     assert cli("check", checkout, *SHORT)[0] == 1

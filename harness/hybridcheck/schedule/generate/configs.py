@@ -68,12 +68,13 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
     config |= _fault(choices, features)
     if "paged-kv" in features and kind is LinearFullConfig:
         config |= _kv_pages(choices, config)
+    if not is_own:
+        return config
     if "mtp_step" in config and (with_models := [each.upper() for each in ("eagle", "dflash") if each in features]):
         config["speculative_algorithm"] = choices.pick("NGRAM", *with_models)
         if config["speculative_algorithm"] == "DFLASH":  # whose scripted head serves one rank
             config.pop("tp", None)
-    if is_own:
-        config |= _scheduler_keys(choices, kind, config) | _event_keys(choices, features)
+    config |= _scheduler_keys(choices, kind, config) | _event_keys(choices, features)
     is_hybrid = (kind.recurrent or kind.windowed) and not kind.family.is_compressed
     # With drafts, over NIXL or with the `direct` backend, it needs CUDA.
     if "unified-memory" in features and is_hybrid and "mtp_step" not in config and choices.pick(False, False, True):
