@@ -105,6 +105,8 @@ def _share_out(
     tasks: Sequence[Callable[[Planter], T]], report: Report, sides: Sides, seed: int, python: str | None, jobs: int
 ) -> list[T]:
     """Their results, in their order."""
+    if not tasks:
+        return []
     assert report.reach
     visits, turns = report.reach.visits, Turns()
 
@@ -122,7 +124,7 @@ def _share_out(
         return results, own
 
     results = dict[int, T]()
-    for found, own in in_processes(share, min(jobs, len(tasks))) if tasks else ():
+    for found, own in in_processes(share, min(jobs, len(tasks))):
         results |= found
         report.absorb(own)
     return [results[turn] for turn in sorted(results)]

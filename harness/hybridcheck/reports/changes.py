@@ -115,9 +115,10 @@ def annotations(report: Report) -> Iterator[str]:
             yield _annotation("warning", gap.path, 1, message)
         else:
             yield _annotation("warning", gap.path, gap.line, f"This change was not verified: {gap.reason}.")
-    for function in report.reach.unchecked if report.reach else ():
-        message = "This change was not verified: no check noticed the slips that were planted in this function."
-        yield _annotation("warning", function.path, function.line, message)
+    if report.reach:
+        for function in report.reach.unchecked:
+            message = "This change was not verified: no check noticed the slips that were planted in this function."
+            yield _annotation("warning", function.path, function.line, message)
     for each in (each for each in report.mutants or () if not (each.noticed or each.inconclusive)):
         yield _annotation("warning", each.path, each.line, f"Nothing noticed this slip: {each.change}")
 

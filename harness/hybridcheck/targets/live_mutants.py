@@ -24,8 +24,10 @@ class LiveMutants:
         """`at_import` is empty if the import was not traced. Then only a mark can say that a function has not run."""
         self._loader, self._lines, self._uncalled = loader, at_import.lines(), loader.uncalled_functions()
         self._functions: dict[str, list[FunctionType]] = defaultdict(list)
+        if not (at_import or self._uncalled):
+            return
         # Found once, in the template, since going through all objects would copy a fork's memory.
-        for each in gc.get_objects() if at_import or self._uncalled else ():
+        for each in gc.get_objects():
             if type(each) is FunctionType:
                 self._functions[each.__code__.co_filename].append(each)
 

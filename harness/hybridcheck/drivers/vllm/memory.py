@@ -76,9 +76,11 @@ class Memory:
         witness, convs, ssms = self.layout.witness, [], []
         for layer, place in zip(self.layout.recurrent, places, strict=True):
             (conv, ssm), (block, column, ssm_block) = self.arrays[layer.name], place or (0, 0, 0)
-            columns = conv[block, column : column + witness.conv_columns] * bool(place)
+            columns, state = conv[block, column : column + witness.conv_columns], ssm[ssm_block, 0]
+            if not place:
+                columns, state = np.zeros_like(columns), np.zeros_like(state)
             convs.append(_narrowed(columns * self.sign, self.layout.conv_words))
-            ssms.append(ssm[ssm_block, 0] * bool(place) * self.sign)
+            ssms.append(state * self.sign)
         conv = np.concatenate(convs, 1).reshape(witness.conv_columns, -1, witness.conv_words).swapaxes(0, 1)
         return conv, np.concatenate(ssms).reshape(-1, witness.ssm_words)
 
