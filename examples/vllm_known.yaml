@@ -39,7 +39,8 @@ known:
   - signature: crash.AssertionError.kv_cache_manager.py:truncate_computed_blocks.2cf3
     reason: "short_window_hit: a hit of attention alone is taken although the window's is shorter."
     families: [linear_window_full]
-    when: [{any: [pd, host]}, {key: window_block_size, without: null}]
+    when: [{any: [pd, host]},
+      {any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
   - signature: crash.KeyError.scheduler.py:_remove_pending_job.d01c
     reason: "stale_after_reset: after a reset of the host, window blocks that were freed are stored again."
     when: [host, evictions]
@@ -55,6 +56,9 @@ known:
   - signature: crash.unreserved-copy
     reason: "unreserved_copy: a load that ends inside a block reserves nothing for the copy that it then needs."
     when: [full-pool]
+  - signature: crash.unreserved-window
+    reason: "unreserved_window: a load reserves nothing for the blocks that its window needs next."
+    when: [full-pool]
   - signature: crash.ended.error.timed-out
     reason: "crossed_admission: with Mooncake, each node fills its pool with requests that the other has no room for."
     when: [pd, full-pool, concurrency]
@@ -67,4 +71,5 @@ known:
   - signature: hit.lost.device.untaken-checkpoint
     reason: "untaken_checkpoint: the scheduler counts on a checkpoint that the recurrent group does not take."
     families: [linear_window_full]
-    when: [{key: prefill_checkpoint_alignment, without: null}, {key: window_block_size, without: null}]
+    when: [{key: prefill_checkpoint_alignment, without: null},
+      {any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]

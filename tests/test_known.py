@@ -127,6 +127,21 @@ def test_a_replay_that_ends_in_another_crash_is_no_evidence(verify, monkeypatch)
     assert (status, "ended early, in crash.elsewhere" in " ".join(output.split())) == (3, True), output
 
 
+def test_unless_a_simpler_case_has_the_finding_without_that_crash(verify, monkeypatch):
+    def match(original, worker, sequence):
+        if not worker.config.mtp_step and len(sequence.request.prompt) == 5:
+            raise TargetFault("elsewhere", "another defect")
+        original(worker, sequence)
+        if worker.config.mtp_step and len(sequence.request.prompt) == 39:
+            raise TargetFault("with-drafts", "the known defect")
+
+    wrap(monkeypatch, Worker, "_match", match)
+    Path("paused.yaml").write_text(format_case(make_case(submit("b", 5), "drain", submit("a", 39), mtp_step=1)))
+    entry = {"signature": "crash.with-drafts", "reason": "tracked upstream", "when": ["drafts"]}
+    assert "EXCUSED crash.with-drafts" in (output := verify(entry)[1])
+    assert "may be the known defect" not in output
+
+
 def test_nor_is_one_that_cannot_run(verify, monkeypatch):
     count_resumes_as_hits(monkeypatch)
     status, output = verify(AFTER_PAUSE | {"when": [{"key": "device_tokens", "without": 8}]})

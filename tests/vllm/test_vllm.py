@@ -32,6 +32,7 @@ FINDINGS = {
     "chunk_of_nothing": ("hang.no-progress", {"speculative_method": "mtp"}),
     "no_room_for_hit": ("crash.no-room-for-hit", {"num_gpu_blocks_override": 10}),
     "unreserved_copy": ("crash.unreserved-copy", {"prefix_match_unit": None}),
+    "unreserved_window": ("crash.unreserved-window", {"device_tokens": 512, "num_gpu_blocks_override": None}),
     "crossed_admission": ("crash.ended.error.timed-out", {"device_tokens": 256}),
     "pool_without_drafts": ("crash.own-reservation", {"num_gpu_blocks_override": 4}),
     "stopped_in_prefill": ("crash.ended.error.stopped-in-prefill", {"pd_connector": "nixl"}),

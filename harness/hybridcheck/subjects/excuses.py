@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hybridcheck.core.findings import Finding, rests_on_the_case
 from hybridcheck.subjects.base import Subject
-from hybridcheck.subjects.experiments import CannotReplay, Experiments, Play, Variant
+from hybridcheck.subjects.experiments import CannotReplay, EndedEarly, Experiments, Play, Variant
 from hybridcheck.subjects.known import Known
 from hybridcheck.subjects.results import Result
 
@@ -18,6 +18,7 @@ class Ruling:
     entry: Known
     outcome: Literal["known", "unconfirmed", "new"]
     why: str = ""
+    met_another_defect: bool = False
 
 
 def excuse_known(
@@ -34,8 +35,11 @@ def excuse_known(
         rulings = []
         for entry in known:
             if result.meets(entry, finding) and (entry, finding.step) not in result.refuted:
-                rulings.append(_rule(experiments, entry, finding, replays))
-                if rulings[-1].outcome == "known":
+                ruling = _rule(experiments, entry, finding, replays)
+                if ruling.met_another_defect:
+                    ruling = _rule(experiments.narrowed_to(finding), entry, finding, replays)
+                rulings.append(ruling)
+                if ruling.outcome == "known":
                     break
         if excuses := [ruling for ruling in rulings if ruling.outcome != "new"]:
             _set_aside(result, finding, excuses[-1])
@@ -55,7 +59,7 @@ def _set_aside(result: Result, finding: Finding, ruling: Ruling) -> None:
 def _rule(experiments: Experiments, entry: Known, finding: Finding, replays: list[tuple[Variant, Result]]) -> Ruling:
     if entry.families and experiments.failure.case.family not in entry.families:
         return Ruling(entry, "new", f"which is only in {' and '.join(entry.families)}")
-    variants, doubts = {}, []
+    variants, doubts, met_another_defect = {}, [], False
     for need in entry.when:
         try:
             if not (variant := experiments.without(need)):
@@ -69,7 +73,8 @@ def _rule(experiments: Experiments, entry: Known, finding: Finding, replays: lis
                 return Ruling(entry, "new", f"which needs `{need}`: this one persists without that")
         except CannotReplay as reason:
             doubts.append(f"since it could not be replayed without `{need}`: {reason}")
-    return Ruling(entry, "unconfirmed", doubts[0]) if doubts else Ruling(entry, "known")
+            met_another_defect |= isinstance(reason, EndedEarly)
+    return Ruling(entry, "unconfirmed", doubts[0], met_another_defect) if doubts else Ruling(entry, "known")
 
 
 def _persists(
@@ -80,13 +85,11 @@ def _persists(
         raise CannotReplay("the case's `expect` and its golden describe no other run")
     if not (replay := next((result for each, result in replays if each == variant), None)):
         replays.append((variant, replay := experiments.run(variant)))
-    # Two targets that are compared excuse what both have, which is still to show it.
-    shown = [*replay.findings, *(each for each, _ in replay.excused)]
-    if any(each.signature == finding.signature for each in shown):
+    if any(each.signature == finding.signature for each in replay.shown):
         return True
     if replay.is_cut_short:
-        ending = next((each.signature for each in shown if each.kind in ("crash", "hang")), "a crash or a hang")
-        raise CannotReplay(f"that run ended early, in {ending}")
+        ending = next((each.signature for each in replay.shown if each.kind in ("crash", "hang")), "a crash or a hang")
+        raise EndedEarly(f"that run ended early, in {ending}")
     if withheld := replay.withheld - experiments.failure.withheld:
         raise CannotReplay(f"that run was inconclusive: {replay.not_checked[min(withheld)]}")
     if replay.doubts and not experiments.failure.doubts:

@@ -1,6 +1,7 @@
 """A failing run once more, with something taken away."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from hybridcheck.core.documents import Invalid
 from hybridcheck.core.errors import MachineFault, UsageError
+from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.case import Case, Mode, under_policy, without_expectations
 from hybridcheck.schedule.fixed import fixed_keys_changed
 from hybridcheck.schedule.validation import validate
@@ -19,11 +21,16 @@ from hybridcheck.subjects.results import Result
 from hybridcheck_reference.families import SERVER
 
 Play = Callable[[Case, Mode], Result]
+MAX_SIMPLER_CASES = 60
 INVALID = (Invalid, ValueError, msgspec.ValidationError)  # the last two from a config, as it is read or translated
 
 
 class CannotReplay(Exception):
     """The message says why."""
+
+
+class EndedEarly(CannotReplay):
+    """The replay met another crash, or a hang."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,18 @@ class Experiments:
         except UsageError as error:
             raise CannotReplay(f"the target refuses it: {error}") from None
         return result
+
+    def narrowed_to(self, finding: Finding) -> "Experiments":
+        """For a simpler case that has that very finding, and so less chance to meet another defect."""
+        best, candidates = self.failure, self.subject.simpler(without_expectations(self.failure.case))
+        for _ in range(0 if self.play else MAX_SIMPLER_CASES):
+            if not (case := next(candidates, None)):
+                break
+            with suppress(CannotReplay):
+                result = self.run(Variant(case, best.mode))
+                if any((each.signature, each.message) == (finding.signature, finding.message) for each in result.shown):
+                    best, candidates = result, self.subject.simpler(case)
+        return Experiments(self.subject, best, self.set_keys, self.play)
 
     def _remove(self, need: str | Need, variant: Variant) -> Variant:
         if need == PD:

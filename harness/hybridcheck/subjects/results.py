@@ -84,6 +84,11 @@ class Result(Checked):
     def is_cut_short(self) -> bool:
         return "rest_of_run" in self.not_checked
 
+    @property
+    def shown(self) -> list[Finding]:
+        """Two targets that are compared excuse what both have, which is still to show it."""
+        return [*self.findings, *(finding for finding, _ in self.excused)]
+
     def meets(self, entry: Known, finding: Finding) -> bool:
         return entry.covers(finding, self.name, self.file)
 

@@ -94,6 +94,8 @@ class Hazards(Probe[Engine]):
             return TargetFault(
                 "unreserved-copy", "nothing runs, and a loaded request has no room to copy its last block"
             )
+        if is_at_rest and request.num_computed_tokens and self.config.windowed:
+            return TargetFault("unreserved-window", "nothing runs, and a loaded request has no room for its window")
         return None
 
     def _on_preempted(self, request: Any) -> None:
