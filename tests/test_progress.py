@@ -48,7 +48,7 @@ def test_the_cases_that_have_what_a_change_names_come_first(tmp_path):
 
 def test_each_turn_goes_to_one_job():
     turns = jobs.Turns()
-    shares = jobs.in_processes(lambda index: [turns.take() for _ in range(2000)], 3)
+    shares = jobs.in_processes(lambda index: [*turns.numbers_below(6000)], 3)
     assert sorted(turn for share in shares for turn in share) == [*range(6000)]
 
 

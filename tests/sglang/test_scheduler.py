@@ -144,6 +144,31 @@ def test_windows_with_states_and_unified_pools_are_restored_from_the_host(sglang
 
 
 @shared
+@pytest.mark.parametrize(
+    ("family", "layout", "backend"),
+    [
+        ("full", "layer_first", "kernel"),
+        ("mla", "layer_first", "kernel"),
+        ("window_full", "layer_first", "direct"),
+        ("window_full", "page_head", "kernel"),
+    ],
+)
+def test_each_host_layout_restores_from_storage(sglang, family, layout, backend):
+    steps = submit("a", 41), "drain", *COLD_TIERS, submit("b", 41)
+    result = check(make(family, *steps, **TIERS, hicache_mem_layout=layout, hicache_io_backend=backend), target=sglang)
+    assert (result.findings, result.withheld, result.answers[1].hits) == ([], set(), Hits(0, 0, 40))
+
+
+@shared
+def test_a_request_is_held_to_the_states_that_its_pool_is_sized_for(python_core, changed):
+    steps = submit("a", 41), "drain", submit("b", 61)
+    case = make("linear_full", *steps, **MAMBA, chunked_prefill_size=16, overlap_schedule=True)
+    assert signatures(case, target=python_core) == []
+    with changed("mem_cache/kv_cache_configurator.py", "return base + additional_ratio", "return base") as slipped:
+        assert signatures(case, target=slipped) == ["accounting.over-limit.states"]
+
+
+@shared
 @pytest.mark.parametrize("algorithm", ["EAGLE", "DFLASH"])
 def test_a_draft_models_drafts_are_verified_and_its_kv_is_restored_and_handed_over(sglang, algorithm):
     first = submit("a", 42, max_new_tokens=8, accept=[2, 0, 1])

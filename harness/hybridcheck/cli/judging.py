@@ -137,10 +137,9 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
             return _play_real(sides, own.cases, options)
         report = _play_witness(sides, own, search, for_witness, jobs)
         is_unfit = bool(report.withheld)
-        if not (is_unfit or report.has_findings or report.is_interrupted or own.cases):
-            _add_focused_search(report, sides, search, for_witness, jobs)
-        if not (is_unfit or report.has_findings or report.is_interrupted or own.cases):
-            _add_variations(report, sides, search, for_witness, jobs)
+        for add_runs in (_add_focused_search, _add_variations):
+            if not (is_unfit or report.has_findings or report.is_interrupted or own.cases):
+                add_runs(report, sides, search, for_witness, jobs)
     except Undrivable as error:
         if not may_use_real:
             raise
@@ -196,7 +195,7 @@ def _add_variations(report: Report, sides: Sides, search: Search, options: RunOp
 
     def share(index: int) -> dict[int, Report]:
         reports = {}
-        while (turn := turns.take()) < len(wanted):
+        for turn in turns.numbers_below(len(wanted)):
             varied = replace(options, settings=[*(options.settings or ()), wanted[turn].setting])
             with invoke(sides.specs, varied, False, index > 0, replace(sides, is_tentative=True), progress) as job:
                 search_with_options(job.subject, _with_rest_of_budget(search, report), job.selection, job.report)

@@ -118,7 +118,7 @@ def _share_out(
         results, own = dict[int, T](), report.fresh()
         with showing(is_quiet=index > 0) as show, own.until_stopped(), closing(start(None)) as target:
             planter = Planter(target, start, visits, seed)
-            while (turn := turns.take()) < len(tasks):
+            for turn in turns.numbers_below(len(tasks)):
                 show(f"planting slips, {turn + 1} of {len(tasks)}")
                 results[turn] = tasks[turn](planter)
         return results, own

@@ -86,7 +86,7 @@ class Work:
         parts = self._parts(subject, selection)
         if not selection.job:
             selection.progress.plan(len(self._files) + sum(part.num_schedules for part in parts))
-        while (turn := self._turns.take()) < len(self._files) + len(parts):
+        for turn in self._turns.numbers_below(len(self._files) + len(parts)):
             own = report.fresh()
             if turn < len(self._files):
                 share.cases[self._files[turn].path] = own

@@ -37,7 +37,7 @@ def _share(files: list[CaseFile], selection: Selection) -> Iterator[CaseFile]:
         yield from files
         return
     ranked = sorted(files, key=lambda file: -sum(file.case.request_lengths()))
-    while (turn := selection.turns.take()) < len(ranked):
+    for turn in selection.turns.numbers_below(len(ranked)):
         yield ranked[turn]
 
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -44,8 +44,10 @@ class Turns:
             self._fd = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._fd)
 
-    def take(self) -> int:
-        return os.lseek(self._fd, 1, os.SEEK_CUR) - 1
+    def numbers_below(self, count: int) -> Iterator[int]:
+        """Those that fall to this job, which takes each only when it has finished with the last."""
+        while (turn := os.lseek(self._fd, 1, os.SEEK_CUR) - 1) < count:
+            yield turn
 
 
 def default_jobs() -> int:

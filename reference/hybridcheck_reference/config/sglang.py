@@ -24,8 +24,9 @@ class SGLangConfig(Config, frozen=True, kw_only=True):
     hicache_storage_prefetch_policy: Literal["best_effort", "wait_complete", "timeout"] = "timeout"
     prefetch_threshold: Tokens = 256
     anchored_walk: Literal["decode", "always", "never"] = "decode"
+    hicache_mem_layout: HostLayout | Literal["layer_first", "page_head"] = "page_first"
     # Only SGLang's own scheduler has these, and the keys of its Mamba cache below.
-    hicache_io_backend: Literal["kernel", "direct"] = "kernel"  # with `page_first`, or `page_first_direct`
+    hicache_io_backend: Literal["kernel", "direct"] = "kernel"
     disaggregation_transfer_backend: Literal["mooncake", "nixl"] = "mooncake"
     speculative_algorithm: Literal["NGRAM", "EAGLE", "DFLASH"] = "NGRAM"
     enable_unified_memory: bool = False
@@ -97,8 +98,6 @@ class MlaConfig(SGLangConfig, frozen=True, kw_only=True):
     """Multi-head latent attention: one latent and one rotary key for each token and layer."""
 
     family: ClassVar[Family] = families.MLA
-
-    hicache_mem_layout: HostLayout = "page_first"
 
 
 class WindowConfig(Windowed, SGLangConfig, frozen=True, kw_only=True):

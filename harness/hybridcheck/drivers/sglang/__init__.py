@@ -8,7 +8,7 @@ from hybridcheck.session import Capabilities, Driver, Tree
 FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full", "linear_window_full")
 FEATURES = """
     host storage pause namespace delay lost-page failed-disk failed-load overlap lora stop flush priority sessions
-    sglang-options pd-faults large-ids engine-options exact-pools tp
+    sglang-options pd-faults large-ids engine-options exact-pools tp host-layouts
 """
 CORE_VARIABLE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
 LEVEL_OPTION = "hybrid_cache_checkpoints_level"
@@ -71,7 +71,7 @@ def describe(tree: Tree) -> Capabilities:
 DRIVER = Driver(
     describe,
     ("steps", "adapters", "host", "handoffs", "restores", "pauses", "evictions"),
-    ("audit", "contents"),
+    ("audit", "contents", "limits"),
     oldest_release="0.5.22",
     renames={"reconstruct_indices_from_tree_mask_func": "reconstruct_indices_from_tree_mask"},
 )

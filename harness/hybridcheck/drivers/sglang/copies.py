@@ -71,6 +71,48 @@ def transfer_kv_per_layer_pf_lf(src_k: Tensor, dst_k: Tensor, src_v: Tensor, dst
     transfer_kv_per_layer_mla_pf_lf(src_v, dst_v, **others)
 
 
+def transfer_kv_all_layer_mla(
+    src_layers: Tensor,
+    dst_layers: Tensor,
+    src_indices: Tensor,
+    dst_indices: Tensor,
+    item_size: int,
+    num_layers: int,
+    **tuning: object,
+) -> None:
+    sources = (Rows(each, item_size, item_size, _indices(src_indices)) for each in src_layers.tolist()[:num_layers])
+    targets = (Rows(each, item_size, item_size, _indices(dst_indices)) for each in dst_layers.tolist()[:num_layers])
+    _copy("to host", [*zip(sources, targets, strict=True)])
+
+
+def transfer_kv_per_layer_mla(
+    src: Tensor, dst: Tensor, src_indices: Tensor, dst_indices: Tensor, item_size: int, **tuning: object
+) -> None:
+    transfer_kv_per_layer_mla_pf_lf(src, dst, src_indices, dst_indices, 0, item_size, item_size)
+
+
+def transfer_kv_all_layer(
+    src_k_layers: Tensor, dst_k_layers: Tensor, src_v_layers: Tensor, dst_v_layers: Tensor, **others: Any
+) -> None:
+    transfer_kv_all_layer_mla(src_k_layers, dst_k_layers, **others)
+    transfer_kv_all_layer_mla(src_v_layers, dst_v_layers, **others)
+
+
+def transfer_kv_per_layer(src_k: Tensor, dst_k: Tensor, src_v: Tensor, dst_v: Tensor, **others: Any) -> None:
+    transfer_kv_per_layer_mla(src_k, dst_k, **others)
+    transfer_kv_per_layer_mla(src_v, dst_v, **others)
+
+
+def transfer_kv_all_layer_lf_ph(page_size: int, head_num: int, **arguments: Any) -> None:
+    _require_one_head(head_num)
+    transfer_kv_all_layer_lf_pf(**arguments)
+
+
+def transfer_kv_per_layer_ph_lf(page_size: int, head_num: int, **arguments: Any) -> None:
+    _require_one_head(head_num)
+    transfer_kv_per_layer_pf_lf(**arguments)
+
+
 def transfer_kv_mamba_lf_pf(src_ptrs: Tensor, **others: Any) -> None:
     _order_with_staging()
     transfer_kv_all_layer_mla_lf_pf(src_ptrs, **others)
@@ -119,6 +161,12 @@ def _order_with_staging() -> None:
     """A unified pool's states pass through a temporary tensor, which is filled or read on the same stream at once."""
     if (node := current_node()) and node.config.enable_unified_memory:
         streams.begin_kernel()
+
+
+def _require_one_head(num_heads: int) -> None:
+    """As each rank of the witness has. `page_head` then has the bytes of `page_first`."""
+    if num_heads != 1:
+        raise NotImplementedError("a host page of several heads is not simulated")
 
 
 def _indices(tensor: Tensor) -> Any:
