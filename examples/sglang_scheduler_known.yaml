@@ -69,6 +69,10 @@ known:
     reason: "late_window: and the node's state goes with it."
     families: [linear_window_full]
     when: [host]
+  - signature: hit.lost.host.late-window
+    reason: "late_window_at_fork: a window that a node gained after its backup is not written through."
+    families: [window_full, linear_window_full, deepseek_v4]
+    when: [host]
   - signature: crash.RuntimeError.allocation.py:alloc_token_slots.e1d0
     reason: "full_host: write_back cannot evict what admission counted on."
     when: [{key: hicache_write_policy, value: write_back, without: write_through}, full-pool]

@@ -88,6 +88,7 @@ class Retains(Event, frozen=True):
     fills_on_eviction: bool = False  # whether it is written to as a nearer tier evicts, and not only as requests run
     variant: str = ""  # of its policy. It ends the signature of a departure that loses a hit, as a route does a cell's
     unkeyed_tokens: int = 0  # the last that were computed, which leave no point
+    keeps_shared_points: bool = True  # if not, a request leaves no point that another has also computed
 
 
 class Intends(Event, frozen=True):

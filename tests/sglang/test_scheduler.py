@@ -34,6 +34,7 @@ FINDINGS = {
     "full_host": "crash.RuntimeError.allocation.py:alloc_token_slots.e1d0",
     "last_request": "crash.ended.error.out-of-memory",
     "late_restore": "state.resumed.conv.handoff-and-restore.behind",
+    "late_window_at_fork": "hit.lost.host.late-window",
     "load_never_started": "crash.load-never-started",
     "lost_draft_kv": "state.draft-kv.retraction",
     "mixed_chunk": "state.resumed.conv.hit.mixed-chunks.ahead",

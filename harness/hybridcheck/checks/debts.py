@@ -153,6 +153,8 @@ class Debts:
             computed = min(self._furthest.get(name, 0), max(length, self.history.num_computed(name)))
             points = ledger.points(length, computed, len(admissions) == 1)
             points = points[-1:] if ledger.retains.one_per_path else points
+            if not ledger.retains.keeps_shared_points:
+                points = [point for point in points if not self._has_another_reached(name, point)]
             ledger.left[name] = [point for point in points if is_closed or point > self._resumed[name]]
         is_kept = "device" in self._ledgers and not self._ledgers["device"].retains.one_per_path
         if admissions[0] and is_kept and name not in self._flushed_under:
@@ -182,8 +184,13 @@ class Debts:
             ledger.num_tokens = ledger.num_points = 0
 
     def _is_passed(self, ledger: Ledger, name: str) -> bool:
-        point, others = ledger.left[name][-1], self._furthest.items() if ledger.retains.one_per_path else ()
-        return any(end > point and other != name and self.history.shares(name, other, point) for other, end in others)
+        point = ledger.left[name][-1]
+        return ledger.retains.one_per_path and self._has_another_reached(name, point, beyond=1)
+
+    def _has_another_reached(self, name: str, point: int, beyond: int = 0) -> bool:
+        """With the same tokens up to that point."""
+        others = (other for other, end in self._furthest.items() if other != name and end >= point + beyond)
+        return any(self.history.shares(name, other, point) for other in others)
 
     def _due_on_device(self, name: str) -> tuple[int, str]:
         history, ledger = self.history, self._ledgers["device"]

@@ -102,6 +102,8 @@ class Server(Rank):
         for _ in range(MAX_WAIT_STEPS):
             if not self._are_all_between_iterations:
                 self.deployment.step()
+        if any(isinstance(each, Served) and each.number not in self.requests for each in arguments):
+            return  # it has ended meanwhile
         if self._is_acting:  # then each rank has come to this by itself
             super().act(verb, *arguments)
             return

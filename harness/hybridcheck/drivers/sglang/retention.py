@@ -47,7 +47,12 @@ def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Event]:
                 if options.get("enable_hierarchical_cache") or not config.host_pages
                 else Retains(role, each.tier, capacity_tokens=0)
             )
-        declared.append(replace(each, pins_sessions=False))
+        each = replace(each, pins_sessions=False)
+        if config.windowed and each.tier != "device":  # a node that has been backed up may gain a window later
+            if each.tier == "host":
+                declared.append(Intends(role, each, "late-window"))
+            each = replace(each, keeps_shared_points=False)
+        declared.append(each)
     return declared
 
 
