@@ -65,6 +65,15 @@ known:
   - signature: crash.ended.error.stopped-in-prefill
     reason: "stopped_in_prefill: Mooncake sends nothing for a request whose first token is a stop token."
     when: [pd, stops]
+  - signature: crash.RuntimeError.mooncake_connector.py:_build_layerwise_meta.ee14
+    reason: "layerwise_preemption: in Mooncake's layerwise mode, the prefill engine dies if it preempts a request."
+    when: [pd, {key: mooncake_mode, value: layerwise, without: push}]
+  - signature: crash.RuntimeError.mooncake_connector.py:_finish_pending_send.35b0
+    reason: "layerwise_failure: and if a send fails."
+    when: [pd, failed-transfers, {key: mooncake_mode, value: layerwise, without: push}]
+  - signature: crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf
+    reason: "awaited_twice: and if a request ends while it loads from the host."
+    when: [pd, host, {key: mooncake_mode, value: layerwise, without: push}]
   - signature: hit.lost.host.whole-window
     reason: "whole_window: the connector asks for one block more of a window than the device has kept."
     when: [host, reuse]

@@ -27,12 +27,19 @@ pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not PYTHON, reason="run `make
 shared = pytest.mark.xdist_group("vllm")
 
 KNOWN = ROOT / "examples/vllm_known.yaml"
+IN_MOONCAKE = "crash.RuntimeError.mooncake_connector.py"
 # With a change to the config that takes each one's trigger away.
 FINDINGS = {
     "chunk_of_nothing": ("hang.no-progress", {"speculative_method": "mtp"}),
     "no_room_for_hit": ("crash.no-room-for-hit", {"num_gpu_blocks_override": 10}),
     "unreserved_copy": ("crash.unreserved-copy", {"prefix_match_unit": None}),
     "unreserved_window": ("crash.unreserved-window", {"device_tokens": 512, "num_gpu_blocks_override": None}),
+    "layerwise_preemption": (f"{IN_MOONCAKE}:_build_layerwise_meta.ee14", {"mooncake_mode": "push"}),
+    "layerwise_failure": (f"{IN_MOONCAKE}:_finish_pending_send.35b0", {"mooncake_mode": "push"}),
+    "awaited_twice": (
+        "crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf",
+        {"mooncake_mode": "push"},
+    ),
     "crossed_admission": ("crash.ended.error.timed-out", {"device_tokens": 256}),
     "pool_without_drafts": ("crash.own-reservation", {"num_gpu_blocks_override": 4}),
     "stopped_in_prefill": ("crash.ended.error.stopped-in-prefill", {"pd_connector": "nixl"}),

@@ -71,6 +71,7 @@ Feature = Literal[
     "store-triggers",
     "unified-memory",
     "host-layouts",
+    "mooncake-layerwise",
 ]
 DRIVER_FEATURES: frozenset[Feature] = frozenset(get_args(Feature)[get_args(Feature).index("partial-hits") :])
 # The bundled engine's.
@@ -147,7 +148,8 @@ def features_of(case: Case) -> set[Feature]:
         "host-layouts": is_changed("hicache_mem_layout") and not _is_stored_by_any_mla_cache(config),
         "secondary-tier": is_changed("secondary_tier"),
         "store-triggers": is_changed("store_trigger"),
-        "mooncake-pull": is_changed("mooncake_mode"),
+        "mooncake-pull": getattr(config, "mooncake_mode", None) == "pull",
+        "mooncake-layerwise": getattr(config, "mooncake_mode", None) == "layerwise",
         "mooncake": is_changed("pd_connector"),
         "draft-modules": getattr(config, "speculative_method", None) == "multi_module_mtp",
         "pd-faults": is_changed("pd_fault"),

@@ -41,7 +41,7 @@ class VllmConfig(Config, frozen=True, kw_only=True):
     store_trigger: Literal["on_compute", "on_preemption"] = "on_compute"
     secondary_tier: Literal["fs"] | None = None  # behind the host's memory. A schedule sees the two as one tier
     pd_connector: Literal["nixl", "mooncake"] = "nixl"
-    mooncake_mode: Literal["push", "pull"] = "push"
+    mooncake_mode: Literal["push", "pull", "layerwise"] = "push"
     # NIXL's.
     nixl_mode: Literal["pull", "push"] = "pull"
     kv_buffer_device: Literal["cuda", "cpu"] = "cuda"

@@ -10,7 +10,11 @@ FEATURES = """
     failed-load inner-checkpoints vllm-options partial-hits retention connector-drafts kv-events lost-page pd-faults
     slow-router large-ids engine-options exact-pools mooncake draft-modules secondary-tier tp
 """
-NEWER_FEATURES = {"mooncake-pull": "MooncakePullConnector", "store-triggers": "ON_PREEMPTION"}  # with a word of each
+NEWER_FEATURES = {  # with a word of each
+    "mooncake-pull": "MooncakePullConnector",
+    "mooncake-layerwise": "MooncakeLayerwiseRequestHandler",
+    "store-triggers": "ON_PREEMPTION",
+}
 NOT_SHOWN = {
     "steps_in_flight": "vLLM frees their blocks on purpose. A copy that races with such a step leaves wrong cells",
     "reported_hits_after_failed_loads": "vLLM then reports the request's last start, and not its first",

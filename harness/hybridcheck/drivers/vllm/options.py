@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from hybridcheck.session import events, model_folder
+from hybridcheck.session import Undrivable, events, model_folder
 from hybridcheck_reference.config import MAX_TOKENS
 from hybridcheck_reference.weights import VOCAB_SIZE
 
@@ -20,6 +20,7 @@ PD_CONNECTORS = {
     ("nixl", "pull"): "NixlConnector",
     ("nixl", "push"): "NixlPushConnector",
     ("mooncake", "push"): "MooncakeConnector",
+    ("mooncake", "layerwise"): "MooncakeConnector",
     ("mooncake", "pull"): "MooncakePullConnector",
 }
 KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -83,6 +84,10 @@ def _connector(layout: Layout, role: events.Role, folder: str) -> Any:
     if role != "main":
         mode = config.nixl_mode if config.pd_connector == "nixl" else config.mooncake_mode
         extra = {"mamba_checkpoint_backoff": config.recurrent and config.mamba_checkpoint_backoff}
+        if mode == "layerwise":
+            if layout.shortest_block_tokens < config.block_size:
+                raise Undrivable("layerwise transfers would split blocks for a kernel that is not here", part="options")
+            extra["transfer_mode"] = mode
         own = _named(PD_CONNECTORS[config.pd_connector, mode], KV_ROLES[role], extra)
         connectors.append(own | {"kv_buffer_device": config.kv_buffer_device})
     if config.kv_connector:

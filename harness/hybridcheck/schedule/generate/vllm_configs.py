@@ -49,7 +49,12 @@ def vllm_keys(choices: Choices, kind: type[Config], features: frozenset[Feature]
         keys |= choices.pick({}, {}, *({"prefix_cache_retention_interval": each} for each in (None, interval)))
     if "tp" in features and choices.pick(*[False] * 7, True):
         keys["tp"] = 2
-    return keys | (_recurrent_keys(choices, kind, features, block) if kind.recurrent else {})
+    if kind.recurrent:
+        keys |= _recurrent_keys(choices, kind, features, block)
+    has_one_block_size = keys.get("window_block_size", block) == block and not kind.family.is_compressed
+    if "mooncake-layerwise" in features and keys.get("pd_connector") == "mooncake" and has_one_block_size:
+        keys |= choices.pick({}, {}, {"mooncake_mode": "layerwise"})
+    return keys
 
 
 def _geometry(choices: Choices, kind: type[Config]) -> tuple[int, dict[str, Any]]:
