@@ -75,6 +75,8 @@ def trial_of(result: Result, is_guided: bool = True) -> Trial[Case, Result]:
     pairs = ((result.mode, pair) for pair in combinations_with_replacement(sorted(+result.paths), 2))
     branches = result.reached.branches if result.reached and is_guided else {}
     marks = frozenset([*pairs, *((path, *step) for path, steps in branches.items() for step in steps)])
+    if result.is_cut_short and not result.findings:  # by a known defect, which its mutations would mostly meet again
+        marks = frozenset()
     return Trial(result.case, len(result.case.steps), result, signatures, marks, SILENT in signatures)
 
 

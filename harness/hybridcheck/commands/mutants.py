@@ -128,7 +128,7 @@ def _notice(comparison: Comparison, control: Comparison, visits: Sequence[Visit]
             continue
         [sound] = control.check(visit.case, "witness", (visit.mode,))
         if sound.findings:
-            doubt = doubt or "the code differs from itself in a run"
+            doubt = doubt or f"the code differs from itself in a run: {sound.findings[0].message}"
         elif result.findings:
             # A slip that ends a run early also hides the code's own defects, which are then differences too.
             own = {finding.signature for finding, _ in sound.excused}

@@ -30,16 +30,18 @@ def excuse_known(
     `name` and `file`. Where a replay gives no evidence the finding is set aside, and the result is inconclusive.
     """
     experiments, findings = Experiments(subject, result, set_keys, play), list[Finding]()
-    replays: list[tuple[Variant, Result]] = []  # one defect often gives several findings
+    replays: list[tuple[Variant, Result]] = []  # entries often share a condition
+    ruled: dict[Known, Ruling] = {}  # one defect often gives several findings
     for finding in result.findings:
         rulings = []
         for entry in known:
             if result.meets(entry, finding) and (entry, finding.step) not in result.refuted:
-                ruling = _rule(experiments, entry, finding, replays)
-                if ruling.met_another_defect:
-                    ruling = _rule(experiments.narrowed_to(finding), entry, finding, replays)
-                rulings.append(ruling)
-                if ruling.outcome == "known":
+                if entry not in ruled:
+                    ruled[entry] = _rule(experiments, entry, finding, replays)
+                    if ruled[entry].met_another_defect:
+                        ruled[entry] = _rule(experiments.narrowed_to(finding), entry, finding, replays)
+                rulings.append(ruled[entry])
+                if rulings[-1].outcome == "known":
                     break
         if excuses := [ruling for ruling in rulings if ruling.outcome != "new"]:
             _set_aside(result, finding, excuses[-1])

@@ -21,7 +21,7 @@ from hybridcheck.subjects.results import Result
 from hybridcheck_reference.families import SERVER
 
 Play = Callable[[Case, Mode], Result]
-MAX_SIMPLER_CASES = 60
+MAX_SIMPLER_CASES = 24
 INVALID = (Invalid, ValueError, msgspec.ValidationError)  # the last two from a config, as it is read or translated
 
 
