@@ -282,6 +282,12 @@ def test_what_it_caches_and_evicts_is_recorded_with_the_python_core(python_core,
     assert (python_core.capabilities.lists_cache, sglang.capabilities.lists_cache) == (True, False)
 
 
+@shared
+def test_eagles_keys_of_token_pairs_are_recorded_too(python_core):
+    case = make("full", submit("a", 18, **ONCE), page_size=8, mtp_step=2, speculative_algorithm="EAGLE")
+    assert behaviour(case, python_core).values["insertions"] == {"the device tier": ["a [0, 8)", "a [8, 16)"]}
+
+
 @pytest.mark.soak
 @pytest.mark.parametrize(
     ("file", "before", "after", "case", "aspects"),

@@ -112,7 +112,9 @@ class Contents(Probe[Server]):
         """The first request whose tokens begin with the node's path."""
         tokens, namespace = list[int](), (node.key.extra_key, node.key.cache_salt)
         while node.parent is not None:
-            tokens[:0], node = node.key, node.parent
+            # With EAGLE a key is of pairs: each token and the next.
+            tokens[:0] = (first for first, _ in node.key) if node.key.is_bigram else node.key
+            node = node.parent
         for tracked in self._requests:
             req = tracked.req
             own = [*req.origin_input_ids, *req.output_ids]
