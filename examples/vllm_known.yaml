@@ -59,6 +59,9 @@ known:
   - signature: crash.unreserved-window
     reason: "unreserved_window: a load reserves nothing for the blocks that its window needs next."
     when: [full-pool]
+  - signature: crash.blocked-loads
+    reason: "failed_load_at_head: a request whose load has failed holds no block, and stays ahead of those that do."
+    when: [failed-transfers, full-pool]
   - signature: crash.ended.error.timed-out
     reason: "crossed_admission: with Mooncake, each node fills its pool with requests that the other has no room for."
     when: [pd, full-pool, concurrency]

@@ -40,6 +40,7 @@ FINDINGS = {
         "crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf",
         {"mooncake_mode": "push"},
     ),
+    "failed_load_at_head": ("crash.blocked-loads", {"kv_load_failure_policy": "fail"}),
     "crossed_admission": ("crash.ended.error.timed-out", {"device_tokens": 256}),
     "pool_without_drafts": ("crash.own-reservation", {"num_gpu_blocks_override": 4}),
     "stopped_in_prefill": ("crash.ended.error.stopped-in-prefill", {"pd_connector": "nixl"}),

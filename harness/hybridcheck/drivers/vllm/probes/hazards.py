@@ -96,6 +96,8 @@ class Hazards(Probe[Engine]):
             )
         if is_at_rest and request.num_computed_tokens and self.config.windowed:
             return TargetFault("unreserved-window", "nothing runs, and a loaded request has no room for its window")
+        if is_at_rest and not request.num_computed_tokens and self._steps.scheduler.finished_recving_kv_req_ids:
+            return TargetFault("blocked-loads", "nothing runs, and ended loads wait behind a request that has no room")
         return None
 
     def _on_preempted(self, request: Any) -> None:
