@@ -65,6 +65,7 @@ RETURN = "    return count\n"
         ("> 100", ">= 100", "admit(1)", "`count >= 100` was never true", "admit(1), admit(200)"),
         ("> 100", "> 100 or count < 0", "admit(1), admit(200)", "`count < 0` was never true", "admit(1), admit(200), admit(-1)"),
         (RETURN, "    return count if count < 9 else 0\n", "admit(1)", "`count < 9` was never false", "admit(1), admit(10)"),
+        (RETURN, "    return True\n", "admit(1)", "`count` was never false", "admit(0)"),
         (RETURN, "    return count or 7\n", "admit(1)", "`count` was never false", "admit(1), admit(0)"),
         (RETURN, "    return [-each for each in range(count)]\n", "admit(0)", "`-each` was never evaluated", "admit(1)"),
         (RETURN, "    return lambda: count\n", "admit(1)", "`count` was never evaluated", "callable(made := admit(1)) and made()"),

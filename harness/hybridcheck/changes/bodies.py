@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from functools import cached_property
 
 from hybridcheck.changes.logs import only_logs
-from hybridcheck.changes.marks import Mark, position_of
+from hybridcheck.changes.marks import Kind, Mark, position_of
 from hybridcheck.changes.meaning import Reader
 from hybridcheck.changes.needs import (
     NEVER_RAN,
@@ -65,6 +65,17 @@ class Bodies:
             yield from (self._arm("base", node, arm) for node, arm in before if self._gist("base", arm) not in kept)
         if old and new:
             yield from self._terms({"base": old, "tree": new})
+        if len(old) == len(new) == 1:
+            yield from self._in_place_of_a_flag("base", old[0], new[0])
+            yield from self._in_place_of_a_flag("tree", new[0], old[0])
+
+    def _in_place_of_a_flag(self, side: Side, statement: ast.AST, other: ast.AST) -> Iterator[Need]:
+        """A value that the other side has as `True` or `False` makes no difference while it is the same."""
+        if type(statement) is type(other) and isinstance(statement, ast.Assign | ast.AnnAssign | ast.Return):
+            match statement.value, getattr(other, "value", None):
+                case ast.expr() as value, ast.Constant(bool(flag)) if not isinstance(value, ast.Constant):
+                    way: Kind = "false" if flag else "true"
+                    yield self._arm(side, statement, Arm(value, way, f"{quoted(value)} was never {way}"))
 
     def _terms(self, statements: dict[Side, Sequence[ast.AST]]) -> Iterator[Need]:
         """A variable that a sum has gained or lost makes no difference while it is 0."""
