@@ -96,6 +96,13 @@ def test_each_finding_shows_with_a_signature_that_can_be_accepted_and_goes_with_
 
 
 @shared
+def test_a_prefill_node_owes_no_block_whose_key_lacks_the_lookahead_of_its_draft_modules(vllm):
+    turn = {"submit": {"id": "b", "prompt": [["A", 6], {"output": "a"}], "max_new_tokens": 1}}
+    drafts = {"num_speculative_tokens": 2, "speculative_method": "multi_module_mtp"}
+    sound_run(make("full", submit("a", 6, "A", 5), "drain", turn, block_size=4, **drafts), vllm, "pd")
+
+
+@shared
 def test_engine_options_reach_the_engine_and_one_that_it_lacks_is_refused(vllm):
     steps = submit("a", 40), "drain", submit("b", 40)
     for options, hit in (({}, 32), ({"enable_prefix_caching": False}, 0)):

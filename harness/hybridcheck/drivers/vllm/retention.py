@@ -38,6 +38,8 @@ def _device(layout: Layout, role: Role, longest: int) -> Retains:
     # A draft head's cell depends on the next token, so the last block of a match is dropped, or its key is longer.
     repeats = Retains(role, "device", block, margin_tokens=has_head * (block + config.lookahead_tokens))
     repeats = replace(repeats, capacity_tokens=layout.spare_tokens(longest))
+    if role == "prefill" and config.lookahead_tokens > 1:  # its prompt is cut short, so its last keys have no lookahead
+        repeats = replace(repeats, unkeyed_tokens=config.lookahead_tokens)
     is_dense = config.prefix_cache_retention_interval is None and not config.recurrent
     if config.family.resumes_anywhere or (is_dense and role != "decode"):
         return replace(repeats, every_tokens=block, in_output=True)
