@@ -3,7 +3,7 @@
 from typing import Literal, get_args
 
 from hybridcheck.schedule.case import Case
-from hybridcheck_reference.config import MAX_TOKENS, Config, HostLayout, MlaConfig, ModelName
+from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName
 
 # thresholds: the config keys that are constants upstream. lost-page: `fail` on the pd link. failed-copy: on the others,
 # and failed-disk: on those of storage alone. tight-drafts: a request that leaves less room than two steps of drafts.
@@ -145,7 +145,7 @@ def features_of(case: Case) -> set[Feature]:
         "eagle": getattr(config, "speculative_algorithm", None) == "EAGLE",
         "dflash": getattr(config, "speculative_algorithm", None) == "DFLASH",
         "unified-memory": is_changed("enable_unified_memory"),
-        "host-layouts": is_changed("hicache_mem_layout") and not _is_stored_by_any_mla_cache(config),
+        "host-layouts": getattr(config, "has_scheduler_layout", False),
         "secondary-tier": is_changed("secondary_tier"),
         "store-triggers": is_changed("store_trigger"),
         "mooncake-pull": getattr(config, "mooncake_mode", None) == "pull",
@@ -160,10 +160,6 @@ def features_of(case: Case) -> set[Feature]:
         "vllm-options": is_changed("enable_mamba_shared_prefix_checkpoint", "mamba_checkpoint_backoff"),
     }
     return {feature for feature, is_used in used.items() if is_used}
-
-
-def _is_stored_by_any_mla_cache(config: Config) -> bool:
-    return isinstance(config, MlaConfig) and config.hicache_mem_layout in get_args(HostLayout)
 
 
 def models_of(case: Case) -> tuple[ModelName, ...]:

@@ -1,7 +1,7 @@
 """The keys of SGLang's policy."""
 
 from math import lcm
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from msgspec import Meta
 
@@ -17,6 +17,7 @@ class SGLangConfig(Config, frozen=True, kw_only=True):
 
     policy: ClassVar[str] = "sglang"
     storage_switch: ClassVar[str] = "hicache_storage_backend: file"
+    common_layouts: ClassVar[tuple[str, ...]] = ("page_first",)  # of the host, which any cache of the family has
 
     page_size: Tokens = 64
     hicache_write_policy: Literal["write_through", "write_through_selective", "write_back"] = "write_through"
@@ -51,6 +52,11 @@ class SGLangConfig(Config, frozen=True, kw_only=True):
     @property
     def has_storage(self) -> bool:
         return self.hicache_storage_backend is not None
+
+    @property
+    def has_scheduler_layout(self) -> bool:
+        """Whether only SGLang's own scheduler has its host layout."""
+        return self.hicache_mem_layout not in self.common_layouts
 
 
 class RadixConfig(SGLangConfig, frozen=True, kw_only=True):
@@ -98,6 +104,7 @@ class MlaConfig(SGLangConfig, frozen=True, kw_only=True):
     """Multi-head latent attention: one latent and one rotary key for each token and layer."""
 
     family: ClassVar[Family] = families.MLA
+    common_layouts: ClassVar[tuple[str, ...]] = get_args(HostLayout)
 
 
 class WindowConfig(Windowed, SGLangConfig, frozen=True, kw_only=True):
