@@ -103,6 +103,12 @@ def test_a_prefill_node_owes_no_block_whose_key_lacks_the_lookahead_of_its_draft
 
 
 @shared
+def test_a_pull_that_fails_beyond_a_local_hit_is_no_wrong_report(vllm):
+    steps = submit("a", 40), "drain", submit("b", 42, fail={"pd": 0})
+    assert check(make("full", *steps, pd_connector="mooncake"), mode="pd", target=vllm).findings == []
+
+
+@shared
 def test_engine_options_reach_the_engine_and_one_that_it_lacks_is_refused(vllm):
     steps = submit("a", 40), "drain", submit("b", 40)
     for options, hit in (({}, 32), ({"enable_prefix_caching": False}, 0)):

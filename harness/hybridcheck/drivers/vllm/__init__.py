@@ -17,7 +17,7 @@ NEWER_FEATURES = {  # with a word of each
 }
 NOT_SHOWN = {
     "steps_in_flight": "vLLM frees their blocks on purpose. A copy that races with such a step leaves wrong cells",
-    "reported_hits_after_failed_loads": "vLLM then reports the request's last start, and not its first",
+    "reported_hits_after_failed_loads": "vLLM then reports what it tried to load, or the request's last start",
 }
 
 

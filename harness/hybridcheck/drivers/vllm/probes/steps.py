@@ -127,6 +127,7 @@ class Steps(Probe[Engine]):
             request.request_id in self.scheduler.failed_recving_kv_req_ids,
         )
         tracked.arrived = request.num_computed_tokens
+        tracked.has_failed_load |= has_failed
         result = yield
         if tracked.is_handed_over and not has_failed:
             tracked.route = "handoff"
@@ -139,12 +140,12 @@ class Steps(Probe[Engine]):
         return result
 
     def _on_outputs(self, engine_core_outputs: list[Any]) -> None:
-        """vLLM counts a request again when it starts over after a failed load, and the checks go by its first start."""
+        """After a failed load vLLM counts what it tried to load, or counts again. The checks go by the first start."""
         for output in engine_core_outputs:
             if not (stats := output.prefill_stats) or (tracked := self.of(output.request_id)).ending:
                 continue
             local, others = stats.num_local_cached_tokens, stats.num_external_cached_tokens
-            if tracked.num_lookups > 1:
+            if tracked.has_failed_load or tracked.num_lookups > 1:
                 tracked.reported = None
             elif tracked.handed_tokens:
                 tracked.reported = Hits(local, others - tracked.handed_tokens)
