@@ -72,10 +72,10 @@ known:
     reason: "layerwise_preemption: in Mooncake's layerwise mode, the prefill engine dies if it preempts a request."
     when: [pd, {key: mooncake_mode, value: layerwise, without: push}]
   - signature: crash.RuntimeError.mooncake_connector.py:_finish_pending_send.35b0
-    reason: "layerwise_failure: and if a send fails."
+    reason: "layerwise_failure: in Mooncake's layerwise mode, the prefill engine dies if a send fails."
     when: [pd, failed-transfers, {key: mooncake_mode, value: layerwise, without: push}]
   - signature: crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf
-    reason: "awaited_twice: and if a request ends while it loads from the host."
+    reason: "awaited_twice: in Mooncake's layerwise mode, the prefill engine dies if a request ends during a host load."
     when: [pd, host, {key: mooncake_mode, value: layerwise, without: push}]
   - signature: hit.lost.host.whole-window
     reason: "whole_window: the connector asks for one block more of a window than the device has kept."

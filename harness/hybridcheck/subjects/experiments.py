@@ -82,15 +82,17 @@ class Experiments:
 
     def narrowed_to(self, finding: Finding) -> "Experiments":
         """For a simpler case that has that very finding, and so less chance to meet another defect."""
+        if self.play:  # the case is too large to be run again and again
+            return self
         best, candidates = self.failure, self.subject.simpler(without_expectations(self.failure.case))
-        for _ in range(0 if self.play else MAX_SIMPLER_CASES):
+        for _ in range(MAX_SIMPLER_CASES):
             if not (case := next(candidates, None)):
                 break
             with suppress(CannotReplay):
                 result = self.run(Variant(case, best.mode))
                 if any((each.signature, each.message) == (finding.signature, finding.message) for each in result.shown):
                     best, candidates = result, self.subject.simpler(case)
-        return Experiments(self.subject, best, self.set_keys, self.play)
+        return Experiments(self.subject, best, self.set_keys)
 
     def _remove(self, need: str | Need, variant: Variant) -> Variant:
         if need == PD:

@@ -86,7 +86,7 @@ class Result(Checked):
 
     @property
     def shown(self) -> list[Finding]:
-        """Two targets that are compared excuse what both have, which is still to show it."""
+        """Its findings, with the excused ones, such as those that both of two compared targets have."""
         return [*self.findings, *(finding for finding, _ in self.excused)]
 
     def meets(self, entry: Known, finding: Finding) -> bool:

@@ -111,8 +111,8 @@ def tier_options(config: Any, device_tokens: int) -> dict[str, Any]:
         "enable_hierarchical_cache": True,
         "hicache_ratio": max(1.0, config.host_pages * config.page_size / device_tokens),
         "hicache_write_policy": config.hicache_write_policy,
+        "hicache_io_backend": config.hicache_io_backend,
     }
-    options["hicache_io_backend"] = config.hicache_io_backend
     if config.hicache_mem_layout != "page_first_kv_split":  # which only Ascend's kernels copy
         options["hicache_mem_layout"] = config.hicache_mem_layout
     if config.has_storage:

@@ -18,9 +18,9 @@ class Served(Tracked):
     matched: int = 0  # at its last admission
     arrived: int = 0  # by the load that followed it
     num_admissions: int = 0
-    has_failed_load: bool = False
     num_lookups: int = 0  # of those, before its first preemption
     was_preempted: bool = False
+    has_failed_load: bool = False
     is_handed_over: bool = False  # whether the load that it is waiting for comes from the prefill node
     handed_tokens: int = 0
     reported: events.Hits | None = None
