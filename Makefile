@@ -13,14 +13,16 @@ KERNEL_TESTS := tests/test_kernels.py tests/test_model_kernels.py tests/test_bat
 LISTS := harness/hybridcheck/commands/templates/requirements
 SGLANG := .venv-sglang
 VLLM := .venv-vllm
+LMCACHE := .venv-lmcache
 UCM := .venv-ucm
+UCM_SGLANG := .venv-ucm-sglang
 # UCM's wheels are for Python 3.12 only. The variable chooses it where pyenv is in use.
 PYTHON312 ?= PYENV_VERSION=3.12 python3.12
 # The one on the PATH, or else conda-forge's build, which micromamba installs.
 LLAMA := .venv-llama/bin/llama-server
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(CURDIR)/$(LLAMA))
 
-.PHONY: verify test test-cuda-model test-lightllm test-sglang test-vllm test-releases test-ucm test-llama soak faults regressions verify-gpu bench lint lint-workflows format
+.PHONY: verify test test-cuda-model test-lightllm test-sglang test-vllm test-releases test-lmcache test-ucm test-ucm-store test-ucm-sglang test-llama soak faults regressions verify-gpu bench lint lint-workflows format
 
 verify: $(READY)
 	$(BIN)/hybridcheck verify --jobs $(JOBS) $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
@@ -39,7 +41,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/make_speed.py
 
 test: $(READY)
-	$(BIN)/pytest -n auto --dist worksteal -m "not (soak or cuda_model or lightllm or sglang or vllm or releases or ucm or llama)"
+	$(BIN)/pytest -n auto --dist worksteal -m "not (soak or cuda_model or lightllm or sglang or vllm or releases or lmcache or ucm or ucm_sglang or llama)"
 
 # On a CPU. docs/gpu.md says what the model does and does not show.
 test-cuda-model: $(READY)
@@ -58,8 +60,16 @@ test-vllm: $(READY) $(VLLM)/ready
 test-releases: $(READY) $(SGLANG)/ready $(VLLM)/ready
 	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python VLLM_PYTHON=$(CURDIR)/$(VLLM)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m releases
 
-test-ucm: $(READY) $(UCM)/ready
+test-lmcache: $(READY) $(LMCACHE)/ready
+	LMCACHE_PYTHON=$(CURDIR)/$(LMCACHE)/bin/python $(BIN)/pytest -n auto -m lmcache
+
+test-ucm: test-ucm-store test-ucm-sglang
+
+test-ucm-store: $(READY) $(UCM)/ready
 	UCM_PYTHON=$(CURDIR)/$(UCM)/bin/python $(BIN)/pytest -n auto --dist loadgroup -m ucm
+
+test-ucm-sglang: $(READY) $(UCM_SGLANG)/ready
+	UCM_SGLANG_PYTHON=$(CURDIR)/$(UCM_SGLANG)/bin/python $(BIN)/pytest -n auto -m ucm_sglang
 
 test-llama: $(READY) $(LLAMA_SERVER)
 	LLAMA_SERVER=$(LLAMA_SERVER) $(BIN)/pytest -n auto -m llama
@@ -111,6 +121,18 @@ $(VLLM)/ready: $(LISTS)/vllm.txt $(LISTS)/vllm-no-deps.txt tests/vllm/release.tx
 $(UCM)/ready: tests/ucm/requirements.txt
 	$(PYTHON312) -m venv $(UCM)
 	$(UCM)/bin/pip install --quiet --requirement tests/ucm/requirements.txt
+	touch $@
+
+$(UCM_SGLANG)/ready: $(LISTS)/sglang.txt $(LISTS)/sglang-no-deps.txt $(LISTS)/ucm.txt tests/ucm/release.txt
+	$(PYTHON312) -m venv $(UCM_SGLANG)
+	$(UCM_SGLANG)/bin/pip install --quiet --requirement $(LISTS)/sglang.txt --requirement $(LISTS)/ucm.txt
+	$(UCM_SGLANG)/bin/pip install --quiet --no-deps --requirement $(LISTS)/sglang-no-deps.txt --requirement tests/ucm/release.txt
+	touch $@
+
+$(LMCACHE)/ready: $(LISTS)/vllm.txt $(LISTS)/vllm-no-deps.txt $(LISTS)/lmcache.txt tests/lmcache/release.txt
+	$(PYTHON) -m venv $(LMCACHE)
+	$(LMCACHE)/bin/pip install --quiet --requirement $(LISTS)/vllm.txt --requirement $(LISTS)/lmcache.txt
+	$(LMCACHE)/bin/pip install --quiet --no-deps --requirement $(LISTS)/vllm-no-deps.txt --requirement tests/lmcache/release.txt
 	touch $@
 
 $(CURDIR)/$(LLAMA):

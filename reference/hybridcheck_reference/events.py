@@ -275,6 +275,7 @@ class Flushed(Event, frozen=True):
     """Everything unreferenced was dropped from a tier."""
 
     tier: Tier
+    is_complete: bool = True  # if not, any of it may be left, as by a connector whose reset promises nothing
 
 
 class Closed(Event, frozen=True):

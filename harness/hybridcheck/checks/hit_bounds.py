@@ -88,7 +88,7 @@ class Limits:
             case events.Loaded(request=name, position=position) if position > self._matched.get(name, 0):
                 yield from self._check("host", name, position, self._beyond, step)
                 self._reach(name, position)
-            case events.Flushed(tier=tier) if step in self.history.idle_steps:
+            case events.Flushed(tier=tier, is_complete=True) if step in self.history.idle_steps:
                 # A nearer tier may write back what it still has, so they count only in order.
                 self._num_emptied += self.history.tiers[self._num_emptied :][:1] == (tier,)
                 if tier == "device":

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from hybridcheck.core.documents import Invalid
 from hybridcheck.core.findings import SILENT, by_nearness
 from hybridcheck.schedule.case import Case
+from hybridcheck.schedule.connectors import possible_connectors
 from hybridcheck.schedule.features import models_of
 from hybridcheck.schedule.files import CaseFile, save_case, with_config
 from hybridcheck.schedule.fixed import connector_of
@@ -47,7 +48,7 @@ def replay_saved(subject: Subject, file: CaseFile, selection: Selection, report:
     overrides = config_class(file.case.family, file.case.policy).spelled(selection.overrides)
     case = with_config(file.case, overrides)
     # Nobody has named this file, and its connector may have lost its options or name a folder with other uses.
-    if connector_of(case.config) != connector_of(overrides):
+    if connector_of(case.config) not in possible_connectors(overrides):
         report.notes.append(f"{file.path} was not replayed, since --set does not give its connector and its options.")
         return
     if case.config.get("engine_options") != overrides.get("engine_options"):  # which may name a folder too

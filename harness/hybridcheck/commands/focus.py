@@ -10,6 +10,7 @@ from hybridcheck.changes.marks import Mark
 from hybridcheck.changes.needs import Need, Side
 from hybridcheck.commands.fuzz import Schedules, Search
 from hybridcheck.schedule.case import Mode
+from hybridcheck.schedule.generate import slowed
 from hybridcheck.schedule.generate.recipe import Recipe, mutate
 from hybridcheck.search.loop import Loop
 from hybridcheck.subjects.base import Selection, Subject
@@ -19,6 +20,7 @@ from hybridcheck.subjects.results import Report
 NUM_FOCUSES = 6
 FOCUS_SCHEDULES = 12  # for each
 CONFIG_CHANCE = 0.6  # twice the usual, since a slip in a branch often shows at only some sizes
+SLOW_CHANCE = 0.5  # since many a slip shows only while a copy still holds what it touches
 RARE_SHARE = 0.4  # of the generated runs. A branch that more of them take has had its search
 TRIES_PER_SCHEDULE = 10  # since under `--set` not every mutation is a valid case
 Goal = frozenset[tuple[Side, Mark]]  # a run reaches it with any one of these
@@ -59,7 +61,10 @@ def search_near(subject: Subject, focus: Focus, search: Search, selection: Selec
             if space.is_over():
                 break
             num_visits, (parent, other) = len(visits), random.choices(recipes, k=2)
-            loop.run(recipe := mutate(random, parent, other, CONFIG_CHANCE))
+            recipe = mutate(random, parent, other, CONFIG_CHANCE)
+            if random.random() < SLOW_CHANCE:
+                recipe = slowed(recipe)
+            loop.run(recipe)
             if any(not focus.goal.isdisjoint(visit.marks) for visit in visits[num_visits:]):
                 recipes.append(recipe)
 

@@ -14,6 +14,7 @@ from hybridcheck.core.jobs import Flag
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.features import WITNESS_FEATURES, features_of, models_of
 from hybridcheck.schedule.files import files_in, load_cases
+from hybridcheck.schedule.fixed import connector_of
 from hybridcheck.schedule.generate.recipe import Recipe, mutate, small_recipe
 from hybridcheck.schedule.paths import PATHS
 from hybridcheck.schedule.validation import is_valid, validate
@@ -27,7 +28,7 @@ from hybridcheck_reference.families import FAMILIES
 
 MAX_DOUBTS = 5  # one is enough for the verdict
 MAX_HANGS = 3
-MAX_REDRAWS = 30  # in a row, of schedules that the engine refuses in every mode, beside the `engine_options` of `--set`
+MAX_REDRAWS = 30  # in a row, of schedules that are refused in every mode, beside `engine_options` or a connector
 NUM_SAMPLES = 200  # that are built, and not run, to see what `--set` leaves of them
 
 
@@ -88,6 +89,13 @@ def replay_failures(
                 _report_if_new(result, report)
 
 
+def _restores_through_connector(result: Result) -> bool:
+    if not connector_of(result.case.config):
+        return False
+    path = "disk restore" if result.case.settings().has_storage else "host restore"
+    return bool(result.paths[path] or result.paths[f"decode-side {path}"])
+
+
 def _report_if_new(result: Result, report: Report) -> None:
     seen = report.signatures
     result.findings = [finding for finding in result.findings if finding.signature not in seen]
@@ -141,7 +149,8 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         if self.subject.lacks(case) or (is_fresh and self._is_variation(recipe)):
             return
         results = self._check(case, self._guide.traces_next())
-        if "engine_options" in self.selection.overrides and self._num_refused < MAX_REDRAWS:
+        may_be_refused = "engine_options" in self.selection.overrides or connector_of(self.selection.overrides)
+        if may_be_refused and self._num_refused < MAX_REDRAWS:
             ahead, results = tee(results)
             if all(result.is_refused for result in ahead):
                 self._num_refused += 1
@@ -171,7 +180,12 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         report.num_schedules += 1
         self.selection.progress.advance()
         self.selection.on_progress(f"{report.num_schedules} schedules, {len(report.signatures)} findings")
+        report.num_with_connector += bool(connector_of(self.selection.overrides))
+        has_restored = False
         for judged in results:
+            if not has_restored and _restores_through_connector(judged):
+                has_restored = True
+                report.num_restoring += 1
             judged.recipe = recipe
             excuse_known(self.subject, judged, report.known, self.selection.overrides)
             report.count(result := self.subject.screen(judged))

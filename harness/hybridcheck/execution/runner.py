@@ -91,15 +91,15 @@ def run_plan(
             try:
                 runner.play(session)
             except Stopped as stopped:
-                failure = stopped.finding
+                failure = stopped  # of which the target may have more to say as it closes
                 raise
             except (UsageError, AdapterFault):
                 raise
             except Exception as error:  # no call into the target raised it
                 raise AdapterFault("the runner failed") from error
     except Stopped as stopped:
-        return failure or stopped.finding
-    return failure
+        failure = failure or stopped
+    return failure.finding if failure else None
 
 
 class Runner:

@@ -80,8 +80,12 @@ class Target(ABC):
 
     def run(self, plan: Plan) -> Trace:
         trace = Trace()
-        trace.failure = run_plan(plan, self.open, trace.frames.append, self.capabilities.sources)
+        trace.failure = run_plan(plan, self.open, trace.frames.append, self.sources_of(plan))
         return trace
+
+    def sources_of(self, plan: Plan) -> tuple[Path, ...]:
+        """Of all the code that the plan puts under test."""
+        return self.capabilities.sources
 
     def plainer(self, family: str, model: ModelName) -> Iterator[tuple[str, "Target"]]:
         """For `bisect`: each thing that the target can turn off, with a target like it that has it off."""

@@ -19,6 +19,7 @@ from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName
 # mooncake: vLLM's `pd_connector`, and mooncake-pull: its `mooncake_mode`.
 # draft-modules: its `speculative_method: multi_module_mtp`.
 # eagle and dflash: SGLang's `speculative_algorithm`. unified-memory: its `enable_unified_memory`.
+# storage-backends: a `hicache_storage_backend` other than `file`, or options for one.
 # exact-pools: no case needs it. The target sends `InUse`, so a search can size its pools by what a schedule used.
 # The rest have their keys' names.
 Feature = Literal[
@@ -72,6 +73,7 @@ Feature = Literal[
     "unified-memory",
     "host-layouts",
     "mooncake-layerwise",
+    "storage-backends",
 ]
 DRIVER_FEATURES: frozenset[Feature] = frozenset(get_args(Feature)[get_args(Feature).index("partial-hits") :])
 # The bundled engine's.
@@ -152,6 +154,8 @@ def features_of(case: Case) -> set[Feature]:
         "mooncake-layerwise": getattr(config, "mooncake_mode", None) == "layerwise",
         "mooncake": is_changed("pd_connector"),
         "draft-modules": getattr(config, "speculative_method", None) == "multi_module_mtp",
+        "storage-backends": config.has_storage
+        and (config.connector or is_changed("hicache_storage_backend_extra_config")),
         "pd-faults": is_changed("pd_fault"),
         "slow-router": any("route" in submit.delay for submit in submits),
         "partial-hits": is_changed("prefix_match_unit"),

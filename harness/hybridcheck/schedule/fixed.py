@@ -7,13 +7,20 @@ from hybridcheck.schedule.case import Case, under_policy
 from hybridcheck_reference.config import config_class
 
 # A connector that has lost its options falls back on a default folder or server, which may be someone else's.
-CONNECTOR_KEYS = ("kv_connector", "kv_connector_extra_config")
+NAME_KEYS = {"kv_connector": "vllm", "hicache_storage_backend": "sglang"}  # each with its policy
+OPTION_KEYS = {"kv_connector_extra_config": "vllm", "hicache_storage_backend_extra_config": "sglang"}
+CONNECTOR_KEYS = (*NAME_KEYS, *OPTION_KEYS, "connector_hooks")
 HOST_TIER_KEYS = ("host_pages", "blocks_per_chunk", "offload_prompt_only")  # which become its options too
 
 
 def connector_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """Empty if the config neither names a connector nor gives options to one."""
-    return {key: config[key] for key in CONNECTOR_KEYS if config.get(key)}
+    return {key: config[key] for key in CONNECTOR_KEYS if config.get(key) and config[key] != "file"}
+
+
+def policy_of_connector(config: Mapping[str, Any]) -> str | None:
+    policies = NAME_KEYS | OPTION_KEYS
+    return next((policies[key] for key in connector_of(config) if key in policies), None)
 
 
 def fixed_keys_changed(case: Case, edited: Case, set_keys: Collection[str]) -> list[str]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from hybridcheck.schedule.case import Action, Case, Step, prompt_length, with_submits
 from hybridcheck.schedule.features import features_of
+from hybridcheck.schedule.fixed import CONNECTOR_KEYS
 from hybridcheck.schedule.generate.configs import roomy_pools
 from hybridcheck.schedule.shrink import without_media
 from hybridcheck_reference.config.base import STATE_SHAPE_KEYS
@@ -56,8 +57,12 @@ def _without_reuse(case: Case) -> Case:
 def _without_storage(case: Case) -> Case:
     if not case.settings().has_storage:
         return case
-    plain = _without_steps(_without_keys(case, STORAGE_KEYS), ("damage_storage", "lose_storage"))
+    plain = _without_steps(_without_keys(case, (*STORAGE_KEYS, *CONNECTOR_KEYS)), ("damage_storage", "lose_storage"))
     return replace(plain, steps=tuple(step for step in plain.steps if step != Action(evict="storage")))
+
+
+def _without_host(case: Case) -> Case:
+    return configured(_without_keys(_without_storage(case), CONNECTOR_KEYS), host_pages=0)
 
 
 def _without_chunking(case: Case) -> Case:
@@ -118,7 +123,7 @@ def _without_full_host(case: Case) -> Case:
 
 CONDITIONS = {
     "reuse": Condition("reuse", _without_reuse, True),
-    "host": Condition("the host tier", lambda case: configured(_without_storage(case), host_pages=0), True),
+    "host": Condition("the host tier", _without_host, True),
     "storage": Condition("the storage tier", _without_storage, True),
     "chunking": Condition("chunking", _without_chunking, True),
     "batching": Condition("batching", _without_batching, True),

@@ -8,6 +8,7 @@ from hybridcheck.execution.order import Order
 from hybridcheck.execution.target import Capabilities
 from hybridcheck.execution.trace import Plan
 from hybridcheck.schedule.features import Feature
+from hybridcheck.session.connector import Connector, prepare_connector, scratch_folder, with_folder
 from hybridcheck.session.deployment import Deployment
 from hybridcheck.session.driver import Driver
 from hybridcheck.session.hooks import Wrapper, after, before, module_of, replace_everywhere, wrap
@@ -22,9 +23,9 @@ from hybridcheck.session.witness import Components, Row, State, Witness, Words, 
 from hybridcheck_reference import events
 
 __all__ = [
-    "Blame", "Capabilities", "Components", "Damage", "Deployment", "Driver", "Feature", "Node", "Order", "Plan",
-    "Probe", "Row", "State", "Stopped", "Subscriber", "TargetFault", "Tracked", "Tree", "Undrivable", "UsageError",
-    "Witness", "Words", "Wrapper", "after", "before", "cause_of", "current_node", "current_rank", "declarations",
-    "events", "model_folder", "module_of", "one_hot_logits", "replace_everywhere", "spelling", "stride_of",
-    "variations_of", "wrap",
+    "Blame", "Capabilities", "Components", "Connector", "Damage", "Deployment", "Driver", "Feature", "Node", "Order",
+    "Plan", "Probe", "Row", "State", "Stopped", "Subscriber", "TargetFault", "Tracked", "Tree", "Undrivable",
+    "UsageError", "Witness", "Words", "Wrapper", "after", "before", "cause_of", "current_node", "current_rank",
+    "declarations", "events", "model_folder", "module_of", "one_hot_logits", "prepare_connector", "replace_everywhere",
+    "scratch_folder", "spelling", "stride_of", "variations_of", "with_folder", "wrap",
 ]  # fmt: skip

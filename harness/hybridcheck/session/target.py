@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import OptionValue, Target
 from hybridcheck.execution.trace import Plan
 from hybridcheck.schedule.case import Action, Submit
-from hybridcheck.session import hooks
+from hybridcheck.session import hooks, outside
 from hybridcheck.session.loading import importing, load_driver, part
 from hybridcheck.session.misfits import is_ours, misfit
 from hybridcheck.session.tree import Tree
@@ -53,14 +54,17 @@ class Driven(Target):
             request_probes=self._driver.request_probes,
         )
 
+    def sources_of(self, plan: Plan) -> tuple[Path, ...]:
+        return (*self.capabilities.sources, *outside.sources_of(plan.config, self._tree))
+
     @contextmanager
     def open(self, plan: Plan) -> Iterator[Session]:
-        deployment = None
+        deployment, sources = None, self.sources_of(plan)
         _collect_garbage(len(sys.modules) > self._num_modules)
         self._num_modules = len(sys.modules)
         try:
-            with gaps_told_by(self._is_ours):
-                with Blame(0, self.capabilities.sources):
+            with gaps_told_by(partial(self._is_ours, plan)):
+                with Blame(0, sources):
                     if self._failure:
                         raise self._failure.with_traceback(self._failure_trace)
                     deployment = part("deployment").start(plan, self._tree)
@@ -70,7 +74,7 @@ class Driven(Target):
                     with suppress(Exception):
                         deployment.close()
                     raise
-                with Blame(len(plan.steps) + 1, self.capabilities.sources):
+                with Blame(len(plan.steps) + 1, sources):
                     deployment.close()
             self._raise_swallowed(plan)
         except Undrivable as error:
@@ -80,9 +84,12 @@ class Driven(Target):
             self._raise_swallowed(plan)
             if not (cause := stop.__cause__):
                 raise
+            if isinstance(stop, Stopped) and plan.config.connector:
+                stop.finding = outside.explained(stop.finding, cause, plan.config, self._tree)
             # An installed release starts on a GPU, and answers a request there.
-            is_beyond_belief = not (self._tree.is_named or (deployment and self._answers_a_request(plan)))
-            if isinstance(stop, AdapterFault) or self._is_ours(cause) or is_beyond_belief:
+            has_got_far = deployment or outside.has_raised(cause, plan.config, self._tree)
+            is_beyond_belief = not (self._tree.is_named or (has_got_far and self._answers_a_request(plan)))
+            if isinstance(stop, AdapterFault) or self._is_ours(plan, cause) or is_beyond_belief:
                 raise misfit(cause, self._tree.package, self._folder, _part(plan)) from None
             raise
         finally:
@@ -107,15 +114,15 @@ class Driven(Target):
                 self._is_answering = not self.run(plan).failure
         return self._is_answering
 
-    def _is_ours(self, error: BaseException) -> bool:
-        if error is self._failure:
+    def _is_ours(self, plan: Plan, error: BaseException) -> bool:
+        if error is self._failure or outside.lacks_own_module(error, plan.config):
             return False
         return is_ours(error, self._tree.package) or bool(part("stand_ins").lacks(error, self._tree))
 
     def _raise_swallowed(self, plan: Plan) -> None:
         for error in world.shared(hooks.HookErrors):
             try:
-                with Blame(0, self.capabilities.sources):
+                with Blame(0, self.sources_of(plan)):
                     raise error
             except AdapterFault:
                 raise misfit(error, self._tree.package, self._folder, _part(plan)) from None

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hybridcheck.simulator import streams
 from hybridcheck.simulator.patching import do_nothing, patch
+from hybridcheck.simulator.world import world
 
 FACTORIES = (
     "empty", "zeros", "ones", "full", "tensor", "arange", "as_tensor", "empty_like", "zeros_like", "full_like", "rand",
@@ -23,17 +24,18 @@ RUNTIME_LIBRARY = "libcudart.so"
 MEMORY_BYTES = 80 << 30
 GPU, CPU = torch.device("cuda:0"), torch.device("cpu")
 _for_good = ExitStack()
+on_page_locked: Callable[[int, int], None] = do_nothing  # is told the address and the size
 
 
 class Card:
     name, major, minor, is_integrated, multi_processor_count = "CPU", 9, 0, False, 2
-    total_memory = MEMORY_BYTES
+    total_memory, uuid = MEMORY_BYTES, "GPU-0"
 
 
 class Runtime:
     """libcudart. All memory is alike here, so the calls that are modelled only have to succeed."""
 
-    MODELLED = ("cudaHostRegister", "cudaHostUnregister", "cudaGetLastError", "cudaThreadExchangeStreamCaptureMode")
+    MODELLED = ("cudaHostUnregister", "cudaGetLastError", "cudaThreadExchangeStreamCaptureMode")
 
     def __getattr__(self, name: str) -> Callable[..., int]:
         def call(*arguments: object) -> int:
@@ -45,9 +47,24 @@ class Runtime:
             ctypes.cast(result, ctypes.POINTER(ctypes.c_void_p))[0] = host.value
             return 0
 
+        def register(address: Any, size: Any, flags: object) -> int:
+            on_page_locked(getattr(address, "value", address), getattr(size, "value", size))
+            return 0
+
         if name == "cudaHostGetDevicePointer":
             return device_pointer
+        if name == "cudaHostRegister":
+            return register
         return call  # a new function each time, since ctypes' users give it its types
+
+
+class _SharedStorages(list[torch.UntypedStorage]):
+    pass
+
+
+class _Device(nullcontext[None]):
+    def __init__(self, device: object) -> None:
+        super().__init__()
 
 
 class _NoGradients(nullcontext[None]):
@@ -95,6 +112,8 @@ def pretend_cuda() -> None:
     patch(torch.cuda, get_device_name=lambda *_, **__: Card.name, get_device_capability=lambda *_, **__: (9, 0))
     for device in (torch.cuda, torch.cuda.memory):
         patch(device, get_allocator_backend=lambda: "cudaMallocAsync")  # which has no settings
+    patch(torch.cuda, init=lambda: None, ipc_collect=lambda: None, device=_Device)
+    patch(torch.UntypedStorage, _share_cuda_=_share, _new_shared_cuda=staticmethod(_open_shared))
     patch(torch, compile=lambda function=None, **_: function or (lambda later: later))
 
     class Library(load_library):  # type: ignore[misc,valid-type]
@@ -126,6 +145,16 @@ def speed_up_small_tensors() -> None:
     # Engines format tensors for log lines that nobody reads, and pickle them for each other. torch is slow at both.
     patch(Tensor, __repr__=lambda tensor: f"tensor of {tensor.shape}")
     copyreg.pickle(Tensor, lambda tensor: (_tensor, (tensor.tolist(), str(tensor.dtype))))
+
+
+def _share(storage: torch.UntypedStorage) -> tuple[object, ...]:
+    """CUDA's IPC, with a handle of torch's form."""
+    (shared := world.shared(_SharedStorages)).append(storage)
+    return 0, (len(shared) - 1).to_bytes(8), storage.nbytes(), 0, None, 0, None, False
+
+
+def _open_shared(device: int, handle: bytes, *others: object) -> Any:
+    return world.shared(_SharedStorages)[int.from_bytes(handle)]
 
 
 def _for_gpu(tensor: Tensor) -> Tensor:

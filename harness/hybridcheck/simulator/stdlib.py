@@ -202,6 +202,10 @@ class _Uuids:
         self.numbers = itertools.count()
 
 
+class _AllowedPorts(set[int]):
+    pass
+
+
 class _Pickled(list[object]):
     pass
 
@@ -210,6 +214,11 @@ def finish(coroutine: Coroutine[Any, Any, object]) -> None:
     """Runs one that is meant to end. The threads run whenever it sleeps."""
     for _ in coroutine.__await__():
         world.settle()
+
+
+def allow_port(port: int) -> None:
+    """For the rest of the run, a socket may connect to it on this machine."""
+    world.shared(_AllowedPorts).add(port)
 
 
 @contextmanager
@@ -238,7 +247,7 @@ def install_threads() -> None:
     _replace(uuid, uuid4=_uuid)
     _replace(signal, signal=do_nothing)
     _replace(os, kill=_kill, killpg=_kill, sched_setaffinity=do_nothing)
-    _replace(socket.socket, bind=_refuse, connect=_refuse)
+    _replace(socket.socket, bind=_refuse, connect=_connect)
     # An engine's exit hooks would keep it alive, and its finalizers would shut down what the next one is using.
     patch(atexit, register=lambda function, *_, **__: function)
     patch(weakref, finalize=_Finalizer)
@@ -296,6 +305,13 @@ async def _gather(*works: Awaitable[Any], **options: object) -> list[Any]:
 
 def _kill(*arguments: object) -> None:
     raise TargetFault("kills-itself", "it gave up, and would have killed one of its own processes")
+
+
+def _connect(own: socket.socket, address: Any) -> None:
+    is_local = isinstance(address, tuple) and address[0] in ("127.0.0.1", "::1", "localhost")
+    if not (is_local and address[1] in world.shared(_AllowedPorts)):
+        _refuse()
+    socket.SocketType.connect(own, address)
 
 
 def _refuse(*arguments: object) -> None:

@@ -6,9 +6,11 @@ Tensor operations run at once, on whichever stream is current.
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -20,6 +22,8 @@ Span = tuple[int, int]  # an address, and a number of bytes
 Write = Callable[[], object]
 Written = Callable[[], Iterable[Span]]
 MAX_POLLS = 1000  # of one event in one step. Whoever asks more often is waiting for it
+
+_by_handle: "WeakValueDictionary[int, Stream]" = WeakValueDictionary()
 
 
 class CudaError(LibraryError, RuntimeError):
@@ -34,6 +38,7 @@ class Work:
         self.is_due = self.is_done = False
         self._write: Write | None = None
         self.written: list[Written] = []  # by kernels, which have run although they have not ended
+        self.pieces: Sequence[Piece] = ()  # of a copy that is yet to move them, if they are known
         (device := _device()).pending.append(self)
         world.later(num_steps, lambda: device.on_due(self))
 
@@ -86,13 +91,23 @@ class _Devices(dict[object, _Device]):
     pass
 
 
+class _SharedEvents(list["Event"]):
+    pass
+
+
 class Stream:
-    device, cuda_stream, priority = torch.device("cpu"), 0, 0
+    device, cuda_stream, priority, made_by = torch.device("cpu"), 0, 0, ""
 
     def __init__(self, device: object = None, priority: int = 0) -> None:
         self.last: Sequence[Work] = ()  # what anything that is put on it comes after
         self.runs_kernels = False
+        self.made_by = str(sys._getframe(1).f_globals.get("__name__"))  # a module
+        self.cuda_stream, _by_handle[id(self)] = id(self), self
         self._context = StreamContext(self)
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -1
 
     def wait_stream(self, other: "Stream") -> None:
         self._wait_for(other.last)
@@ -130,9 +145,18 @@ class Stream:
 
 
 class Event:
-    def __init__(self, *arguments: object, **options: object) -> None:
+    def __init__(self, *arguments: object, interprocess: bool = False, **options: object) -> None:
         self.last: Sequence[Work] = ()
         self._polls = (0, 0)  # a step, and how often it was asked in that
+
+    def ipc_handle(self) -> bytes:
+        (shared := world.shared(_SharedEvents)).append(self)
+        return (len(shared) - 1).to_bytes(8)
+
+    @staticmethod
+    def from_ipc_handle(device: object, handle: bytes) -> "Event":
+        event: Event = world.shared(_SharedEvents)[int.from_bytes(handle)]
+        return event
 
     def record(self, stream: Stream | None = None) -> None:
         self.last = (stream or current_stream()).last
@@ -195,6 +219,11 @@ def set_stream(stream: Stream) -> None:
     _device().current[world.task] = stream
 
 
+def stream_of(handle: int | None) -> Stream:
+    """By its `cuda_stream`, as native code knows it."""
+    return _by_handle[handle] if handle else DEFAULT_STREAM
+
+
 def synchronize(device: object = None) -> None:
     for work in _device().pending:
         work.finish()
@@ -236,12 +265,14 @@ def copy(kind: Kind, read: Callable[[], Write], pieces: Sequence[Piece] = ()) ->
     transfer, stream = Transfer(kind, pieces), current_stream()
     transfer.announce()
     if transfer.failure:
+        stream.synchronize()  # or its rubbish would land before the copies that are ahead of it
         scribble((piece.target, piece.size) for piece in pieces)
         transfer.end(False)
         raise CudaError("cuda", "CUDA error: the schedule makes this copy fail")
     races = races_of(pieces, stream.last) if pieces else []
 
     def start() -> Write:
+        transfer.begin()
         write = read()
 
         def land() -> None:
@@ -254,9 +285,33 @@ def copy(kind: Kind, read: Callable[[], Write], pieces: Sequence[Piece] = ()) ->
     if not world.process.owner:  # a server has no steps
         start()()
         return
-    stream.last = [Work(_unfinished(stream.last), start, kind == "to host", transfer.num_steps)]
+    work = Work(_unfinished(stream.last), start, kind == "to host", transfer.num_steps)
+    work.pieces, stream.last = pieces, [work]
     if stream.runs_kernels:
         stream.catch_up()
+
+
+def call_on_host(stream: Stream, action: Callable[[], object]) -> None:
+    """Once all that is on the stream has ended."""
+    work = Work(_unfinished(stream.last), lambda: action, True, -1)
+    work.pieces, stream.last = [Piece(0, 0, 0)], [work]
+
+
+def may_touch(stream: Stream, spans: Sequence[Span]) -> bool:
+    """Whether a copy that is still on the stream reads or writes that memory."""
+    pending, seen = [*stream.last], set[Work]()
+    while pending:
+        if (work := pending.pop()).is_done or work in seen:
+            continue
+        if not (work.pieces or work.written):
+            return True
+        for piece in work.pieces:
+            for first in (piece.source, piece.target):
+                if any(first < address + size and address < first + piece.size for address, size in spans):
+                    return True
+        seen.add(work)
+        pending += work.before
+    return False
 
 
 def copy_bytes(kind: Kind, pieces: Sequence[Piece]) -> None:

@@ -30,10 +30,15 @@ class Transfer:
     num_steps: int = 0
     failure: Failure | None = None
     listeners: list[Callable[[bool], None]] = field(default_factory=list)
+    on_read: Callable[[], None] | None = None  # as it reads its source
 
     def announce(self) -> None:
         if world.process.owner:
             world.process.owner.on_transfer(self)
+
+    def begin(self) -> None:
+        if self.on_read:
+            self.on_read()
 
     def end(self, is_ok: bool) -> None:
         for listener in self.listeners:

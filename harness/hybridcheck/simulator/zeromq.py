@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Self
 
+from hybridcheck.simulator import polling
 from hybridcheck.simulator.patching import do_nothing, patch
 from hybridcheck.simulator.placeholders import any_class, install_placeholders
 from hybridcheck.simulator.stdlib import Queue
@@ -15,12 +16,17 @@ from hybridcheck.simulator.world import Process, world
 
 PAIR, PUB, SUB, REQ, REP, DEALER, ROUTER, PULL, PUSH = range(9)
 NOBLOCK = POLLIN = 1
+POLLOUT = 2
 RCVTIMEO, LAST_ENDPOINT = 27, 32
 FIRST_PORT = 20_000
 
 
 class Again(Exception):
     """Where pyzmq is not installed."""
+
+
+class Frame(bytes):
+    buffer = property(memoryview)
 
 
 class _Network:
@@ -40,6 +46,11 @@ class Socket:
         self._timeout: float | None = None
         self._address = ""  # and not its queue, since an engine may keep a socket from one run to the next
         self.closed, self._is_drained = False, True
+        self._envelope: list[Any] = []  # of the request that a REP is answering
+
+    @property
+    def has_message(self) -> bool:
+        return not self._inbox.empty()
 
     def setsockopt(self, option: int, value: Any) -> None:
         if option == RCVTIMEO:
@@ -71,8 +82,8 @@ class Socket:
 
     def send_multipart(self, frames: Sequence[Any], flags: int = 0, copy: bool = True, track: bool = False) -> None:
         """A ROUTER is given its peer's queue where the real one is given an identity."""
-        if self._kind == ROUTER:
-            peer, *rest = frames
+        if self._kind in (ROUTER, REP):
+            peer, *rest = *self._envelope, *frames
             _deliver(peer, [*map(bytes, rest)])
             return
         envelopes: dict[int, list[object]] = {REQ: [self._inbox, b""], DEALER: [self._inbox]}
@@ -87,6 +98,9 @@ class Socket:
         if self._is_drained:
             raise import_module("zmq").Again
         frames = self._inbox.get()
+        if self._kind == REP:
+            self._envelope, frames = frames[:2], frames[2:]
+            return frames if copy else [*map(Frame, frames)]
         return frames[1:] if self._kind == REQ else frames
 
     def send(self, data: Any, flags: int = 0, copy: bool = True, track: bool = False) -> None:
@@ -102,6 +116,8 @@ class Socket:
         return pickle.loads(Socket.recv(self, flags))
 
     def poll(self, timeout: float | None = None, flags: int = POLLIN) -> int:
+        if flags == POLLOUT:  # no queue is ever full
+            return POLLOUT
         if timeout != 0:
             world.wait(self._inbox.qsize, self._inbox.waiters, None if timeout is None else timeout / 1000)
         return POLLIN if self._inbox.qsize() else 0
@@ -143,6 +159,25 @@ class AsyncSocket(Socket):
         return pickle.loads(await self.recv(flags))
 
 
+class Poller:
+    """Of sockets and file descriptors, for input."""
+
+    def __init__(self) -> None:
+        self._sources: dict[Socket | int, None] = {}
+
+    def register(self, source: Socket | int, flags: int = POLLIN) -> None:
+        self._sources[source] = None
+
+    def unregister(self, source: Socket | int) -> None:
+        del self._sources[source]
+
+    def poll(self, timeout: float | None = None) -> list[tuple[Socket | int, int]]:
+        return polling.wait_for(self._ready, timeout)
+
+    def _ready(self) -> list[tuple[Socket | int, int]]:
+        return [(each, POLLIN) for each in self._sources if _has_input(each)]
+
+
 class Context:
     socket_class = Socket
     destroy = term = set = setsockopt = do_nothing
@@ -176,8 +211,13 @@ def gate(address: str, wait: Callable[[], None]) -> Queue:
     return queue
 
 
+def _has_input(source: Socket | int) -> bool:
+    return source.has_message if isinstance(source, Socket) else polling.is_readable(source)
+
+
 def _deliver(queue: Queue, frames: list[object]) -> None:
     queue.put(frames)
+    polling.wake()
     if receiver := (network := world.shared(_Network)).receivers.get(queue):
         receiver.wake_pollers()
     if (future := network.futures.pop(queue, None)) and not future.done():
@@ -196,4 +236,4 @@ def install() -> None:
         constants = {name: value for name, value in globals().items() if name.isupper()}
         patch(import_module("zmq"), Again=Again, ZMQError=Again, **constants)
     patch(import_module("zmq.asyncio"), Context=AsyncContext)  # first, since it builds on the real context
-    patch(import_module("zmq"), Context=Context)
+    patch(import_module("zmq"), Context=Context, Poller=Poller)

@@ -12,7 +12,7 @@ from hybridcheck.core.documents import Invalid
 from hybridcheck.core.errors import MachineFault, UsageError
 from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.case import Case, Mode, under_policy, without_expectations
-from hybridcheck.schedule.fixed import fixed_keys_changed
+from hybridcheck.schedule.fixed import CONNECTOR_KEYS, connector_of, fixed_keys_changed
 from hybridcheck.schedule.validation import validate
 from hybridcheck.schedule.variants import CONDITIONS, PD
 from hybridcheck.subjects.base import Subject
@@ -61,7 +61,7 @@ class Experiments:
         """With the failure's model. Raises CannotReplay."""
         case, subject = variant.case, self.subject
         try:
-            if keys := fixed_keys_changed(self.failure.case, case, self.set_keys):
+            if keys := self._fixed_keys_changed(case):
                 raise CannotReplay(f"that would change {' and '.join(keys)}, which you have set")
             if not self.play:
                 validate(case)
@@ -94,6 +94,13 @@ class Experiments:
                     best, candidates = result, self.subject.simpler(case)
         return Experiments(self.subject, best, self.set_keys)
 
+    def _fixed_keys_changed(self, case: Case) -> list[str]:
+        """A connector may go with all of its tier, since it is then not run at all."""
+        before = self.failure.case
+        if connector_of(before.config) and len(case.settings().tiers) < len(before.settings().tiers):
+            return [key for key in self.set_keys if key not in CONNECTOR_KEYS and key in _differing(before, case)]
+        return fixed_keys_changed(before, case, self.set_keys)
+
     def _remove(self, need: str | Need, variant: Variant) -> Variant:
         if need == PD:
             return Variant(variant.case, "normal")
@@ -117,3 +124,7 @@ class Experiments:
         if value == need.without or need.value not in (UNSET, value):
             return case
         return replace(own, config=own.config | {str(need.key): need.without})
+
+
+def _differing(one: Case, other: Case) -> set[str]:
+    return {key for key in one.config | other.config if one.config.get(key) != other.config.get(key)}

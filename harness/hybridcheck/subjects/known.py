@@ -5,6 +5,7 @@ from typing import Annotated
 
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
+from msgspec.structs import asdict
 
 from hybridcheck.core.documents import load_file
 from hybridcheck.core.errors import suggest
@@ -67,13 +68,26 @@ class Known(Strict, frozen=True, kw_only=True):
         return any(path.parts[-len(wanted) :] == wanted for path in paths)
 
 
+class Included(Known, frozen=True, kw_only=True):
+    """From another file than the one that was named. It may be about much that a run leaves out."""
+
+
 class KnownFile(Strict, frozen=True, kw_only=True):
     format: int
     known: list[Known]
+    include: tuple[Text, ...] = ()  # other such files, relative to this one
 
 
 def load_known(path: Path) -> list[Known]:
-    return load_file(path, KnownFile, FORMAT).known
+    """Its own entries first, and each file once."""
+    entries, paths = list[Known](), [path]
+    for each in paths:
+        file = load_file(each, KnownFile, FORMAT)
+        entries += file.known if each is path else (Included(**asdict(entry)) for entry in file.known)
+        for other in (each.parent / name for name in file.include):
+            if other.resolve() not in map(Path.resolve, paths):
+                paths.append(other)
+    return entries
 
 
 def _check_names(needs: tuple[str | Need, ...]) -> None:

@@ -21,7 +21,7 @@ from hybridcheck.schedule.generate.recipe import Recipe
 from hybridcheck.schedule.paths import PATHS
 from hybridcheck.stores.case import StoreCase
 from hybridcheck.subjects.diagnosis import Experiment, History, Origin
-from hybridcheck.subjects.known import Known
+from hybridcheck.subjects.known import Included, Known
 from hybridcheck.subjects.reach import Reach
 from hybridcheck_reference.config import ModelName
 from hybridcheck_reference.events import Hits, InUse
@@ -154,6 +154,8 @@ class Report:
     error: UsageError | AdapterFault | None = None  # what ended the work early
     num_schedules: int = 0
     num_cases: int = 0  # the written ones among those
+    num_restoring: int = 0  # the generated ones in which a request was restored through a connector
+    num_with_connector: int = 0
     num_passed: int = 0
     num_failed: int = 0
     num_cut_short: int = 0  # by a crash or a hang that was excused
@@ -254,6 +256,8 @@ class Report:
         missed = [path for path in self.required_paths if self.path_counts.get(path) == 0]
         if missed and not self.has_findings:
             doubts.append(f"the search never reached {', '.join(missed)}; give it more schedules, if it can take them")
+        if self.num_with_connector and not (self.num_restoring or self.has_findings):
+            doubts.append("no request was restored through the connector; give it more schedules, or see its options")
         # A probe that does not fit comes first, since the other gaps follow from it.
         misfits = {what for what in self.withheld if what.startswith(PROBE_GAP)}
         doubts[:0] = [self.gaps[what] for what in sorted(misfits)]
@@ -292,7 +296,7 @@ class Report:
 
     @property
     def silent_entries(self) -> list[Known]:
-        return [entry for entry in self.known if entry not in self.fired]
+        return [entry for entry in self.known if entry not in self.fired and not isinstance(entry, Included)]
 
     @property
     def seconds(self) -> float:

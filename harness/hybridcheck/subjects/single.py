@@ -30,8 +30,10 @@ class TracedSubject(Subject):
     def lacks(self, case: Case) -> list[str]:
         needs = {need for target in self.targets for need in target.capabilities.lacks(case)}
         policies = {target.capabilities.policies.get(case.family) for target in self.targets}
-        if connector_of(case.config) and policies - {case.policy}:
-            needs.add("a vLLM connector")  # another policy would run a host tier of its own in that one's place
+        if connector_of(case.config) and policies - {case.settings().policy}:
+            needs.add(
+                f"a connector of {case.settings().policy}"
+            )  # another policy would run a tier of its own in its place
         return sorted(needs)
 
     def own_cases(self) -> Path:

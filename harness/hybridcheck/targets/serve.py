@@ -124,7 +124,7 @@ def _answer(pipe: Pipe, loaded: Loaded, request: tuple[str, Any, Any]) -> object
         return target.options_to_vary()
     verb, variant, plan = request
     target = dict(target.plainer(*variant[:2]))[variant[2]] if variant else target
-    sources = target.capabilities.sources
+    sources = target.sources_of(plan)
     if verb in ("run", "trace"):
         condenser, unsent = Condenser(), list[Frame]()
 

@@ -17,6 +17,7 @@ Count = Annotated[int, Meta(ge=0, le=1 << 16)]
 
 Ranks = Annotated[int, Meta(ge=1, le=2)]  # the witness has two heads
 Width = Annotated[int, Meta(ge=1, le=64)]
+Module = Annotated[str, Meta(pattern=r"^[\w.]+$")]
 LINEAR_LAYERS = 4  # of the witness
 STATE_SHAPE_KEYS = ("linear_conv_kernel_dim", "conv_words", "ssm_words")
 
@@ -169,6 +170,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def has_storage(self) -> bool:
         raise NotImplementedError
+
+    @property
+    def connector(self) -> str:
+        """What runs in place of the engine's own host or storage tier: `module:Class`, or the engine's name for it."""
+        return ""
 
     @property
     def may_share_tiers(self) -> bool:

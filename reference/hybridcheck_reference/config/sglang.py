@@ -3,10 +3,10 @@
 from math import lcm
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from hybridcheck_reference import families
-from hybridcheck_reference.config.base import MAX_TOKENS, Compressed, Config, Count, Tokens, Windowed
+from hybridcheck_reference.config.base import MAX_TOKENS, Compressed, Config, Count, Module, Tokens, Windowed
 from hybridcheck_reference.families import Family
 
 HostLayout = Literal["page_first", "page_first_direct", "page_first_kv_split"]
@@ -21,7 +21,9 @@ class SGLangConfig(Config, frozen=True, kw_only=True):
 
     page_size: Tokens = 64
     hicache_write_policy: Literal["write_through", "write_through_selective", "write_back"] = "write_through"
-    hicache_storage_backend: Literal["file"] | None = None
+    hicache_storage_backend: Annotated[str, Meta(pattern=r"^(file|[\w.]+:\w+)$")] | None = None
+    hicache_storage_backend_extra_config: dict[str, Any] = field(default_factory=dict)
+    connector_hooks: Module | None = None
     hicache_storage_prefetch_policy: Literal["best_effort", "wait_complete", "timeout"] = "timeout"
     prefetch_threshold: Tokens = 256
     anchored_walk: Literal["decode", "always", "never"] = "decode"
@@ -52,6 +54,10 @@ class SGLangConfig(Config, frozen=True, kw_only=True):
     @property
     def has_storage(self) -> bool:
         return self.hicache_storage_backend is not None
+
+    @property
+    def connector(self) -> str:
+        return "" if self.hicache_storage_backend in (None, "file") else self.hicache_storage_backend
 
     @property
     def has_scheduler_layout(self) -> bool:

@@ -6,8 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, field
 
 from hybridcheck_reference import families
-from hybridcheck_reference.config.base import MAX_TOKENS, Compressed, Config, Threshold, Tokens, Windowed
+from hybridcheck_reference.config.base import MAX_TOKENS, Compressed, Config, Module, Threshold, Tokens, Windowed
 from hybridcheck_reference.families import Family
+
+# By its bare name, vLLM would put a connector of its own in the place of one that it cannot import.
+FULL_NAMES = {"LMCacheMPConnector": "lmcache.integration.vllm.lmcache_mp_connector:LMCacheMPConnector"}
 
 
 class VllmConfig(Config, frozen=True, kw_only=True):
@@ -32,6 +35,7 @@ class VllmConfig(Config, frozen=True, kw_only=True):
     # Of the offloading connector, or of the one that is named as `module:Class` in its place.
     kv_connector: Annotated[str, Meta(pattern=r"^([\w.]+:)?\w+$")] | None = None
     kv_connector_extra_config: dict[str, Any] = field(default_factory=dict)
+    connector_hooks: Module | None = None
     blocks_per_chunk: Annotated[int, Meta(ge=1, le=64)] = 1
     offload_prompt_only: bool = True
     kv_load_failure_policy: Literal["recompute", "fail"] = "recompute"
@@ -93,6 +97,12 @@ class VllmConfig(Config, frozen=True, kw_only=True):
     @property
     def has_storage(self) -> bool:
         return False
+
+    @property
+    def connector(self) -> str:
+        if self.kv_connector in (None, "OffloadingConnector"):
+            return ""
+        return FULL_NAMES.get(self.kv_connector, self.kv_connector)
 
     @property
     def may_share_tiers(self) -> bool:

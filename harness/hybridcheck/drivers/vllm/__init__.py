@@ -41,7 +41,7 @@ def describe(tree: Tree) -> Capabilities:
 
 DRIVER = Driver(
     describe,
-    ("keys", "steps", "hazards", "host", "handoffs", "pauses", "evictions"),
+    ("keys", "steps", "hazards", "host", "connector", "handoffs", "pauses", "evictions"),
     ("audit", "limits"),
     oldest_release="0.34",
     renames={"get_prefill_checkpoint_alignment": "get_cache_checkpoint_alignment"},

@@ -2,25 +2,38 @@
 
 import os
 from collections.abc import Callable
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from msgspec.structs import replace
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-from hybridcheck.session import Deployment, Node, Undrivable, cause_of, current_rank, events, module_of
-from hybridcheck.simulator.world import Process, world
+from hybridcheck.session import (
+    Connector,
+    Deployment,
+    Node,
+    Undrivable,
+    cause_of,
+    current_rank,
+    events,
+    module_of,
+    prepare_connector,
+    with_folder,
+)
+from hybridcheck.simulator import side_streams
+from hybridcheck.simulator.world import Process
 from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 
 from .layout import Layout
 from .memory import BatchRow, Memory
-from .options import engine_arguments
+from .options import engine_arguments, offloading_options
 from .requests import Served
 from .retention import retention
 
 SIDE_CHANNEL_PORT, BOOTSTRAP_PORT = 5600, 8998
 BLOCKS_PER_CHANGE = 64
+# By the connector's class: the module of `connectors` that prepares for it.
+HOOKS = {"LMCacheMPConnector": "lmcache", "SimpleCPUOffloadConnector": "simple", "MooncakeStoreConnector": "mooncake"}
 
 
 class Engine(Node[Served]):
@@ -42,12 +55,16 @@ class Engine(Node[Served]):
         self.on_other_rank: Callable[[BatchRow, Callable[[], None]], None] = lambda row, run: run()
         self.on_ending: Callable[[Served, Any], None] = lambda tracked, params: None
         self.is_held: Callable[[Served], bool] = lambda tracked: False  # by the scheduler, after it has ended
+        self.connector: Connector | None = None  # if another than vLLM's offloading one is the host tier
         with process:
+            if self.config.connector:
+                self.connector = self._prepare_connector()
             options = self._start_unless_refused()
         self.core = self.engine.engine_core.engine_core
         self.changes_per_audit = -(-options["num_gpu_blocks_override"] // BLOCKS_PER_CHANGE)
         self.attach_probes()
-        deployment.events += retention(self.layout, role, options["max_model_len"])
+        usual = retention(self.layout, role, options["max_model_len"])
+        deployment.events += self.connector.declarations("host", usual) if self.connector else usual
 
     def submit(self, request: events.Request, transfer: dict[str, Any] | None = None) -> None:
         tracked = self.track(Served(request, self.deployment.numbers[request.id]))
@@ -121,17 +138,24 @@ class Engine(Node[Served]):
                 row.tracked.num_drafted += 1
         return self._drafts
 
+    def _prepare_connector(self) -> Connector:
+        side_streams.order_operations("vllm")
+        own = HOOKS.get(self.config.connector.rpartition(":")[2])
+        hooks = own and f"{__package__}.connectors.{own}"
+        return prepare_connector(self.config, self.role, self.config.kv_connector_extra_config, hooks)
+
     def _start_unless_refused(self) -> dict[str, Any]:
         """An error is a refusal of the case's options only if vLLM starts without them."""
         config = self.config
         try:
             return self._start(self.layout)
-        except (ValueError, TypeError, AttributeError, AssertionError) as error:
-            plain = replace(
-                config, kv_connector=None, kv_connector_extra_config={}, num_gpu_blocks_override=None, engine_options={}
-            )
+        except (ValueError, TypeError, AttributeError, AssertionError, NotImplementedError) as error:
+            plain = replace(config, kv_connector_extra_config={}, num_gpu_blocks_override=None, engine_options={})
             if isinstance(error, ValueError):
                 plain = type(config)()
+            elif config.connector:  # it is broken, unless this is one of the ways in which it says no
+                is_refusal = isinstance(error, AssertionError | NotImplementedError)
+                plain = type(config)() if is_refusal else config
             if plain == config:
                 raise
             self._start(Layout(plain))
@@ -140,8 +164,8 @@ class Engine(Node[Served]):
     def _start(self, layout: Layout) -> dict[str, Any]:
         requests = self.plan.requests.values()
         longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
-        folder = world.at_end.enter_context(TemporaryDirectory()) if layout.config.secondary_tier else ""
-        options = engine_arguments(layout, self.role, longest, len(requests), folder, self.plan.vocab_size)
+        host_options = self.connector.options if self.connector else with_folder(offloading_options(layout))
+        options = engine_arguments(layout, self.role, longest, len(requests), host_options, self.plan.vocab_size)
         options["scheduling_policy"] = "priority" if any(request.priority for request in requests) else "fcfs"
         _forget_environment()
         options |= {"skip_tokenizer_init": True, "disable_log_stats": True} | layout.config.engine_options

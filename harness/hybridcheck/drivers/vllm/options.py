@@ -27,9 +27,14 @@ KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
 def engine_arguments(
-    layout: Layout, role: events.Role, longest: int, num_requests: int, folder: str, vocab_size: int = VOCAB_SIZE
+    layout: Layout,
+    role: events.Role,
+    longest: int,
+    num_requests: int,
+    host_options: dict[str, Any],
+    vocab_size: int = VOCAB_SIZE,
 ) -> dict[str, Any]:
-    """`folder` is for a secondary tier."""
+    """`host_options` are those of the connector that is the host tier."""
     config = layout.config
     length = min(config.max_req_total_len or MAX_TOKENS, longest + 2 * (config.mtp_step + 1))
     num_seqs = min(config.running_max_req_size, num_requests, config.chunked_prefill_size)
@@ -53,13 +58,31 @@ def engine_arguments(
     }
     if len(layout.layers) > 1:  # or a connector that knows no groups would make all layers full
         options["disable_hybrid_kv_cache_manager"] = False
-    if connector := _connector(layout, role, folder):
+    if connector := _connector(layout, role, host_options):
         options["kv_transfer_config"] = connector
     if config.enable_kv_cache_events:
         options["kv_events_config"] = {"enable_kv_cache_events": True, "publisher": "null"}
     if config.mtp_step:
         method = f"{DRAFTER}-{config.speculative_method}"
         options["speculative_config"] = {"method": method, "num_speculative_tokens": config.mtp_step}
+    return options
+
+
+def offloading_options(layout: Layout) -> dict[str, Any]:
+    """With `{dir}` for the folder of a secondary tier."""
+    config = layout.config
+    chunk_bytes = config.blocks_per_chunk * config.tp * layout.page_words * WORD_BYTES
+    options = {key: getattr(config, key) for key in OFFLOADING}
+    options["cpu_bytes_to_use"] = layout.host_chunks * -(-chunk_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    if config.store_trigger != "on_compute":  # or an older vLLM would refuse the key
+        options["store_trigger"] = config.store_trigger
+        del options["offload_prompt_only"]  # which it refuses beside this
+    if config.secondary_tier:
+        tier = {"type": config.secondary_tier, "root_dir": "{dir}", "n_read_threads": 2, "n_write_threads": 2}
+        options |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [tier]}
+    options |= config.kv_connector_extra_config
+    if "secondary_tiers" in options:  # which vLLM would ignore under its default spec
+        options.setdefault("spec_name", "TieringOffloadingSpec")
     return options
 
 
@@ -79,7 +102,7 @@ def _model(layout: Layout) -> dict[str, Any]:
     return model | {"layer_types": ["linear_attention", "full_attention"]} if config.recurrent else model
 
 
-def _connector(layout: Layout, role: events.Role, folder: str) -> Any:
+def _connector(layout: Layout, role: events.Role, host_options: dict[str, Any]) -> Any:
     config, connectors = layout.config, list[dict[str, Any]]()
     if role != "main":
         mode = config.nixl_mode if config.pd_connector == "nixl" else config.mooncake_mode
@@ -90,21 +113,8 @@ def _connector(layout: Layout, role: events.Role, folder: str) -> Any:
             extra["transfer_mode"] = mode
         own = _named(PD_CONNECTORS[config.pd_connector, mode], KV_ROLES[role], extra)
         connectors.append(own | {"kv_buffer_device": config.kv_buffer_device})
-    if config.kv_connector:
-        connectors.append(_named(config.kv_connector, "kv_both", config.kv_connector_extra_config))
-    elif config.host_pages:
-        chunk_bytes = (
-            -(-config.blocks_per_chunk * config.tp * layout.page_words * WORD_BYTES // mmap.PAGESIZE) * mmap.PAGESIZE
-        )
-        extra = {key: getattr(config, key) for key in OFFLOADING}
-        extra["cpu_bytes_to_use"] = layout.host_chunks * chunk_bytes
-        if config.store_trigger != "on_compute":  # or an older vLLM would refuse the key
-            extra["store_trigger"] = config.store_trigger
-            del extra["offload_prompt_only"]  # which it refuses beside this
-        if config.secondary_tier:
-            tier = {"type": config.secondary_tier, "root_dir": folder, "n_read_threads": 2, "n_write_threads": 2}
-            extra |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [tier]}
-        connectors.append(_named("OffloadingConnector", "kv_both", extra | config.kv_connector_extra_config))
+    if config.host_pages:
+        connectors.append(_named(config.connector or "OffloadingConnector", "kv_both", host_options))
     if not connectors:
         return None
     outer = _named("MultiConnector", "kv_both", {"connectors": connectors}) if connectors[1:] else connectors[0]

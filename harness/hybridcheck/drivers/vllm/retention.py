@@ -14,7 +14,7 @@ def retention(layout: Layout, role: Role, longest: int) -> list[Event]:
         # The scheduler plans checkpoints by the shortest block, and the cache by the state's.
         intended.append(Intends(role, device, "untaken-checkpoint"))
         device = replace(device, page_tokens=config.block_size, at_prompt_end=False)
-    has_own_rules = config.kv_connector or config.kv_connector_extra_config or config.secondary_tier
+    has_own_rules = not config.connector and (config.kv_connector_extra_config or config.secondary_tier)
     if has_own_rules or config.store_threshold > 1 or config.async_init or config.store_trigger != "on_compute":
         return [device, *intended]
     chunk = config.big_page_tokens

@@ -3,20 +3,19 @@
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
 
 import msgspec
 
-from hybridcheck.session import Order, Tree, UsageError
+from hybridcheck.session import Order, Tree, UsageError, with_folder
 from hybridcheck_reference.config import config_class
 from hybridcheck_reference.weights import VOCAB_SIZE
 
 from . import stand_ins
 from .layout import Layout
-from .options import engine_arguments
+from .options import engine_arguments, offloading_options
 
 MAX_REQUESTS = 16
 
@@ -31,7 +30,9 @@ def prepare(order: Order, tree: Tree) -> Callable[[], None]:
     stand_ins.install_device()
     stand_ins.import_engine()
     longest = config.max_req_total_len or config.device_tokens // 2
-    options = engine_arguments(Layout(config), "main", longest, MAX_REQUESTS, tempfile.mkdtemp())
+    layout = Layout(config)
+    host_options = layout.config.kv_connector_extra_config if config.connector else offloading_options(layout)
+    options = engine_arguments(layout, "main", longest, MAX_REQUESTS, with_folder(host_options))
     _write_tokenizer(folder := options.pop("model"))
     options |= {"served_model_name": order.model_name, "enable_prompt_tokens_details": True} | config.engine_options
     sys.argv[1:] = ["serve", folder, "--host", "127.0.0.1", "--port", str(order.port), *_flags(options)]

@@ -9,7 +9,19 @@ from typing import Any
 import torch
 
 from hybridcheck.session import Tree
-from hybridcheck.simulator import cuda, event_loop, http, mooncake, nixl, shared_memory, stdlib, streams, triton, zeromq
+from hybridcheck.simulator import (
+    cuda,
+    event_loop,
+    http,
+    mooncake,
+    nixl,
+    polling,
+    shared_memory,
+    stdlib,
+    streams,
+    triton,
+    zeromq,
+)
 from hybridcheck.simulator.patching import patch
 from hybridcheck.simulator.placeholders import install_placeholders, unmodelled
 from hybridcheck.simulator.transfers import Piece
@@ -31,7 +43,7 @@ COMPILED = ("vllm._C", "vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch",
 def install(tree: Tree) -> None:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="CRITICAL")
     install_device()
-    for library in (nixl, mooncake, zeromq, http, event_loop):
+    for library in (nixl, mooncake, zeromq, polling, http, event_loop):
         library.install()
     shared_memory.install_files()
     stdlib.install_threads()

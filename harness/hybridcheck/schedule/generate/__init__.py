@@ -14,6 +14,7 @@ from hypothesis.strategies import SearchStrategy
 
 from hybridcheck.core.documents import Invalid, convert
 from hybridcheck.schedule.case import FORMAT, Case
+from hybridcheck.schedule.connectors import drawn_options
 from hybridcheck.schedule.features import (
     FIRST_FEATURES,
     WITNESS_FEATURES,
@@ -35,6 +36,19 @@ from hybridcheck_reference.events import InUse, Tier
 FEW_DRAFTS, MANY_REQUESTS, NUM_ASKED_AGAIN = 10, 20, 3
 NUM_RERUNS = 2
 STYLE_BYTES = 10  # the last of a recipe's config
+PACE_BYTE, CONNECTOR_BYTE = -STYLE_BYTES - 1, -STYLE_BYTES - 2
+PACES = ("plain", "plain", "plain", "plain", "slow", "pressed")
+
+
+def _pace(recipe: Recipe) -> str:
+    return Choices(recipe.config[PACE_BYTE:]).pick(*PACES)
+
+
+def slowed(recipe: Recipe) -> Recipe:
+    """The same requests, whose copies now take several steps, so that later requests come while they are under way."""
+    config = bytearray(recipe.config)
+    config[PACE_BYTE] = (2 * PACES.index("slow") + 1) * 128 // len(PACES)
+    return replace(recipe, config=bytes(config))
 
 
 class Generator(ABC):
@@ -76,6 +90,7 @@ class FamilyGenerator(Generator):
         kind = config_class(self.family, self.policy)
         features = self.features if self.overrides.get("host_pages", 1) else self.features - {"host"}
         values, choices = draw_around(recipe.config, kind, features, self.overrides)
+        values |= drawn_options(self.overrides, recipe.config[CONNECTOR_BYTE])
         try:
             config = convert(keys := kind.spelled(values) | kind.spelled(self.overrides), kind)
         except Invalid:
@@ -87,6 +102,8 @@ class FamilyGenerator(Generator):
         swarm = replace(swarm, is_aimed=self.is_aimed, is_staggered=is_staggered)
         if self._is_pressed(recipe):
             swarm = replace(swarm, is_busy=True, is_slow="delay" in self.features)
+        elif _pace(recipe) == "slow" and {"exact-pools", "delay"} <= self.features:
+            swarm = replace(swarm, is_slow=True)
         builder = Builder(config, max(1, self._longest_prompt(config) // (1 + swarm.is_wordy)))
         for draft in recipe.drafts[: FEW_DRAFTS if is_roomy or swarm.is_wordy or is_staggered else None]:
             if len(builder.submits) < MANY_REQUESTS:
@@ -129,8 +146,7 @@ class FamilyGenerator(Generator):
 
     def _is_pressed(self, recipe: Recipe) -> bool:
         """Its requests come together and its copies are slow, and it is played again with exact pools."""
-        choices = Choices(recipe.config[-STYLE_BYTES - 1 :])
-        return choices.pick(*[False] * 5, "exact-pools" in self.features)
+        return "exact-pools" in self.features and _pace(recipe) == "pressed"
 
     def _longest_prompt(self, config: Config) -> int:
         """Where a limit is fixed, half of it is left for outputs and later turns."""

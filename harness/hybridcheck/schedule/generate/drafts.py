@@ -69,6 +69,7 @@ _OUTPUTS = [
 _SHORT_OUTPUTS = [*(count for count in (1, 2, 2, 3, 4, 5) for _ in range(8)), *_OUTPUTS[:3]]
 _WAITS = (None, None, None, None, None, 0, 0, 0, 0, 1, 1, 2, 3, 4, 6, 9, 14)
 _BUSY_WAITS = (0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 3, 4, None)
+_SLOW_WAITS = (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, None)  # as long as one or two slow copies take
 _AIMS = [(moment, late) for moment in ("first chunk", "prefill end", "last step") for late in (0, 0, 0, 1)]
 # How many tiers must lack a prompt if that link or disruption is to touch its hit.
 TIERS_BEFORE = {"load": 1, "host": 1, "prefetch": 2, "storage": 2, "damage": 2, "lose": 2}
@@ -80,7 +81,11 @@ def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
     relation = choices.pick("repeat", "repeat", "new", "new", "prefix", "fork", "fork", "extend", "next turn", "graft")
     parent, fork, total = choices.pick(0, 0, 1, 2, 4), choices.pick(*_LENGTHS), choices.pick(*_LENGTHS)
     short, long = choices.pick(*_SHORT_OUTPUTS), choices.pick(1, 3, 4, 5, 6, 6, 8, 12, *_OUTPUTS)
-    waits = _BUSY_WAITS if swarm.is_busy or swarm.is_staggered else _WAITS
+    waits: tuple[Wait, ...] = _WAITS
+    if swarm.is_busy or swarm.is_staggered:
+        waits = _BUSY_WAITS
+    elif swarm.is_slow:
+        waits = _SLOW_WAITS
     wait, aim = choices.pick(*waits), choices.pick(*[None] * (len(_AIMS) // 2), *_AIMS)
     keys = {key: name for key in ("namespace", "lora") if (name := swarm.draws(choices, key, *NAMES, "")) is not None}
     edit = swarm.draws(choices, "media", "rename", "rename", "split", "add")

@@ -11,11 +11,13 @@ from typing import Any
 import msgspec
 
 from hybridcheck.schedule.features import Feature
+from hybridcheck.schedule.fixed import connector_of
 from hybridcheck.schedule.generate.choices import Choices
 from hybridcheck.schedule.generate.configs import draw_config
 from hybridcheck_reference.config import Config
 
 MAX_DRAWS = 64
+OWN_TIER_FEATURES: frozenset[Feature] = frozenset({"secondary-tier", "store-triggers"})  # which a connector ignores
 
 
 def draw_around(
@@ -25,6 +27,8 @@ def draw_around(
     overrides = {key: value for key, value in overrides.items() if key != "engine_options"}  # which no draw has
     if not overrides:
         return draw_config(choices := Choices(source), kind, features), choices
+    if connector_of(overrides):
+        features -= OWN_TIER_FEATURES
     fixed, random, draws = kind.spelled(overrides), Random(source), []
     defaults = {field.encode_name: field.default for field in msgspec.structs.fields(kind)}
     for _ in range(MAX_DRAWS):

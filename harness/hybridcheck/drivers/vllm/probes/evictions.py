@@ -16,12 +16,19 @@ class Evictions(Probe[Engine]):
                 (each for _, own in scheduler.deferred_frees for each in own),
             )
             pool.evict_blocks({block.block_id for block in (*pool.free_block_queue.get_all_free_blocks(), *deferred)})
-        elif tier == "host":
-            was_reset = scheduler.reset_connector_cache()
-            # A connector that has no reset passes for one that has done it, and files outlive a reset.
-            if not was_reset or self.config.kv_connector or self.config.secondary_tier:
-                return
-        self.emit(events.Flushed(self.role, tier))
+        self.emit(events.Flushed(self.role, tier, tier != "host" or self._empty_host()))
+
+    def _empty_host(self) -> bool:
+        """Returns whether nothing can be left there."""
+        scheduler, connector = self.node.core.scheduler, self.node.connector
+        if not connector:
+            has_files = self.config.secondary_tier or "secondary_tiers" in self.config.kv_connector_extra_config
+            return bool(scheduler.reset_connector_cache()) and not has_files
+        for hook in connector.before_eviction:
+            hook("host")
+        own = scheduler.connector if self.role == "main" else scheduler.connector._connectors[-1]
+        # One that has no reset answers None, which the scheduler would take for success.
+        return own.reset_cache() is True and connector.is_emptied_by_reset
 
 
 PROBE = Evictions

@@ -9,8 +9,8 @@ from hybridcheck.session import Probe, TargetFault, before, events
 from hybridcheck.simulator.transfers import Transfer
 from hybridcheck.simulator.world import world
 
-from ..connectors import metadata_of
 from ..memory import BatchRow
+from ..metadata import metadata_of
 from ..node import Engine
 from ..requests import Served, number_of
 from .hazards import Hazards

@@ -13,8 +13,8 @@ from hybridcheck.session import Probe, Wrapper, after, before, events, wrap
 from hybridcheck.simulator import streams
 from hybridcheck.simulator.transfers import Transfer
 
-from ..connectors import metadata_of
 from ..layout import WORD_BYTES, Layer
+from ..metadata import metadata_of
 from ..node import Engine
 from .hazards import Hazards
 from .steps import Steps
@@ -35,7 +35,7 @@ class Host(Probe[Engine]):
     needs = ("steps", "hazards")
 
     def applies(self) -> bool:
-        return bool(self.config.host_pages and not self.config.kv_connector)
+        return bool(self.config.host_pages and not self.config.connector)
 
     def attach(self) -> None:
         self._steps, self._hazards = self.node.needed(Steps), self.node.needed(Hazards)

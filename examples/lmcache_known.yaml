@@ -1,0 +1,3 @@
+format: 1
+include: [vllm_known.yaml]
+known: []

@@ -1,0 +1,122 @@
+"""Times and fails the copies of a connector that a case names, and follows what its stores have read.
+
+Nothing is known of the connector. A copy belongs to the request that holds its blocks, or else to those that could
+have asked for it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from hybridcheck.session import Probe, after, events
+from hybridcheck.simulator.transfers import Transfer
+
+from ..layout import Layer
+from ..memory import BatchRow
+from ..node import Engine
+from ..requests import Served
+from .hazards import Hazards
+from .steps import LOADED, Steps
+
+REUSED = "stored-after-reuse"
+NULL = "null-block-stored"
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a block was given out for."""
+
+    tracked: Served
+    layer: Layer
+    end: int
+
+
+class Copies(Probe[Engine]):
+    needs = ("steps", "hazards")
+
+    def applies(self) -> bool:
+        return bool(self.config.connector)
+
+    def attach(self) -> None:
+        self._steps, self._hazards = self.node.needed(Steps), self.node.needed(Hazards)
+        self._places: dict[int, Place] = {}  # by block
+        self._stored: list[tuple[Place, str]] = []  # each with its hazard, if any
+        self._has_stored_null = False
+        self._scheduled: list[Served] = []
+        self._other_hazard_of, self._steps.hazard_of = self._steps.hazard_of, self._hazard_of
+        after(self._steps.scheduler, "schedule", self._on_scheduled)
+
+    def on_transfer(self, transfer: Transfer) -> bool:
+        if transfer.kind == "network":
+            return False
+        is_load = transfer.kind == "to device"
+        blocks = self._blocks_of(transfer, is_load)
+        places = {block: self._places[block] for block in blocks if block in self._places}
+        owners = [*dict.fromkeys(place.tracked for place in places.values())] or self._likely_owners(is_load)
+        if not owners:
+            return False
+        self.node.schedule(transfer, owners[0].request, "prefetch" if is_load else None)
+        assert self.node.connector
+        if not self.node.connector.handles_failed_copies:
+            transfer.failure = None
+        transfer.listeners.append(partial(self._on_ended, owners, "load" if is_load else "offload"))
+        if not is_load:
+            transfer.on_read = partial(self._on_read, places)
+            self._has_stored_null |= 0 in blocks
+        return True
+
+    def after_forward(self, rows: Sequence[BatchRow]) -> None:
+        self._scheduled = [row.tracked for row in rows]
+
+    def _on_scheduled(self) -> None:
+        for tracked in self.node.requests.values():
+            if tracked.theirs and self.node.is_held(tracked):
+                blocks = self._steps.blocks_of(tracked)
+                for layer in self.node.layout.layers:
+                    for column, block in enumerate(blocks[self._steps.groups[layer.name]], 1):
+                        if block in self._hazards.renewed or (block and block not in self._places):
+                            self._places[block] = Place(tracked, layer, column * layer.block_tokens)
+
+    def _blocks_of(self, transfer: Transfer, is_load: bool) -> list[int]:
+        blocks = set[int]()
+        for memory in self.node.memories:
+            for piece in transfer.pieces:
+                blocks |= memory.blocks_at(piece.target if is_load else piece.source, piece.size)
+        return sorted(blocks)
+
+    def _likely_owners(self, is_load: bool) -> list[Served]:
+        running = [each for each in self.node.requests.values() if each.theirs]
+        if not is_load:
+            return self._scheduled
+        return [each for each in running if each.theirs.status.name == "WAITING_FOR_REMOTE_KVS"] or running
+
+    def _on_read(self, places: dict[int, Place]) -> None:
+        for block, place in places.items():
+            self._stored.append((place, self._hazards.of([block]) if self._places[block] == place else REUSED))
+
+    def _on_ended(self, owners: list[Served], link: events.Link, is_ok: bool) -> None:
+        for tracked in owners:
+            self.emit(events.Moved(self.role, tracked.name, link, is_ok))
+
+    def _hazard_of(self, row: BatchRow, layer: Layer | None) -> str:
+        hazard = self._other_hazard_of(row, layer)
+        if hazard or not layer or row.tracked.route != LOADED:
+            return hazard
+        span = layer.window - 1 if layer.window else 1 if layer.is_recurrent else row.start
+        first, last = (position // layer.block_tokens + 1 for position in (max(0, row.start - span), row.start - 1))
+        for end in range(first * layer.block_tokens, (last + 1) * layer.block_tokens, layer.block_tokens):
+            stores = [own for place, own in self._stored if _is_same(place, Place(row.tracked, layer, end))]
+            if hazard := max(stores, default=NULL if self._has_stored_null else ""):
+                column = end // layer.block_tokens - 1
+                self._hazards.mark(row.tracked.blocks[self._steps.groups[layer.name]][column : column + 1], hazard)
+                return hazard
+        return ""
+
+
+def _is_same(one: Place, other: Place) -> bool:
+    tokens: Any = [[*each.tracked.theirs.all_token_ids[: each.end]] for each in (one, other) if one.end == other.end]
+    return one.layer == other.layer and bool(tokens) and tokens[0] == tokens[1]
+
+
+PROBE = Copies
