@@ -19,8 +19,6 @@ class Inline(Executor):
 
 
 class InlineCopyStore(HostPoolStore):
-    description = "the bundled store with inline copies"
-
     def __init__(self, spec):
         super().__init__(spec)
         self.workers = Inline()

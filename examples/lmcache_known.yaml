@@ -1,3 +1,17 @@
 format: 1
 include: [vllm_known.yaml]
-known: []
+known:
+  - signature: state.late-store
+    reason: "late_store: a store reads a window or state block after vLLM has given it to another use."
+    families: [linear_full, window_full, linear_window_full, deepseek_v4]
+    when: [host]
+  - signature: state.null-block-stored
+    reason: "null_block: a chunk is stored although a part of it is vLLM's null block."
+    families: [linear_full, window_full, linear_window_full, deepseek_v4]
+    when: [host]
+  - signature: crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf
+    reason: "aborted_load: a request that ends while it loads is reported both as sent and as received."
+    when: [host, aborts]
+  - signature: state.resumed.window.handoff
+    reason: "pull_after_lease: x"
+    when: [pd, slow-transfers]

@@ -22,6 +22,7 @@ from hybridcheck.stores.case import load_store_case
 from hybridcheck.subjects.golden import golden_path, read_golden, record
 from hybridcheck.subjects.known import load_known
 from hybridcheck.targets.project import FILE_NAME, load_project
+from hybridcheck_reference.store import Promises
 from support import ROOT, commands
 
 RELEASED = Path(__file__).parent / "released"
@@ -33,7 +34,7 @@ LOADERS = {
     "report.json": load_report,
     "deployment.yaml": lambda path: load_deployment(str(path)),
     "server-golden.json": server_golden.read_golden,
-    "store_case.yaml": lambda path: load_store_case(path, []),
+    "store_case.yaml": lambda path: load_store_case(path, Promises()),
 }
 
 

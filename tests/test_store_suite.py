@@ -15,6 +15,7 @@ from hybridcheck.stores.invariants import CLAIMS
 from hybridcheck.stores.remote import RemoteStores
 from hybridcheck.stores.strategies import HOLDS, LAYOUTS, WEIGHTS, generate, simpler
 from hybridcheck_engine.store import HostPoolStore
+from hybridcheck_reference.store import Promises
 from support import ROOT
 
 pytestmark = pytest.mark.usefixtures("outside_code")
@@ -90,7 +91,7 @@ def test_a_store_that_says_nothing_of_its_threads_is_held_at_its_file():
 
 
 def test_a_store_that_wears_its_process_out_gets_new_ones_and_its_death_is_still_seen():
-    damaged = load_store_case(ROOT / "findings/stores/short_file.yaml", ())
+    damaged = load_store_case(ROOT / "findings/stores/short_file.yaml", Promises())
     with closing(RemoteStores("outside_stores:DiesInAFork")) as stores:
         outcomes = [stores.play(case) for case in (HOLDS[0], HOLDS[0], damaged, HOLDS[0])]
     assert [list(outcome.violations) for outcome in outcomes] == [[], [], ["tasks.SIGSEGV"], []]
@@ -137,7 +138,7 @@ def test_every_case_that_a_search_could_save_loads_again(tmp_path):
     promises, random = HostPoolStore.promises({}), Random(1)
     for case in (generate(random, promises, LAYOUTS) for _ in range(20)):
         for each in (case, *list(simpler(case))[-3:]):
-            assert load_store_case(save_case(each, "", tmp_path), promises.variants) == each
+            assert load_store_case(save_case(each, "", tmp_path), promises) == each
 
 
 def test_an_editors_bom_and_crlf_change_nothing_and_a_blocks_name_is_no_path(store, tmp_path):
@@ -166,7 +167,7 @@ def test_an_editors_bom_and_crlf_change_nothing_and_a_blocks_name_is_no_path(sto
 def test_an_impossible_case_is_refused(tmp_path, text, cause):
     (path := tmp_path / "case.yaml").write_text(f"format: 1\n{text}")
     with pytest.raises(UsageError, match=cause):
-        load_store_case(path, HostPoolStore.promises({}).variants)
+        load_store_case(path, HostPoolStore.promises({}))
 
 
 def test_an_outside_store_can_be_the_engines_storage_tier(cli):

@@ -16,7 +16,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.runtime_context import get_parallel
 
 from hybridcheck import DeepseekV4Config, Reuse, TargetFault
-from hybridcheck.drivers.sglang.files import stored_files
+from hybridcheck.drivers.sglang.files import all_files, files_of
 from hybridcheck_reference.events import StoredComponent
 
 from .tree import EVERYTHING
@@ -77,7 +77,8 @@ class HiCache:
         type(self.cache).evict_host(self.cache, EVERYTHING, ComponentType.FULL)  # which is not a lack of room
 
     def files(self, component: StoredComponent | None) -> list[Path]:
-        return stored_files(Path(self._folder.name), component)
+        folder = Path(self._folder.name)
+        return files_of(folder, component) if component else all_files(folder)
 
     def close(self) -> None:
         if self.cache:

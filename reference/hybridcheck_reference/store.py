@@ -51,3 +51,4 @@ class Promises:
     detects_corruption: bool = True
     alignment_bytes: int = 1  # of the addresses that it is given
     variants: tuple[Mapping[str, Any], ...] = ({},)  # sets of options that must all read each other's files
+    refuses: tuple[Mapping[str, Any], ...] = ()  # sets of options that it must not start with

@@ -26,12 +26,14 @@ class BundledStore(Pipeline):
 class HostPoolStore(BundledStore):
     """The store behind a host pool. Only MLA's primary KV gets a Cache stage."""
 
-    description = "the bundled store"
-
     def __init__(self, spec: StoreSpec) -> None:
         pipeline = "Cache|Posix" if spec.is_mla and spec.pool == "kv" else "Posix"
         chosen = {"store_pipeline": pipeline, "cache_use_host_buffer": True}
         super().__init__(replace(spec, options={**chosen, **spec.options}))
+
+    @staticmethod
+    def describe(options: dict[str, Any]) -> str:
+        return "the bundled store"
 
     @staticmethod
     def promises(options: dict[str, Any]) -> Promises:
@@ -42,7 +44,9 @@ class HostPoolStore(BundledStore):
             {"store_pipeline": "Cache|Posix", "cache_h2h_worker_number": 2, "cache_buffer_blocks": 1},
         ]
         variants = tuple(pipeline | {"io_direct": is_direct} for pipeline in pipelines for is_direct in (False, True))
-        return Promises("last", has_shards=True, variants=variants)
+        refused = ({"cache_sdma_direct": True}, {"use_gdr": True}, {"gpu_kv_buffer_addrs": [4096]})
+        uses_host_buffer = options.get("cache_use_host_buffer", True)
+        return Promises("last", has_shards=True, variants=variants, refuses=refused if uses_host_buffer else ())
 
 
 def _identity(spec: StoreSpec) -> bytes:

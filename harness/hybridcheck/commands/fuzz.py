@@ -28,6 +28,7 @@ from hybridcheck_reference.families import FAMILIES
 
 MAX_DOUBTS = 5  # one is enough for the verdict
 MAX_HANGS = 3
+SHRINKING_SECONDS = 60  # by which it may outlast a `--budget`
 MAX_REDRAWS = 30  # in a row, of schedules that are refused in every mode, beside `engine_options` or a connector
 NUM_SAMPLES = 200  # that are built, and not run, to see what `--set` leaves of them
 
@@ -128,6 +129,9 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         share = range(job.job, search.num_schedules, job.num_jobs) if search.num_schedules else None
         is_done = share is not None and self._num_run >= len(share)
         return is_late or is_done or bool(search.found_one and search.found_one.update(self.report.has_findings))
+
+    def has_time_to_shrink(self) -> bool:
+        return self.deadline_seconds is None or self.report.seconds < self.deadline_seconds + SHRINKING_SECONDS
 
     def build(self, recipe: Recipe) -> Case:
         return self._generator.build(recipe)

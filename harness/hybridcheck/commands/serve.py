@@ -16,6 +16,7 @@ from hybridcheck.core.errors import UsageError, suggest
 from hybridcheck.core.processes import SHORT_GRACE_SECONDS, Guard, ending, signal_group
 from hybridcheck.execution.order import Order
 from hybridcheck.schedule.case import Mode
+from hybridcheck.schedule.connectors import known_connector
 from hybridcheck.servers.deployment import LOOPBACK
 from hybridcheck.servers.witness import served_name
 from hybridcheck.targets.spec import KINDS, TargetSpec
@@ -35,6 +36,8 @@ def serve(
         config = convert({**server.defaults, **settings}, config_class(family, server.policy))
     except Invalid as invalid:
         raise UsageError(f"--set cannot be used: {invalid}") from None
+    if known_connector(settings) or settings.get("connector_hooks"):
+        raise UsageError("a server runs no hooks, and without them a connector would use its default ports and folders")
     if config.mtp_step:
         raise UsageError("drafts are scripted by a case, and a server is sent none; drop mtp_step")
     try:

@@ -21,7 +21,7 @@ from hybridcheck.search.space import Failure, Space, Trial
 from hybridcheck.stores.case import StoreCase, load_store_case
 from hybridcheck.stores.invariants import CLAIMS, Invariant, Outcome
 from hybridcheck.stores.remote import RemoteStores
-from hybridcheck.stores.strategies import HOLDS, generate, simpler
+from hybridcheck.stores.strategies import HOLDS, generate, refusals, simpler
 from hybridcheck.subjects.results import LooseFinding, Report
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck_reference.config import HostLayout
@@ -59,7 +59,7 @@ class Suite(Space[StoreCase, StoreCase, Outcome]):
         files = [file for path in paths for file in (files_in(path) if path.is_dir() else [path])]
         if not files:
             raise UsageError(f"{paths[0]}: there is no case here; name a saved case or a folder with some")
-        cases = {file: load_store_case(file, self.stores.promises.variants) for file in files}
+        cases = {file: load_store_case(file, self.stores.promises) for file in files}
         self.report.gaps |= dict.fromkeys(EXAMINED, "a replay runs none of the engine's cases")
         with self.report.until_stopped():
             for file, case in cases.items():
@@ -78,6 +78,8 @@ class Suite(Space[StoreCase, StoreCase, Outcome]):
             loop.explore(lambda: self._num_played >= num_cases)
             if self.refusals and not self.layouts:
                 raise UsageError(f"{self.stores.name} refuses every case: {self.refusals.most_common(1)[0][0]}")
+            for case in refusals(promises):
+                loop.run(case)
             for case in HOLDS:
                 if self.status("serialisation") != "broken":
                     loop.run(case)

@@ -81,7 +81,7 @@ class Loop(Generic[R, C, T]):
             nonlocal runs_left
             try:
                 if self._shrinker:
-                    if not runs_left:
+                    if not (runs_left and self._space.has_time_to_shrink()):
                         raise _Leave
                     runs_left -= 1
                     return self._shrinker.fails(self._space.build(recipe), may_grow=False)

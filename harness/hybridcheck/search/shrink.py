@@ -44,8 +44,11 @@ class Shrinker(Generic[C, T]):
         while self._num_hangs < MAX_HANGS:
             later, earlier = (enumerate(self._replayer.simpler(self.failure.best.case)) for _ in range(2))
             in_turn = chain(islice(later, start, None), islice(earlier, start))
-            candidates = takewhile(lambda _: self._num_steps_tried < MAX_STEPS_TRIED, in_turn)
+            candidates = takewhile(lambda _: self._may_go_on(), in_turn)
             if (gain := next((index for index, case in candidates if self.fails(case)), None)) is None:
                 break
             start = gain
         self.repeats(FIRST_REPLAYS)
+
+    def _may_go_on(self) -> bool:
+        return self._num_steps_tried < MAX_STEPS_TRIED and self._replayer.has_time_to_shrink()

@@ -31,6 +31,9 @@ class Replayer(ABC, Generic[C, T]):
     @abstractmethod
     def simpler(self, case: C) -> Iterator[C]: ...
 
+    def has_time_to_shrink(self) -> bool:
+        return True
+
 
 @dataclass
 class Failure(Generic[C, T]):

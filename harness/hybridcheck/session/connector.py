@@ -1,10 +1,11 @@
 """A KV connector or a storage backend that a case names, and the hooks that prepare for it. See docs/connectors.md."""
 
 import tempfile
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
@@ -37,7 +38,7 @@ class Connector:
     handles_failed_copies: bool = True  # if not, a schedule's `fail` does not reach its copies
     is_emptied_by_reset: bool = True  # if its reset says that it has succeeded
     files_of: Callable[[StoredComponent], list[Path]] | None = None  # for `lose_storage`
-    before_eviction: list[Callable[[Tier], None]] = field(default_factory=list)
+    before_eviction: Callable[[Tier], None] = lambda tier: None
 
     @property
     def folder(self) -> Path:
@@ -51,6 +52,11 @@ class Connector:
     def allow_port(self, port: int) -> None:
         """Lets Python's sockets connect to that port of this machine, for the rest of the run."""
         allow_port(port)
+
+    def has_raised(self, error: BaseException) -> bool:
+        """Or passed the error on."""
+        modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
+        return self.name.partition(":")[0] in modules
 
     def declarations(self, tier: Tier, usual: Sequence[Event]) -> list[Event]:
         """A node's declarations, with what this one retains in place of what the engine's own tier would."""

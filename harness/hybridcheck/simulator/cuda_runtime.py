@@ -21,6 +21,7 @@ class CudaRuntime:
         with tempfile.TemporaryDirectory() as folder:
             command = ["cc", "-shared", "-fPIC", "-o", f"{folder}/{name}", str(Path(__file__).with_suffix(".c"))]
             command += [f"-Wl,-soname,{name},--default-symver,-Bsymbolic,--no-as-needed", str(library)]
+            command += ["-Xlinker", f"-rpath={library.parent}"]
             try:
                 subprocess.run(command, check=True, capture_output=True, text=True)
                 # The library comes in as our dependency, and so binds to us even where torch has loaded the real one.

@@ -13,6 +13,7 @@ from hybridcheck.core.errors import UsageError
 from hybridcheck.schedule.case import Name, Strict
 from hybridcheck.stores.pages import Geometry
 from hybridcheck_reference.config import HostLayout
+from hybridcheck_reference.store import Promises
 
 FORMAT = 1
 # The player keeps each call's guarded memory until the case ends, which takes about ten times what the call moved.
@@ -86,6 +87,10 @@ class Hold(Strict, frozen=True, kw_only=True):
     other: Literal["load", "dump", "lookup"]
 
 
+class Refuse(Strict, frozen=True, kw_only=True):
+    options: dict[str, Any]
+
+
 class Step(Strict, frozen=True, kw_only=True):
     dump: Dump | None = None
     load: Transfer | None = None
@@ -95,6 +100,7 @@ class Step(Strict, frozen=True, kw_only=True):
     race: Race | None = None
     hybrid: Hybrid | None = None
     hold: Hold | None = None
+    refuse: Refuse | None = None
 
     def __post_init__(self) -> None:
         if sum(value is not None for value in msgspec.structs.astuple(self)) != 1:
@@ -108,16 +114,22 @@ class StoreCase(Strict, frozen=True, kw_only=True):
     steps: Annotated[tuple[Step, ...], Meta(max_length=1000)]
 
 
-def load_store_case(path: Path, variants: Sequence[Mapping[str, Any]]) -> StoreCase:
-    """A file may choose only among the store's own `variants`, since other options can name paths or code."""
+def load_store_case(path: Path, promises: Promises) -> StoreCase:
+    """A file may choose only among the options that the store itself lists, since others can name paths or code."""
     case = load_file(path, StoreCase, FORMAT)
     if problem := next(problems(case), None):
         raise UsageError(f"{path}: {problem}")
-    offered = msgspec.json.decode(msgspec.json.encode([dict(variant) for variant in variants]))
     for variant in (case.variant, *(step.restart.variant for step in case.steps if step.restart)):
-        if variant and variant not in offered:
+        if variant and not _is_among(variant, promises.variants):
             raise UsageError(f"{path}: this store has no variant {variant}; remove it, and give options with --set")
+    for options in (step.refuse.options for step in case.steps if step.refuse):
+        if not _is_among(options, promises.refuses):
+            raise UsageError(f"{path}: this store does not promise to refuse {options}; give the same --set as before")
     return case
+
+
+def _is_among(options: dict[str, Any], offered: Sequence[Mapping[str, Any]]) -> bool:
+    return options in msgspec.json.decode(msgspec.json.encode([*map(dict, offered)]))
 
 
 def problems(case: StoreCase) -> Iterator[str]:

@@ -141,7 +141,7 @@ def factory_for(name: str) -> type[HiCacheStore]:
     elif name not in known:
         raise LookupError(f"SGLang has no such backend; {suggest(name, known)}")
     attributes: dict[str, Any] = {
-        "description": f"{name} on SGLang {version('sglang')}",
+        "describe": staticmethod(lambda options: f"{name} on SGLang {version('sglang')}"),
         "backend_name": "dynamic" if module else known[name],
         "location": {"backend_name": class_name, "module_path": module, "class_name": class_name} if module else {},
     }

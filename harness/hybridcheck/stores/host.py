@@ -20,7 +20,7 @@ from hybridcheck.stores.pages import Geometry, aligned_bytes
 from hybridcheck.stores.player import Player, await_hit, open_store
 from hybridcheck_reference.store import Promises, Shard, Store, StoreSpec
 
-FACTORIES = {"bundled": "hybridcheck_engine.store:HostPoolStore", "ucm": "hybridcheck.stores.ucm:UcmPosix"}
+FACTORIES = {"bundled": "hybridcheck_engine.store:HostPoolStore", "ucm": "hybridcheck.stores.ucm:Ucm"}
 SPENT_STATUS = 75
 SUITE_FILES = [Path(__file__).with_name(f"{name}.py") for name in ("holds", "host", "model", "pages", "player")]
 
@@ -48,7 +48,9 @@ class Host:
         except ValueError as error:
             raise UsageError(f"{self._name} refuses its options: {error}") from None
         self._options = options
-        return self._promises, vars(self._factory).get("description", self._name)
+        if "describe" not in vars(self._factory):  # what a subclass inherits would not be true of it
+            return self._promises, self._name
+        return self._promises, self._factory.describe(options)
 
     def play(self, case: dict[str, Any]) -> Outcome:
         with tempfile.TemporaryDirectory() as scratch:

@@ -31,8 +31,9 @@ def open_store(factory: Callable[[StoreSpec], Store], spec: StoreSpec) -> Store:
 
 
 def await_hit(store: Store, key: bytes) -> None:
-    """For a store whose dumps show only some time after they have returned."""
-    _await(lambda: any(store.lookup([key])), os.getpid())
+    """For a store whose dumps land only some time after they have returned. A cache may answer for one before that."""
+    is_written = getattr(store, "is_written", lambda key: any(store.lookup([key])))
+    _await(lambda: is_written(key), os.getpid())
 
 
 def _await(has_happened: Callable[[], object], pid: int) -> bool:
@@ -221,6 +222,14 @@ class Player:
                 f"hybrid.{'too-long' if answer > due else 'too-short'}",
                 f"the hit is {answer} pages, and {due} can be restored",
             )
+
+    def refuse(self, options: dict[str, Any]) -> None:
+        self.close()
+        self.model.count("options")
+        with suppress(Refused):
+            open_store(self.factory, self.geometry.spec(str(self.folder), self.options | options)).close()
+            raise Broken("options.accepted", f"the store starts with {options}, which it must refuse")
+        self.restart()
 
     # Calls to the store
 

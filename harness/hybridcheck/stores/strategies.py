@@ -7,7 +7,7 @@ from typing import Any, get_args
 import msgspec
 from msgspec.structs import replace
 
-from hybridcheck.stores.case import FORMAT, Dtype, Shape, Step, StoreCase, problems
+from hybridcheck.stores.case import FORMAT, Dtype, Refuse, Shape, Step, StoreCase, problems
 from hybridcheck_reference.config import HostLayout
 from hybridcheck_reference.store import Promises
 
@@ -20,6 +20,11 @@ HOLDS = [
     for held, at in (("load", "copy"), ("dump", "copy"), ("load", "file"))
     for other in ("load", "dump", "lookup")
 ]
+
+
+def refusals(promises: Promises) -> list[StoreCase]:
+    steps = (Step(refuse=Refuse(options=dict(options))) for options in promises.refuses)
+    return [StoreCase(format=FORMAT, steps=(step,)) for step in steps]
 
 
 def generate(random: Random, promises: Promises, layouts: Sequence[HostLayout]) -> StoreCase:

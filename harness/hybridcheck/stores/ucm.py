@@ -1,28 +1,32 @@
-"""The store `ucm`: the Posix stage of the installed UCM wheel, with block ids from its own SGLang connector."""
+"""The store `ucm`: UCM's `Posix` or `Cache|Posix` pipeline, with block ids from its own SGLang connector."""
 
 import sys
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from importlib.metadata import packages_distributions, version
+from importlib.metadata import distributions
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
 from unittest.mock import MagicMock
 
 import numpy as np
 
+from hybridcheck.simulator import ucm_stores
+from hybridcheck.simulator.ucm_stores import CACHE_POSIX, DEFAULTS
+from hybridcheck.stores.invariants import Broken
 from hybridcheck_reference.store import Promises, Shard, StoreSpec
 
-# UCM's own defaults start 300 threads and make 4,096 folders.
-DEFAULTS = {
-    "io_direct": False,
-    "data_dir_shard_bytes": 0,
-    "posix_data_trans_concurrency": 4,
-    "posix_lookup_concurrency": 2,
-    "posix_gc_enable": False,  # its list of live instances would count the closed ones (see `close`)
-}
-OURS = ("storage_backends", "store_pipeline", "device_id", "tensor_size", "shard_size", "block_size")
+OURS = ("storage_backends", "device_id", "tensor_size", "tensor_size_list", "shard_size", "block_size")
+OURS_FOR_CACHE = ("unique_id", "share_buffer_enable")
+HOST_BUFFER = "cache_use_host_buffer"
+# A variant of ours, which turns host buffers off. The two paths must lay a shard's tensors out in the same order.
+DEVICE_PATH = "device_path"
+REFUSED_WITH_HOST_BUFFER = (
+    {"cache_sdma_direct": True},
+    {"use_gdr": True},
+    {"gpu_kv_buffer_addrs": [4096], "gpu_kv_buffer_sizes": [4096]},
+)
 
 # UCM's wrappers import these for type hints and for calls that are not made here. SGLang would also want a GPU.
 for _name in ("torch", "yaml"):
@@ -33,35 +37,52 @@ _pipeline = import_module("ucm.store.pipeline.connector")
 _sglang = import_module("ucm.integration.sglang.ucm_connector")
 
 
-class UcmPosix:
-    description = f"UCM {version(packages_distributions()['ucm'][0])}, Posix store"
-    _closed: ClassVar[deque[object]] = deque()
-    _max_closed = 32
-
+class Ucm:
     def __init__(self, spec: StoreSpec) -> None:
-        if len(set(spec.tensor_size_list)) > 1:
+        config = {**DEFAULTS, **spec.options, "storage_backends": [spec.folder], "device_id": 0}
+        if config.pop(DEVICE_PATH, False):
+            config[HOST_BUFFER] = False
+        self._has_cache, self._uses_host_buffer = _has_cache(config), config.get(HOST_BUFFER)
+        if self._has_cache:
+            config = ucm_stores.with_cache_stage(config, spec.tensor_size_list, spec.num_shards)
+        elif len(set(spec.tensor_size_list)) > 1:
             raise ValueError("UCM's Posix store takes tensors of one size only")
-        if spec.options.get("posix_io_engine") == "aio":
-            UcmPosix._max_closed = 4  # each takes a sixteenth of the whole machine's default quota
-        shard_bytes = sum(spec.tensor_size_list)
-        ours = ([spec.folder], "Posix", 0, spec.tensor_size_list[0], shard_bytes, shard_bytes * spec.num_shards)
-        self._store = _pipeline.UcmPipelineStore({**DEFAULTS, **spec.options, **dict(zip(OURS, ours, strict=True))})
+        else:
+            shard_bytes = sum(spec.tensor_size_list)
+            config |= {"tensor_size": spec.tensor_size_list[0], "shard_size": shard_bytes}
+            config["block_size"] = shard_bytes * spec.num_shards
+        self._folder, self._store = Path(spec.folder), _pipeline.UcmPipelineStore(config)
         pool = SimpleNamespace(dtype=spec.dtype, page_size=spec.page_size, layout=spec.layout)
-        config = SimpleNamespace(model_name=spec.model, is_mla_model=spec.is_mla, tp_rank=spec.tp_rank, tp_size=2)
-        self._connector = _sglang.SglangUcmConnector(None, pool, config, [spec.folder])
+        model = SimpleNamespace(model_name=spec.model, is_mla_model=spec.is_mla, tp_rank=spec.tp_rank, tp_size=2)
+        self._connector = _sglang.SglangUcmConnector(None, pool, model, [spec.folder])
+
+    @staticmethod
+    def describe(options: dict[str, Any]) -> str:
+        root = Path(import_module("ucm").__path__[0]).parent
+        wheels = (each for each in distributions(path=[str(root)]) if each.name.replace("_", "-").startswith("uc-man"))
+        title = f"UCM {next((each.version for each in wheels), f'at {root}')}"
+        if not _has_cache(options):
+            return f"{title}, Posix store"
+        return f"{title}, {CACHE_POSIX} {'on host buffers' if options.get(HOST_BUFFER) else 'over a stand-in for CUDA'}"
 
     @staticmethod
     def promises(options: dict[str, Any]) -> Promises:
-        if taken := [name for name in OURS if name in options]:
-            raise ValueError(f"{taken[0]} follows from each case, and files go only in a scratch folder")
+        _check_options(options)
         is_aio = options.get("posix_io_engine") == "aio"  # which renames a file some time after its task has ended
-        return Promises(
-            "either" if is_aio else "last",
-            is_visible_at_once=not is_aio,
-            has_shards=True,
-            alignment_bytes=4096 if is_aio or options.get("io_direct") else 1,
-            variants=({}, {"posix_data_trans_concurrency": 2}),
-        )
+        variants: tuple[dict[str, Any], ...] = ({}, {"posix_data_trans_concurrency": 2})
+        if not _has_cache(options):
+            return Promises(
+                "either" if is_aio else "last",
+                is_visible_at_once=not is_aio,
+                has_shards=True,
+                alignment_bytes=ucm_stores.ALIGNMENT_BYTES if is_aio or options.get("io_direct") else 1,
+                variants=variants,
+            )
+        variants += ({"io_direct": True},)  # for which the stage's own buffer is aligned, and a caller's need not be
+        if not options.get(HOST_BUFFER):
+            return Promises(is_visible_at_once=False, has_shards=True, variants=variants)
+        variants += ({DEVICE_PATH: True},)
+        return Promises(is_visible_at_once=False, has_shards=True, variants=variants, refuses=REFUSED_WITH_HOST_BUFFER)
 
     def lookup(self, keys: Sequence[bytes]) -> list[bool]:
         return list(self._store.lookup(self._ids(keys)))
@@ -73,24 +94,48 @@ class UcmPosix:
         return int(self._store.lookup_on_reverse(self._ids(keys)))
 
     def dump(self, shards: Sequence[Shard]) -> None:
-        self._store.wait(self._store.dump_data(*self._arguments(shards)))
+        self._transfer(self._store.dump_data, shards)
 
     def load(self, shards: Sequence[Shard]) -> None:
-        self._store.wait(self._store.load_data(*self._arguments(shards)))
+        self._transfer(self._store.load_data, shards)
+
+    def is_written(self, key: bytes) -> bool:
+        return ucm_stores.has_file(self._folder, *self._ids([key]))
+
+    def watch_copies(self, before_copy: Callable[[], None]) -> None:
+        if self._has_cache:
+            ucm_stores.cuda_runtime().watch_copies(before_copy)
 
     def close(self) -> None:
-        """Destroying an instance takes four seconds, in which its threads sleep. So it idles until its process ends."""
-        self._closed.append(self._store)
-        if len(self._closed) > 2 * self._max_closed:
-            self._closed.popleft()
-
-    @classmethod
-    def wants_new_process(cls) -> bool:
-        return len(cls._closed) >= cls._max_closed
+        del self._store
 
     def _ids(self, keys: Sequence[bytes]) -> list[bytes]:
         return list(self._connector._encode_keys(self._connector._get_physical_keys([key.hex() for key in keys])))
 
-    def _arguments(self, shards: Sequence[Shard]) -> tuple[list[bytes], list[int], list[list[int]]]:
+    def _transfer(self, submit: Callable[..., object], shards: Sequence[Shard]) -> None:
+        ids, numbers = self._ids([shard.key for shard in shards]), [shard.number for shard in shards]
         addresses = [[np.frombuffer(tensor, np.uint8).ctypes.data for tensor in shard.tensors] for shard in shards]
-        return self._ids([shard.key for shard in shards]), [shard.number for shard in shards], addresses
+        num_copies = self._num_device_copies()
+        self._store.wait(submit(ids, numbers, addresses))
+        if self._uses_host_buffer and self._num_device_copies() > num_copies:
+            raise Broken("options.device-copy", f"with {HOST_BUFFER}, a transfer still went through CUDA")
+
+    def _num_device_copies(self) -> int:
+        return ucm_stores.cuda_runtime().num_copies if self._has_cache else 0
+
+
+def _has_cache(options: dict[str, Any]) -> bool:
+    return options.get("store_pipeline") == CACHE_POSIX
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    if taken := [name for name in (*OURS, *OURS_FOR_CACHE) if name in options]:
+        raise ValueError(f"{taken[0]} follows from each case, and files go only in a scratch folder")
+    if options.get("store_pipeline", "Posix") not in ("Posix", CACHE_POSIX):
+        raise ValueError(f"store_pipeline must be Posix or {CACHE_POSIX}")
+    if not options.get(HOST_BUFFER):
+        return
+    if not _has_cache(options):
+        raise ValueError(f"{HOST_BUFFER} is the Cache stage's; add --set store_pipeline='{CACHE_POSIX}'")
+    if HOST_BUFFER.encode() not in ucm_stores.cache_library().read_bytes():
+        raise ValueError(f"this build has no {HOST_BUFFER}, and would ignore it and run its device path")

@@ -72,8 +72,8 @@ class Comparison(TracedSubject):
     def _unrecorded(self, plan: Plan) -> dict[str, str]:
         """Two empty lists are not equal if neither target would have filled its own."""
         if self.a.capabilities.lists_cache or self.b.capabilities.lists_cache:
-            if getattr(plan.config, "kv_connector", None):
-                return {"page_bytes": "a connector of your own does not show what it stores or evicts"}
+            if plan.config.connector:
+                return {"page_bytes": "a connector does not show what it stores or evicts"}
             return {}
         aspects = ["insertions", "evictions"]
         if not plan.config.family.resumes_anywhere:

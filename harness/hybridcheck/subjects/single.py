@@ -30,10 +30,9 @@ class TracedSubject(Subject):
     def lacks(self, case: Case) -> list[str]:
         needs = {need for target in self.targets for need in target.capabilities.lacks(case)}
         policies = {target.capabilities.policies.get(case.family) for target in self.targets}
-        if connector_of(case.config) and policies - {case.settings().policy}:
-            needs.add(
-                f"a connector of {case.settings().policy}"
-            )  # another policy would run a tier of its own in its place
+        # Another policy would run a tier of its own in the connector's place.
+        if connector_of(case.config) and policies - {own := case.settings().policy}:
+            needs.add(f"a connector of {own}")
         return sorted(needs)
 
     def own_cases(self) -> Path:

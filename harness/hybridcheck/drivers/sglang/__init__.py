@@ -8,7 +8,7 @@ from hybridcheck.session import Capabilities, Driver, Tree
 FAMILIES = ("linear_full", "deepseek_v4", "mla", "full", "window_full", "linear_window_full")
 FEATURES = """
     host storage pause namespace delay lost-page failed-disk failed-load overlap lora stop flush priority sessions
-    sglang-options pd-faults large-ids engine-options exact-pools tp host-layouts
+    sglang-options pd-faults large-ids engine-options exact-pools tp host-layouts storage-backends
 """
 CORE_VARIABLE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
 LEVEL_OPTION = "hybrid_cache_checkpoints_level"

@@ -1,18 +1,14 @@
 """One server, or two and the router's part between them. They share a storage folder."""
 
-import shutil
-import tempfile
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from hybridcheck.session import Damage, Deployment, Plan, Tree, Undrivable, events
-from hybridcheck.simulator.world import world
+from hybridcheck.session import Damage, Deployment, Plan, Tree, Undrivable, events, scratch_folder
 
 from . import tree_core
-from .files import stored_files
+from .files import all_files, files_of
 from .node import Server
 from .options import RADIX_OPTION
 from .requests import Served
@@ -26,8 +22,7 @@ class Single(Deployment[Server]):
 
     def __init__(self, plan: Plan, tree: Tree) -> None:
         super().__init__(plan)
-        self.storage, self._damage = Path(tempfile.mkdtemp()), Damage()
-        world.at_end.callback(shutil.rmtree, self.storage)
+        self.storage, self._damage = scratch_folder(), Damage()
         self.lists_cache = tree_core(tree) == "python"
         self.prefill_hits: dict[int, int] = {}  # by request, in all tiers
         self.nodes.append(Server(self, plan.prefill_role))
@@ -46,11 +41,17 @@ class Single(Deployment[Server]):
             node.close_session(name)
 
     def damage_storage(self, bit: int) -> None:
-        self._damage.flip(stored_files(self.storage), bit)
+        self._damage.flip(all_files(self.storage), bit)
         self.events += [events.Damaged(node.role) for node in self.nodes]
 
     def lose_storage(self, component: events.StoredComponent) -> None:
-        for path in stored_files(self.storage, component):
+        if not (connector := self.nodes[0].connector):
+            files = files_of(self.storage, component)
+        elif connector.files_of:
+            files = connector.files_of(component)
+        else:
+            raise Undrivable("`lose_storage` needs a backend whose hooks set `files_of`", part="options")
+        for path in files:
             path.unlink()
         self.events += [events.Lost(node.role, component) for node in self.nodes]
 

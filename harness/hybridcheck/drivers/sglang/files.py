@@ -1,4 +1,4 @@
-"""The files of HiCache's file backend."""
+"""A storage backend's files."""
 
 from pathlib import Path
 
@@ -14,8 +14,13 @@ POOL_NAMES = {
 }
 
 
-def stored_files(folder: Path, component: StoredComponent | None = None) -> list[Path]:
-    return [path for path in sorted(folder.rglob("*.bin")) if not component or _pool_of(path) == POOL_NAMES[component]]
+def all_files(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.rglob("*")) if path.is_file() and not path.is_symlink()]
+
+
+def files_of(folder: Path, component: StoredComponent) -> list[Path]:
+    """As SGLang's own file backend names them."""
+    return [path for path in all_files(folder) if _pool_of(path) == POOL_NAMES[component]]
 
 
 def _pool_of(path: Path) -> str:

@@ -11,13 +11,14 @@ from sglang.srt.managers.io_struct import CloseSessionReqInput, GenerateReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.server_args import PortArgs
 
-from hybridcheck.session import events
+from hybridcheck.session import Undrivable, events, with_folder
 from hybridcheck.simulator import zeromq
 from hybridcheck.simulator.collectives import Meeting, Member
 from hybridcheck.simulator.event_loop import SteppedLoop
 from hybridcheck.simulator.stdlib import Event
 from hybridcheck.simulator.world import world
 
+from .backends import prepare_backend
 from .options import BOOTSTRAP_PORT, node_options
 from .ranks import Follower, Rank, new_process
 from .requests import Served, number_of
@@ -31,20 +32,26 @@ class Server(Rank):
     """With its tokenizer manager, and its first rank."""
 
     def __init__(self, deployment: Any, role: events.Role, has_radix: bool = True, has_tiers: bool = True) -> None:
-        options, tp = node_options(deployment.plan, role, has_radix, has_tiers), deployment.plan.config.tp
+        config = deployment.plan.config
+        backend_options = with_folder(config.hicache_storage_backend_extra_config)
+        if config.connector:
+            self.connector = prepare_backend(config, role)
+            backend_options = self.connector.options
+        options, tp = node_options(deployment.plan, role, has_radix, has_tiers, backend_options), config.tp
         meetings: dict[object, Meeting] = {}
         first, *others = (Member(rank, tuple(range(tp)), meetings) for rank in range(tp))
         super().__init__(deployment, role, options, first if others else None)
         self.ranks: list[Rank] = [self, *(Follower(deployment, role, options, member) for member in others)]
         self.on_finished: Callable[[Served, events.Finished], None] = lambda tracked, event: self.emit(event)
         self.has_rested, self._turn, self._is_acting = True, Event(), False
-        self._start()
+        self._start_unless_refused()
         for rank in self.ranks:
             rank.attach_probes()
         for rank in self.ranks:
             world.spawn(rank.scheduler.run_event_loop, rank.process).is_event_loop = True
         world.settle()
-        deployment.events += retention(self.config, role, options)
+        usual = retention(config, role, options)
+        deployment.events += self.connector.declarations("storage", usual) if self.connector else usual
 
     def submit(self, request: events.Request) -> None:
         sampling: dict[str, Any] = {"max_new_tokens": request.max_new_tokens, "temperature": 0}
@@ -166,6 +173,15 @@ class Server(Rank):
         world.wait(lambda: errors or all(task.dead for task in tasks), [])
         if errors:
             raise errors[0]
+
+    def _start_unless_refused(self) -> None:
+        """These are the ways in which a backend says that it has no such geometry."""
+        try:
+            self._start()
+        except (ValueError, AssertionError, NotImplementedError) as error:
+            if not (self.connector and self.connector.has_raised(error)):
+                raise
+            raise Undrivable(f"{self.connector.name} refuses this config ({error})", part="options") from None
 
     def _start(self) -> None:
         with self.process:

@@ -37,12 +37,14 @@ ON_CPU = {
 }
 
 
-def node_options(plan: Plan, role: Role, has_radix: bool, has_tiers: bool) -> dict[str, Any]:
+def node_options(
+    plan: Plan, role: Role, has_radix: bool, has_tiers: bool, backend_options: dict[str, Any]
+) -> dict[str, Any]:
     requests = plan.requests.values()
     longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
     options = server_options(plan.config, role, longest, len(requests), plan.vocab_size)
     if has_tiers:
-        options |= tier_options(plan.config, options["max_total_tokens"])
+        options |= tier_options(plan.config, options["max_total_tokens"], backend_options)
     if role != "main":
         options["disaggregation_bootstrap_port"] = BOOTSTRAP_PORT
     if role == "decode":
@@ -106,7 +108,7 @@ def default_options(config: Any, role: Role) -> dict[str, Any]:
     return server_options(defaults, role, 1, 1)
 
 
-def tier_options(config: Any, device_tokens: int) -> dict[str, Any]:
+def tier_options(config: Any, device_tokens: int, backend_options: dict[str, Any]) -> dict[str, Any]:
     options = {
         "enable_hierarchical_cache": True,
         "hicache_ratio": max(1.0, config.host_pages * config.page_size / device_tokens),
@@ -116,10 +118,14 @@ def tier_options(config: Any, device_tokens: int) -> dict[str, Any]:
     if config.hicache_mem_layout != "page_first_kv_split":  # which only Ascend's kernels copy
         options["hicache_mem_layout"] = config.hicache_mem_layout
     if config.has_storage:
+        extra = {"prefetch_threshold": config.prefetch_threshold}
+        if config.connector:
+            module, _, name = config.connector.partition(":")
+            extra |= {"backend_name": name, "module_path": module, "class_name": name}
         options |= {
-            "hicache_storage_backend": config.hicache_storage_backend,
+            "hicache_storage_backend": "dynamic" if config.connector else config.hicache_storage_backend,
             "hicache_storage_prefetch_policy": config.hicache_storage_prefetch_policy,
-            "hicache_storage_backend_extra_config": json.dumps({"prefetch_threshold": config.prefetch_threshold}),
+            "hicache_storage_backend_extra_config": json.dumps(extra | backend_options),
         }
     return options if config.host_pages else {}
 

@@ -9,7 +9,7 @@ from sglang.srt import runtime_context
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.server_args import ServerArgs
 
-from hybridcheck.session import Node, Row, Undrivable, Wrapper, events, wrap
+from hybridcheck.session import Connector, Node, Row, Undrivable, Wrapper, events, wrap
 from hybridcheck.simulator import streams
 from hybridcheck.simulator.collectives import Member
 from hybridcheck.simulator.patching import do_nothing
@@ -27,6 +27,7 @@ class Rank(Node[Served]):
     """One scheduler, with its own tree, pools and probes. All but a server's first rank are just this."""
 
     drafter: Any = None  # a draft model that has KV, which sets this
+    connector: Connector | None = None  # of the first rank, if another than SGLang's file backend is the storage tier
 
     def __init__(self, deployment: Any, role: events.Role, options: dict[str, Any], member: Member | None) -> None:
         self.options, self.has_host = options, "hicache_ratio" in options
@@ -70,6 +71,9 @@ class Rank(Node[Served]):
 
     def of(self, rid: str) -> Served:
         return self.tracked(number_of(rid))
+
+    def evict(self, tier: events.Tier) -> None:
+        self.act("evict", tier)
 
     def before_forward(self, rows: Sequence[Row]) -> None:
         """The GPU is behind the scheduler, so other threads get in first. Each layer then waits for its load."""

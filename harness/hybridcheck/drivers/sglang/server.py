@@ -18,7 +18,7 @@ from typing import Any
 
 import msgspec
 
-from hybridcheck.session import Order, Tree, UsageError, after
+from hybridcheck.session import Order, Tree, UsageError, after, with_folder
 from hybridcheck.simulator import mooncake
 from hybridcheck.simulator.patching import do_nothing, patch
 from hybridcheck_reference.config import config_class
@@ -117,7 +117,9 @@ def _options(config: Any, role: Role, order: Order) -> dict[str, Any]:
     options[RADIX_OPTION] = role == "decode" and getattr(config, RADIX_OPTION)
     has_tiers = role != "decode" or options[RADIX_OPTION]
     if has_tiers:
-        options |= tier_options(config, options["max_total_tokens"])
+        options |= tier_options(
+            config, options["max_total_tokens"], with_folder(config.hicache_storage_backend_extra_config)
+        )
     return options | dict(config.engine_options)
 
 

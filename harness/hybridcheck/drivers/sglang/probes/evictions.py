@@ -2,7 +2,7 @@
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
-from hybridcheck.session import Probe, events
+from hybridcheck.session import Probe, after, events
 
 from ..node import Server
 
@@ -10,14 +10,27 @@ EVERYTHING = 1 << 30
 
 
 class Evictions(Probe[Server]):
+    def attach(self) -> None:
+        self._tree = self.node.scheduler.tree_cache
+        self._is_cleared = not self.node.connector
+        if self.node.connector and self.node.has_host:
+            after(self._tree.cache_controller.storage_backend, "clear", self._on_cleared)
+
     def evict(self, tier: events.Tier) -> None:
-        tree = self.node.scheduler.tree_cache
+        if self.node.connector:
+            self.node.connector.before_eviction(tier)
         if tier == "device":
-            tree.evict(EvictParams(num_tokens=EVERYTHING))
+            self._tree.evict(EvictParams(num_tokens=EVERYTHING))
         elif tier == "host" and self.node.has_host:
-            tree.evict_host(EVERYTHING)
+            self._tree.evict_host(EVERYTHING)
         elif self.node.has_host:
-            tree.clear_storage_backend()
+            self._tree.clear_storage_backend()
+        self.emit(events.Flushed(self.role, tier, tier != "storage" or self._is_cleared))
+
+    def _on_cleared(self, result: object) -> None:
+        """SGLang takes any answer for success, even None from a backend that has no `clear` of its own."""
+        assert self.node.connector
+        self._is_cleared = result is True and self.node.connector.is_emptied_by_reset
 
 
 PROBE = Evictions

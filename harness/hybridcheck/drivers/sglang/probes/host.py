@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from hybridcheck.session import Probe, TargetFault, Wrapper, events, wrap
-from hybridcheck.simulator.world import world
+from hybridcheck.simulator.world import Task, world
 
 from ..node import Server
 from ..requests import Served, number_of
 from .steps import row_of
 
 ORPHANED_STEPS = 200  # fewer than the runner waits before it reports a hang
+TRANSFERS = [f"batch_{verb}{version}" for verb in ("get", "set") for version in ("", "_v1", "_v2")]
 
 
 class Host(Probe[Server]):
@@ -25,11 +26,15 @@ class Host(Probe[Server]):
         self._controller, self._num_orphaned_steps = tree.cache_controller, 0
         self._loading: Served | None = None
         self._refused: set[str] = set()
+        self._failing: set[Task] = set()  # the storage threads whose present copy is to fail
         wrap(tree, "init_load_back", self._load_back)
         wrap(self._controller, "load", self._load)
         if self.config.has_storage:
             wrap(self._controller, "_page_transfer", self._prefetch)
             wrap(self._controller, "_page_backup", lambda: self._store("backup", None))
+        if self.config.connector:
+            for name in TRANSFERS:
+                wrap(self._controller.storage_backend, name, self._call_backend)
 
     def after_step(self) -> None:
         """A queued load holds its pages, so the requests that would start it may never be let in."""
@@ -67,8 +72,17 @@ class Host(Probe[Server]):
             self.emit(events.Moved(self.role, owner.name if owner else request.id, link, not fails))
         if not fails:
             return (yield)
-        with self._storage_gone(link):
-            return (yield)
+        self._failing.add(world.task)
+        try:
+            with self._storage_gone(link):
+                return (yield)
+        finally:
+            self._failing.remove(world.task)
+
+    def _call_backend(self) -> Wrapper:
+        """One that keeps no files in the run's folder, or has a cache before them, has not noticed the failure."""
+        result = yield
+        return _failed(result) if world.task in self._failing else result
 
     @contextmanager
     def _storage_gone(self, link: events.Link) -> Iterator[None]:
@@ -82,6 +96,15 @@ class Host(Probe[Server]):
         finally:
             folder.unlink(missing_ok=True)
             away.rename(folder)
+
+
+def _failed(result: Any) -> Any:
+    """With None for each page that was read, and False for each success."""
+    if isinstance(result, dict):
+        return {pool: _failed(pages) for pool, pages in result.items()}
+    if isinstance(result, list):
+        return [*map(_failed, result)]
+    return False if isinstance(result, int) else None
 
 
 PROBE = Host

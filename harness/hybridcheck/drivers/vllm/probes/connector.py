@@ -19,7 +19,7 @@ from ..requests import Served
 from .hazards import Hazards
 from .steps import LOADED, Steps
 
-REUSED = "stored-after-reuse"
+REUSED = "late-store"
 NULL = "null-block-stored"
 
 

@@ -8,6 +8,8 @@ from ..node import Engine
 class Evictions(Probe[Engine]):
     def evict(self, tier: events.Tier) -> None:
         scheduler = self.node.core.scheduler
+        if self.node.connector:
+            self.node.connector.before_eviction(tier)
         if tier == "device" and not self.node.engine.reset_prefix_cache():
             if self.node.is_idle():
                 raise TargetFault("reset-refused", "no request is left, and the prefix cache cannot be reset")
@@ -24,8 +26,6 @@ class Evictions(Probe[Engine]):
         if not connector:
             has_files = self.config.secondary_tier or "secondary_tiers" in self.config.kv_connector_extra_config
             return bool(scheduler.reset_connector_cache()) and not has_files
-        for hook in connector.before_eviction:
-            hook("host")
         own = scheduler.connector if self.role == "main" else scheduler.connector._connectors[-1]
         # One that has no reset answers None, which the scheduler would take for success.
         return own.reset_cache() is True and connector.is_emptied_by_reset

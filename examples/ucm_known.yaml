@@ -1,0 +1,3 @@
+format: 1
+include: [sglang_scheduler_known.yaml]
+known: []
