@@ -1,6 +1,7 @@
 """A change to a target's sources, and what the runs must do to have run it."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence, Set
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -10,6 +11,7 @@ from hybridcheck.changes.fates import Fates
 from hybridcheck.changes.functions import changed_functions
 from hybridcheck.changes.importing import NEVER_IMPORTED
 from hybridcheck.changes.marks import Mark
+from hybridcheck.changes.native import native_mark
 from hybridcheck.changes.needs import Need, Side
 from hybridcheck.changes.reflection import SETTINGS, Reflection
 from hybridcheck.changes.renames import find_renames
@@ -19,6 +21,9 @@ from hybridcheck.changes.statements import Module
 
 UNPARSED = "it cannot be parsed"
 NATIVE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".go", ".h", ".hip", ".hpp", ".mm", ".pyx", ".rs")
+NATIVE_CODE = re.compile(r"\s*(?!//)\S")  # a line that is neither blank nor a comment
+NOT_BUILT = "native code is not built here, unless hybridcheck.yaml names a `build`"
+NOT_COUNTED = "gcov never counted it, and counts no line outside a function"
 
 
 class Change:
@@ -42,7 +47,7 @@ class Change:
         needs = [*Diff(before, after, parsed, fates).needs(), *Reflection(after, fates, foreign).needs()]
         for path in relevant:
             if path not in python or not (before[path].tree and after[path].tree):
-                needs += _by_line(old, scope.root, path)
+                needs += _by_line(old, scope, path)
             elif not (scope.root / path).exists() and path not in fates.moves and not before[path].definitions:
                 needs.append(Need("base", path, 1, (Mark(path, "file"),), NEVER_IMPORTED))
         self.needs = sorted(dict.fromkeys(needs), key=lambda need: (need.path, need.side, need.line))
@@ -101,18 +106,24 @@ def _respelled(old: Module | None, new: Module) -> set[int]:
     return {statement.line for statement in new.statements() if statement.text not in known}
 
 
-def _by_line(old: Path, new: Path, path: str) -> Iterator[Need]:
+def _by_line(old: Path, scope: Scope, path: str) -> Iterator[Need]:
+    def need(side: Side, index: int) -> Need:
+        if path.endswith(".py"):
+            return Need(side, path, index + 1, (), UNPARSED)
+        if scope.is_built:
+            return Need(side, path, index + 1, (native_mark(path, index + 1),), NOT_COUNTED)
+        return Need(side, path, index + 1, (), NOT_BUILT)
+
     if not path.endswith((".py", *NATIVE)):
-        side: Side = "tree" if (new / path).exists() else "base"
+        side: Side = "tree" if (scope.root / path).exists() else "base"
         yield Need(side, path, 1, (Mark(path, "file"),), "no run read this file")
         return
-    shortfall = UNPARSED if path.endswith(".py") else "native code is not built here"
-    before, after = (read_source(root / path).split("\n") for root in (old, new))
+    before, after = (read_source(root / path).split("\n") for root in (old, scope.root))
+    has_code = NATIVE_CODE.match if scope.is_built and not path.endswith(".py") else str.strip
     for tag, first, end, start, stop in SequenceMatcher(None, before, after).get_opcodes():
         if tag == "equal":
             continue
-        added = [index for index in range(start, stop) if after[index].strip()]
-        yield from (Need("tree", path, index + 1, (), shortfall) for index in added)
+        added = [index for index in range(start, stop) if has_code(after[index])]
+        yield from (need("tree", index) for index in added)
         if not added:
-            removed = (index for index in range(first, end) if before[index].strip())
-            yield from (Need("base", path, index + 1, (), shortfall) for index in removed)
+            yield from (need("base", index) for index in range(first, end) if has_code(before[index]))

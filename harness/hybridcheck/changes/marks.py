@@ -7,7 +7,10 @@ from typing import Literal, NamedTuple
 # true, false: that expression came out so. call: that function was called. default: that default was taken.
 # read: a function read `name` and got the value that is assigned there. use: a function read `name`, whatever it held.
 # local: the function that assigns `name` there read it. term: that part of a sum was other than the number 0.
-Kind = Literal["file", "statement", "value", "true", "false", "call", "default", "read", "use", "local", "term"]
+# native: gcov counted that line.
+Kind = Literal[
+    "file", "statement", "value", "true", "false", "call", "default", "read", "use", "local", "term", "native"
+]
 Position = tuple[int, int, int, int]
 
 

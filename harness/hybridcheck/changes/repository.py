@@ -12,7 +12,7 @@ DEFAULT_BRANCHES = (
     *(f"{remote}/{branch}" for remote in ("upstream", "origin") for branch in ("HEAD", "main", "master")),
     *("main", "master"),
 )
-BUILT = (".so", ".py")  # what a build leaves among the sources. The base is not built, and borrows these
+BUILT = (".so", ".py")  # what a build leaves among the sources. A base that is not built borrows these
 GITLINK = "160000 "  # the mode of a submodule
 
 
@@ -96,14 +96,16 @@ class Snapshot:
             changed |= {f"{path}/{name}" for name in (inner.changed_files() if inner else files_of(self._top / path))}
         return sorted(changed)
 
-    def unpack(self, copy: Path) -> None:
+    def unpack(self, copy: Path, borrows_builds: bool = True) -> None:
         """A worktree would be entered in the repository, and an archive may omit files."""
         # This has a partial clone fetch all that it lacks at once, where a checkout would ask for each file.
         self._git("diff", "--numstat", "--no-renames", "--no-ext-diff", "--no-textconv", "--ignore-submodules")
         self._git("checkout-index", "--all", f"--prefix={copy}/")
         for path, inner in self._submodules.items():
             if inner:
-                inner.unpack(copy / path)
+                inner.unpack(copy / path, borrows_builds)
+        if not borrows_builds:  # a build would write through the links, into the user's tree
+            return
         ignored = git(self._top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
         for name in _listed(ignored):
             with suppress(FileExistsError, FileNotFoundError):

@@ -36,6 +36,8 @@ class Scope:
     import_folders: tuple[str, ...] = (".",)
     untracked: frozenset[str] = frozenset()
     drivers: tuple[str, ...] = ()  # folders that test the engine, and so are no part of it
+    is_connector: bool = False  # whether `package` is a connector's, which runs under an installed engine
+    is_built: bool = False  # whether `root` is a copy in which the native code has been built
 
     def holds(self, path: str, loaded: Set[str]) -> bool:
         if matches(path, (*self.excluded, *self.drivers)) or path.endswith(PROSE):

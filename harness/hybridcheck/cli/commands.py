@@ -24,6 +24,7 @@ from hybridcheck.cli.options import (
     SearchOptions,
     Seed,
     TargetName,
+    as_here,
     fresh_or,
     parse_settings,
     with_groups,
@@ -64,7 +65,7 @@ def _options(
 def check(
     *,
     path: Annotated[Path, Argument(help="A folder of your repository.")] = Path(),
-    target: Annotated[str | None, Option(help="Your adapter, as module:factory. Default: the engine there.")] = None,
+    target: Annotated[str | None, Option(help="Default: hybridcheck.yaml's, or the engine there.")] = None,
     base: Annotated[str | None, Option(metavar="REV", help="Default: upstream's main branch, or origin's.")] = None,
     min_changed: Annotated[
         float,
@@ -83,7 +84,7 @@ def check(
     cases: Annotated[list[Path] | None, Option("--case", help="Run only this file or folder. Repeatable.")] = None,
     verbose: Annotated[bool, Option("--verbose", help="Also list all that the JSON report has.")] = False,
     jobs: Annotated[
-        int | None, Option(min=1, max=256, help="Default: one for each core; for an adapter or a connector, 1.")
+        int | None, Option(min=1, max=256, help="Default: one for each core; for your own adapter or connector, 1.")
     ] = None,
     search: SearchOptions,
     options: RunOptions,
@@ -99,12 +100,13 @@ def check(
 @app.command()
 @with_groups
 def verify(
-    *, paths: Paths = None, target: TargetName = "bundled", jobs: Jobs = 1, options: RunOptions, files: ReportOptions
+    *, paths: Paths = None, target: TargetName = None, jobs: Jobs = 1, options: RunOptions, files: ReportOptions
 ) -> None:
     """Run cases against the reference and their goldens."""
     from hybridcheck.cli.running import finish_runs, replay_of, run_jobs
     from hybridcheck.commands.verify import verify
 
+    target, options, _ = as_here(target, options)
     report = run_jobs([target], options, jobs, lambda job: verify(job.subject, paths or [], job.selection, job.report))
     finish_runs(report, replay_of([target], options), files)
 
@@ -112,12 +114,13 @@ def verify(
 @app.command()
 @with_groups
 def fuzz(
-    *, target: TargetName = "bundled", jobs: Jobs = 1, search: SearchOptions, options: RunOptions, files: ReportOptions
+    *, target: TargetName = None, jobs: Jobs = 1, search: SearchOptions, options: RunOptions, files: ReportOptions
 ) -> None:
     """Generate schedules; shrink and save those that fail."""
     from hybridcheck.cli.running import finish_runs, replay_of, run_jobs
     from hybridcheck.commands.fuzz import fuzz
 
+    target, options, search = as_here(target, options, search)
     plan = search.search()
     report = run_jobs([target], options, jobs, lambda job: fuzz(job.subject, plan, job.selection, job.report))
     finish_runs(report, replay_of([target], options), files)
@@ -157,7 +160,7 @@ def compare(
 def bisect(
     *,
     case: Annotated[Path, Argument(help="A case that fails.")],
-    target: TargetName = "bundled",
+    target: TargetName = None,
     git: Annotated[str | None, Option(metavar="GOOD..BAD", help="Also find the commit that broke or fixed it.")] = None,
     failures: Failures = FAILURES,
     options: RunOptions,
@@ -170,6 +173,7 @@ def bisect(
     from hybridcheck.core.findings import by_nearness
     from hybridcheck.targets.project import known_file
 
+    target, options, _ = as_here(target, options)
     [spec] = specs_of([target], options)
     if git and spec.is_server:
         raise UsageError("--git cannot rebuild a live server; run `git bisect run hybridcheck verify` in your build")
@@ -191,7 +195,7 @@ def golden(
     *,
     action: Literal["record", "diff"],
     paths: Paths = None,
-    target: TargetName = "bundled",
+    target: Annotated[str, Option(help="A live server's URL. Default: goldens come from the reference.")] = "bundled",
     options: RunOptions,
     files: ReportOptions,
 ) -> None:

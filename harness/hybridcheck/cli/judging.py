@@ -20,6 +20,7 @@ from hybridcheck.cli.options import (
     ReportOptions,
     RunOptions,
     SearchOptions,
+    as_in_project,
     parse_settings,
 )
 from hybridcheck.cli.progress import show_first_failure
@@ -30,7 +31,7 @@ from hybridcheck.commands.focus import focuses_of
 from hybridcheck.commands.fuzz import Search, explore
 from hybridcheck.commands.opening import check_device
 from hybridcheck.commands.relevance import by_relevance
-from hybridcheck.commands.sides import Sides, against_base, target_in
+from hybridcheck.commands.sides import Request, Sides, against_base, home_of, target_in
 from hybridcheck.commands.variations import Variation, deciding_words, notes_on, search_with_options, variations_for
 from hybridcheck.commands.verify import verify
 from hybridcheck.core.documents import check_writable, write_atomically
@@ -41,11 +42,13 @@ from hybridcheck.core.progress import Progress
 from hybridcheck.execution.target import Capabilities
 from hybridcheck.reports.changes import annotations, render_lcov
 from hybridcheck.reports.runs import check_output
+from hybridcheck.schedule.connectors import known_connector
 from hybridcheck.schedule.files import load_cases
+from hybridcheck.schedule.fixed import connector_of
 from hybridcheck.subjects.base_runs import BaseRuns, digest_of_code
 from hybridcheck.subjects.results import LooseFinding, Report
 from hybridcheck.targets import open_target
-from hybridcheck.targets.project import driver_folder
+from hybridcheck.targets.project import driver_folder, load_project
 from hybridcheck.targets.spec import TargetSpec, parse_target
 
 FRAMES_SHOWN = 3
@@ -72,21 +75,26 @@ def check(
 ) -> NoReturn:
     """The seed is fixed unless one is given, so that a required check gives one change one verdict."""
     top = Path(os.path.relpath(top_of(own.path)))
-    spec = target_in(top, parse_target(own.target) if own.target else None)
+    given, project = options, load_project(home_of(top, own.path))
+    target, options, wanted = as_in_project(project, own.target, options, wanted)
+    spec = target_in(top, parse_target(target) if target else None)
     if own.lcov:
         check_writable(own.lcov)
     failures = top / FAILURES if wanted.failures == FAILURES else wanted.failures
     search = replace(wanted, seed=wanted.seed or 0, failures=failures).search()
     search = replace(search, num_schedules=wanted.schedules, corpus=top / CORPUS, resumes=wanted.seed is None)
     running = replace(options, no_policy=options.no_policy or own.allow_change)
-    with against_base(spec, own.path, own.base, options.known, bool(own.cases), bool(own.lcov or own.mutants)) as sides:
+    request = Request(own.path, own.base, options.known, bool(own.cases), bool(own.lcov or own.mutants))
+    request = replace(request, overrides=parse_settings(options.settings), python=options.python or sys.executable)
+    with against_base(spec, request) as sides:
         sides.reach.least_percent, sides.reach.keeps_visits = None if own.cases else own.min_changed, True
         sides = replace(sides, purpose="new policy" if own.allow_change else "refactor")
         change = sides.reach.change
         assert change
         if change.needs_runs or own.cases:
             with importing_once(sides.specs, options, sides):
-                sides = replace(sides, base_runs=_base_runs(top, change, spec, options))
+                if not change.scope.is_built:  # or the runs would depend on the compiler, and leave no counts
+                    sides = replace(sides, base_runs=_base_runs(top, change, spec, options))
                 jobs = jobs or _default_jobs(spec, options)
                 report = _judge(sides, own, search, running, jobs)
                 if own.mutants:
@@ -95,12 +103,14 @@ def check(
             report = _without_runs(sides, "no cache code changed, so nothing was run")
             report.mutants = [] if own.mutants else None
     report.notes += sides.notes
+    if not own.allow_change:
+        report.doubts += (f"{doubt}; if that is meant, add --allow-change" for doubt in sides.doubts)
     assert report.reach and report.reach.change
     if own.lcov:
         write_atomically(own.lcov, render_lcov(report.reach))
     words = ["check", *[str(own.path)] * (own.path != Path()), *["--target", str(own.target)] * bool(own.target)]
     words += ["--base", report.reach.change.base, *["--allow-change"] * own.allow_change]
-    replay = replace(replay_of(["bundled"], options, words), before_file=["--case"])
+    replay = replace(replay_of(["bundled"], given, words), before_file=["--case"])
     try:
         finish(report, check_output(report, replay, own.allow_change, own.is_verbose), files)
     except typer.Exit:
@@ -120,8 +130,9 @@ def _base_runs(top: Path, change: Change, spec: TargetSpec, options: RunOptions)
 
 def _default_jobs(spec: TargetSpec, options: RunOptions) -> int:
     """The user's own code may hold a GPU, a port or a folder, which several jobs would contend for."""
-    is_ours = spec.kind.engine and "kv_connector" not in parse_settings(options.settings)
-    return default_jobs() if is_ours else 1
+    overrides = parse_settings(options.settings)
+    is_unknown_connector = connector_of(overrides) and not known_connector(overrides)
+    return default_jobs() if spec.kind.engine and not is_unknown_connector else 1
 
 
 def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions, jobs: int) -> Report:
@@ -140,6 +151,8 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
         for add_runs in (_add_focused_search, _add_variations):
             if not (is_unfit or report.has_findings or report.is_interrupted or own.cases):
                 add_runs(report, sides, search, for_witness, jobs)
+        assert report.reach
+        sides.count_native_lines(report.reach)
     except Undrivable as error:
         if not may_use_real:
             raise
@@ -281,9 +294,12 @@ def _without_runs(sides: Sides, reason: str) -> Report:
 
 
 def _play_witness(sides: Sides, own: CheckOptions, search: Search, options: RunOptions, jobs: int) -> Report:
-    change, paths = sides.reach.change, own.cases or [*bundled_for(sides.specs[-1]), *sides.cases]
+    change, overrides = sides.reach.change, parse_settings(options.settings)
     assert change
-    files = by_relevance(load_cases(paths, parse_settings(options.settings)), change)
+    paths = own.cases or [*bundled_for(sides.specs[-1], overrides), *sides.cases]
+    files = by_relevance(load_cases(paths, overrides), change)
+    if search.families and not own.cases and connector_of(overrides):  # it may not support the others
+        files = [file for file in files if file.case.family in search.families or not file.is_bundled]
     if own.cases:
         return _play(sides, Work(files, paths, None), options, min(jobs, len(files)))
     if search.num_schedules or search.budget_seconds or own.min_changed < 100 or not change.may_be_out_of_reach:

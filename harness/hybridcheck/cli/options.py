@@ -4,6 +4,7 @@ import inspect
 import os
 import re
 import secrets
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import wraps
@@ -17,13 +18,16 @@ from hybridcheck.core.jobs import Flag
 
 if TYPE_CHECKING:
     from hybridcheck.commands.fuzz import Search
+    from hybridcheck.targets.project import Project
 
 DEFAULT_SCHEDULES = 300
 TARGETS = "bundled, fault:NAME, lightllm:PATH, sglang[:PATH], vllm[:PATH], module:factory, a URL or launch:COMMAND"
 MODELS = "Or a checkpoint, for an engine's own server. Default: all that the target has; a search takes the witness."
 STORES = "bundled, ucm, hicache:CLASS or module:factory"
 
-TargetName = Annotated[str, Option("--target", help=f"The cache under test: {TARGETS}.")]
+TargetName = Annotated[
+    str | None, Option("--target", help=f"The cache under test: {TARGETS}. Default: hybridcheck.yaml's, or bundled.")
+]
 Python = Annotated[str | None, Option(help="The interpreter for outside code. Default: this one.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config key. Repeatable.")]
 Seed = Annotated[int | None, Option(help="Default: 0 in `check`, and elsewhere a fresh one.")]
@@ -180,6 +184,34 @@ def with_groups(command: Callable[..., None], without: tuple[str, ...] = ()) -> 
     vars(call)["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in spread])
     call.__annotations__ = {p.name: p.annotation for p in spread}
     return call
+
+
+def as_in_project(
+    project: "Project", target: str | None, options: RunOptions, search: SearchOptions
+) -> tuple[str | None, RunOptions, SearchOptions]:
+    """With the defaults that hybridcheck.yaml gives, unless another target than its own is named."""
+    if not project.target or target not in (None, project.target) or options.launch:
+        return target, options, search
+    given = parse_settings(options.settings)
+    settings = [f"{key}={_flow(value)}" for key, value in (project.overrides or {}).items() if key not in given]
+    options = replace(options, settings=[*settings, *(options.settings or ())] or None)
+    return project.target, options, replace(search, families=search.families or project.families)
+
+
+def as_here(
+    target: str | None, options: RunOptions, search: SearchOptions | None = None
+) -> tuple[str, RunOptions, SearchOptions]:
+    """For a command that is run in the folder of a hybridcheck.yaml, or in one that has none."""
+    from hybridcheck.targets.project import load_project
+
+    target, options, search = as_in_project(load_project(Path()), target, options, search or SearchOptions())
+    return target or "bundled", options, search
+
+
+def _flow(value: object) -> str:
+    import yaml
+
+    return yaml.safe_dump([value], default_flow_style=True, width=sys.maxsize).strip()[1:-1]
 
 
 def fresh_or(seed: int | None) -> int:

@@ -98,7 +98,7 @@ def invoke(
         setup = Setup(options.python, engine, not options.no_policy, server, options.golden, records, show)
         setup = replace(setup, model=options.model_name, checkpoint=options.checkpoint)
         if sides:
-            setup = replace(setup, child_options=sides.child_options, purpose=sides.purpose, set_keys=(*overrides,))
+            setup = replace(setup, child_options=sides.child_options, purpose=sides.purpose, overrides=overrides)
             setup = replace(setup, base_runs=sides.base_runs, is_tentative=sides.is_tentative)
         with open_subject(specs, setup) as subject, _seldom_collecting():
             reach = replace(sides.reach.fresh(), replaced=subject.capabilities.replaced) if sides else None

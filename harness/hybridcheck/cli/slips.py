@@ -1,11 +1,11 @@
 """Planting slips, shared out between jobs: in each changed function, and as many as `--mutants` asks for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
@@ -19,7 +19,9 @@ from hybridcheck.commands.sides import Sides, alone, as_installed, target_in
 from hybridcheck.commands.verify import verify
 from hybridcheck.core.jobs import Turns, in_processes
 from hybridcheck.execution.target import Target
+from hybridcheck.schedule.connectors import known_connector
 from hybridcheck.schedule.files import bundled_cases, known_defects
+from hybridcheck.schedule.fixed import connector_of
 from hybridcheck.subjects.reach import UncheckedFunction
 from hybridcheck.subjects.results import Report
 from hybridcheck.targets import open_target
@@ -60,10 +62,12 @@ def survey(sides: Sides, search: Search, options: RunOptions, jobs: int) -> Repo
     return run_jobs([str(spec)], options, jobs, work, sides)
 
 
-def bundled_for(spec: TargetSpec) -> list[Path]:
-    if name := spec.kind.findings:
-        return [bundled_cases(), known_defects() / name]
-    return [bundled_cases()]
+def bundled_for(spec: TargetSpec, overrides: Mapping[str, Any] = {}) -> list[Path]:
+    """Through a connector, its own known defects are played in place of the engine's."""
+    name = spec.kind.findings
+    if connector_of(overrides):
+        name = connector.findings if (connector := known_connector(overrides)) else ""
+    return [bundled_cases(), known_defects() / name] if name else [bundled_cases()]
 
 
 def add_mutants(report: Report, sides: Sides, count: int, seed: int, python: str | None, jobs: int) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import distribution
@@ -12,9 +12,11 @@ from urllib.parse import urlsplit
 import jinja2
 import msgspec
 
+from hybridcheck.commands.connector_repository import connector_in
 from hybridcheck.commands.golden import propose
 from hybridcheck.core.documents import check_writable, write_atomically
 from hybridcheck.core.errors import UsageError
+from hybridcheck.schedule.connectors import KnownConnector
 from hybridcheck.schedule.files import files_in
 from hybridcheck.targets import open_target
 from hybridcheck.targets.project import FILE_NAME, FORMAT
@@ -35,6 +37,8 @@ def start_repository(
     folder: Path, target: str | None, python: str | None, source: str | None, show: Callable[[str], None]
 ) -> str:
     """Returns what to tell the user."""
+    if not target and not recognise(folder) and (connector := connector_in(folder)):
+        return _start_connector(folder, connector, python, source)
     spec, source = _target_and_source(folder, target, source)
     # A folder of that name may be another tool's.
     cases = CASE if files_in(folder / "cases") else "cases"
@@ -56,10 +60,7 @@ def start_repository(
 
     lines = [f"Wrote {', '.join(map(str, paths[:-1]))} and {paths[-1]}. Next:"]
     lines += [f"  {shlex.join(['hybridcheck', *words])}" for words in _next_commands(spec, folder, python, cases)]
-    if not source:
-        lines.append(f"Set SOURCE in {folder / WORKFLOW} to where pip gets hybridcheck, as it says there.")
-    if _has_sources(spec):
-        lines.append(f"Create the labels {ALLOW_CHANGE} and {ALLOW_UNRUN}, which a pull request can be given.")
+    lines += _ci_steps(folder, source, _has_sources(spec))
     if _has_sources(spec) and has_project:
         lines.append(f"Add `cases: [{cases}]` to {folder / FILE_NAME}, so that `check` plays your cases.")
     if spec.checkout and not _place_in(folder, spec):
@@ -67,6 +68,36 @@ def start_repository(
     if python and not spec.checkout:
         lines.append("The workflow does not use --python; install there what the target imports.")
     return "\n".join(lines)
+
+
+def _start_connector(folder: Path, connector: KnownConnector, python: str | None, source: str | None) -> str:
+    """It needs no case of its own: the bundled ones are played through it."""
+    spec, source = _target_and_source(folder, connector.policy, source)
+    build = connector.build if (folder / connector.build_file).exists() else ""
+    texts = {FILE_NAME: _render("connector.yaml.j2", connector=connector, build=build), **_requirements(spec)}
+    texts[REQUIREMENTS] += (TEMPLATES / f"requirements/{connector.package}.txt").read_text()
+    texts[NO_DEPS] += f"{connector.policy}=={connector.engine_release}\n"
+    texts[WORKFLOW] = _workflow(spec, folder, source, "", connector=connector)
+    for name in texts:
+        _check_free(folder / name)
+    for name, text in texts.items():
+        write_atomically(folder / name, text)
+    *paths, last = (str(folder / name) for name in texts)
+    lines = [f"Wrote {', '.join(paths)} and {last}. Next:"]
+    if not python:
+        python = ".venv-hybridcheck/bin/python"
+        pip = f"  {python} -m pip install"
+        lines.append(f"  python{connector.python} -m venv .venv-hybridcheck")
+        lines += [f"{pip} -r {folder / REQUIREMENTS}", f"{pip} --no-deps -r {folder / NO_DEPS}"]
+    lines.append(f"  {shlex.join(['hybridcheck', 'check', str(folder), '--python', python])}")
+    return "\n".join([*lines, *_ci_steps(folder, source, has_labels=True)])
+
+
+def _ci_steps(folder: Path, source: str, has_labels: bool) -> Iterator[str]:
+    if not source:
+        yield f"Set SOURCE in {folder / WORKFLOW} to where pip gets hybridcheck, as it says there."
+    if has_labels:
+        yield f"Create the labels {ALLOW_CHANGE} and {ALLOW_UNRUN}, which a pull request can be given."
 
 
 def add_gpu_workflow(folder: Path, target: str | None, source: str | None) -> str:
@@ -127,13 +158,21 @@ def _requirements(spec: TargetSpec) -> dict[str, str]:
     return {REQUIREMENTS: own.read_text(), NO_DEPS: own.with_stem(f"{own.stem}-no-deps").read_text()}
 
 
-def _workflow(spec: TargetSpec, folder: Path, source: str, cases: str, on_gpu: bool = False) -> str:
+def _workflow(
+    spec: TargetSpec,
+    folder: Path,
+    source: str,
+    cases: str,
+    on_gpu: bool = False,
+    connector: KnownConnector | None = None,
+) -> str:
     target = replace(spec, argument=_place_in(folder, spec) or spec.argument)
     return _render(
         "workflow.yml.j2",
         name=Path(GPU_WORKFLOW if on_gpu else WORKFLOW).stem,
         on_gpu=on_gpu,
-        target="" if _is_recognised(spec, folder) else str(target),
+        target="" if connector or _is_recognised(spec, folder) else str(target),
+        python=connector.python if connector else "3.11",
         source=source,
         cases=cases,
         has_sources=_has_sources(spec),

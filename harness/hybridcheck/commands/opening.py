@@ -1,11 +1,12 @@
 """From targets' names to what is under test. The commands, `Bench` and the pytest plugin all come through here."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from itertools import repeat
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from hybridcheck.core.documents import check_writable
 from hybridcheck.core.errors import CannotStart, OnlyTheBaseStarts, Undrivable, UsageError, redact
 from hybridcheck.core.jobs import visible_gpus
 from hybridcheck.execution.target import Target
+from hybridcheck.schedule.connectors import known_connector
 from hybridcheck.schedule.files import known_defects, load_cases
 from hybridcheck.servers.options import ServerOptions
 from hybridcheck.subjects.base import Subject
@@ -47,7 +49,7 @@ class Setup:
     purpose: Purpose | None = None
     base_runs: BaseRuns | None = None
     is_tentative: bool = False
-    set_keys: Sequence[str] = ()  # those of `--set`
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # those of `--set`
     model: ModelName | None = None
     checkpoint: Path | None = None  # the user's own, for an engine's real model
 
@@ -74,9 +76,9 @@ def open_subject(specs: Sequence[TargetSpec], setup: Setup) -> Iterator[Subject]
         if setup.purpose == "survey":
             yield Survey(first.target, setup.uses_policy)
         elif setup.purpose:
-            allows_change, shipped = setup.purpose == "new policy", _shipped_defects(specs[-1])
+            allows_change, shipped = setup.purpose == "new policy", _shipped_defects(specs[-1], setup.overrides)
             review = TentativeReview if setup.is_tentative else Review
-            yield review(first, others[0], allows_change, shipped, setup.set_keys, doubts, setup.base_runs)
+            yield review(first, others[0], allows_change, shipped, setup.overrides, doubts, setup.base_runs)
         else:
             yield Comparison(first, *others) if others else first
 
@@ -133,12 +135,16 @@ def _try_new_shapes(specs: Sequence[TargetSpec], targets: list[Target], setup: S
     return [reason] if reason else []
 
 
-def _shipped_defects(spec: TargetSpec) -> ShippedDefects:
+def _shipped_defects(spec: TargetSpec, overrides: Mapping[str, Any] = {}) -> ShippedDefects:
     if not (name := spec.kind.findings):
         return ShippedDefects()
-    known = load_known(known_defects().with_name("examples") / f"{name}_known.yaml")
+    examples = known_defects().with_name("examples")
+    known, cases = load_known(examples / f"{name}_known.yaml"), load_cases([known_defects() / name])
     known += load_known(fixed) if (fixed := FIXED_DEFECTS / f"{name}.yaml").exists() else []
-    return ShippedDefects(known, load_cases([known_defects() / name]))
+    if (connector := known_connector(overrides)) and connector.findings:
+        known = load_known(examples / f"{connector.findings}_known.yaml")  # which includes the engine's
+        cases += load_cases([known_defects() / connector.findings], overrides)
+    return ShippedDefects(known, cases)
 
 
 def check_device(device: str) -> None:

@@ -1,7 +1,7 @@
 """What hybridcheck.yaml says. For a change it is read on both sides, so that a change cannot narrow its own test."""
 
 import os
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,7 @@ class Settings:
     cases: tuple[Path, ...] = ()
     known: list[Known] = field(default_factory=list)
     notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()  # unless a change of behaviour is allowed
 
 
 def settings_of(top: Path, folders: Sequence[str], known_file: Path | None = None) -> Settings:
@@ -67,4 +68,19 @@ def settings_of_both(
         if not any(matches(path, [entry]) for path in files)
     )
     exclude = tuple(entry for entry in now.exclude if entry in before.exclude)
-    return Settings((*now.scope, *before.scope), exclude, now.cases, known, tuple(notes))
+    doubts = (doubt for folder in folders for doubt in _narrowed(base / folder, top / folder))
+    return Settings((*now.scope, *before.scope), exclude, now.cases, known, tuple(notes), tuple(doubts))
+
+
+def _narrowed(base: Path, tree: Path) -> Iterator[str]:
+    """The runs follow the working tree's file, so what only the base's would run has not been tested."""
+    try:
+        before, now = load_project(base), load_project(tree)
+    except UsageError:
+        return
+    if not before.target:
+        return
+    if (before.target, before.overrides or {}) != (now.target, now.overrides or {}):
+        yield f"this change alters `target` or `set` in {FILE_NAME}, so the base's set-up was not tested"
+    elif now.families and not set(now.families) >= set(before.families or ["all"]):
+        yield f"this change narrows `families` in {FILE_NAME}, so the others were not tested"

@@ -6,18 +6,21 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, get_args
 
 import msgspec
 
-from hybridcheck.changes import repository
+from hybridcheck.changes import native, repository
 from hybridcheck.changes.change import Change
+from hybridcheck.changes.needs import Side
 from hybridcheck.changes.renames import respell
-from hybridcheck.changes.scope import Scope, matches
+from hybridcheck.changes.scope import ENVIRONMENTS, Scope, matches
 from hybridcheck.changes.sources import read_source
+from hybridcheck.commands.connector_repository import with_connector
 from hybridcheck.commands.settings import Settings, settings_of, settings_of_both
 from hybridcheck.core.errors import UsageError
 from hybridcheck.core.processes import Guard
@@ -43,12 +46,19 @@ class Sides:
     notes: tuple[str, ...] = ()
     base_runs: BaseRuns | None = None
     is_tentative: bool = False  # whether the runs have options of the engine's that nobody has asked for
+    doubts: tuple[str, ...] = ()  # unless a change of behaviour is allowed
+
+    def count_native_lines(self, reach: Reach) -> None:
+        for side, options in zip(get_args(Side), reversed(self.child_options), strict=False):
+            if options.counts_native_lines:
+                reach.native.update((side, mark) for mark in native.lines_run(Path(str(options.root))))
 
 
 def target_in(top: Path, named: TargetSpec | None) -> TargetSpec:
     if not (spec := named or recognise(top)):
         raise UsageError(
-            f"{top} is no checkout of LightLLM, SGLang or vLLM; name an adapter with --target module:factory"
+            f"{top} is no checkout of LightLLM, SGLang or vLLM; name an adapter with --target module:factory, "
+            f"or a connector in {FILE_NAME}, as `hybridcheck init` does for LMCache and UCM"
         )
     if spec.kind.place != "child":
         raise UsageError(f"the target {spec} runs none of your sources; name a checkout, or an adapter")
@@ -95,43 +105,79 @@ def of_checkouts(specs: list[TargetSpec]) -> Sides | None:
     return Sides(specs, child_options, Reach(scope, change))
 
 
+@dataclass(frozen=True)
+class Request:
+    """What `check` is asked, beyond its target."""
+
+    folder: Path  # where the user is
+    revision: str | None = None
+    known: Path | None = None
+    runs_anyway: bool = False
+    traces: bool = False  # whether the runs must say which of all its lines they ran
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    python: str = sys.executable
+
+
 @contextmanager
-def against_base(
-    spec: TargetSpec, folder: Path, revision: str | None, known: Path | None, runs_anyway: bool, traces: bool
-) -> Iterator[Sides]:
-    """`folder` is where the user is. With `traces`, the runs say which of all its lines they ran."""
-    top = repository.top_of(folder).resolve()
-    commit = repository.merge_base(top, revision)
-    places = [*dict.fromkeys([".", *(str(each.relative_to(top)) for each in _folders_in(top, folder, spec))])]
+def against_base(spec: TargetSpec, request: Request) -> Iterator[Sides]:
+    top = repository.top_of(request.folder).resolve()
+    commit = repository.merge_base(top, request.revision)
+    places = [*dict.fromkeys([".", *(str(each.relative_to(top)) for each in _folders_in(top, request.folder, spec))])]
+    home = home_of(top, request.folder.resolve())
     with closing(Guard()) as guard:
-        snapshot, base = (
-            repository.Snapshot(top, commit, guard.folder.resolve() / "git"),
-            guard.folder.resolve() / "base",
-        )
+        scratch = guard.folder.resolve()
+        snapshot, base = repository.Snapshot(top, commit, scratch / "git"), scratch / "base"
         paths = [path for path in snapshot.changed_files() if ".hybridcheck" not in Path(path).parts]
         untracked = frozenset(repository.untracked_files(top))
         scope = replace(_scope(spec, top, settings_of(top, places)), untracked=untracked)
+        scope = with_connector(scope, home, request.overrides)
         if spec.kind.engine and (driver := driver_folder(spec)).is_relative_to(top):
             scope = replace(scope, drivers=(str(driver.relative_to(top)),))
         is_set_up = any(Path(path).name == FILE_NAME or matches(path, scope.drivers) for path in paths)
-        if runs_anyway or is_set_up or any(map(scope.may_matter, paths)):
-            snapshot.unpack(base)
+        will_run = request.runs_anyway or any(scope.may_matter(path) or matches(path, scope.drivers) for path in paths)
+        command = load_project(home).build
+        if will_run or is_set_up:
+            snapshot.unpack(base, borrows_builds=not command)
         files = repository.files_of(top)
-        settings = settings_of_both(base, top, places, files | {*paths}, known, untracked)
+        settings = settings_of_both(base, top, places, files | {*paths}, request.known, untracked)
         folders = _import_folders(top, _child_options(spec, scope))
         scope = replace(scope, included=settings.scope, excluded=settings.exclude)
         scope = replace(scope, import_folders=tuple(str(each.relative_to(top)) for each in folders))
         may_have_moved = any(path.endswith(".py") and not (top / path).exists() for path in paths)
         if not (spec.kind.engine or may_have_moved):
             _lend_adapter(spec, folders, top, base)
+        if base.exists() and (hooks := request.overrides.get("connector_hooks")):
+            _lend(str(hooks), folders, top, base)
+        if command and base.exists():
+            scope = replace(scope, root=scratch / "tree", is_built=True)
+            native.copy_files(top, (path for path in files if ENVIRONMENTS.isdisjoint(Path(path).parts)), scope.root)
         theirs = sorted(path for path in files if Path(path).name != FILE_NAME)  # ours lists old names on purpose
         change = Change(base, scope, paths, theirs, commit[:9])
-        old = replace(spec, argument=str(repository.moved(spec.checkout, top, base))) if spec.checkout else spec
+        old = _moved(spec, top, base)
         if not spec.kind.engine:
             old = replace(spec, argument=respell(spec.argument, {now: was for was, now in change.renames.items()}))
-        child_options = _base_options(folders, top, base, change), _told_of(change, _child_options(spec, scope, traces))
+        base_options = _base_options(folders, top, base, change)
+        tree_options = _told_of(change, _child_options(spec, scope, request.traces))
+        if command and scope.is_built and (change.needs_runs or request.runs_anyway):
+            spec, tree_options = _moved(spec, top, scope.root), _in_copy(tree_options, folders, top, scope.root)
+            counts = any(mark.kind == "native" for marks in change.marks.values() for mark in marks)
+            commands = {repository.moved(home, top, copy): command for copy in (scope.root, base)}
+            native.build(commands, request.python, counts, guard)
+            base_options, tree_options = (
+                msgspec.structs.replace(each, counts_native_lines=counts) for each in (base_options, tree_options)
+            )
         reach = Reach(scope, change, base_is_head=commit == repository.commit_of(top, "HEAD"))
-        yield Sides([old, spec], child_options, reach, None, settings.known, settings.cases, settings.notes)
+        sides = Sides([old, spec], (base_options, tree_options), reach, None, settings.known, settings.cases)
+        yield replace(sides, notes=settings.notes, doubts=settings.doubts)
+
+
+def home_of(top: Path, folder: Path) -> Path:
+    """The one whose hybridcheck.yaml says what to run and how to build it."""
+    return folder if (folder / FILE_NAME).exists() else top
+
+
+def _moved(spec: TargetSpec, top: Path, copy: Path) -> TargetSpec:
+    return replace(spec, argument=str(repository.moved(spec.checkout, top, copy))) if spec.checkout else spec
 
 
 def _folders_in(top: Path, folder: Path, spec: TargetSpec) -> list[Path]:
@@ -161,9 +207,10 @@ def _scope(spec: TargetSpec, top: Path, settings: Settings) -> Scope:
 def _child_options(spec: TargetSpec, scope: Scope, always_traces: bool = False) -> ChildOptions:
     options = ChildOptions(always_traces=always_traces)
     if spec.kind.cache:  # or all is traced that is no library's
-        patterns = tuple(f"{scope.root / entry}{end}" for entry in scope.included for end in ("", "/*"))
+        entries = scope.traced if scope.is_connector else scope.included
+        patterns = tuple(f"{scope.root / entry}{end}" for entry in entries for end in ("", "/*"))
         options = msgspec.structs.replace(options, scope=patterns)
-    if scope.package and spec.kind.package_folder:
+    if scope.package and (spec.kind.package_folder or scope.is_connector):
         options = msgspec.structs.replace(options, imports=(str((scope.root / scope.package).parent),))
     return options
 
@@ -189,17 +236,32 @@ def _lend_adapter(spec: TargetSpec, folders: list[Path], top: Path, base: Path) 
     """One that is newer than the base. It must import from there, or the working tree would be compared with itself."""
     copies = [repository.moved(folder, top, base) for folder in folders]
     theirs = {path.stem for copy in copies for path in copy.glob("*")}
-    for own in (folder / f"{spec.head.replace('.', '/')}.py" for folder in folders):
-        imported = re.findall(r"(?m)^\s*(?:from|import) (\w*)", read_source(own))
-        if not theirs.union([""]).isdisjoint(imported) and not (copy := repository.moved(own, top, base)).exists():
+    for folder in folders:
+        imported = re.findall(r"(?m)^\s*(?:from|import) (\w*)", read_source(_file_of(spec.head, folder)))
+        if not theirs.union([""]).isdisjoint(imported):
+            _lend(spec.head, [folder], top, base)
+
+
+def _lend(module: str, folders: list[Path], top: Path, base: Path) -> None:
+    """Copies the working tree's file for it to the base, if that has none."""
+    for own in (_file_of(module, folder) for folder in folders):
+        if own.exists() and not (copy := repository.moved(own, top, base)).exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(own, copy)
 
 
+def _file_of(module: str, folder: Path) -> Path:
+    return folder / f"{module.replace('.', '/')}.py"
+
+
 def _base_options(folders: list[Path], top: Path, base: Path, change: Change) -> ChildOptions:
-    """All that the working tree's side imports from the repository, this one must import from its copy."""
-    imports = tuple(str(copy) for folder in folders if (copy := repository.moved(folder, top, base)).is_dir())
-    here = repository.moved(".", top, base)
     off_limits = frozenset(change.scope.place(path) for path in change.paths if path in change.texts)
-    folder, names = str(here if here.is_dir() else base), load_project(top).names or {}
-    return ChildOptions(folder, imports, off_limits, names, root=str(base), marks=tuple(change.marks["base"]))
+    names, marks = load_project(top).names or {}, tuple(change.marks["base"])
+    return _in_copy(ChildOptions(off_limits=off_limits, names=names, root=str(base), marks=marks), folders, top, base)
+
+
+def _in_copy(options: ChildOptions, folders: list[Path], top: Path, copy: Path) -> ChildOptions:
+    """All that the working tree would import from the repository, this side must import from its copy."""
+    imports = tuple(str(own) for folder in folders if (own := repository.moved(folder, top, copy)).is_dir())
+    here = repository.moved(".", top, copy)
+    return msgspec.structs.replace(options, folder=str(here if here.is_dir() else copy), imports=imports)

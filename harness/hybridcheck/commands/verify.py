@@ -8,6 +8,7 @@ from hybridcheck.checks.hits import NO_DECODE_CACHE, NO_PINS
 from hybridcheck.core.findings import Finding
 from hybridcheck.schedule.features import models_of
 from hybridcheck.schedule.files import CaseFile, load_cases
+from hybridcheck.schedule.fixed import connector_of
 from hybridcheck.schedule.paths import PATHS
 from hybridcheck.schedule.validation import refuse_if_too_long
 from hybridcheck.subjects.base import Selection, Subject
@@ -69,6 +70,8 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
     for model in models:
         # A golden belongs to the config in the file.
         for result in subject.check(case, model, modes, None if selection.overrides else file):
+            if result.is_refused and file.is_bundled and connector_of(case.config):
+                return "its sizes are refused"
             result.name, result.file = file.name, file.path
             result.seconds, started = report.seconds - started, report.seconds
             report.results.append(result)

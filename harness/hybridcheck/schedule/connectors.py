@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hybridcheck.schedule.fixed import NAME_KEYS, connector_of
+from msgspec.structs import replace
+
+from hybridcheck.schedule.case import Case, under_policy, without_expectations
+from hybridcheck.schedule.fixed import NAME_KEYS, connector_of, policy_of_connector
+from hybridcheck.schedule.validation import is_valid
+from hybridcheck_reference.config import policies_of
 
 UCM_BACKEND = "ucm.integration.sglang.unifiedcache_store:UnifiedCacheStore"
 SERVER_ARGS = "lmcache.mp.autostart.server_args"
@@ -16,7 +21,13 @@ class KnownConnector:
     key: str  # of the config, that names it
     name: str
     variants: tuple[dict[str, Any], ...] = ({},)  # of its options, each as often as it should be drawn
-    package: str = ""  # of one that has a repository of its own. It also names its findings
+    package: str = ""  # of one that has a repository of its own
+    findings: str = ""  # the folder of cases that show its known defects
+    # The rest is for `init`.
+    build_file: str = ""  # which its repository has, and an unpacked wheel does not
+    build: str = ""
+    engine_release: str = ""  # the newest that its own newest release can import
+    python: str = "3.11"
 
     @property
     def policy(self) -> str:
@@ -37,10 +48,24 @@ KNOWN_CONNECTORS = (
             {"lmcache.mp.eager_prefetch": True} | SEPARATE,
             {"lmcache.mp.lazy_offload": True} | SEPARATE,
         ),
-        "lmcache",
+        package="lmcache",
+        findings="lmcache",
+        build_file="setup.py",
+        build="NO_GPU_EXT=1 python setup.py build_ext --inplace",
+        engine_release="0.34.0",
     ),
     KnownConnector("kv_connector", "SimpleCPUOffloadConnector", ({}, {}, {"lazy_offload": True})),
-    KnownConnector("hicache_storage_backend", UCM_BACKEND, ({}, {}, _ucm_pipeline("Cache|Posix")), "ucm"),
+    KnownConnector("kv_connector", "MooncakeStoreConnector", ({}, {}, {"lookup_async": True})),
+    KnownConnector(
+        "hicache_storage_backend",
+        UCM_BACKEND,
+        ({}, {}, _ucm_pipeline("Cache|Posix")),
+        package="ucm",
+        build_file="CMakeLists.txt",
+        build="cmake -B build -DRUNTIME_ENVIRONMENT=simu -DCMAKE_INSTALL_PREFIX=. && make -C build -j 4 install",
+        engine_release="1.0.1",
+        python="3.12",
+    ),
 )
 
 
@@ -64,3 +89,17 @@ def drawn_options(overrides: Mapping[str, Any], byte: int) -> dict[str, Any]:
 def possible_connectors(overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The keys that name a connector and give its options, in any schedule that is drawn with these overrides."""
     return [connector_of(drawn_options(overrides, byte) | dict(overrides)) for byte in range(256)]
+
+
+def through_connector(case: Case, overrides: Mapping[str, Any]) -> Case | None:
+    """A bundled case, with the connector that `overrides` name as its host or storage tier, if it has that tier."""
+    if own := connector_of(case.config):  # it shows a defect of one, under those options
+        is_same = known_connector(own) == known_connector(overrides)
+        return replace(case, config=case.config | dict(overrides) | own) if is_same else None
+    policy, config = policy_of_connector(overrides), case.settings()
+    has_tier = config.has_storage if policy == "sglang" else config.host_pages
+    if not has_tier or policy not in policies_of(case.family):
+        return None
+    case = under_policy(without_expectations(case), policy)
+    case = replace(case, config=case.config | dict(overrides))
+    return case if is_valid(case) else None

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from hybridcheck.schedule.case import (
     FORMAT,
     Case,
 )
+from hybridcheck.schedule.connectors import through_connector
+from hybridcheck.schedule.fixed import policy_of_connector
 from hybridcheck.schedule.validation import validate
 
 SUFFIXES = (".yaml", ".yml", ".json", ".jsonl")
@@ -68,13 +70,17 @@ def load_cases(paths: Iterable[Path], overrides: Mapping[str, Any] = {}) -> list
         for document in documents:
             try:
                 check_format(document.data, FORMAT)
-                case = with_config(convert(document.data, Case), overrides)
-                validate(case)
+                file = CaseFile(document.path, convert(document.data, Case), document.line)
+                if policy_of_connector(overrides) and file.is_bundled and path.is_dir():
+                    case = through_connector(file.case, overrides)
+                else:
+                    validate(case := with_config(file.case, overrides))
             except Invalid as invalid:
                 if invalid.place in [("config", key) for key in overrides]:
                     raise UsageError(f"--set {invalid.place[1]} does not suit {document.path}: {invalid}") from None
                 raise document.error(invalid) from None
-            cases.append(CaseFile(document.path, case, document.line))
+            if case:
+                cases.append(replace(file, case=case))
     return cases
 
 

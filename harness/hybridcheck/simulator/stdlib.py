@@ -112,13 +112,21 @@ class Queue:
     def __init__(self, maxsize: int = 0) -> None:
         self.queue: deque[Any] = deque()
         self.waiters: list[Task] = []
+        self.unfinished_tasks, self._joiners = 0, list[Task]()
 
     def put(self, item: object, block: bool = True, timeout: float | None = None) -> None:
         self.queue.append(item)
+        self.unfinished_tasks += 1
         world.wake(self.waiters)
 
     put_nowait = put
-    task_done = do_nothing
+
+    def task_done(self) -> None:
+        self.unfinished_tasks -= 1
+        world.wake(self._joiners)
+
+    def join(self) -> None:
+        world.wait(lambda: self.unfinished_tasks <= 0, self._joiners)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if block:

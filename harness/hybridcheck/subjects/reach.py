@@ -60,6 +60,7 @@ class Reach:
     replaced: Replaced = ()
     unchecked: list[UncheckedFunction] = field(default_factory=list)
     unjudged: list[str] = field(default_factory=list)  # the changed functions in which no slip could be judged
+    native: set[tuple[Side, Mark]] = field(default_factory=set)  # the lines that gcov has counted, in any run
     # These add up across jobs.
     lines: dict[str, set[int]] = field(default_factory=dict)  # by absolute path, in the runs that were traced
     passes: Counter[tuple[Side, Mark]] = field(default_factory=Counter)  # how many passing runs reached each
@@ -100,7 +101,7 @@ class Reach:
         if not self.change:
             return None
         reached: dict[Side, set[Mark]] = {"tree": set(), "base": set()}
-        for side, mark in (*self.passes, *self.failures):
+        for side, mark in (*self.passes, *self.failures, *self.native):
             reached[side].add(mark)
         return tally(self.change, reached, self.replaced)
 
@@ -148,7 +149,7 @@ class Reach:
         """
         if not (change := self.change):
             return []
-        marks = self._marks(tree, base)
+        marks = self._marks(tree, base) | self.native
         frames = [found.groups() for each in findings for line in each.details if (found := FRAME.match(line))]
         depths = {(str(Path(place).resolve()), int(line)): depth for depth, (place, line) in enumerate(frames, 1)}
         ranks: dict[Suspect, tuple[float, ...]] = {}

@@ -24,6 +24,7 @@ class ChildOptions(Struct, frozen=True):
     slip: Slip | None = None
     root: str | None = None  # of a side of a change. Each run then says which of its files and marks it reached
     marks: tuple[Mark, ...] = ()
+    counts_native_lines: bool = False  # under `root`
     is_template: bool = False  # then it only imports, and its forks do the work
 
 

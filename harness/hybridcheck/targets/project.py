@@ -1,6 +1,7 @@
 """hybridcheck.yaml, at the top of the user's checkout."""
 
 from pathlib import Path
+from typing import Any
 
 from msgspec import field
 
@@ -21,6 +22,10 @@ class Project(Strict, frozen=True, kw_only=True):
     cases: list[str] | None = None  # which `check` plays beside the bundled ones
     known: str | None = None  # the default for --known, relative to this file
     driver: str | None = None  # the folder of the checkout's own driver, relative to this file
+    target: str | None = None  # the default for --target. The next two apply only to it
+    overrides: dict[str, Any] | None = field(default=None, name="set")  # defaults for --set
+    families: list[str] | None = None  # the default for --family
+    build: str | None = None  # a shell command that builds the native code in place
 
 
 def load_project(checkout: Path) -> Project:

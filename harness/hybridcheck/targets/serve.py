@@ -24,6 +24,7 @@ from hybridcheck.targets.deletions import Deletions
 from hybridcheck.targets.engines import followed_renames, open_engine
 from hybridcheck.targets.live_mutants import LiveMutants
 from hybridcheck.targets.loader import Loader
+from hybridcheck.targets.native_counts import write_counts
 from hybridcheck.targets.spec import parse_target
 from hybridcheck.targets.tracer import Tracer
 
@@ -83,6 +84,8 @@ class Loaded:
 
     def reached(self, was_traced: bool) -> Reached:
         """What the import reached goes with the first run."""
+        if given().counts_native_lines and not self.loader.slip:
+            write_counts(str(given().root))
         branches = Branches()
         if was_traced:
             branches, self._at_import = Branches(added(self._at_import, self.tracer.take())), Branches()
