@@ -11,7 +11,26 @@ known:
     when: [host]
   - signature: crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf
     reason: "aborted_load: a request that ends while it loads is reported both as sent and as received."
-    when: [host, aborts]
+    when: [host, {any: [aborts, failed-transfers]}]
+  - signature: crash.freed-while-loading
+    reason: "aborted_load: a request that ends while it loads is reported both as sent and as received."
+    when: [host, {any: [aborts, failed-transfers]}]
+  - signature: hit.undue.host
+    reason: "other_adapter: x"
+    when: [host, lora]
+  - signature: state.resumed.kv.host-load
+    reason: "other_adapter: x"
+    when: [host, lora]
   - signature: state.resumed.window.handoff
     reason: "pull_after_lease: x"
     when: [pd, slow-transfers]
+  - signature: state.resumed.kv.handoff
+    reason: "pull_after_lease: x"
+    when: [pd, slow-transfers]
+  - signature: hang.no-progress
+    reason: "raised_send: x"
+    when: [pd, failed-transfers, {key: pd_connector, without: nixl}]
+  - signature: state.cached.conv
+    reason: "uncut_state: x"
+    families: [linear_window_full]
+    when: [{key: window_block_size, without: null}]

@@ -36,7 +36,8 @@ class _Ordering(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def follow(self, stream: streams.Stream) -> None:
         was_on = bool(self._tasks)
-        if stream.made_by and stream.made_by.partition(".")[0] != self.engine:
+        stream.is_followed = bool(stream.made_by) and stream.made_by.partition(".")[0] != self.engine
+        if stream.is_followed:
             self._tasks.add(world.task)
         else:
             self._tasks.discard(world.task)

@@ -97,6 +97,7 @@ class _SharedEvents(list["Event"]):
 
 class Stream:
     device, cuda_stream, priority, made_by = torch.device("cpu"), 0, 0, ""
+    is_followed = False  # by `side_streams`, which holds back each tensor operation only as far as it must
 
     def __init__(self, device: object = None, priority: int = 0) -> None:
         self.last: Sequence[Work] = ()  # what anything that is put on it comes after
@@ -140,7 +141,7 @@ class Stream:
 
     def _wait_for(self, works: Sequence[Work]) -> None:
         self.last = _unfinished(dict.fromkeys([*self.last, *works]))
-        if self.runs_kernels or self is current_stream():  # tensor operations may follow
+        if self.runs_kernels or (self is current_stream() and not self.is_followed):  # tensor operations may follow
             self.catch_up()
 
 

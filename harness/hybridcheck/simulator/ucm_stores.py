@@ -10,6 +10,7 @@ from hybridcheck.simulator.cuda_runtime import CudaRuntime
 
 CACHE_POSIX = "Cache|Posix"
 ALIGNMENT_BYTES = 4096
+LEAST_SLOTS = 2048  # that the Cache stage starts with
 # UCM's own defaults start 300 threads and make 4,096 folders.
 DEFAULTS = {
     "store_pipeline": "Posix",
@@ -20,7 +21,7 @@ DEFAULTS = {
     "posix_gc_enable": False,
     "timeout_ms": 0,  # with a timeout, destroying a store waits seconds for the threads that watch for one
 }
-CACHE_DEFAULTS = {"cache_buffer_capacity_gb": 1, "waiting_queue_depth": 256, "running_queue_depth": 4096}
+CACHE_DEFAULTS = {"waiting_queue_depth": 256, "running_queue_depth": 4096}
 
 
 def with_cache_stage(config: Mapping[str, Any], tensor_sizes: Sequence[int], num_shards: int = 1) -> dict[str, Any]:
@@ -31,6 +32,7 @@ def with_cache_stage(config: Mapping[str, Any], tensor_sizes: Sequence[int], num
         **CACHE_DEFAULTS,
         **config,
         "store_pipeline": CACHE_POSIX,
+        "cache_buffer_capacity_gb": -(-LEAST_SLOTS * shard_bytes // 2**30),
         "unique_id": "hybridcheck",
         "share_buffer_enable": False,  # a shared one deletes the older shared memory of other instances
         "tensor_size": 0,

@@ -18,7 +18,7 @@ from hybridcheck.stores.invariants import Broken
 from hybridcheck_reference.store import Promises, Shard, StoreSpec
 
 OURS = ("storage_backends", "device_id", "tensor_size", "tensor_size_list", "shard_size", "block_size")
-OURS_FOR_CACHE = ("unique_id", "share_buffer_enable")
+OURS_FOR_CACHE = ("unique_id", "share_buffer_enable", "cache_buffer_capacity_gb")
 HOST_BUFFER = "cache_use_host_buffer"
 # A variant of ours, which turns host buffers off. The two paths must lay a shard's tensors out in the same order.
 DEVICE_PATH = "device_path"

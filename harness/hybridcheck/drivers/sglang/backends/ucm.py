@@ -43,7 +43,7 @@ def _create_store(
         sizes = config.get("tensor_size_list") or [config["tensor_size"]] * (
             config["shard_size"] // config["tensor_size"]
         )
-        store = create(name, ucm_stores.with_cache_stage(config | {"cache_buffer_capacity_gb": 1}, sizes), *others)
+        store = create(name, ucm_stores.with_cache_stage(config, sizes), *others)
         store.dump_data = partial(_dump_through, store.dump_data, Path(config["storage_backends"][0]))
         store.wait = partial(_wait, store.wait)
     connector.at_end.callback(vars(store).clear)  # which ends its threads

@@ -100,5 +100,19 @@ def _transfer_blocks(
             paged, chunk = layer + block * stride, objects[index * shape.bs // chunk_slots]
             pieces.append(Piece(paged, chunk, block_bytes) if is_load else Piece(chunk, paged, block_bytes))
     kernel = import_module("lmcache.v1.platform.torch_ops").multi_layer_block_kv_transfer
-    arguments = pointers, objects, blocks, "cpu", direction, shape, chunk_slots, kv_format, num_skipped
+    layers: object = pointers
+    if stride != block_bytes:
+        layers = [_padded_layer(address, shape, kv_format) for address in pointers.tolist()]
+    arguments = layers, objects, blocks, "cpu", direction, shape, chunk_slots, kv_format, num_skipped
     side_streams.queue_kernel("to device" if is_load else "to host", partial(kernel, *arguments), pieces)
+
+
+def _padded_layer(address: int, shape: Any, kv_format: Any) -> torch.Tensor:
+    """From bare addresses, its PyTorch kernel takes no pool whose blocks are padded. Its CUDA kernel does."""
+    kernels = import_module("lmcache.v1.platform.torch_ops.mp_mem_kernels")
+    sizes = kernels._format_spec(kv_format).paged_layer_shape(shape.nb, shape.bs, shape.nh, shape.hs)
+    dtype = kernels._infer_kv_dtype(torch.tensor([address]), [], shape)
+    block = torch.empty(sizes[1:], device="meta")
+    num_elements = (shape.nb - 1) * shape.block_stride_elems + block.numel()
+    flat: torch.Tensor = _tensor_at(address, (num_elements,), dtype, "cpu")
+    return flat.as_strided(sizes, (shape.block_stride_elems, *block.stride()))

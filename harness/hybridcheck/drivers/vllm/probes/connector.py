@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from hybridcheck.session import Probe, after, events
+from hybridcheck.session import Probe, TargetFault, after, events
 from hybridcheck.simulator.transfers import Transfer
 
 from ..layout import Layer
@@ -45,7 +45,9 @@ class Copies(Probe[Engine]):
         self._has_stored_null = False
         self._scheduled: list[Served] = []
         self._other_hazard_of, self._steps.hazard_of = self._steps.hazard_of, self._hazard_of
+        self._loading: set[Served] = set()
         after(self._steps.scheduler, "schedule", self._on_scheduled)
+        after(self._steps.scheduler, "_update_from_kv_xfer_finished", self._on_reports)
 
     def on_transfer(self, transfer: Transfer) -> bool:
         if transfer.kind == "network":
@@ -69,9 +71,22 @@ class Copies(Probe[Engine]):
     def after_forward(self, rows: Sequence[BatchRow]) -> None:
         self._scheduled = [row.tracked for row in rows]
 
+    def _on_reports(self, kv_connector_output: Any) -> None:
+        """What the load then overwrites would show under many signatures, or not at all."""
+        self._loading -= {*map(self._steps.of, kv_connector_output.finished_recving or ())}
+        for tracked in map(self._steps.of, kv_connector_output.finished_sending or ()):
+            if tracked in self._loading and not self.node.is_held(tracked):
+                message = (
+                    f"request {tracked.name} is reported as sent, which frees its blocks, before its load has ended"
+                )
+                raise TargetFault("freed-while-loading", message)
+
     def _on_scheduled(self) -> None:
+        scheduler = self._steps.scheduler
         for tracked in self.node.requests.values():
             if tracked.theirs and self.node.is_held(tracked):
+                if _awaits_load(tracked) and tracked.theirs.request_id not in scheduler.finished_recving_kv_req_ids:
+                    self._loading.add(tracked)
                 blocks = self._steps.blocks_of(tracked)
                 for layer in self.node.layout.layers:
                     for column, block in enumerate(blocks[self._steps.groups[layer.name]], 1):
@@ -89,7 +104,7 @@ class Copies(Probe[Engine]):
         running = [each for each in self.node.requests.values() if each.theirs]
         if not is_load:
             return self._scheduled
-        return [each for each in running if each.theirs.status.name == "WAITING_FOR_REMOTE_KVS"] or running
+        return [each for each in running if _awaits_load(each)] or running
 
     def _on_read(self, places: dict[int, Place]) -> None:
         for block, place in places.items():
@@ -112,6 +127,10 @@ class Copies(Probe[Engine]):
                 self._hazards.mark(row.tracked.blocks[self._steps.groups[layer.name]][column : column + 1], hazard)
                 return hazard
         return ""
+
+
+def _awaits_load(tracked: Served) -> bool:
+    return bool(tracked.theirs.status.name == "WAITING_FOR_REMOTE_KVS")
 
 
 def _is_same(one: Place, other: Place) -> bool:
