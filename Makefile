@@ -22,7 +22,7 @@ PYTHON312 ?= PYENV_VERSION=3.12 python3.12
 LLAMA := .venv-llama/bin/llama-server
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),$(CURDIR)/$(LLAMA))
 
-.PHONY: verify test test-cuda-model test-lightllm test-sglang test-vllm test-releases test-lmcache test-ucm test-ucm-store test-ucm-sglang test-llama soak faults regressions verify-gpu bench lint lint-workflows format
+.PHONY: verify test test-cuda-model test-lightllm test-sglang test-vllm test-releases test-lmcache test-ucm test-ucm-store test-ucm-sglang test-llama soak findings faults regressions verify-gpu bench lint lint-workflows format
 
 verify: $(READY)
 	$(BIN)/hybridcheck verify --jobs $(JOBS) $(REPORTS:%=--junit %/cases.xml) $(REPORTS:%=--html %/cases.html)
@@ -77,6 +77,9 @@ test-llama: $(READY) $(LLAMA_SERVER)
 # The long searches: the scorecard, and the tests of `make test`, `test-sglang` and `test-vllm` at full length.
 soak: $(READY) $(SGLANG)/ready $(VLLM)/ready
 	SGLANG_PYTHON=$(CURDIR)/$(SGLANG)/bin/python VLLM_PYTHON=$(CURDIR)/$(VLLM)/bin/python $(BIN)/pytest -n auto --dist worksteal -m "soak and not lightllm"
+
+findings: $(READY)
+	$(BIN)/python tools/write_findings.py
 
 faults: $(READY)
 	$(BIN)/hybridcheck faults --seed 1 --schedules 300 --no-baselines --jobs $(JOBS)

@@ -1,19 +1,18 @@
-# The defects that are open at LightLLM 87881ae7. docs/findings.md describes them.
+# Written from findings/lightllm.yaml by `make findings`. docs/findings.md describes each defect.
 format: 1
 known:
   - signature: token.first-token-handoff
-    reason: The first token is queued as a view of a buffer that later prefill passes overwrite.
+    reason: 'first_token: The decode node continues from another request''s first token.'
     when: [slow-transfers, concurrency]
+  - signature: crash.disk-queue-overflow
+    reason: 'disk_queue_overflow: The queue for the disk overflows.'
+    when: [reuse, concurrency]
   - signature: hit.reported.device.after-pause
-    reason: Resuming after a pause overwrites prompt_cache_len.
-    # A replay with a larger pool runs more requests at once, so with a disk it could end in the overflow below.
+    reason: 'hit_after_pause: A cold request that was paused reports a cache hit.'
     when: [{any: [pauses, full-pool, storage]}]
   - signature: hit.reported.host.not-loaded
-    reason: cpu_prompt_cache_len is set before the load is decided.
+    reason: 'hit_not_loaded: Pages that were found in the CPU cache and not loaded are reported as a hit.'
     when: [reuse]
   - signature: hit.reported.storage.as-fetched
-    reason: disk_prompt_cache_len is all that was read from disk, whatever the GPU had and whether or not it was loaded.
+    reason: 'disk_hit_as_fetched: The reported hit can be longer than the prompt.'
     when: [reuse]
-  - signature: crash.disk-queue-overflow
-    reason: Requests that share pages each queue them for the disk, and nothing checks the queue's capacity.
-    when: [reuse, concurrency]

@@ -1,36 +1,34 @@
+# Written from findings/lmcache.yaml by `make findings`. docs/findings.md describes each defect.
 format: 1
 include: [vllm_known.yaml]
 known:
   - signature: state.late-store
-    reason: "late_store: a store reads a window or state block after vLLM has given it to another use."
+    reason: 'late_store: A store reads a window or state block after vLLM has given it to another use.'
     families: [linear_full, window_full, linear_window_full, deepseek_v4]
-    when: [host]
   - signature: state.null-block-stored
-    reason: "null_block: a chunk is stored although a part of it is vLLM's null block."
+    reason: 'null_block: vLLM''s null block is stored as a recurrent state or as a part of a window.'
     families: [linear_full, window_full, linear_window_full, deepseek_v4]
-    when: [host]
-  - signature: crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf
-    reason: "aborted_load: a request that ends while it loads is reported both as sent and as received."
-    when: [host, {any: [aborts, failed-transfers]}]
-  - signature: crash.freed-while-loading
-    reason: "aborted_load: a request that ends while it loads is reported both as sent and as received."
-    when: [host, {any: [aborts, failed-transfers]}]
-  - signature: hit.undue.host
-    reason: "other_adapter: x"
-    when: [host, lora]
   - signature: state.resumed.kv.host-load
-    reason: "other_adapter: x"
-    when: [host, lora]
-  - signature: state.resumed.window.handoff
-    reason: "pull_after_lease: x"
-    when: [pd, slow-transfers]
-  - signature: state.resumed.kv.handoff
-    reason: "pull_after_lease: x"
-    when: [pd, slow-transfers]
-  - signature: hang.no-progress
-    reason: "raised_send: x"
-    when: [pd, failed-transfers, {key: pd_connector, without: nixl}]
-  - signature: state.cached.conv
-    reason: "uncut_state: x"
-    families: [linear_window_full]
-    when: [{key: window_block_size, without: null}]
+    reason: 'other_adapter: A request is given KV that was computed under another LoRA adapter.'
+    when: [lora]
+  - signature: hit.undue.host
+    reason: 'other_adapter: A request is given KV that was computed under another LoRA adapter.'
+    when: [lora]
+  - signature: state.resumed.window.host-load
+    reason: 'other_adapter: A request is given KV that was computed under another LoRA adapter.'
+    when: [lora]
+  - signature: state.resumed.conv.host-load
+    reason: 'other_adapter: A request is given KV that was computed under another LoRA adapter.'
+    when: [lora]
+  - signature: crash.freed-while-loading
+    reason: 'aborted_load: A request that ends while it loads is reported as sent, which frees its blocks under the load.'
+    when: [{any: [aborts, failed-transfers]}]
+  - signature: 'crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf'
+    reason: 'aborted_load: A request that ends while it loads is reported as sent, which frees its blocks under the load.'
+    when: [host, {any: [aborts, failed-transfers]}]
+  - signature: crash.incompatible.resumed_req_ids
+    reason: 'missing_field: The connector reads a field that vLLM 0.34 no longer has.'
+    when: [host]
+  - signature: crash.incompatible.get_kv_cache_spec_kind
+    reason: 'missing_import: The connector imports a function that vLLM 0.35 no longer has.'
+    when: [host]

@@ -1,12 +1,12 @@
-# What SGLang 1.0.1 is known to do. docs/findings.md describes each.
+# Written from findings/sglang.yaml by `make findings`. docs/findings.md describes each defect.
 format: 1
 known:
   - signature: hit.over-promise
-    reason: query_storage_hit_length looks at base keys only.
+    reason: 'over_promise: Storage promises a prefix although one pool''s files are gone.'
     when: [damage]
   - signature: state.damaged-file
-    reason: The file backend has no checksum.
+    reason: 'flipped_bit: A file with a flipped bit is restored as a hit.'
     when: [damage]
   - signature: hit.lost.host.selective
-    reason: A new leaf is split before it is counted, so its head misses its first hit.
-    when: [{key: hicache_write_policy, value: write_through_selective, without: write_through}]
+    reason: 'uncounted_head: A new leaf''s head needs three uses to reach the host instead of two.'
+    when: [{key: hicache_write_policy, without: write_through, value: write_through_selective}]

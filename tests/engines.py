@@ -1,5 +1,6 @@
 """What the tests of vLLM and SGLang share: an engine with one line changed, and how two runs of a case differ."""
 
+import json
 import shutil
 import subprocess
 from contextlib import closing
@@ -65,6 +66,14 @@ def behaviour(case, target, mode="normal"):
 def differing_aspects(case, a, b):
     """All of them, where a comparison reports only the earliest."""
     return {each.signature.removeprefix("differs.") for each in differences(behaviour(case, a), behaviour(case, b))}
+
+
+def parsed_flags(engine, python, scratch, words):
+    """What the engine's own parser makes of them, each value as text."""
+    command = [python, ROOT / "tests/real_flags.py", engine, "--only-parse", *words]
+    done = subprocess.run(command, env=environment_for(scratch), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def parsed_gpu_flags(engine, python, scratch):

@@ -1,5 +1,6 @@
 """The commands. They import what they need when they run, so that `--help` does not wait for torch."""
 
+import sys
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,7 @@ from hybridcheck.cli.options import (
     RunOptions,
     SearchOptions,
     Seed,
+    Settings,
     TargetName,
     as_here,
     fresh_or,
@@ -187,6 +189,30 @@ def bisect(
             job.report.history = search_history(git, spec, arguments, signature, job.selection.on_progress)
     # The case was known to fail, so an error is what the caller must hear of.
     finish_runs(job.report, replay_of([target], options), files, error_fails=True)
+
+
+@app.command()
+def export(
+    case: Annotated[Path, Argument(help="A case that fails.")],
+    output: Annotated[Path, Option(metavar="FOLDER", help="A new or an empty folder.", show_default=False)],
+    target: Annotated[
+        str | None, Option(help="vllm[:PATH], sglang[:PATH] or lightllm:PATH. Default: hybridcheck.yaml's.")
+    ] = None,
+    python: Python = None,
+    mode: Annotated[Literal["normal", "pd"] | None, Option(help="Default: the first in which it fails.")] = None,
+    settings: Settings = None,
+) -> None:
+    """Turn a failing case into a server command, a script and a draft report, which need no hybridcheck."""
+    from hybridcheck.cli.running import invoke, specs_of
+    from hybridcheck.commands.export import check_export, export
+    from hybridcheck.reports.output import printable
+
+    target, options, _ = as_here(target, RunOptions(python, mode=mode, settings=settings))
+    [spec] = specs_of([target], options)
+    check_export(spec, output)
+    with invoke([spec], options) as job:
+        lines = [*export(job.subject, spec, case, job.selection, python or sys.executable, output)]
+    typer.echo(printable(lines))
 
 
 @app.command()

@@ -110,7 +110,7 @@ def check(
         write_atomically(own.lcov, render_lcov(report.reach))
     words = ["check", *[str(own.path)] * (own.path != Path()), *["--target", str(own.target)] * bool(own.target)]
     words += ["--base", report.reach.change.base, *["--allow-change"] * own.allow_change]
-    replay = replace(replay_of(["bundled"], given, words), before_file=["--case"])
+    replay = replace(replay_of(["bundled"], given, words), before_file=["--case"], findings=spec.kind.findings)
     try:
         finish(report, check_output(report, replay, own.allow_change, own.is_verbose), files)
     except typer.Exit:

@@ -57,7 +57,8 @@ def replay_of(names: list[str], options: RunOptions, command: Sequence[str] = ("
     settings = options.settings or []
     own = [text for text in settings if text.startswith(STORE_PREFIX)]
     config = [text for text in settings if text not in own]
-    return Replay(named + replace(options, settings=own).words(), RunOptions(settings=config).words())
+    words, findings = named + replace(options, settings=own).words(), parse_target(names[-1]).kind.findings
+    return Replay(words, RunOptions(settings=config).words(), findings=findings)
 
 
 @contextmanager

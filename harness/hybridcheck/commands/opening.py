@@ -22,7 +22,7 @@ from hybridcheck.subjects.base import Subject
 from hybridcheck.subjects.base_runs import BaseRuns
 from hybridcheck.subjects.comparison import Comparison
 from hybridcheck.subjects.golden import Unfinished
-from hybridcheck.subjects.known import load_known
+from hybridcheck.subjects.records import records_for
 from hybridcheck.subjects.review import Purpose, Review, ShippedDefects, Survey
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.subjects.tentative import TentativeReview
@@ -32,7 +32,6 @@ from hybridcheck.targets.project import driver_folder
 from hybridcheck.targets.spec import TargetSpec
 from hybridcheck_reference.config import ModelName
 
-FIXED_DEFECTS = Path(__file__).parents[1] / "subjects/fixed_defects"
 NO_BASE = "the working tree loads but its base does not, so name a later --base, or use `verify` and `fuzz`"
 
 
@@ -138,11 +137,9 @@ def _try_new_shapes(specs: Sequence[TargetSpec], targets: list[Target], setup: S
 def _shipped_defects(spec: TargetSpec, overrides: Mapping[str, Any] = {}) -> ShippedDefects:
     if not (name := spec.kind.findings):
         return ShippedDefects()
-    examples = known_defects().with_name("examples")
-    known, cases = load_known(examples / f"{name}_known.yaml"), load_cases([known_defects() / name])
-    known += load_known(fixed) if (fixed := FIXED_DEFECTS / f"{name}.yaml").exists() else []
+    known = [entry for record in records_for(name, overrides) for entry in record.entries()]
+    cases = load_cases([known_defects() / name])
     if (connector := known_connector(overrides)) and connector.findings:
-        known = load_known(examples / f"{connector.findings}_known.yaml")  # which includes the engine's
         cases += load_cases([known_defects() / connector.findings], overrides)
     return ShippedDefects(known, cases)
 

@@ -41,6 +41,7 @@ class Capabilities(Struct, frozen=True):
     request_probes: tuple[str, ...] = ()  # those of them without which no hit can be judged
     fixed: dict[str, dict[str, Any]] = {}  # by family: the config keys that it can run at only one value
     lists_cache: bool = False  # whether it sends audits' entries and Stored events, which `compare` reads
+    release: str = ""  # of an engine that was installed from a wheel
     untried_shape: str = ""  # what the engine has that its driver has never run on. `driver test` must then pass first
 
     def policy_in(self, family: str) -> str | None:
@@ -82,6 +83,10 @@ class Target(ABC):
         trace = Trace()
         trace.failure = run_plan(plan, self.open, trace.frames.append, self.sources_of(plan))
         return trace
+
+    def server_options(self, plan: Plan, with_pools: bool) -> dict[str, dict[str, Any]]:
+        """For `export`: by role, the options with which a user would start that node, in the engine's own names."""
+        raise NotImplementedError
 
     def sources_of(self, plan: Plan) -> tuple[Path, ...]:
         """Of all the code that the plan puts under test."""

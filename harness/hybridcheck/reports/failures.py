@@ -7,6 +7,7 @@ from hybridcheck.reports.causes import Group, lead_of, suspects_of
 from hybridcheck.reports.changes import clipped, place_of
 from hybridcheck.reports.output import Replay, command_line
 from hybridcheck.schedule.files import format_case, format_step
+from hybridcheck.subjects.records import record_for, records_for
 from hybridcheck.subjects.results import LooseFinding, Report, Result
 
 STEPS_SHOWN, NAMES_SHOWN, SUSPECTS_SHOWN = 14, 8, 4
@@ -61,6 +62,10 @@ def story_lines(result: Result, replay: Replay) -> Iterator[str]:
     if result.replays:
         yield "  It comes and goes, as a race would: it showed again in {} of {} replays.".format(*result.replays)
     yield f"  Signatures: {', '.join(finding.signature for finding in result.findings)}"
+    if record := record_for(lead_of(result).signature, result.case, records_for(replay.findings, result.case.config)):
+        fixed = f", which was fixed in {record.fixed_in}" if record.fixed_in else ""
+        yield f"  That is the signature of the known defect `{record.name}`{fixed}: {record.summary}"
+        yield f"    See {' and '.join(filter(None, [f'docs/findings.md#{record.name}', record.public]))}"
     if result.file:
         words = [*replay.words, *(() if result.is_from_search else replay.settings), *replay.before_file]
         model = [] if "--model" in words else ["--model", result.model]  # a checkpoint is among the options

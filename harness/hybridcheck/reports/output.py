@@ -74,6 +74,7 @@ class Replay:
     words: Sequence[str] = ("verify",)
     settings: Sequence[str] = ()  # the `--set` of config keys, which a case that a search saved has in it
     before_file: Sequence[str] = ()
+    findings: str = ""  # the name of the target's records, if it has any
 
 
 def error_text(error: Exception) -> str:

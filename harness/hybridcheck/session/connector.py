@@ -13,7 +13,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from hybridcheck.core.errors import Undrivable, UsageError
-from hybridcheck.simulator.stdlib import allow_port
+from hybridcheck.simulator.stdlib import allow_port, simulate_locks
 from hybridcheck.simulator.world import world
 from hybridcheck_reference.events import Event, Intends, Retains, Role, StoredComponent, Tier
 
@@ -69,6 +69,9 @@ class Connector:
 def prepare_connector(config: Any, role: Role, options: dict[str, Any], own_hooks: str | None) -> Connector:
     """Before the engine starts. `own_hooks` is the driver's module for this connector, which runs after the user's."""
     connector = Connector(config, role, config.connector, with_folder(options))
+    module, _, class_name = connector.name.rpartition(":")
+    if module:
+        simulate_locks(module.partition(".")[0])
     for name in filter(None, [config.connector_hooks, own_hooks]):
         hook = getattr(_imported(name), "before_start", None)
         try:
@@ -76,7 +79,6 @@ def prepare_connector(config: Any, role: Role, options: dict[str, Any], own_hook
                 hook(connector)
         except ValueError as error:
             raise Undrivable(f"{name} refuses this config: {error}", part="options") from None
-    module, _, class_name = connector.name.rpartition(":")
     # Now, or the engine might swallow the error and use another connector.
     if module and not hasattr(_imported(module), class_name):
         raise UsageError(f"the module `{module}` has no `{class_name}`; name the connector as module:Class")

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from hybridcheck.core.errors import CannotStart, TargetFault, UsageError
+from hybridcheck.core.releases import precedes
 from hybridcheck.session import renames
 from hybridcheck.session.driver import Driver
 from hybridcheck.session.misfits import DRIVER, cause_of, misfit, misuses_a_stand_in, wants_a_gpu_or_a_package
@@ -48,7 +49,7 @@ def load_driver(folder: Path, tree: Tree) -> Driver:
     sys.meta_path.insert(0, _Importer(folder, tree))
     with importing(tree, folder):
         driver: Driver = import_module(DRIVER).DRIVER
-    if tree.precedes(driver.oldest_release):
+    if precedes(tree.version, driver.oldest_release):
         raise UsageError(f"{tree.title} is too old for this driver; use {driver.oldest_release} or later")
     renames.add(driver.renames)
     return driver

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -49,6 +50,7 @@ class Driven(Target):
         self.capabilities = replace(
             capabilities,
             sources=(tree.folder,),
+            release=tree.version,
             replaced=(*capabilities.replaced, *hooks.replaced),
             probes=(*self._driver.request_probes, *self._driver.other_probes),
             request_probes=self._driver.request_probes,
@@ -102,6 +104,9 @@ class Driven(Target):
         with suppress(Exception):  # the lines that need one then stay unrun, which the verdict says
             return {name: values for name, values in part("variations").variations().items() if name not in drawn}
         return {}
+
+    def server_options(self, plan: Plan, with_pools: bool) -> dict[str, dict[str, Any]]:
+        return {role: part("flags").options_for(plan, role, with_pools) for role in plan.roles}
 
     def _answers_a_request(self, like: Plan) -> bool:
         if self._is_answering is None:

@@ -27,12 +27,6 @@ class Tree:
         self.version = released_version(self.folder)
         self.title = " ".join(filter(None, [engine, self.version, folder and f"at {folder}"]))
 
-    def precedes(self, release: str) -> bool:
-        """A development build's number does not count, since without tags it is 0.0 or 0.1."""
-        if not (numbers := re.match(r"\d+(\.\d+)*", self.version)) or "dev" in self.version:
-            return False
-        return [*map(int, numbers[0].split("."))] < [*map(int, release.split("."))]
-
     def files_with(self, text: str) -> list[Path]:
         return [path for path, source in self._sources.items() if text in source]
 

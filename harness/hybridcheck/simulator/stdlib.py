@@ -11,6 +11,7 @@ import os
 import queue
 import signal
 import socket
+import sys
 import threading
 import time
 import types
@@ -18,11 +19,12 @@ import uuid
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from copy import copy
 from hashlib import md5
 from multiprocessing import reduction
 from typing import Any, cast
+from unittest import mock
 
 import torch.multiprocessing
 
@@ -164,15 +166,48 @@ class Event:
         return self._is_set
 
 
-class Condition(nullcontext[None]):
-    """Only one thread runs at a time, so it needs no lock."""
+class Lock:
+    """For code that waits while it holds one. A real lock would then stop the one real thread for good."""
+
+    def __init__(self) -> None:
+        self._is_held, self._waiters = False, list[Task]()
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        if blocking and self._is_held:
+            world.wait(lambda: not self._is_held, self._waiters, None if timeout < 0 else timeout)
+        was_held, self._is_held = self._is_held, True
+        return not was_held
+
+    def release(self, *error: object) -> None:
+        self._is_held = False
+        world.wake(self._waiters)
+
+    def locked(self) -> bool:
+        return self._is_held
+
+    __enter__, __exit__ = acquire, release
+
+
+class Condition:
+    """Only one thread runs at a time, so it needs a lock only if it shares one."""
 
     def __init__(self, lock: object = None) -> None:
-        super().__init__()
-        self._event = Event()
+        self._event, self._lock = Event(), lock if isinstance(lock, Lock) else None
+
+    def acquire(self, *options: object) -> bool:
+        return not self._lock or self._lock.acquire()
+
+    def release(self, *error: object) -> None:
+        if self._lock:
+            self._lock.release()
+
+    __enter__, __exit__ = acquire, release
 
     def wait(self, timeout: float | None = None) -> bool:
-        return self._event.wait(timeout)
+        self.release()
+        was_notified = self._event.wait(timeout)
+        self.acquire()
+        return was_notified
 
     def wait_for(self, predicate: Callable[[], Any], timeout: float | None = None) -> Any:
         while not predicate() and self.wait(timeout):
@@ -184,7 +219,6 @@ class Condition(nullcontext[None]):
         self._event = Event()
 
     notify = notify_all
-    acquire = release = do_nothing
 
 
 class _Finalizer:
@@ -222,6 +256,18 @@ def finish(coroutine: Coroutine[Any, Any, object]) -> None:
     """Runs one that is meant to end. The threads run whenever it sleeps."""
     for _ in coroutine.__await__():
         world.settle()
+
+
+def simulate_locks(package: str) -> None:
+    """Those that the package makes in the rest of the run. Other code's locks may be shared with real threads."""
+    other = threading.Lock
+
+    def make() -> object:
+        is_its = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] == package
+        return Lock() if is_its else other()
+
+    if not isinstance(other, types.FunctionType):  # or another node has done it
+        world.at_end.enter_context(mock.patch.object(threading, "Lock", make))
 
 
 def allow_port(port: int) -> None:

@@ -32,9 +32,10 @@ def excuse_known(
     experiments, findings = Experiments(subject, result, set_keys, play), list[Finding]()
     replays: list[tuple[Variant, Result]] = []  # entries often share a condition
     ruled: dict[Known, Ruling] = {}  # one defect often gives several findings
+    applicable = [entry for entry in known if entry.applies_to(subject.capabilities.release)]
     for finding in result.findings:
         rulings = []
-        for entry in known:
+        for entry in applicable:
             if result.meets(entry, finding) and (entry, finding.step) not in result.refuted:
                 if entry not in ruled:
                     ruled[entry] = _rule(experiments, entry, finding, replays)

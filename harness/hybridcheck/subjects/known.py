@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from hybridcheck.core.documents import load_file
 from hybridcheck.core.errors import suggest
 from hybridcheck.core.findings import Finding
+from hybridcheck.core.releases import precedes
 from hybridcheck.schedule.case import Strict
 from hybridcheck.schedule.variants import CONDITIONS, PD
 from hybridcheck_reference.config import CONFIGS
@@ -18,6 +19,7 @@ from hybridcheck_reference.families import FAMILIES
 FORMAT = 1
 
 Text = Annotated[str, Meta(min_length=1)]
+Release = Annotated[str, Meta(pattern=r"^\d+(\.\d+)*$")]
 Value = bool | int | str | None
 
 
@@ -52,12 +54,16 @@ class Known(Strict, frozen=True, kw_only=True):
     case: Text | None = None  # a case's name, after as many of its folders as tell it from others
     families: tuple[str, ...] = ()  # empty means all
     when: tuple[str | Need, ...] = ()  # all that the defect needs
+    fixed_in: Release | None = None  # then it excuses only an installed engine that is older than that
 
     def __post_init__(self) -> None:
         _check_names(self.when)
         for family in self.families:
             if family not in FAMILIES:
                 raise ValueError(f"`{family}` is not a known family; {suggest(family, FAMILIES)}")
+
+    def applies_to(self, release: str) -> bool:
+        return not self.fixed_in or precedes(release, self.fixed_in)
 
     def covers(self, finding: Finding, case_name: str, file: Path | None) -> bool:
         """Whether the entry is about this finding. It takes `excuse_known` to tell whether it is an excuse."""

@@ -296,7 +296,10 @@ class Report:
 
     @property
     def silent_entries(self) -> list[Known]:
-        return [entry for entry in self.known if entry not in self.fired and not isinstance(entry, Included)]
+        own = (
+            entry for entry in self.known if entry.applies_to(self.target.release) and not isinstance(entry, Included)
+        )
+        return [entry for entry in own if entry not in self.fired]
 
     @property
     def seconds(self) -> float:

@@ -229,7 +229,7 @@ class Survey(SingleTarget):
 
 def _rules_of(capabilities: Capabilities) -> Capabilities:
     """Without what only says where the target is."""
-    return replace(capabilities, description="", sources=(), replaced=())
+    return replace(capabilities, description="", release="", sources=(), replaced=())
 
 
 def _again(side: SingleTarget, run: Run) -> Run:

@@ -78,6 +78,9 @@ class Child(Target):
     def options_to_vary(self) -> dict[str, tuple[OptionValue, ...]]:
         return dict(self._ask(("options", None, None)))
 
+    def server_options(self, plan: Plan, with_pools: bool) -> dict[str, dict[str, Any]]:
+        return dict(self._ask(("server options", plan, with_pools)))
+
     def trace_lines(self, is_wanted: bool) -> None:
         self._traces_lines = is_wanted or self._options.always_traces
 

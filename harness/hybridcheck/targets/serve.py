@@ -125,6 +125,8 @@ def _answer(pipe: Pipe, loaded: Loaded, request: tuple[str, Any, Any]) -> object
         return [(feature, other.capabilities) for feature, other in target.plainer(*request[1:])]
     if request[0] == "options":
         return target.options_to_vary()
+    if request[0] == "server options":
+        return target.server_options(*request[1:])
     verb, variant, plan = request
     target = dict(target.plainer(*variant[:2]))[variant[2]] if variant else target
     sources = target.sources_of(plan)

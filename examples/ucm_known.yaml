@@ -1,3 +1,0 @@
-format: 1
-include: [sglang_scheduler_known.yaml]
-known: []

@@ -1,0 +1,9 @@
+# Any request that runs for two steps. Play it on vLLM 0.35 or later.
+format: 1
+family: full
+policy: vllm
+models: [witness]
+modes: [normal]
+config: {kv_connector: LMCacheMPConnector, host_pages: 8}
+steps:
+  - submit: {id: a, prompt: [[A, 3]], max_new_tokens: 2}

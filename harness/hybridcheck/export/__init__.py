@@ -1,0 +1,1 @@
+"""`export`: a failing case as a folder that needs no hybridcheck."""
