@@ -8,16 +8,7 @@ known:
   - signature: state.null-block-stored
     reason: 'null_block: vLLM''s null block is stored as a recurrent state or as a part of a window.'
     families: [linear_full, window_full, linear_window_full, deepseek_v4]
-  - signature: state.resumed.kv.host-load
-    reason: 'other_adapter: A request is given KV that was computed under another LoRA adapter.'
-    when: [lora]
-  - signature: hit.undue.host
-    reason: 'other_adapter: A request is given KV that was computed under another LoRA adapter.'
-    when: [lora]
-  - signature: state.resumed.window.host-load
-    reason: 'other_adapter: A request is given KV that was computed under another LoRA adapter.'
-    when: [lora]
-  - signature: state.resumed.conv.host-load
+  - signature: state.other-adapter
     reason: 'other_adapter: A request is given KV that was computed under another LoRA adapter.'
     when: [lora]
   - signature: crash.freed-while-loading

@@ -39,13 +39,7 @@ findings:
     releases: ["0.5.7.post1"]
     public: https://github.com/vllm-project/vllm/issues/44250
     signatures:
-      - signature: state.resumed.kv.host-load
-        when: [lora]
-      - signature: hit.undue.host
-        when: [lora]
-      - signature: state.resumed.window.host-load
-        when: [lora]
-      - signature: state.resumed.conv.host-load
+      - signature: state.other-adapter
         when: [lora]
   - name: aborted_load
     summary: A request that ends while it loads is reported as sent, which frees its blocks under the load.

@@ -90,6 +90,8 @@ findings:
     signatures:
       - signature: state.resumed.kv.after-handoff
         when: [pd, host, concurrency]
+      - signature: state.draft-kv.after-handoff
+        when: [pd, host, concurrency]
   - name: dropped_adapter
     summary: A retracted request is prefilled again without its LoRA adapter.
     effect: wrong tokens

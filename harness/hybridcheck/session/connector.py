@@ -79,6 +79,10 @@ def prepare_connector(config: Any, role: Role, options: dict[str, Any], own_hook
                 hook(connector)
         except ValueError as error:
             raise Undrivable(f"{name} refuses this config: {error}", part="options") from None
+        except Exception as error:
+            if name == own_hooks:
+                raise
+            raise UsageError(f"`before_start` in {name} has failed ({type(error).__name__}: {error})") from None
     # Now, or the engine might swallow the error and use another connector.
     if module and not hasattr(_imported(module), class_name):
         raise UsageError(f"the module `{module}` has no `{class_name}`; name the connector as module:Class")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-from hybridcheck.session import Connector, Undrivable
+from hybridcheck.session import Connector, Undrivable, events
 from hybridcheck.simulator.world import Process, world
 
 from ..layout import WORD_BYTES, Layout
@@ -26,6 +26,7 @@ def before_start(connector: Connector) -> None:
     options.pop("lmcache.mp.server_urls", None)
     options |= {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port, "lmcache.mp.autostart": False}
     options.setdefault("lmcache.mp.save_decode_cache", not connector.config.offload_prompt_only)
+    connector.retains = _retention(connector.config, options)
     connector.is_emptied_by_reset = False  # which leaves what a request has locked
     # A run that has crashed would leave the next one a loop whose thread is gone.
     connector.at_end.callback(setattr, ClientPollingLoop, "_instance", None)
@@ -34,6 +35,15 @@ def before_start(connector: Connector) -> None:
     flags = [*_sizes(connector.config), *shlex.split(options.get(SERVER_ARGS, ""))]
     with Process(world.process.environ, world.process):
         _start_server([*flags, "--host=127.0.0.1", f"--port={port}", "--transport=zmq", "--disable-metrics"])
+
+
+def _retention(config: Any, options: dict[str, Any]) -> events.Retains | None:
+    """Every chunk of a prompt. Its hits for a window or a state follow from which blocks vLLM happens to hold."""
+    if not config.family.resumes_anywhere or config.mtp_step or options.get("lmcache.mp.lazy_offload"):
+        return None
+    chunk = config.big_page_tokens
+    capacity = Layout(config).host_chunks * chunk // 2  # since it begins to evict well before it is full
+    return events.Retains(page_tokens=chunk, every_tokens=chunk, capacity_tokens=capacity)
 
 
 def _sizes(config: Any) -> list[str]:

@@ -4,7 +4,7 @@ Nothing is known of the connector. A copy belongs to the request that holds its 
 have asked for it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from .steps import LOADED, Steps
 
 REUSED = "late-store"
 NULL = "null-block-stored"
+OTHER_ADAPTER = "other-adapter"
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Copies(Probe[Engine]):
         self._steps, self._hazards = self.node.needed(Steps), self.node.needed(Hazards)
         self._places: dict[int, Place] = {}  # by block
         self._stored: list[tuple[Place, str]] = []  # each with its hazard, if any
-        self._has_stored_null = False
+        self._given: set[Place] = set()  # all that have ever had a block
         self._scheduled: list[Served] = []
         self._other_hazard_of, self._steps.hazard_of = self._steps.hazard_of, self._hazard_of
         self._loading: set[Served] = set()
@@ -65,7 +66,8 @@ class Copies(Probe[Engine]):
         transfer.listeners.append(partial(self._on_ended, owners, "load" if is_load else "offload"))
         if not is_load:
             transfer.on_read = partial(self._on_read, places)
-            self._has_stored_null |= 0 in blocks
+            if 0 in blocks:
+                self._stored += ((place, NULL) for owner in owners for place in self._without_blocks(owner))
         return True
 
     def after_forward(self, rows: Sequence[BatchRow]) -> None:
@@ -92,6 +94,13 @@ class Copies(Probe[Engine]):
                     for column, block in enumerate(blocks[self._steps.groups[layer.name]], 1):
                         if block in self._hazards.renewed or (block and block not in self._places):
                             self._places[block] = Place(tracked, layer, column * layer.block_tokens)
+                            self._given.add(self._places[block])
+
+    def _without_blocks(self, tracked: Served) -> Iterator[Place]:
+        for layer in self.node.layout.layers:
+            if layer.is_recurrent or layer.window:
+                ends = range(layer.block_tokens, tracked.theirs.num_tokens + 1, layer.block_tokens)
+                yield from (place for end in ends if (place := Place(tracked, layer, end)) not in self._given)
 
     def _blocks_of(self, transfer: Transfer, is_load: bool) -> list[int]:
         blocks = set[int]()
@@ -121,8 +130,9 @@ class Copies(Probe[Engine]):
         span = layer.window - 1 if layer.window else 1 if layer.is_recurrent else row.start
         first, last = (position // layer.block_tokens + 1 for position in (max(0, row.start - span), row.start - 1))
         for end in range(first * layer.block_tokens, (last + 1) * layer.block_tokens, layer.block_tokens):
-            stores = [own for place, own in self._stored if _is_same(place, Place(row.tracked, layer, end))]
-            if hazard := max(stores, default=NULL if self._has_stored_null else ""):
+            wanted, adapter = Place(row.tracked, layer, end), row.tracked.request.lora
+            stores = [(place.tracked.request.lora, own) for place, own in self._stored if _is_same(place, wanted)]
+            if hazard := max((own if lora == adapter else OTHER_ADAPTER for lora, own in stores), default=""):
                 column = end // layer.block_tokens - 1
                 self._hazards.mark(row.tracked.blocks[self._steps.groups[layer.name]][column : column + 1], hazard)
                 return hazard
