@@ -68,8 +68,8 @@ findings:
     needs: Recurrent layers, several draft modules, PD
     cause: >-
       A hash covers the drafts' lookahead, so a prompt's last blocks have none yet. `find_longest_cache_hit_per_group`
-      bounds each group by the prompt's length alone, and raises `IndexError`.
-    releases: ["0.35.0", "0.36.0"]
+      bounds each group by the prompt's length alone, and raises `IndexError`. 0.34 hangs instead.
+    releases: ["0.34.0", "0.35.0", "0.36.0"]
     signatures:
       - signature: crash.IndexError.single_type_kv_cache_manager.py:find_longest_cache_hit.05ed
         families: [linear_full, linear_window_full]

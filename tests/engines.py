@@ -33,13 +33,13 @@ def planted(target, name, python, file, before, after):
     return closing(open_target(name, python, options=ChildOptions(slip=slip)))
 
 
-def checkout_of(package, python, top, folder="."):
+def checkout_of(package, python, top, folder=".", keeps_native=False):
     """A repository at `top`, whose one commit has the installed package in that folder."""
     code = f"import importlib.util as u; print(u.find_spec({package!r}).submodule_search_locations[0])"
     installed = subprocess.check_output([python, "-c", code], text=True).strip()
-    unused = shutil.ignore_patterns("*.so", "__pycache__", "multimodal_gen")
+    unused = shutil.ignore_patterns("cuda_ops*.so" if keeps_native else "*.so", "__pycache__", "multimodal_gen")
     shutil.copytree(installed, top / folder / package, ignore=unused)
-    (top / ".gitignore").write_text("__pycache__\nr.json\n")
+    (top / ".gitignore").write_text("__pycache__\nr.json\n*.so\n")
     commit_all(top, "Base", "main")
     return top / folder / package
 

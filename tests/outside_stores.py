@@ -52,6 +52,12 @@ class Plain:
         pass
 
 
+class TakesWhatItShouldRefuse(Plain):
+    @staticmethod
+    def promises(options):
+        return Promises(refuses=({"use_gdr": True},))
+
+
 class FillsOneTensor(Plain):
     def fill(self, tensors, content):
         super().fill(tensors[:1], content)

@@ -14,6 +14,7 @@ from hybridcheck.execution.target import Capabilities
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.features import DRIVER_FEATURES, FEATURES
 from hybridcheck.schedule.files import format_case, load_cases
+from hybridcheck.schedule.fixed import connector_of
 from hybridcheck.schedule.generate import FamilyGenerator
 from hybridcheck.schedule.generate.recipe import small_recipe
 from hybridcheck.schedule.validation import is_valid
@@ -82,6 +83,9 @@ def test_bisect_keeps_what_was_set_and_the_connector_of_a_file(tmp_path, connect
     path = vllm_case(tmp_path / "case.yaml", **connector, blocks_per_chunk=2, enable_kv_cache_events=True)
     best = bisect_report(subject, path, Selection(overrides=OTHERS), report, tmp_path / "failures")
     outcomes = {each.feature: each.outcome for each in best.experiments}
+    without_host = [config for config in subject.configs if not config["host_pages"]]
+    assert without_host and not any(map(connector_of, without_host))  # it may go only with all of its tier
+    subject.configs = [config for config in subject.configs if config["host_pages"]]
     assert subject.always_had(connector | OTHERS | {"blocks_per_chunk": 2})
     assert "enable_kv_cache_events" not in best.case.config
     assert (
@@ -120,7 +124,7 @@ def test_a_saved_failure_that_lost_its_options_is_given_those_that_are_set(tmp_p
 
 def test_another_policy_does_not_run_its_own_host_tier_for_a_connector(tmp_path):
     [file] = load_cases([vllm_case(tmp_path / "case.yaml", **CONNECTOR)])
-    assert SingleTarget(Bundled()).lacks(file.case) == ["a vLLM connector"]
+    assert SingleTarget(Bundled()).lacks(file.case) == ["a connector of vllm"]
 
 
 def test_a_store_keeps_its_options_while_its_case_is_shrunk():

@@ -58,6 +58,7 @@ def test_a_plain_sound_store_raises_no_alarm(store):
         ("NoChecksum", "damage.changed-byte"),
         ("KeepsDamagedFiles", "damage.lasting-hit"),
         ("IgnoresLayout", "identity.layout"),
+        ("TakesWhatItShouldRefuse", "options.accepted"),
         ("NamesFilesByOptions", "options.unreadable"),
         ("WritesLate", "tasks.late-write"),
         ("StartsOnlyWhenEmpty", "tasks.restart"),

@@ -8,20 +8,16 @@ import pytest
 from checkouts import CURRENT, INFER_BATCH, KNOWN, REFACTOR
 
 from hybridcheck.schedule.files import load_cases
+from hybridcheck.subjects.records import record_file
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from support import INPUTS, ROOT, bundled_case, check, read_report
 
 # Each case in findings/, its signature, a commit that has the defect, and the one that fixed it.
 FINDINGS = [
-    ("first_token", "token.first-token-handoff", CURRENT, None),
-    ("hit_after_pause", "hit.reported.device.after-pause", CURRENT, None),
-    ("hit_not_loaded", "hit.reported.host.not-loaded", CURRENT, None),
-    ("disk_hit_as_fetched", "hit.reported.storage.as-fetched", CURRENT, None),
-    ("disk_queue_overflow", "crash.disk-queue-overflow", CURRENT, None),
-    ("leaked_checkpoints", "crash.AssertionError.infer_batch.py:free_a_req_mem.050b", "3a15cb096", "b0231dea8"),
-    ("short_index_buffer", "crash.out-of-bounds._copy_kv_buffer_to_cpu_cache", "7876db365", "13c7017ae"),
-    ("lost_page_crash", "crash.IndexError.custom_kernel_utis.py:custom_cat.8bbf", "9565289ad^", "9565289ad"),
+    (record.name, record.signatures[0].signature, record.releases[0], record.fixed_in)
+    for record in record_file("lightllm").findings
+    if record.name != "decode_big_pages"  # which only the real model shows
 ]
 
 

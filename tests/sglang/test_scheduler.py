@@ -14,6 +14,7 @@ from hybridcheck.commands.replay import replay_trace
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.base import Selection
+from hybridcheck.subjects.records import record_file
 from hybridcheck.subjects.results import Report
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
@@ -27,27 +28,9 @@ shared = pytest.mark.xdist_group("scheduler")
 KNOWN = ROOT / "examples/sglang_scheduler_known.yaml"
 CORE = "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"
 FINDINGS = {
-    "aborted_drafts": "token.count.on-abort",
-    "draft_of_first_rank": "state.draft-kv.other-rank",
-    "dropped_adapter": "state.dropped-adapter",
-    "first_boundary": "state.first-boundary",
-    "full_host": "crash.RuntimeError.allocation.py:alloc_token_slots.e1d0",
-    "last_request": "crash.ended.error.out-of-memory",
-    "late_restore": "state.resumed.conv.handoff-and-restore.behind",
-    "late_window_at_fork": "hit.lost.host.late-window",
-    "load_never_started": "crash.load-never-started",
-    "lost_draft_kv": "state.draft-kv.retraction",
-    "mixed_chunk": "state.resumed.conv.hit.mixed-chunks.ahead",
-    "over_promise": "hit.over-promise",
-    "retraction": "state.resumed.conv.retraction.ahead",
-    "short_load": "hit.unkept-promise",
-    "short_window": "hit.lost.device.short-window",
-    "state_slots": "crash.StateSlotsExhausted.state_storage.py:acquire.fba1",
-    "two_boundaries": "state.two-boundaries",
-    "unloaded_page": "state.resumed.kv.after-handoff",
-    "unsent_window": "state.resumed.window.after-handoff",
-    "window_admission": "crash.ended.error.swa-eviction-insufficient",
-    "window_cap": "crash.ended.error.request-exceeds-the",
+    record.name: record.signatures[0].signature
+    for record in record_file("sglang_scheduler").findings
+    if not record.fixed_in and record.name != "late_window"  # which only the Python core shows
 }
 TIERS = {
     "page_size": 8,

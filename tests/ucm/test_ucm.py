@@ -1,11 +1,12 @@
-"""The published UCM wheel's Posix store. `make test-ucm` sets up its environment."""
+"""The published UCM wheel's stores. `make test-ucm` sets up its environment."""
 
 import json
 import os
 
 import pytest
 
-from support import ROOT
+from hybridcheck.subjects.records import record_file
+from support import ROOT, read_report
 
 PYTHON = os.environ.get("UCM_PYTHON")
 # One at a time, since two stores with `aio` can use up the machine's quota of AIO contexts.
@@ -15,6 +16,8 @@ pytestmark = [
     pytest.mark.xdist_group("ucm"),
 ]
 AIO = ["--set", "posix_io_engine=aio"]
+CACHE = ["--set", "store_pipeline=Cache|Posix"]
+RECORDS = [record for record in record_file("stores").findings if record.releases[0].startswith("UCM")]
 ALWAYS = {"whole-block.early-hit", "identity.layout", "identity.dtype", "damage.changed-byte", "damage.lasting-hit"}
 
 
@@ -38,16 +41,32 @@ def test_the_suite_finds_the_known_defects_unaimed(cli, tmp_path, options, found
     assert {path.name for path in tmp_path.iterdir()} == {"out.json", ".hybridcheck"}
 
 
-@pytest.mark.parametrize(
-    "path",
-    sorted(set((ROOT / "findings/stores").glob("*.yaml")) - {ROOT / "findings/stores/silent_short_write.yaml"}),
-    ids=lambda path: path.stem,
-)
-def test_each_documented_finding_replays(cli, path):
-    status, output = cli(
-        "store", "ucm", path, "--python", PYTHON, *AIO * (path.stem in ("second_tensor", "unaligned_size"))
-    )
-    assert (status, f"FAIL {path.read_text().split()[1].rstrip(':')}" in output) == (1, True), output
+def test_it_finds_the_defects_of_the_cache_stage_unaimed(cli):
+    status, output = cli("store", "ucm", "--python", PYTHON, "--seed", 1, "--schedules", 25, "--json", "r.json", *CACHE)
+    report = read_report()
+    assert status == 1 and {"serialisation.stalled", "honest-hit.never-dumped"} <= {*report["signatures"]}, output
+    sound = {row["name"] for row in report["invariants"] if row["status"] == "holds"}
+    assert {"round-trip", "bounds", "tokens"} <= sound, output
+
+
+def test_the_cache_stage_gathers_and_scatters_unequal_tensors_at_odd_addresses_under_direct_io(cli, tmp_path):
+    geometry = "{mla: true, layout: page_first_kv_split, latent: 37, rotary: 6, misalign: 1}"
+    steps = "[dump: {blocks: [a, b]}, restart: {variant: {io_direct: true}}, load: {blocks: [b, a]}]"
+    (case := tmp_path / "case.yaml").write_text(f"{{format: 1, geometry: {geometry}, steps: {steps}}}")
+    status, output = cli("store", "ucm", case, "--python", PYTHON, *CACHE)
+    assert status == 0, output
+
+
+def test_a_build_that_would_ignore_the_host_buffer_option_is_refused(cli):
+    status, output = cli("store", "ucm", "--python", PYTHON, *CACHE, "--set", "cache_use_host_buffer=true")
+    assert status == 2 and "this build has no cache_use_host_buffer" in output
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
+def test_each_documented_finding_replays(cli, record):
+    path, options = ROOT / f"findings/stores/{record.name}.yaml", [f"--set={each}" for each in record.options]
+    status, output = cli("store", "ucm", path, "--python", PYTHON, *options)
+    assert (status, f"FAIL {record.signatures[0].signature}" in output) == (1, True), output
     assert cli("store", "bundled", path)[0] == 0
 
 

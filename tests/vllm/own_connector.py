@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 from itertools import takewhile
+from pathlib import Path
 
+import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata
+
+from hybridcheck import Retains
 
 STORED = {}  # by layer, and by the key of the block
 
@@ -63,3 +67,39 @@ class Remembering(KVConnectorBase_V1):
 
 class OffByOne(Remembering):
     shift = 1
+
+
+class OnlyBlocksOfEight(Remembering):
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        if self.size != 8:
+            raise ValueError("it takes blocks of 8 tokens")
+
+
+class Forgetting(Remembering):
+    def save_kv_layer(self, *arguments, **keywords):
+        pass
+
+
+class OnAStream(Remembering):
+    """Its stores go to page-locked memory on a stream of its own. It forgets to hold their blocks meanwhile."""
+
+    def start_load_kv(self, forward_context, **keywords):
+        if self._get_connector_metadata().loads:
+            torch.cuda.synchronize()
+
+    def save_kv_layer(self, layer_name, kv_layer, attn_metadata, **keywords):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for key, block in self._get_connector_metadata().saves:
+                pinned = torch.empty(kv_layer[block].shape, dtype=kv_layer.dtype)
+                torch.cuda.cudart().cudaHostRegister(pinned.data_ptr(), pinned.nbytes, 0)
+                STORED.setdefault(layer_name, {})[key] = pinned.copy_(kv_layer[block], non_blocking=True)
+
+
+def before_start(connector):
+    """The hooks, for `connector_hooks: own_connector`."""
+    connector.retains = Retains(page_tokens=8, every_tokens=8)
+    if record := connector.options.get("record"):
+        with Path(record).open("a") as file:
+            print(connector.options["folder"], len([*connector.folder.iterdir()]), file=file)
+        (connector.folder / "used").touch()

@@ -16,6 +16,7 @@ from hybridcheck.core.errors import CannotStart
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.comparison import Comparison
+from hybridcheck.subjects.records import record_file
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
 from hybridcheck.targets.child_options import ChildOptions
@@ -27,38 +28,29 @@ pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not PYTHON, reason="run `make
 shared = pytest.mark.xdist_group("vllm")
 
 KNOWN = ROOT / "examples/vllm_known.yaml"
-IN_MOONCAKE = "crash.RuntimeError.mooncake_connector.py"
-# With a change to the config that takes each one's trigger away.
-FINDINGS = {
-    "chunk_of_nothing": ("hang.no-progress", {"speculative_method": "mtp"}),
-    "no_room_for_hit": ("crash.no-room-for-hit", {"num_gpu_blocks_override": 10}),
-    "unreserved_copy": ("crash.unreserved-copy", {"prefix_match_unit": None}),
-    "unreserved_window": ("crash.unreserved-window", {"device_tokens": 512, "num_gpu_blocks_override": None}),
-    "layerwise_preemption": (f"{IN_MOONCAKE}:_build_layerwise_meta.ee14", {"mooncake_mode": "push"}),
-    "layerwise_failure": (f"{IN_MOONCAKE}:_finish_pending_send.35b0", {"mooncake_mode": "push"}),
-    "awaited_twice": (
-        "crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf",
-        {"mooncake_mode": "push"},
-    ),
-    "failed_load_at_head": ("crash.blocked-loads", {"kv_load_failure_policy": "fail"}),
-    "crossed_admission": ("crash.ended.error.timed-out", {"device_tokens": 256}),
-    "pool_without_drafts": ("crash.own-reservation", {"num_gpu_blocks_override": 4}),
-    "stopped_in_prefill": ("crash.ended.error.stopped-in-prefill", {"pd_connector": "nixl"}),
-    "uncut_short_prompt": ("state.uncut-short-prompt", {"num_speculative_tokens": 2}),
-    "unkeyed_block": (
-        "crash.IndexError.single_type_kv_cache_manager.py:find_longest_cache_hit.05ed",
-        {"speculative_method": "mtp"},
-    ),
-    "half_saved_block": ("state.half-saved-block", {"max_num_batched_tokens": 8}),
-    "keyed_and_never_run": ("state.keyed-and-never-run", {"num_gpu_blocks_override": 12}),
-    "padded_first_token": ("state.padded-first-token", {"num_speculative_tokens": 0}),
-    "short_window_hit": (
-        "crash.AssertionError.kv_cache_manager.py:truncate_computed_blocks.2cf3",
-        {"window_block_size": 4},
-    ),
-    "whole_window": ("hit.lost.host.whole-window", {"sliding_window": 10}),
-    "window_of_repeated_token": ("state.window-of-repeated-token", {"sliding_window": 11}),
-    "write_never_comes": ("crash.write-never-comes", {"nixl_mode": "pull"}),
+FINDINGS = {each.name: each.signatures[0].signature for each in record_file("vllm").findings if not each.fixed_in}
+# A change to the config that takes each one's trigger away.
+CONTROLS = {
+    "awaited_twice": {"mooncake_mode": "push"},
+    "chunk_of_nothing": {"speculative_method": "mtp"},
+    "crossed_admission": {"device_tokens": 256},
+    "failed_load_at_head": {"kv_load_failure_policy": "fail"},
+    "half_saved_block": {"max_num_batched_tokens": 8},
+    "keyed_and_never_run": {"num_gpu_blocks_override": 12},
+    "layerwise_failure": {"mooncake_mode": "push"},
+    "layerwise_preemption": {"mooncake_mode": "push"},
+    "no_room_for_hit": {"num_gpu_blocks_override": 10},
+    "padded_first_token": {"num_speculative_tokens": 0},
+    "pool_without_drafts": {"num_gpu_blocks_override": 4},
+    "short_window_hit": {"window_block_size": 4},
+    "stopped_in_prefill": {"pd_connector": "nixl"},
+    "uncut_short_prompt": {"num_speculative_tokens": 2},
+    "unkeyed_block": {"speculative_method": "mtp"},
+    "unreserved_copy": {"prefix_match_unit": None},
+    "unreserved_window": {"device_tokens": 512, "num_gpu_blocks_override": None},
+    "whole_window": {"sliding_window": 10},
+    "window_of_repeated_token": {"sliding_window": 11},
+    "write_never_comes": {"nixl_mode": "pull"},
 }
 SIZES = {"block_size": 8, "device_tokens": 1024}
 
@@ -81,14 +73,14 @@ def sound_run(case, target, mode="normal"):
 
 @pytest.fixture(scope="module")
 def vllm():
-    with closing(open_target("vllm", PYTHON, options=ChildOptions(imports=(str(Path(__file__).parent),)))) as target:
+    with closing(open_target("vllm", PYTHON)) as target:
         yield target
 
 
 @shared
 @pytest.mark.parametrize("name", FINDINGS)
 def test_each_finding_shows_with_a_signature_that_can_be_accepted_and_goes_with_its_trigger(vllm, name):
-    signature, control = FINDINGS[name]
+    signature, control = FINDINGS[name], CONTROLS[name]
     [mode] = finding(name).modes
     assert signatures(finding(name), mode=mode, target=vllm) == [signature]
     assert unexcused(finding(name), vllm, KNOWN) == []
@@ -342,27 +334,9 @@ def test_its_own_error_as_it_starts_is_no_refusal(vllm):
 
 
 @shared
-def test_a_connector_of_the_users_own_is_judged(vllm):
-    def case(name):
-        steps = [submit("a", 21), "drain", {"evict": "device"}, submit("b", 21)]
-        return make("full", *steps, host_pages=1, kv_connector=f"own_connector:{name}")
-
-    assert sound_run(case("Remembering"), vllm).reused("b", "main") == Hits(0, 16)
-    assert signatures(case("OffByOne"), target=vllm) == ["state.resumed.kv.host-load"]
-
-
-@shared
-@pytest.mark.parametrize(
-    ("config", "cause"),
-    [
-        ({"kv_connector": "absent:Connector", "host_pages": 1}, "absent"),
-        ({"kv_connector": "own_connector:Typo", "host_pages": 1}, "Typo"),
-        ({"num_gpu_blocks_override": 2}, "refuses"),
-    ],
-)
-def test_a_config_that_cannot_run_is_no_finding(vllm, config, cause):
-    trace = play(make("full", submit("a", 99), **config), target=vllm).trace
-    assert not trace.failure and cause in trace.undriven[1]
+def test_a_config_that_cannot_run_is_no_finding(vllm):
+    trace = play(make("full", submit("a", 99), num_gpu_blocks_override=2), target=vllm).trace
+    assert not trace.failure and "refuses" in trace.undriven[1]
 
 
 @shared

@@ -55,3 +55,10 @@ def test_a_timing_that_no_client_can_force_gets_a_test_on_the_scheduler(export):
     assert "request a reads KV for position" in failed.stdout, failed.stderr
     rewrite(test, "'num_gpu_blocks_override': 9", "'num_gpu_blocks_override': 20")
     assert subprocess.run([PYTHON, test], capture_output=True).returncode == 0
+
+
+def test_a_failure_that_matches_a_record_links_to_it(cli):
+    status, output = cli(
+        "verify", ROOT / "findings/vllm/write_never_comes.yaml", "--target", "vllm", "--python", PYTHON
+    )
+    assert status == 1 and "docs/findings.md#write_never_comes and https://github.com/vllm-project" in output, output

@@ -47,7 +47,7 @@ def check_hit_bounds(run: Run) -> Checked:
 
 def _named(finding: Finding, event: Event, hazards: dict[tuple[Role, str, int], str]) -> Finding:
     """A hit on memory that was never computed is one defect, and accepting `hit.undue` would hide a clash of keys."""
-    if not (isinstance(event, events.Matched) and finding.signature.startswith("hit.undue")):
+    if not (isinstance(event, events.Matched | events.Loaded) and finding.signature.startswith("hit.undue")):
         return finding
     hazard = hazards.get((event.worker, event.request, event.position))
     return replace(finding, kind="state", signature=f"state.{hazard}") if hazard else finding

@@ -4,7 +4,7 @@ Nothing is known of the connector. A copy belongs to the request that holds its 
 have asked for it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -43,7 +43,7 @@ class Copies(Probe[Engine]):
         self._steps, self._hazards = self.node.needed(Steps), self.node.needed(Hazards)
         self._places: dict[int, Place] = {}  # by block
         self._stored: list[tuple[Place, str]] = []  # each with its hazard, if any
-        self._given: set[Place] = set()  # all that have ever had a block
+        self._stored_nulls: set[bytes] = set()  # what the null block held in each layer, when a store read it
         self._scheduled: list[Served] = []
         self._other_hazard_of, self._steps.hazard_of = self._steps.hazard_of, self._hazard_of
         self._loading: set[Served] = set()
@@ -65,9 +65,7 @@ class Copies(Probe[Engine]):
             transfer.failure = None
         transfer.listeners.append(partial(self._on_ended, owners, "load" if is_load else "offload"))
         if not is_load:
-            transfer.on_read = partial(self._on_read, places)
-            if 0 in blocks:
-                self._stored += ((place, NULL) for owner in owners for place in self._without_blocks(owner))
+            transfer.on_read = partial(self._on_read, places, 0 in blocks)
         return True
 
     def after_forward(self, rows: Sequence[BatchRow]) -> None:
@@ -94,13 +92,6 @@ class Copies(Probe[Engine]):
                     for column, block in enumerate(blocks[self._steps.groups[layer.name]], 1):
                         if block in self._hazards.renewed or (block and block not in self._places):
                             self._places[block] = Place(tracked, layer, column * layer.block_tokens)
-                            self._given.add(self._places[block])
-
-    def _without_blocks(self, tracked: Served) -> Iterator[Place]:
-        for layer in self.node.layout.layers:
-            if layer.is_recurrent or layer.window:
-                ends = range(layer.block_tokens, tracked.theirs.num_tokens + 1, layer.block_tokens)
-                yield from (place for end in ends if (place := Place(tracked, layer, end)) not in self._given)
 
     def _blocks_of(self, transfer: Transfer, is_load: bool) -> list[int]:
         blocks = set[int]()
@@ -115,28 +106,36 @@ class Copies(Probe[Engine]):
             return self._scheduled
         return [each for each in running if _awaits_load(each)] or running
 
-    def _on_read(self, places: dict[int, Place]) -> None:
+    def _on_read(self, places: dict[int, Place], has_null: bool) -> None:
+        if has_null:
+            self._stored_nulls.update(self._content(layer, 0) for layer in self.node.layout.layers)
         for block, place in places.items():
             self._stored.append((place, self._hazards.of([block]) if self._places[block] == place else REUSED))
+
+    def _content(self, layer: Layer, block: int) -> bytes:
+        return b"".join(array[block].tobytes() for array in self.node.memory.arrays[layer.name])
 
     def _on_ended(self, owners: list[Served], link: events.Link, is_ok: bool) -> None:
         for tracked in owners:
             self.emit(events.Moved(self.role, tracked.name, link, is_ok))
 
     def _hazard_of(self, row: BatchRow, layer: Layer | None) -> str:
-        hazard = self._other_hazard_of(row, layer)
-        if hazard or not layer or row.tracked.route != LOADED:
-            return hazard
+        if not layer or row.tracked.route != LOADED:
+            return self._other_hazard_of(row, layer)
         span = layer.window - 1 if layer.window else 1 if layer.is_recurrent else row.start
         first, last = (position // layer.block_tokens + 1 for position in (max(0, row.start - span), row.start - 1))
-        for end in range(first * layer.block_tokens, (last + 1) * layer.block_tokens, layer.block_tokens):
-            wanted, adapter = Place(row.tracked, layer, end), row.tracked.request.lora
-            stores = [(place.tracked.request.lora, own) for place, own in self._stored if _is_same(place, wanted)]
-            if hazard := max((own if lora == adapter else OTHER_ADAPTER for lora, own in stores), default=""):
-                column = end // layer.block_tokens - 1
-                self._hazards.mark(row.tracked.blocks[self._steps.groups[layer.name]][column : column + 1], hazard)
-                return hazard
-        return ""
+        blocks = row.tracked.blocks[self._steps.groups[layer.name]]
+        for column in range(first, last + 1):
+            if hazard := self._hazard_at(Place(row.tracked, layer, column * layer.block_tokens), blocks[column - 1]):
+                self._hazards.mark([blocks[column - 1]], hazard)
+        return self._other_hazard_of(row, layer)
+
+    def _hazard_at(self, wanted: Place, block: int) -> str:
+        """Of what has been loaded into that block."""
+        if block and self._content(wanted.layer, block) in self._stored_nulls:
+            return NULL
+        stores = [(place.tracked.request.lora, own) for place, own in self._stored if _is_same(place, wanted)]
+        return max((own if lora == wanted.tracked.request.lora else OTHER_ADAPTER for lora, own in stores), default="")
 
 
 def _awaits_load(tracked: Served) -> bool:

@@ -1,0 +1,54 @@
+"""The records of findings, and all that is written from them."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from hybridcheck.schedule.files import load_cases
+from hybridcheck.subjects.known import load_known
+from hybridcheck.subjects.records import record_file, record_for, records_for
+from support import ROOT
+
+PROJECTS = sorted(path.name for path in (ROOT / "findings").iterdir() if path.is_dir())
+
+
+@pytest.mark.parametrize("project", PROJECTS)
+def test_each_case_has_one_record_and_each_record_a_case(project):
+    names = sorted(record.name for record in record_file(project).findings)
+    assert names == sorted(path.stem for path in (ROOT / "findings" / project).iterdir())
+
+
+def test_the_page_and_the_known_files_are_those_that_the_records_give():
+    generated = runpy.run_path(str(ROOT / "tools/write_findings.py"))["generated"]()
+    assert [path.name for path, text in generated.items() if path.read_text() != text] == [], "run `make findings`"
+
+
+@pytest.mark.parametrize(("release", "applies"), [("0.34.0", True), ("0.35.0", False), ("0.36.1", False), ("", False)])
+def test_a_defect_that_was_fixed_excuses_only_an_older_release(release, applies):
+    entries = load_known(ROOT / "examples/vllm_known.yaml")
+    assert {each.applies_to(release) for each in entries if each.reason.startswith("pull_after_lease")} == {applies}
+
+
+def test_a_connectors_record_goes_before_the_engines_with_the_same_signature():
+    signature = "crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf"
+    files = load_cases([ROOT / "findings/lmcache/aborted_load.yaml", ROOT / "findings/vllm/awaited_twice.yaml"])
+    for file in files:
+        assert record_for(signature, file.case, records_for("vllm", file.case.config)).name == file.name
+
+
+def test_a_known_file_that_includes_itself_is_read_once(tmp_path):
+    (path := Path(tmp_path, "known.yaml")).write_text(
+        "{format: 1, include: [known.yaml], known: [{signature: a, reason: b}]}"
+    )
+    assert len(load_known(path)) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [(["--target", "bundled"], "no server command"), (["--target", "vllm"], "already there")]
+)
+def test_export_refuses_before_it_starts_anything(cli, tmp_path, options, cause):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/report.md").write_text("mine")
+    status, output = cli("export", ROOT / "findings/vllm/whole_window.yaml", "--output", "out", *options)
+    assert status == 2 and cause in output and (tmp_path / "out/report.md").read_text() == "mine"

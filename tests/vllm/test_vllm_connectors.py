@@ -1,0 +1,100 @@
+"""vLLM's own connectors by name, and one that a user has written."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from hybridcheck.core.errors import UsageError
+from hybridcheck.schedule.case import Case
+from hybridcheck.targets import open_target
+from hybridcheck.targets.child_options import ChildOptions
+from hybridcheck_reference.events import Hits, Moved
+from support import check, events_of, play, read_report, signatures, submit
+
+PYTHON = os.environ.get("VLLM_PYTHON", "")
+pytestmark = [
+    pytest.mark.vllm,
+    pytest.mark.skipif(not PYTHON, reason="run `make test-vllm`"),
+    pytest.mark.xdist_group("connectors"),
+]
+HERE = str(Path(__file__).parent)
+RESTORED = [submit("a", 33), "drain", {"evict": "device"}, submit("b", 33)]
+
+
+def make(connector, *steps, family="full", **config):
+    config = {"block_size": 8, "device_tokens": 256, "host_pages": 32, "kv_connector": connector} | config
+    return msgspec.convert({"format": 1, "family": family, "policy": "vllm", "config": config, "steps": steps}, Case)
+
+
+@pytest.fixture(scope="module")
+def vllm():
+    with closing(open_target("vllm", PYTHON, options=ChildOptions(imports=(HERE,)))) as target:
+        yield target
+
+
+@pytest.mark.parametrize("family", ["full", "linear_full"])
+@pytest.mark.parametrize("connector", ["SimpleCPUOffloadConnector", "MooncakeStoreConnector"])
+def test_one_of_vllms_own_restores_by_its_name_alone(vllm, connector, family):
+    case = make(connector, *RESTORED, family=family)
+    assert signatures(case, target=vllm) == []
+    assert play(case, target=vllm).reused("b", "main") == Hits(0, 32)
+
+
+def test_a_schedule_fails_a_load_of_the_mooncake_store_and_the_request_is_computed(vllm):
+    case = make("MooncakeStoreConnector", *RESTORED[:3], submit("b", 33, fail={"load": 0}))
+    assert signatures(case, target=vllm) == []
+    assert [each.ok for each in events_of(play(case, target=vllm), Moved) if each.link == "load"] == [False]
+
+
+def test_a_connector_of_the_users_own_is_judged(vllm):
+    assert play(make("own_connector:Remembering", *RESTORED), target=vllm).reused("b", "main") == Hits(0, 32)
+    assert signatures(make("own_connector:Remembering", *RESTORED), target=vllm) == []
+    assert signatures(make("own_connector:OffByOne", *RESTORED), target=vllm) == ["state.resumed.kv.host-load.ahead"]
+
+
+def test_a_delay_reaches_the_copies_on_its_own_stream(vllm):
+    def case(delay):
+        first = submit("a", 33, max_new_tokens=1, delay={"offload": [delay]})
+        steps = first, {"step": 3}, submit("x", 33, "X"), "drain", {"evict": "device"}, submit("b", 33)
+        return make("own_connector:OnAStream", *steps, num_gpu_blocks_override=6)
+
+    assert signatures(case(0), target=vllm) == []
+    assert signatures(case(9), target=vllm) == ["state.late-store"]
+
+
+def test_it_is_held_to_what_its_hooks_say_that_it_retains(vllm):
+    assert signatures(make("own_connector:Forgetting", *RESTORED), target=vllm) == []
+    hooks = {"connector_hooks": "own_connector"}
+    assert signatures(make("own_connector:Forgetting", *RESTORED, **hooks), target=vllm) == ["hit.lost.host"]
+    assert signatures(make("own_connector:Remembering", *RESTORED, **hooks), target=vllm) == []
+
+
+def test_each_run_gets_an_empty_folder_that_is_then_deleted(vllm, tmp_path):
+    options = {"folder": "{dir}", "record": str(tmp_path / "seen")}
+    for _ in range(2):
+        hooks = {"connector_hooks": "own_connector", "kv_connector_extra_config": options}
+        assert not check(make("own_connector:Remembering", *RESTORED, **hooks), target=vllm).findings
+    seen = [line.split() for line in (tmp_path / "seen").read_text().splitlines()]
+    assert [(Path(folder).is_absolute(), Path(folder).exists(), count) for folder, count in seen] == [
+        (True, False, "0")
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("absent:Connector", "no module `absent`"), ("own_connector:Typo", "no `Typo`")]
+)
+def test_a_name_that_leads_nowhere_is_the_users_mistake(vllm, name, cause):
+    with pytest.raises(UsageError, match=cause):
+        play(make(name, submit("a", 9)), target=vllm)
+
+
+def test_a_search_draws_again_the_sizes_that_a_connector_refuses(cli, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", HERE)
+    options = ["--target", "vllm", "--python", PYTHON, "--family", "full", "--mode", "normal", "--json", "r.json"]
+    _, output = cli(
+        "fuzz", *options, "--seed", 1, "--schedules", 2, "--set", "kv_connector=own_connector:OnlyBlocksOfEight"
+    )
+    assert read_report()["stats"]["schedules"] == 2 and "options" not in read_report()["not_checked"], output
