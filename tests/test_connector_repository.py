@@ -48,7 +48,7 @@ def test_a_native_change_that_ran_passes_and_nothing_is_built_in_the_users_tree(
     Path("libslots.so").write_text("the user's own build")
     rewrite(Path("csrc/slots.c"), "block * size + offset", "offset + size * block")
     status, output = check()
-    assert status == 0 and "1 of 1 changed lines ran" in output, output
+    assert status == 0 and "1 of 1 changed line ran" in output, output
     assert Path("libslots.so").read_text() == "the user's own build" and not [*Path().rglob("*.gc*")]
 
 
@@ -79,7 +79,7 @@ def test_a_build_that_fails_shows_its_output(check):
 
 
 def test_a_change_cannot_alter_its_own_set_up_unseen(check):
-    rewrite(Path("hybridcheck.yaml"), "scope:", "set: {running_max_req_size: 64}\nscope:")
+    rewrite(Path("hybridcheck.yaml"), "scope:", "set: {pd_kv_page_size: 64}\nscope:")
     status, output = check()
     assert status == 3 and "alters `target` or `set`" in output, output
     assert check("--allow-change")[0] == 0

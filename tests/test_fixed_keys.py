@@ -92,7 +92,7 @@ def test_bisect_keeps_what_was_set_and_the_connector_of_a_file(tmp_path, connect
         outcomes["overlap scheduling"]
         == "cannot be turned off (that would change async_scheduling, which you have set)"
     )
-    assert outcomes["the host tier"].startswith("cannot be turned off (that would change host_pages")
+    assert outcomes["the host tier"] == "still fails without"
 
 
 @pytest.mark.parametrize("need", ["host", "overlap", Need(key="kv_connector", without=None)])

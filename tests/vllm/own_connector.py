@@ -89,7 +89,8 @@ class OnAStream(Remembering):
             torch.cuda.synchronize()
 
     def save_kv_layer(self, layer_name, kv_layer, attn_metadata, **keywords):
-        with torch.cuda.stream(torch.cuda.Stream()):
+        (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
             for key, block in self._get_connector_metadata().saves:
                 pinned = torch.empty(kv_layer[block].shape, dtype=kv_layer.dtype)
                 torch.cuda.cudart().cudaHostRegister(pinned.data_ptr(), pinned.nbytes, 0)
