@@ -15,8 +15,8 @@ from typing import NamedTuple
 from speed import ROOT, baseline_rate
 
 from engines import checkout_of, rewrite
+from hybridcheck.changes.mutations import Mutation
 from hybridcheck.changes.repository import git
-from hybridcheck.changes.slips import Slip
 from hybridcheck.core.child_process import environment_for
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.targets import open_target
@@ -99,7 +99,7 @@ def first_case_seconds(top, options):
 def mutant_seconds(target, python, path, line, other):
     """What its start and its first run take, beyond a later run."""
     number, text = next(each for each in enumerate(path.read_text().splitlines(), 1) if line in each[1])
-    options = ChildOptions(slip=Slip(str(path), number, text, text.replace(line, other)))
+    options = ChildOptions(mutation=Mutation(str(path), number, text, text.replace(line, other)))
     with sharing(parse_target(target), python, ChildOptions(always_traces=True)):
         open_target(target, python).close()
         moments = [time.monotonic()]

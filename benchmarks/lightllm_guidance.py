@@ -1,6 +1,6 @@
 """The guided search beside the plain one, at equal CPU time: python benchmarks/lightllm_guidance.py CHECKOUT.
 
-Each search's schedules are run again afterwards, traced, for their branches, and then against the same slips.
+Each search's schedules are run again afterwards, traced, for their branches, and then against the same mutants.
 """
 
 import os
@@ -21,7 +21,7 @@ from hybridcheck.targets import open_target
 from hybridcheck.targets.child_options import ChildOptions
 from hybridcheck.targets.spec import parse_target
 
-SEEDS, BUDGET_SECONDS, NUM_SLIPS = (1, 2, 3, 4, 5), 40, 8
+SEEDS, BUDGET_SECONDS, NUM_MUTANTS = (1, 2, 3, 4, 5), 40, 8
 CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -57,16 +57,19 @@ def measure(spec, seed):
     sides, both = in_processes(lambda index: search(spec, scope, seed, bool(index)), 2), Reach(scope)
     for reach, *_ in sides:
         both.absorb(reach)
-    sites = choose_sites(both, NUM_SLIPS, seed)
+    sites = choose_sites(both, NUM_MUTANTS, seed)
 
     def noticed(index):
-        slips = plant(
-            sites, sides[index][0].visits, lambda slip: open_target(spec, options=ChildOptions(slip=slip)), len
+        mutants = plant(
+            sites,
+            sides[index][0].visits,
+            lambda mutation: open_target(spec, options=ChildOptions(mutation=mutation)),
+            len,
         )
-        return sum(slip.noticed for slip in slips)
+        return sum(mutant.noticed for mutant in mutants)
 
     for name, (_, branches, schedules), count in zip(("plain", "guided"), sides, in_processes(noticed, 2), strict=True):
-        print(f"seed {seed}, {name}: {schedules} schedules, {len(branches)} branches, {count} of {len(sites)} slips")
+        print(f"seed {seed}, {name}: {schedules} schedules, {len(branches)} branches, {count} of {len(sites)} mutants")
     sys.stdout.flush()
     return [branches for _, branches, _ in sides]
 

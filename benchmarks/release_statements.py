@@ -7,8 +7,8 @@ from pathlib import Path
 
 from hybridcheck.changes.sources import read_source
 from hybridcheck.changes.statements import Module
+from hybridcheck.cli.mutants import sides_to_survey, survey
 from hybridcheck.cli.options import RunOptions
-from hybridcheck.cli.slips import sides_to_survey, survey
 from hybridcheck.commands.fuzz import Search
 from hybridcheck.core.jobs import default_jobs
 

@@ -89,5 +89,5 @@ def in_process(monkeypatch):
     monkeypatch.setattr("sys.path", [*map(str, OUTSIDE), *sys.path])
     monkeypatch.setattr(child, "Child", lambda spec, python, options: serve.load(str(spec)))
     yield
-    for name in ("block_adapter", "outside_caches", "serving_caches", "slips"):
+    for name in ("block_adapter", "outside_caches", "serving_caches", "flawed"):
         sys.modules.pop(name, None)

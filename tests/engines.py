@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hybridcheck.changes.slips import Slip
+from hybridcheck.changes.mutations import Mutation
 from hybridcheck.checks.oracle import Oracle
 from hybridcheck.checks.run import Run
 from hybridcheck.core.child_process import environment_for
@@ -29,8 +29,8 @@ def planted(target, name, python, file, before, after):
     """Opens the same engine again. The change is never written anywhere."""
     path = Path(target.capabilities.sources[0], file)
     [(number, line)] = [each for each in enumerate(path.read_text().splitlines(), 1) if before in each[1]]
-    slip = Slip(str(path), number, line, line.replace(before, after))
-    return closing(open_target(name, python, options=ChildOptions(slip=slip)))
+    mutation = Mutation(str(path), number, line, line.replace(before, after))
+    return closing(open_target(name, python, options=ChildOptions(mutation=mutation)))
 
 
 def checkout_of(package, python, top, folder=".", keeps_native=False):
@@ -54,7 +54,7 @@ def unexcused(case, target, known_file):
     subject = SingleTarget(target)
     [result] = subject.check(case, "witness", (case.modes or ("normal",))[:1])
     excuse_known(subject, result, load_known(known_file), ())
-    return [each.signature for each in result.findings] + [result.not_checked[each] for each in result.withheld]
+    return [each.signature for each in result.findings] + [result.not_checked[each] for each in result.missing_evidence]
 
 
 def behaviour(case, target, mode="normal"):

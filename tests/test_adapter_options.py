@@ -87,7 +87,7 @@ def test_a_page_is_checked_although_one_of_another_kind_has_the_same_bytes():
 
 def test_what_could_not_be_compared_is_not_counted_and_is_named():
     beyond, unnamed = (run(name, make_case(submit("a", 9))) for name in ("ShowsPagesBeyond", "NamesNoFreeList"))
-    assert (beyond.examined["cached_pages"], beyond.withheld) == (0, {"cached_pages"})
+    assert (beyond.examined["cached_pages"], beyond.missing_evidence) == (0, {"cached_pages"})
     assert "`free` or `unused`" in unnamed.not_checked["readers"]
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hybridcheck.schedule.files import with_config
 from hybridcheck.schedule.generate import cases
 from hybridcheck_engine.eager_coordinator import EagerCoordinator
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_engine.worker import Worker
 from hybridcheck_reference.events import Audit, Cells, Hits, Matched, Moved
 from support import check, events_of, make_v4_case, play, submit, wrap
@@ -19,9 +19,11 @@ from support import check, events_of, make_v4_case, play, submit, wrap
 AMPLE = {"device_tokens": 1 << 15, "window_tokens": None, "page_size": 8, "compress_ratios": [2, 8]}
 
 
-def spoiled_anchors(cache, sequence):
+def tainted_anchors(cache, sequence):
     """Nodes that are gone, spell other tokens or another namespace, or are not held by this request."""
-    gone = [Node(node.key, None, node.start, node.end, node.slots, node.units, node.origin) for node in sequence.path]
+    gone = [
+        PageNode(node.key, None, node.start, node.end, node.slots, node.units, node.origin) for node in sequence.path
+    ]
     return gone + [node for node in cache.tree.nodes.values() if node not in sequence.path]
 
 
@@ -29,12 +31,12 @@ def observe(case, mode, choices=()):
     """Hits, and after every step each slot's owner, the tree's contents and the lock counts."""
     insert, remaining = EagerCoordinator.insert, list(choices)
 
-    def spoil_and_insert(cache, sequence, end):
-        if remaining and (candidates := spoiled_anchors(cache, sequence)):
+    def taint_and_insert(cache, sequence, end):
+        if remaining and (candidates := tainted_anchors(cache, sequence)):
             sequence.anchor = candidates[remaining.pop() % len(candidates)]
         insert(cache, sequence, end)
 
-    with mock.patch.object(EagerCoordinator, "insert", spoil_and_insert):
+    with mock.patch.object(EagerCoordinator, "insert", taint_and_insert):
         run = play(case, mode=mode)
     assert not run.trace.failure
     books = [

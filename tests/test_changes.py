@@ -36,7 +36,7 @@ def never_ran(change):
         ("\n", "\r\n", []),
         ("class Pool", "\ufeffclass Pool", []),
         ("taken", "slots", []),
-        ("return taken", "return count", [10]),  # a slip is no rename
+        ("return taken", "return count", [10]),  # a typo is no rename
     ],
 )
 def test_only_what_can_change_behaviour_counts(change, old, new, lines):

@@ -68,9 +68,9 @@ def test_a_harmless_rewrite_passes_and_each_reader_is_told_which_lines_ran(check
     assert "never ran</th><td>        &#39;&lt;/td&gt;&#39;.lower()" in (tmp_path / "r.html").read_text()
 
 
-def test_a_slip_fails_once_names_its_line_and_replays(check, cli):
+def test_a_mutant_fails_once_names_its_line_and_replays(check, cli):
     edit(SLOT, REWRITTEN.replace("[index]", "[index // 2]"))
-    commit_all(Path(), "slip", branch="topic")
+    commit_all(Path(), "bug", branch="topic")
     status, output = check(*SHORT, "--jobs", 2)
     assert (status, output.count("Replay:")) == (1, 1), output
     assert output.startswith("FAIL: ") and output.index("most likely at fault") < output.index("Schedule")
@@ -292,7 +292,7 @@ def test_a_small_defect_of_the_base_does_not_excuse_a_larger_one(check):
     assert (status, "but a smaller one" in output) == (1, True), output
 
 
-def test_a_new_policy_may_not_lose_more_owed_hits_than_its_base(check):
+def test_a_new_policy_may_not_lose_more_required_hits_than_its_base(check):
     edit("(tokens[:-1], salt):", "(tokens[:-1], salt)[:-1]:")
     commit_all(Path(), "it loses a block")
     edit("salt)[:-1]:", "salt)[:1]:")
@@ -327,16 +327,16 @@ def test_a_base_that_differs_from_itself_blames_no_change(check):
 
 
 @pytest.mark.parametrize(
-    ("reserve", "slip", "status"),
+    ("reserve", "mutation", "status"),
     [(2, "victims", 3), (0, "victims", 1), (2, "hits", 1)],
     ids=["only when full", "with equal pools", "with room too"],
 )
-def test_sides_with_pools_of_different_sizes_are_compared_with_room(check, reserve, slip, status):
+def test_sides_with_pools_of_different_sizes_are_compared_with_room(check, reserve, mutation, status):
     larger = (
         f"+ {reserve}, config.page_tokens)\n        for _ in range({reserve}):\n            self.manager.free.popitem()"
     )
     edit("// config.page_tokens, config.page_tokens)", f"// config.page_tokens {larger}", "block_adapter.py")
-    if slip == "victims":
+    if mutation == "victims":
         edit("reversed(self.tables.pop(request).blocks)", "self.tables.pop(request).blocks")
     else:
         edit(ADMIT, ADMIT.replace("salt):", "salt)[:1]:"))
@@ -384,7 +384,7 @@ def test_what_cannot_be_judged_is_refused_with_its_cause(check, prepare, argumen
 
 
 @pytest.mark.soak
-def test_slips_in_a_whole_scope_follow_the_seed_and_touch_no_file(check, cli):
+def test_mutants_in_a_whole_scope_follow_the_seed_and_touch_no_file(check, cli):
     def score(seed):
         status, output = cli("faults", *TARGET, "--schedules", 30, "--mutants", 2, "--seed", seed)
         assert (status, "of 2 noticed" in output) == (0, True), output

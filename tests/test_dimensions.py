@@ -11,7 +11,7 @@ from hybridcheck.checks.oracle import Oracle
 from hybridcheck.core.documents import Invalid
 from hybridcheck.schedule.features import FEATURES, FIRST_FEATURES, WITNESS_FEATURES, features_of, models_of
 from hybridcheck.schedule.generate import FamilyGenerator
-from hybridcheck.schedule.generate.recipe import CONFIG_BYTES, DRAFT_BYTES, Recipe
+from hybridcheck.schedule.generate.recipe import CONFIG_BYTES, TEMPLATE_BYTES, Recipe
 from hybridcheck.schedule.shrink import simpler
 from hybridcheck.schedule.validation import validate
 from hybridcheck.targets.faults import FAULTS, Faulty
@@ -51,8 +51,8 @@ def loose(case, mode="normal", target=None):
 def generated(family, count, features=FEATURES, model="witness"):
     random, generator = Random(0), FamilyGenerator(family, features).for_model(model)
     for _ in range(count):
-        drafts = tuple(random.randbytes(DRAFT_BYTES) for _ in range(6))
-        yield generator.build(Recipe(random.randbytes(CONFIG_BYTES), drafts, ()))
+        templates = tuple(random.randbytes(TEMPLATE_BYTES) for _ in range(6))
+        yield generator.build(Recipe(random.randbytes(CONFIG_BYTES), templates, ()))
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,9 @@ def test_overlap_with_nothing_planned_is_not_a_pass(monkeypatch):
         "take_events",
         lambda take, worker: [e for e in take(worker) if type(e) is not events.Planned],
     )
-    assert check(make_case(submit("a", 9), overlap_schedule=True), uses_policy=False).withheld == {"steps_in_flight"}
+    assert check(make_case(submit("a", 9), overlap_schedule=True), uses_policy=False).missing_evidence == {
+        "steps_in_flight"
+    }
 
 
 def test_tokens_after_a_stop_are_a_finding(monkeypatch):
@@ -180,7 +182,7 @@ def test_planning_a_request_that_was_paused_is_a_finding_and_no_error_of_ours():
     assert "accounting.overcommitted" in signatures(case, target=Faulty(FAULTS["victim-stays-in-the-batch"]))
 
 
-def test_a_session_is_owed_its_last_turn_whatever_the_policy():
+def test_a_session_must_hit_its_last_turn_whatever_the_policy():
     case = bundled_case("session")
     assert (loose(case), loose(case, target=Faulty(FAULTS["aborted-turn-ends-the-pin"]))) == ([], ["hit.lost.device"])
 
@@ -200,19 +202,19 @@ def test_a_session_gives_way_to_a_request_that_needs_the_room():
     assert ([event.session for event in events_of(play(case), events.Closed)], signatures(case)) == (["chat"], [])
 
 
-def test_a_decode_checkpoint_is_owed_whatever_the_policy():
+def test_a_decode_checkpoint_is_required_whatever_the_policy():
     case, target = bundled_case("decode_checkpoints"), Faulty(FAULTS["window-slides-past-the-checkpoint"])
     assert (loose(case), loose(case, target=target)) == ([], ["hit.lost.device"])
 
 
 def test_a_wrong_checkpoint_is_found_although_nobody_reads_it(monkeypatch):
-    def spoil(snapshot, kind, sequence, pool):
+    def taint(snapshot, kind, sequence, pool):
         snapshot(kind, sequence, pool)
         pool.records[pool.private[sequence, sequence.position], -1] ^= 1
 
     case = make_case(submit("a", 9))
     assert check(case).examined["cached_pages"] == 3
-    wrap(monkeypatch, Checkpointed, "_snapshot", spoil)
+    wrap(monkeypatch, Checkpointed, "_snapshot", taint)
     [finding] = check(case).findings
     assert (finding.signature, "wrong ssm state at 8, layer 3" in finding.message) == ("state.cached.ssm", True)
 

@@ -74,38 +74,38 @@ def test_no_token_is_no_pass_for_a_command_and_may_be_for_one_test_among_many(ru
     ],
 )
 def test_nothing_in_an_audit_is_dropped_or_overlooked(run, name, signature):
-    status, _, report = run("verify", ONE, "--target", f"slips:{name}")
+    status, _, report = run("verify", ONE, "--target", f"flawed:{name}")
     assert (status, report["signatures"]) == (1, [signature])
 
 
 def test_an_owner_that_only_shares_a_requests_name_is_no_request():
-    import slips
+    import flawed
 
-    assert check(make_case(submit("the free list", 9)), target=slips.Engine()).findings == []
+    assert check(make_case(submit("the free list", 9)), target=flawed.Engine()).findings == []
 
 
 def test_requests_that_cannot_be_told_among_the_owners_are_said_to_be_unchecked(run):
     assert (
         "`requests`"
-        in run("verify", ONE, "--target", "slips:RenamedOwner")[2]["not_checked"]["memory_of_ended_requests"]
+        in run("verify", ONE, "--target", "flawed:RenamedOwner")[2]["not_checked"]["memory_of_ended_requests"]
     )
 
 
 def test_a_trace_finds_what_an_ended_request_owns_too(run):
-    report = run("trace", INPUTS / "two_requests.jsonl", "--family", "full", "--target", "slips:NeverReleases")[2]
+    report = run("trace", INPUTS / "two_requests.jsonl", "--family", "full", "--target", "flawed:NeverReleases")[2]
     assert report["signatures"] == ["accounting.ended-request.blocks"]
 
 
 def test_an_empty_audit_passes_only_if_the_adapter_owns_up_to_it(run):
-    status, output, report = run("verify", ONE, "--target", "slips:EmptyAudit")
+    status, output, report = run("verify", ONE, "--target", "flawed:EmptyAudit")
     assert (status, report["not_checked"]["slots"], "0 runs passed" in output) == (3, "the audit is empty", True)
-    status, output, _ = run("verify", ONE, "--target", "slips:AdmitsEmptyAudit")
+    status, output, _ = run("verify", ONE, "--target", "flawed:AdmitsEmptyAudit")
     assert (status, "Not checked:\n  slots (the allocator is in C)" in output) == (0, True)
 
 
 def test_an_engine_that_hides_its_leak_does_not_pass(run):
-    assert run("verify", INPUTS / "abort.yaml", "--target", "slips:leaks")[0] == 1
-    status, _, report = run("verify", INPUTS / "abort.yaml", "--target", "slips:leaks_quietly")
+    assert run("verify", INPUTS / "abort.yaml", "--target", "flawed:leaks")[0] == 1
+    status, _, report = run("verify", INPUTS / "abort.yaml", "--target", "flawed:leaks_quietly")
     assert (status, report["not_checked"]["cells"]) == (3, "the target sends no Cells")
     assert report["not_checked"]["slots"].startswith("the target sends no Audit")
 
@@ -146,31 +146,31 @@ def last_rows_only(event):
     ],
 )
 def test_what_a_target_leaves_out_is_named(edit, what, words):
-    import slips
+    import flawed
 
-    assert check(REPEAT, mode="pd", target=slips.Engine(follows_policy=False)).withheld == set()
-    result = check(REPEAT, mode="pd", target=slips.Engine(edit, follows_policy=False))
-    assert (what in result.withheld, words in result.not_checked[what]) == (True, True)
+    assert check(REPEAT, mode="pd", target=flawed.Engine(follows_policy=False)).missing_evidence == set()
+    result = check(REPEAT, mode="pd", target=flawed.Engine(edit, follows_policy=False))
+    assert (what in result.missing_evidence, words in result.not_checked[what]) == (True, True)
 
 
 def test_each_of_deepseek_v4s_components_must_be_shown():
-    import slips
+    import flawed
 
     case = make_v4_case(submit("a", 21))
     for component in case.settings().family.components:
-        assert check(case, target=slips.Engine(less(component.name))).withheld == {"cells"}
+        assert check(case, target=flawed.Engine(less(component.name))).missing_evidence == {"cells"}
 
 
 def test_runs_that_crash_before_their_first_token_do_not_pass(run):
-    status, output, report = run("compare", "slips:Dead", "slips:Dead", ONE)
+    status, output, report = run("compare", "flawed:Dead", "flawed:Dead", ONE)
     assert (status, "0 runs passed, 1 cut short" in output) == (3, True)
     Path("known.yaml").write_text(
         f"format: 1\nknown: [{{signature: '{report['excused'][0]['signature']}', reason: r}}]"
     )
-    assert run("verify", ONE, "--target", "slips:Dead", "--known", "known.yaml")[0] == 3
-    with Bench("slips:Dead", known="known.yaml") as bench, pytest.raises(AssertionError, match="no token"):
+    assert run("verify", ONE, "--target", "flawed:Dead", "--known", "known.yaml")[0] == 3
+    with Bench("flawed:Dead", known="known.yaml") as bench, pytest.raises(AssertionError, match="no token"):
         bench.check(load_case(ONE))
-    with Bench("slips:Dead", known="known.yaml") as bench:
+    with Bench("flawed:Dead", known="known.yaml") as bench:
         assert "before its first token" in bench._verify_file(load_cases([ONE])[0])
         with pytest.raises(Unsatisfiable):
             given(just(load_case(ONE)))(lambda case: bench.check(case))()

@@ -21,7 +21,7 @@ ONE = INPUTS / "one.yaml"
 
 def search(cli, name, *options):
     return cli(
-        "fuzz", "--target", name if "fault:" in name else f"slips:{name}", "--seed", 1, "--json", "r.json", *options
+        "fuzz", "--target", name if "fault:" in name else f"flawed:{name}", "--seed", 1, "--json", "r.json", *options
     )
 
 
@@ -45,7 +45,7 @@ def test_one_that_shows_once_is_not_lost_behind_one_that_always_shows(cli):
 
 
 def test_bisect_says_how_often_too(cli):
-    status, output = cli("bisect", ONE, "--target", "slips:WrongEveryOtherRun")
+    status, output = cli("bisect", ONE, "--target", "flawed:WrongEveryOtherRun")
     assert (status, "in 5 of 10 replays" in output) == (1, True)
 
 
@@ -120,14 +120,14 @@ def test_a_replay_line_names_any_file(name):
 def test_progress_counts_only_findings_that_fail(cli, monkeypatch):
     shown = []
     monkeypatch.setattr("hybridcheck.cli.running.showing", lambda *_: nullcontext(shown.append))
-    cli("compare", "slips:Miscounts", "slips:Miscounts", ONE, "--schedules", 2)
+    cli("compare", "flawed:Miscounts", "flawed:Miscounts", ONE, "--schedules", 2)
     assert shown[-1] == "3 schedules, 0 findings"
 
 
 @pytest.mark.parametrize(
     ("name", "signature"),
     [
-        ("CloseRaises", "crash.RuntimeError.slips.py:close"),
+        ("CloseRaises", "crash.RuntimeError.flawed.py:close"),
         ("MatchesNothing", "crash.match-type"),
         ("ReadsNothing", "crash.read-type"),
         ("Accuses", "crash.ring"),
@@ -135,13 +135,13 @@ def test_progress_counts_only_findings_that_fail(cli, monkeypatch):
         ("NativeFlush", "crash.KeyError"),
     ],
 )
-def test_an_adapters_own_slip_is_its_finding(cli, name, signature):
-    assert cli("verify", ONE, "--target", f"slips:{name}", "--json", "r.json")[0] == 1
+def test_an_adapters_own_bug_is_its_finding(cli, name, signature):
+    assert cli("verify", ONE, "--target", f"flawed:{name}", "--json", "r.json")[0] == 1
     assert read_report()["signatures"][0].startswith(signature)
 
 
 def test_slots_may_be_in_sets(cli):
-    assert cli("verify", ONE, "--target", "slips:OwnersAreSets")[0] == 0
+    assert cli("verify", ONE, "--target", "flawed:OwnersAreSets")[0] == 0
 
 
 def test_an_error_in_our_own_scheduler_is_no_finding(cli, monkeypatch):

@@ -148,7 +148,9 @@ def test_recipes_that_reached_something_new_are_mutated(cli, monkeypatch):
     wrap(monkeypatch, Schedules, "run", lambda run, space, *rest: ran.append(rest) or run(space, *rest))
     cli(*FUZZ, "--schedules", 10, "--mode", "normal")
     fresh, mutants = ([recipe for recipe, is_fresh in ran if is_fresh == wanted] for wanted in (True, False))
-    assert {draft for recipe in mutants for draft in recipe.drafts} & {draft for r in fresh for draft in r.drafts}
+    assert {template for recipe in mutants for template in recipe.templates} & {
+        template for r in fresh for template in r.templates
+    }
 
 
 def test_a_search_can_stop_at_its_first_finding(cli, monkeypatch):

@@ -75,14 +75,14 @@ def test_an_orphan_fails_until_record_removes_it(recorded):
 
 
 def test_another_tools_goldens_end_no_command_and_are_never_removed(recorded):
-    theirs = {"notes": b'{"mine": 1}', "empty": b"", "binary": b"\xff\0", "conflict": b"<<<<<<< HEAD\n"}
-    theirs["alike"] = b'{"format": 1, "recordings": {}}'
-    for name, content in theirs.items():
+    foreign = {"notes": b'{"mine": 1}', "empty": b"", "binary": b"\xff\0", "conflict": b"<<<<<<< HEAD\n"}
+    foreign["alike"] = b'{"format": 1, "recordings": {}}'
+    for name, content in foreign.items():
         GOLDEN.with_stem(name).write_bytes(content)
     GOLDEN.with_stem("folder").mkdir()
     for command in (["verify"], ["golden", "diff"], ["golden", "record"]):
         assert recorded(*command, "cases")[0] == 0
-    assert {name: GOLDEN.with_stem(name).read_bytes() for name in theirs} == theirs
+    assert {name: GOLDEN.with_stem(name).read_bytes() for name in foreign} == foreign
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from hybridcheck.core.errors import AdapterFault, TargetFault
-from hybridcheck.execution.blame import Blame, LibraryError, Stopped, gaps_told_by
+from hybridcheck.execution.blame import Blame, LibraryError, Stopped, recognising_gaps
 from hybridcheck.session.misfits import cause_of, misuses_a_stand_in
 from hybridcheck.simulator.placeholders import Anything
 from hybridcheck_engine.worker import Worker
@@ -78,7 +78,7 @@ def test_one_that_is_logged_on_its_way_out_is_only_a_crash(monkeypatch):
     "gap", [lambda: misuses_a_stand_in(), lambda: Anything().__missing__, lambda: cause_of(KeyError(), "engine")]
 )
 def test_one_of_ours_is_ours_however_well_it_is_caught(gap):
-    with pytest.raises(AdapterFault), gaps_told_by(misuses_a_stand_in), Blame(0, ()), suppress(Exception):
+    with pytest.raises(AdapterFault), recognising_gaps(misuses_a_stand_in), Blame(0, ()), suppress(Exception):
         logging_what_fails(gap)
 
 

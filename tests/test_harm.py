@@ -38,7 +38,7 @@ def harms(checked):
     return {finding.signature: dict(finding.harm) for finding in checked.findings}
 
 
-def spoiling(routes, component="ssm"):
+def tainting(routes, component="ssm"):
     def edit(event):
         if isinstance(event, events.Cells) and event.origin == "resumed" and event.request in routes:
             components = event.components | {component: event.components[component] ^ 6}
@@ -108,13 +108,13 @@ def test_what_is_taken_before_the_first_request_is_reserved_but_may_not_grow(lat
 
 
 def test_wrong_state_that_is_handed_down_is_one_finding():
-    checked = edited(TALKS, spoiling({"a2": "load", "a3": "hit"}))
+    checked = edited(TALKS, tainting({"a2": "load", "a3": "hit"}))
     assert harms(checked) == {"state.resumed.ssm.load": {"request a2": 1, "request a3": 1}}
 
 
 @pytest.mark.parametrize("route", ["load", ""])
 def test_a_wrong_cell_hides_none_in_a_conversation_that_only_begins_alike(route):
-    found = harms(edited(TALKS, spoiling({"a2": route, "b2": "hit"})))
+    found = harms(edited(TALKS, tainting({"a2": route, "b2": "hit"})))
     assert found == {
         f"state.resumed.ssm.{route}".rstrip("."): {"request a2": 1},
         "state.resumed.ssm.hit": {"request b2": 1},
@@ -126,7 +126,7 @@ def test_a_wrong_cell_accounts_for_the_tokens_of_its_own_request_alone(other):
     def edit(event):
         if isinstance(event, events.Emitted) and event.request in ("a2", other):
             return [replace(event, tokens=[token ^ 1 for token in event.tokens])]
-        return spoiling({"a2": "load"})(event)
+        return tainting({"a2": "load"})(event)
 
     assert harms(edited(TALKS, edit))["token.reference"].keys() == {f"request {other}"}
 
@@ -158,7 +158,7 @@ def test_a_wrong_cell_hides_no_wrong_page_of_another_conversation():
     def edit(event):
         if isinstance(event, events.Held) and event.page_kind == "kv" and event.request in ("b1", "b2", "c"):
             return [replace(event, words=np.zeros_like(event.words))]
-        return spoiling({"a2": ""})(event)
+        return tainting({"a2": ""})(event)
 
     assert "request c" in harms(edited(TALKS, edit))["state.cached.kv"]
 

@@ -1,4 +1,4 @@
-"""What any cache owes: each rule in a run where it must fail, and in one where it must not."""
+"""The rules for any cache: each rule in a run where it must fail, and in one where it must not."""
 
 import pytest
 from msgspec.structs import replace
@@ -42,7 +42,7 @@ def never(*arguments):
 
 
 @pytest.mark.parametrize("make", [make_case, make_full_case, make_v4_case, make_mla_case])
-def test_a_declared_point_is_owed(make, monkeypatch):
+def test_a_declared_point_is_required(make, monkeypatch):
     case = make(*AGAIN, **ROOMY, host_pages=0, **({"hicache_storage_backend": None} if make is make_mla_case else {}))
     assert bounded(case) == ([], 1)
     wrap(
@@ -54,7 +54,7 @@ def test_a_declared_point_is_owed(make, monkeypatch):
     assert "hit.lost.device" in bounded(case)[0]
 
 
-def test_a_decode_worker_owes_too(monkeypatch):
+def test_a_decode_worker_has_required_hits_too(monkeypatch):
     case = make_full_case(*AGAIN)
     assert bounded(case, "pd") == ([], 2)
     wrap(monkeypatch, Coordinator, "match_for_handoff", lambda match, cache, s: cache.flush() or match(cache, s))
@@ -66,26 +66,26 @@ def test_no_cache_need_keep_the_page_with_a_prompts_last_token():
     assert bounded(load_case(INPUTS / "whole_pages.yaml")) == ([], 1)
 
 
-def test_a_hit_that_was_shown_is_owed_though_no_point_was_declared(monkeypatch):
-    import slips
+def test_a_hit_that_was_shown_is_required_though_no_point_was_declared(monkeypatch):
+    import flawed
 
-    target = slips.Engine(lambda event: Retains(tier=event.tier) if isinstance(event, Retains) else event)
+    target = flawed.Engine(lambda event: Retains(tier=event.tier) if isinstance(event, Retains) else event)
     case = make_case(*AGAIN, "drain", submit("c", 45), **ROOMY)
     assert bounded(case, target=target) == ([], 1)
     wrap(monkeypatch, PageTree, "walk", lambda walk, tree, s, *rest: walk(tree, s, *rest) * (s.id != "c"))
     assert bounded(case, target=target)[0] == ["hit.lost.device"]
 
 
-def test_a_cache_with_one_point_on_each_path_owes_it_only_until_a_request_has_got_past_it():
-    import slips
+def test_a_cache_with_one_point_on_each_path_must_hit_it_only_until_a_request_has_got_past_it():
+    import flawed
 
-    target = slips.Engine(lambda event: replace(event, one_per_path=True) if isinstance(event, Retains) else event)
+    target = flawed.Engine(lambda event: replace(event, one_per_path=True) if isinstance(event, Retains) else event)
     case = make_case(*AGAIN, "drain", submit("c", 39), submit("d", 20), **ROOMY)
     assert (bounded(case), bounded(case, target=target)) == (([], 3), ([], 1))
 
 
 @pytest.mark.parametrize(
-    ("case", "num_owed"),
+    ("case", "num_required"),
     [
         (make_case(*AGAIN, device_tokens=101), 0),
         (make_case(*AGAIN, device_tokens=102), 1),
@@ -99,8 +99,8 @@ def test_a_cache_with_one_point_on_each_path_owes_it_only_until_a_request_has_go
     ],
     ids=["tight", "just room", "few slots", "full", "idle flush", "busy flush", "flushed under", "aborted", "stranger"],
 )
-def test_hits_are_owed_only_while_there_is_room_and_nothing_cancelled_them(case, num_owed):
-    assert bounded(case) == ([], num_owed)
+def test_hits_are_required_only_while_there_is_room_and_nothing_cancelled_them(case, num_required):
+    assert bounded(case) == ([], num_required)
 
 
 FROM_HOST = make_case(*AGAIN[:2], EVICT, AGAIN[2], **HOST | ROOMY | {"host_pages": 32})
@@ -111,13 +111,13 @@ FROM_DISK = make_case(*AGAIN[:2], *COLD_TIERS, AGAIN[2], **DISK | ROOMY | {"host
     ("case", "owner", "method", "signature"),
     [(FROM_HOST, HostPool, "is_ready", "hit.lost.host"), (FROM_DISK, Storage, "has", "hit.lost.storage")],
 )
-def test_an_outer_tier_owes_the_identical_prompt(case, owner, method, signature, monkeypatch):
+def test_an_outer_tier_must_hit_the_identical_prompt(case, owner, method, signature, monkeypatch):
     assert bounded(case) == ([], 1)
     wrap(monkeypatch, owner, method, never)
     assert bounded(case)[0] == [signature]
 
 
-def test_a_failed_copy_or_damage_cancels_what_an_outer_tier_owes():
+def test_a_failed_copy_or_damage_cancels_an_outer_tiers_required_hits():
     failed = make_case(submit("a", 39, fail={"offload": 0}), *FROM_HOST.steps[1:], **FROM_HOST.config)
     damaged = make_case(*AGAIN[:2], {"damage_storage": 0}, *FROM_DISK.steps[2:], **FROM_DISK.config)
     assert bounded(failed) == bounded(damaged) == ([], 0)
@@ -138,7 +138,7 @@ def test_a_search_reaches_a_flush_of_the_outer_tiers(cli):
 
 
 def test_any_pages_may_carry_a_handoff_so_long_as_they_cover_it():
-    import slips
+    import flawed
 
     def renamed(event):
         return replace(event, page_kind="blob") if isinstance(event, events.Moved) else event
@@ -147,19 +147,19 @@ def test_any_pages_may_carry_a_handoff_so_long_as_they_cover_it():
         return None if isinstance(event, events.Moved) and event.start == 8 else event
 
     case = make_case(submit("a", 21), pd_kv_page_size=8)
-    assert bounded(case, "pd", slips.Engine(renamed))[0] == []
-    assert bounded(case, "pd", slips.Engine(one_short))[0] == ["accounting.handoff"]
-    assert [f.signature for f in check(case, mode="pd", target=slips.Engine(renamed)).findings] == [
+    assert bounded(case, "pd", flawed.Engine(renamed))[0] == []
+    assert bounded(case, "pd", flawed.Engine(one_short))[0] == ["accounting.handoff"]
+    assert [f.signature for f in check(case, mode="pd", target=flawed.Engine(renamed)).findings] == [
         "accounting.handoff"
     ]
 
 
 @pytest.mark.parametrize("make", [make_case, make_full_case, make_mla_case])
 def test_any_family_can_be_followed_until_it_evicts(make):
-    import slips
+    import flawed
 
     case = make(*AGAIN, **ROOMY, host_pages=0, **({"hicache_storage_backend": None} if make is make_mla_case else {}))
-    result = check(case, target=slips.Engine(follows_policy=False, follows_until_eviction=(case.family,)))
+    result = check(case, target=flawed.Engine(follows_policy=False, follows_until_eviction=(case.family,)))
     assert (result.findings, result.examined["hits_owed"]) == ([], 1)
 
 
@@ -189,14 +189,14 @@ def test_the_hybrid_example_is_short_and_passes_its_cases_and_a_search(cli, dept
     ("name", "signature"),
     [("NoLookup", "hit.lost.device"), ("NoFlush", "hit.flushed.device"), ("EveryZero", "crash.retains-type")],
 )
-def test_a_slip_in_the_hybrid_example_is_found(cli, name, signature):
+def test_a_mutant_in_the_hybrid_example_is_found(cli, name, signature):
     options = ["--seed", 1, "--schedules", 30, "--stop-at-first", "--json", "r.json"]
-    assert (cli("fuzz", "--target", f"slips:{name}", *options)[0], read_report()["signatures"]) == (1, [signature])
+    assert (cli("fuzz", "--target", f"flawed:{name}", *options)[0], read_report()["signatures"]) == (1, [signature])
 
 
-def test_a_hybrid_cache_that_owes_nothing_is_told_so(cli):
+def test_a_hybrid_cache_with_no_required_hit_is_told_so(cli):
     options = ["--seed", 0, "--schedules", 30]
-    status, output = cli("fuzz", "--target", "slips:Undeclared", *options)
+    status, output = cli("fuzz", "--target", "flawed:Undeclared", *options)
     assert (status, "lost hits (a linear_full cache owes none until it says what it retains)" in output) == (0, True)
-    status, output = cli("fuzz", "--target", "slips:NoRoom", *options)
+    status, output = cli("fuzz", "--target", "flawed:NoRoom", *options)
     assert (status, "INCONCLUSIVE no request was owed a hit" in output) == (3, True)

@@ -34,20 +34,20 @@ def test_copies_move_the_named_rows_and_touch_nothing_else(name, layers, words, 
     slots = range(count) if is_page else order[::-1][:count]
     start = random_words(1, layers, NUM_ROWS, words + padding), random_words(2, NUM_ROWS, layers, words + padding)
 
-    due_live, due_records = (memory.clone() for memory in start)
+    expected_live, expected_records = (memory.clone() for memory in start)
     for row, slot in zip(rows, slots, strict=True):
         if name in ("save_checkpoints", "pack_page"):
-            due_records[slot, :, padding:] = due_live[:, row, padding:]
+            expected_records[slot, :, padding:] = expected_live[:, row, padding:]
         else:
-            due_live[:, row, padding:] = due_records[slot, :, padding:]
+            expected_live[:, row, padding:] = expected_records[slot, :, padding:]
 
     for ops in (TWINS, load_ops(KERNELS)):
         live, records = (memory.clone() for memory in start)
         view = records[..., padding:]
         place = [view[:count]] if is_page else [view, torch.tensor(slots, device=DEVICE)]
         getattr(ops, name)(live[..., padding:], torch.tensor(rows, device=DEVICE), *place)
-        assert torch.equal(live, due_live)
-        assert torch.equal(records, due_records)
+        assert torch.equal(live, expected_live)
+        assert torch.equal(records, expected_records)
 
 
 @settings(max_examples=25)
@@ -75,15 +75,15 @@ def places(rows, rows_per_page=5):
 def test_sidecar_rows_are_split_into_data_and_scales_and_touch_nothing_else(layers, words, order, count):
     data_words, scale_words = words
     rows = random_words(2, layers, count, data_words + scale_words)
-    due = split_pool(1, layers, *words)[0]
+    expected = split_pool(1, layers, *words)[0]
     for i, (page, offset) in enumerate(divmod(row, 5) for row in order[:count]):
-        due[:, page, offset * data_words :][:, :data_words] = rows[:, i, :data_words]
-        due[:, page, 5 * data_words + offset * scale_words :][:, :scale_words] = rows[:, i, data_words:]
+        expected[:, page, offset * data_words :][:, :data_words] = rows[:, i, :data_words]
+        expected[:, page, 5 * data_words + offset * scale_words :][:, :scale_words] = rows[:, i, data_words:]
 
     for ops in (TWINS, load_ops(KERNELS)):
         pool, data, scales = split_pool(1, layers, *words)
         ops.scatter_rows(data, scales, *places(order[:count]), rows)
-        assert torch.equal(pool, due)
+        assert torch.equal(pool, expected)
         assert torch.equal(ops.gather_rows(data, scales, *places(order[:count])), rows)
 
 

@@ -11,7 +11,7 @@ from hybridcheck import TargetFault, load_report
 from hybridcheck.schedule.features import FEATURES
 from hybridcheck.schedule.files import format_case
 from hybridcheck.schedule.generate import FamilyGenerator
-from hybridcheck.schedule.generate.recipe import DRAFT_BYTES, small_recipe
+from hybridcheck.schedule.generate.recipe import TEMPLATE_BYTES, small_recipe
 from hybridcheck.schedule.validation import is_valid
 from hybridcheck.schedule.variants import CONDITIONS
 from hybridcheck_engine.worker import Worker
@@ -192,7 +192,7 @@ def test_taking_a_condition_away_leaves_a_valid_case_that_does_not_have_it(name)
     remove, random = CONDITIONS[name].remove, Random(0)
     generator = FamilyGenerator("linear_full" if name == "kv-pages" else "linear_window_full", FEATURES | {"paged-kv"})
     recipes = (
-        replace_fields(small_recipe(random), drafts=tuple(random.randbytes(DRAFT_BYTES) for _ in range(8)))
+        replace_fields(small_recipe(random), drafts=tuple(random.randbytes(TEMPLATE_BYTES) for _ in range(8)))
         for _ in range(60)
     )
     plain = [remove(case) for case in map(generator.build, recipes) if remove(case) != case]

@@ -44,7 +44,7 @@ def test_a_stream_can_be_read_from_another_position_and_raised():
     assert edited.tolist() == [*plain[:3], *plain[:3], *plain[6:] + (1 << 16)]
 
 
-def test_only_the_witness_takes_large_ids_and_an_engine_is_told_of_them():
+def test_only_the_witness_takes_large_ids_and_an_engine_is_with_change_them():
     small, large = case_of([{"tokens": [4095]}]), case_of([{"tokens": [MAX_VOCAB_SIZE - 1]}])
     assert ("large-ids" in features_of(small), models_of(large)) == (False, ("witness",))
     assert [Oracle(case, "witness").plan("normal").vocab_size for case in (small, large)] == [4096, MAX_VOCAB_SIZE]

@@ -24,8 +24,12 @@ def test_a_host_page_is_laid_out_as_sglang_lays_it_out(monkeypatch, layout):
     case = make_mla_case(submit("a", 5, max_new_tokens=1), "drain", {"damage_storage": 0}, hicache_mem_layout=layout)
     rows = play(case).oracle.run("a", ()).components["kv"][:4]
     by_layer, split = rows.swapaxes(0, 1), -witness_layout(case.settings()).rotary_words
-    due = {"page_first": [rows], "page_first_direct": [by_layer], "page_first_kv_split": np.split(by_layer, [split], 2)}
-    assert [bytes(buffer) for buffer in pages[0].buffers] == [tensor.tobytes() for tensor in due[layout]]
+    expected = {
+        "page_first": [rows],
+        "page_first_direct": [by_layer],
+        "page_first_kv_split": np.split(by_layer, [split], 2),
+    }
+    assert [bytes(buffer) for buffer in pages[0].buffers] == [tensor.tobytes() for tensor in expected[layout]]
 
 
 @pytest.mark.parametrize("mode", ["normal", "pd"])

@@ -1,8 +1,8 @@
-"""What a planted slip is said to have been noticed by."""
+"""What a planted mutant is said to have been noticed by."""
 
 import pytest
 
-from hybridcheck.changes.slips import Slip
+from hybridcheck.changes.mutations import Mutation
 from hybridcheck.changes.statements import Statement
 from hybridcheck.commands.mutants import Planter, Site
 from hybridcheck.core.errors import AdapterFault, CannotStart, MachineFault, UsageError
@@ -16,8 +16,8 @@ from support import bundled_case, make_case, submit
 DEFECTIVE = "fault:storage-restores-kv-only"
 
 
-def test_a_slip_is_not_credited_to_a_defect_that_the_code_has_without_it(monkeypatch):
-    def start(slip):
+def test_a_mutant_is_not_credited_to_a_defect_that_the_code_has_without_it(monkeypatch):
+    def start(mutation):
         target = open_target(DEFECTIVE)
         run = target.run
 
@@ -26,25 +26,25 @@ def test_a_slip_is_not_credited_to_a_defect_that_the_code_has_without_it(monkeyp
                 patched.setattr(Worker, "step", lambda worker: Worker.submit(worker, None))
                 return run(plan)
 
-        target.run = crashing if slip.after == "crash" else run
+        target.run = crashing if mutation.after == "crash" else run
         return target
 
-    sites = [Site("a.py", Statement(1, 1, "", range(1, 2)), Slip("a.py", 1, "", each)) for each in ("crash", "")]
+    sites = [Site("a.py", Statement(1, 1, "", range(1, 2)), Mutation("a.py", 1, "", each)) for each in ("crash", "")]
     visits = [Visit(bundled_case("tiers"), "normal", {"a.py": {1}})]
-    crashed, harmless = map(Planter(start(sites[1].slip), start, visits, 0).plant, sites)
+    crashed, harmless = map(Planter(start(sites[1].mutation), start, visits, 0).plant, sites)
     assert crashed.by.startswith("crash.") and not harmless.noticed
 
 
 def planted(run, case=None):
-    """One slip, whose target does `run` in place of each run."""
+    """One mutant, whose target does `run` in place of each run."""
 
-    def start(slip):
+    def start(mutation):
         target = open_target("bundled")
-        if slip:
+        if mutation:
             target.run = run
         return target
 
-    site = Site("a.py", Statement(1, 1, "", range(1, 2)), Slip("a.py", 1, "", ""))
+    site = Site("a.py", Statement(1, 1, "", range(1, 2)), Mutation("a.py", 1, "", ""))
     visits = [Visit(case or make_case(submit("a", 9)), "normal", {"a.py": {1}})]
     return Planter(start(None), start, visits, 0).plant(site)
 
@@ -64,7 +64,7 @@ def test_our_own_error_or_an_inconclusive_run_notices_nothing_and_is_told_apart(
     assert (mutant.noticed, mutant.by, mutant.inconclusive.endswith(": why")) == (False, "", True)
 
 
-def test_a_slip_that_stops_the_engine_from_starting_is_noticed():
+def test_a_mutant_that_stops_the_engine_from_starting_is_noticed():
     mutant = planted(raising(CannotStart("no", cause=NameError("x"))))
     assert (mutant.noticed, mutant.by, mutant.inconclusive) == (True, "crash.start.NameError", "")
 
@@ -74,6 +74,6 @@ def test_a_fault_of_the_machine_is_no_result():
         planted(raising(MachineFault("full")))
 
 
-def test_no_slip_runs_beside_a_connector():
+def test_no_mutant_runs_beside_a_connector():
     case = with_config(make_case(submit("a", 9)), {"kv_connector": "mine:Connector"})
     assert "connector" in planted(raising(AssertionError("it ran")), case).inconclusive

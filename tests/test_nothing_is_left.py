@@ -68,9 +68,9 @@ def test_compare_does_not_wait_for_a_side_that_hangs(tmp_path, outside_code):
 
 
 def test_the_report_is_written_although_the_terminal_has_gone(tmp_path, outside_code):
-    ours, theirs = os.openpty()
+    near_end, far_end = os.openpty()
     command = ["verify", INPUTS / "one.yaml", "--target", "outside_caches:StallingAtOnce"]
-    with stalled(tmp_path, 1, *command, stdout=theirs, stderr=theirs) as process:
-        os.close(theirs), os.close(ours)
+    with stalled(tmp_path, 1, *command, stdout=far_end, stderr=far_end) as process:
+        os.close(far_end), os.close(near_end)
         process.send_signal(signal.SIGHUP)
     assert json.loads((tmp_path / "r.json").read_text())["inconclusive"][0] == "the run was interrupted"

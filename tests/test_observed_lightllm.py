@@ -91,8 +91,8 @@ both_sides = pytest.mark.parametrize("side", [by_the_rules, by_the_engine])
 @pytest.mark.parametrize("row", OBSERVED["rows"], ids=lambda row: row["case"])
 def test_resume_points_and_chunk_ends(side, row):
     # Upstream's own host figure can count a load that it skipped, so the resume point is what is compared.
-    due = Hits(row["gpu_hit"], row["resumed_at"] - row["gpu_hit"])
-    assert side(row_case(row))["query"] == (due, row["chunk_ends"])
+    expected = Hits(row["gpu_hit"], row["resumed_at"] - row["gpu_hit"])
+    assert side(row_case(row))["query"] == (expected, row["chunk_ends"])
 
 
 @both_sides
@@ -100,15 +100,15 @@ def test_the_refactor_schedule(side):
     rows, steps = OBSERVED["seed_schedule"], []
     for index, row in enumerate(rows):
         steps += ["drain"] * (row["wave"] != rows[index - 1]["wave"]) + [request(f"r{index}", row["prompt"])]
-    due = [(Hits(row["gpu_hit"], row["cpu_hit"]), row["chunk_ends"]) for row in rows]
-    assert list(side(observed_case("seed", steps)).values()) == due
+    expected = [(Hits(row["gpu_hit"], row["cpu_hit"]), row["chunk_ends"]) for row in rows]
+    assert list(side(observed_case("seed", steps)).values()) == expected
 
 
 @both_sides
 @pytest.mark.parametrize("case", CASES, ids=range(len(CASES)))
 def test_hits_of_random_sequences(side, case):
-    due = {name: Hits(submit.expect.device, submit.expect.host) for name, submit in case.submits().items()}
-    assert {name: hits for name, (hits, _) in side(case).items()} == due
+    expected = {name: Hits(submit.expect.device, submit.expect.host) for name, submit in case.submits().items()}
+    assert {name: hits for name, (hits, _) in side(case).items()} == expected
 
 
 @pytest.mark.parametrize("mode", ["normal", "pd"])

@@ -74,7 +74,7 @@ def test_a_search_plays_some_schedules_again_with_exact_pools_and_a_refusal_cost
     report = Report(subject.capabilities)
     fuzz(subject, Search(0, ("full",), 30, failures=tmp_path), Selection("witness", "normal"), report)
     assert 0 < sum(7775 <= size <= 7777 for size in target.sizes) < 20
-    assert (report.num_schedules, report.num_passed, report.withheld) == (30, 30, set())
+    assert (report.num_schedules, report.num_passed, report.missing_evidence) == (30, 30, set())
 
 
 def test_what_is_evicted_under_write_back_must_be_on_the_host():

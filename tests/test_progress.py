@@ -13,20 +13,20 @@ from hybridcheck.schedule.files import bundled_cases, load_cases
 from hybridcheck.search.shrink import Shrinker
 from support import ROOT, read_report
 
-FAULTY = ("--target", "slips:CloseRaises", "--seed", 1, "--schedules", 2, "--mode", "normal")
+FAULTY = ("--target", "flawed:CloseRaises", "--seed", 1, "--schedules", 2, "--mode", "normal")
 
 
 def test_a_terminal_shows_a_bar_with_the_work_that_is_left(tmp_path):
-    ours, theirs = os.openpty()
+    near_end, far_end = os.openpty()
     command = [sys.executable, "-m", "hybridcheck", "verify", ROOT / "cases/full", "--model", "witness"]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.DEVNULL, stderr=theirs) as process:
-        os.close(theirs)
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.DEVNULL, stderr=far_end) as process:
+        os.close(far_end)
         shown = b""
         with suppress(OSError):  # which is how a terminal ends
-            while chunk := os.read(ours, 1 << 16):
+            while chunk := os.read(near_end, 1 << 16):
                 shown += chunk
-    os.close(ours)
+    os.close(near_end)
     assert process.returncode == 0
     assert f"0 of {len(load_cases([ROOT / 'cases/full']))} left; case " in shown.decode()
 
@@ -35,7 +35,7 @@ def test_the_first_failure_is_shown_once_and_before_it_is_shrunk(cli, capsys, mo
     before = []
     monkeypatch.setattr(Shrinker, "shrink", lambda self: before.append(capsys.readouterr().err))
     status, output = cli("fuzz", *FAULTY)
-    assert before == ["First failure: crash.RuntimeError.slips.py:close.a47c, in a generated schedule\n"]
+    assert before == ["First failure: crash.RuntimeError.flawed.py:close.a47c, in a generated schedule\n"]
     assert (status, "First failure" in output) == (1, False)
 
 

@@ -66,7 +66,7 @@ def configure(folder, case, *lines):
     shutil.copy(INPUTS / case, folder / "schedules")
     (folder / "tests").mkdir()
     (folder / "tests/test_other.py").write_text("def test_other():\n    assert 1\n")
-    (folder / "pytest.ini").write_text("\n".join(["[pytest]", "hybridcheck_target = slips:Dead", *lines]))
+    (folder / "pytest.ini").write_text("\n".join(["[pytest]", "hybridcheck_target = flawed:Dead", *lines]))
 
 
 @pytest.mark.parametrize(

@@ -103,8 +103,8 @@ def test_rounding_equals_torch(ours, dtype, bits, finite_codes):
 
 def test_every_e4m3_byte_decodes_as_in_torch():
     stored = np.arange(256, dtype=np.uint8)
-    theirs = torch.tensor(stored).view(torch.float8_e4m3fn).double().numpy()
-    np.testing.assert_array_equal(fp8.decode_e4m3(stored), theirs)
+    upstream = torch.tensor(stored).view(torch.float8_e4m3fn).double().numpy()
+    np.testing.assert_array_equal(fp8.decode_e4m3(stored), upstream)
 
 
 def as_bytes(x, dtype):

@@ -43,10 +43,10 @@ def transformers_mla(shape):
 def test_mla_matches_transformers(length):
     reference, prompt = Mla(), tokens(length)
     with torch.inference_mode():
-        theirs = transformers_mla(reference.shape)(torch.tensor(prompt)[None], use_cache=False).logits[0].numpy()
+        upstream = transformers_mla(reference.shape)(torch.tensor(prompt)[None], use_cache=False).logits[0].numpy()
     ours = reference.logits(reference.run(prompt).final)[:, 0]
     assert ours.std() > 0.5
-    assert np.abs(ours - theirs).max() < 2e-4
+    assert np.abs(ours - upstream).max() < 2e-4
 
 
 def test_an_mla_row_is_the_normalised_latent_then_the_rotated_key_in_pairs():

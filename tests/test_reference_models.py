@@ -49,10 +49,10 @@ def transformers_qwen(shape):
 def test_qwen_matches_transformers(config, length):
     reference, prompt = Qwen(config), tokens(length)
     with torch.inference_mode():
-        theirs = transformers_qwen(qwen_shape(config))(torch.tensor(prompt)[None], use_cache=False).logits[0].numpy()
+        upstream = transformers_qwen(qwen_shape(config))(torch.tensor(prompt)[None], use_cache=False).logits[0].numpy()
     ours = reference.logits(reference.run(prompt).final)[:, 0]
     assert ours.std() > 0.5
-    assert np.abs(ours - theirs).max() < 2e-4
+    assert np.abs(ours - upstream).max() < 2e-4
 
 
 def test_qwen_notices_a_change_a_thousand_tokens_back():

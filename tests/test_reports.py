@@ -65,7 +65,7 @@ def junit_cases():
 
 
 def test_an_inconclusive_run_or_search_is_an_error_on_its_own_test_case(cli, in_process):
-    for target, tags in (("block_adapter:BlockAdapter", []), ("slips:EmptyAudit", ["error"])):
+    for target, tags in (("block_adapter:BlockAdapter", []), ("flawed:EmptyAudit", ["error"])):
         cli("verify", INPUTS / "one.yaml", "--target", target, "--junit", "r.xml")
         assert junit_cases() == {"witness, normal": tags}
     assert cli("fuzz", "--seed", 0, "--schedules", 1, "--junit", "r.xml")[0] == 3

@@ -17,8 +17,8 @@ def test_a_served_name_gives_back_the_model_and_not_the_default_one(config):
         served_witness(served_name(config)),
         *(reference_model(each, "witness") for each in (config, type(config)())),
     )
-    named, due, default = (model.generate(np.arange(20), 4) for model in models)
-    assert named == due != default
+    named, expected, default = (model.generate(np.arange(20), 4) for model in models)
+    assert named == expected != default
     assert served_witness("Qwen/Qwen3.5-27B") is None
 
 

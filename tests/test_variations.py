@@ -161,7 +161,7 @@ def test_a_run_counts_if_the_tree_is_right_and_fails_only_if_the_base_is(base, t
     review = TentativeReview(SingleTarget(Side(base)), SingleTarget(Side(tree)), False, ShippedDefects(), ())
     [result] = review.check(make_full_case(submit("a", 9), engine_options={"mixed": True}), "witness", ("normal",))
     result = review.screen(result)
-    assert (outcome_of(result), result.withheld) == (outcome, set())
+    assert (outcome_of(result), result.missing_evidence) == (outcome, set())
 
 
 def test_a_fault_of_the_machine_is_not_taken_for_one_of_the_option():
@@ -177,7 +177,7 @@ def test_a_combination_that_the_engine_refuses_is_redrawn_and_costs_no_verdict(t
         subject, overrides = SingleTarget(Side(state)), {"engine_options": {"mixed": True}}
         report = Report(subject.capabilities)
         fuzz(subject, Search(0, ("full",), 8, failures=tmp_path), Selection(overrides=overrides), report)
-        return report.num_passed, report.withheld
+        return report.num_passed, report.missing_evidence
 
     assert search("refuses odd prompts") == (16, set())
     assert search("refuses PD") == (8, {"options"})
@@ -190,13 +190,16 @@ def test_a_schedule_that_the_engine_runs_in_one_mode_is_not_redrawn(tmp_path):
     assert side.num_runs == 2 * 8
 
 
-def test_no_hit_is_owed_under_options_whose_effect_is_unknown():
+def test_no_hit_is_required_under_options_whose_effect_is_unknown():
     steps = submit("a", 9), "drain", submit("b", 9)
-    for options, num_owed in (({}, 1), ({"mixed": True}, 0)):
+    for options, num_required in (({}, 1), ({"mixed": True}, 0)):
         [result] = SingleTarget(Side("right")).check(
             make_full_case(*steps, engine_options=options), "witness", ("normal",)
         )
-        assert (bool(result.examined["hits_owed"]), "hits_owed" in result.not_checked) == (num_owed, not num_owed)
+        assert (bool(result.examined["hits_owed"]), "hits_owed" in result.not_checked) == (
+            num_required,
+            not num_required,
+        )
 
 
 def test_a_request_may_hold_as_much_as_its_engine_allows_for_and_no_more():

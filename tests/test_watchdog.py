@@ -41,7 +41,7 @@ def hangs(monkeypatch):
         samples = iter(range(num_samples))
 
         def is_done(seconds):
-            ours.poll(seconds)
+            near_end.poll(seconds)
             return next(samples, None) is None
 
         try:
@@ -50,8 +50,8 @@ def hangs(monkeypatch):
             return True
         return False
 
-    ours, theirs = open_pipe()
-    with closing(Guard()) as guard, ours, theirs:
+    near_end, far_end = open_pipe()
+    with closing(Guard()) as guard, near_end, far_end:
         yield hangs
 
 
@@ -149,10 +149,10 @@ def test_a_store_that_is_killed_breaks_no_invariant():
 
 def test_no_message_names_a_module_that_depends_on_the_python_version(target):
     message = msgspec.structs.replace(target.capabilities, sources=(Path("a/b"),)), np.arange(3)
-    ours, theirs = open_pipe()
-    with ours, theirs:
-        ours.send(message)
-        words = [argument for _, argument, _ in pickletools.genops(theirs.recv_bytes()) if isinstance(argument, str)]
-        ours.send(message)
-        assert theirs.recv()[0] == message[0]
+    near_end, far_end = open_pipe()
+    with near_end, far_end:
+        near_end.send(message)
+        words = [argument for _, argument, _ in pickletools.genops(far_end.recv_bytes()) if isinstance(argument, str)]
+        near_end.send(message)
+        assert far_end.recv()[0] == message[0]
     assert {word.partition(".")[0] for word in words} & sys.stdlib_module_names <= {"builtins"}

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from hybridcheck_engine.kinds.base import Copying, StateKind
 from hybridcheck_engine.memory import NO_SLOTS, SlotAllocator, Slots
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node, PageTree
+from hybridcheck_engine.tree import PageNode, PageTree
 from hybridcheck_reference.config import Config
 from hybridcheck_reference.events import Entry, Pool
 
@@ -42,7 +42,7 @@ class Coordinator:
         tokens = self._missing_tokens(sequence, sequence.num_tokens)
         return np.array([tokens, *(kind.peak_demand(sequence) for kind in self.kinds)])
 
-    def can_resume(self, node: Node) -> bool:
+    def can_resume(self, node: PageNode) -> bool:
         return all(kind.can_resume(node) for kind in self.kinds)
 
     def match(self, sequence: Sequence) -> None:
@@ -159,7 +159,7 @@ class Coordinator:
         self._insert(sequence, end)
         self._free(sequence.slots[max(end, sequence.num_shared_tokens) :])
 
-    def _insert(self, sequence: Sequence, end: int, node: Node | None = None) -> None:
+    def _insert(self, sequence: Sequence, end: int, node: PageNode | None = None) -> None:
         """Big pages while they fit, then small ones. Where a node exists it wins, and the newcomer's slots go."""
         start = node.end if node else 0
         while start < end:
@@ -180,7 +180,7 @@ class Coordinator:
             kind.evict(node)
         self._free(node.slots)
 
-    def _is_useful(self, node: Node) -> bool:
+    def _is_useful(self, node: PageNode) -> bool:
         return self.can_resume(node)
 
     def _free(self, slots: Slots) -> None:
@@ -203,5 +203,5 @@ def fits(demand: Amounts, room: Amounts) -> bool:
     return all(map(operator.le, demand.tolist(), room.tolist()))
 
 
-def slots_of(nodes: list[Node]) -> Slots:
+def slots_of(nodes: list[PageNode]) -> Slots:
     return np.concatenate([NO_SLOTS, *(node.slots for node in nodes)])

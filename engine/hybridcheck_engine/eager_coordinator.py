@@ -5,7 +5,7 @@ from collections.abc import Callable
 from hybridcheck_engine.coordinator import Coordinator, slots_of
 from hybridcheck_engine.kinds.base import StateKind
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_reference.config import SGLangConfig
 from hybridcheck_reference.events import COMPLETE, Role
 
@@ -14,7 +14,7 @@ class EagerCoordinator(Coordinator):
     def __init__(self, config: SGLangConfig, kinds: list[StateKind], role: Role) -> None:
         super().__init__(config, config.page_tokens, kinds, unit_tokens=config.page_tokens)
         self.is_anchored = config.anchored_walk in ("always", role)
-        self.after_insert: Callable[[Sequence, list[Node]], None] = lambda sequence, walked: None
+        self.after_insert: Callable[[Sequence, list[PageNode]], None] = lambda sequence, walked: None
 
     def match(self, sequence: Sequence) -> None:
         path = self.tree.walk(sequence, sequence.num_tokens - 1)
@@ -85,17 +85,17 @@ class EagerCoordinator(Coordinator):
             self.insert(sequence, sequence.position)
         self._free(sequence.slots[sequence.num_shared_tokens :])
 
-    def _is_useful(self, node: Node) -> bool:
+    def _is_useful(self, node: PageNode) -> bool:
         return True  # a tombstone still serves a decode worker, and a branch point revives it
 
-    def _admit(self, sequence: Sequence, path: list[Node]) -> None:
+    def _admit(self, sequence: Sequence, path: list[PageNode]) -> None:
         self.tree.hold(path)
         sequence.path, sequence.slots, sequence.anchor = path, slots_of(path), path[-1] if path else None
         sequence.position, sequence.num_counted_tokens = len(sequence.slots), 0
         for kind in self.kinds:
             kind.resume(sequence, sequence.anchor)
 
-    def _anchor(self, sequence: Sequence) -> Node | None:
+    def _anchor(self, sequence: Sequence) -> PageNode | None:
         """The node matched at admission, if a walk may still start there. None is the root."""
         node = sequence.anchor
         if not (self.is_anchored and node):
@@ -104,7 +104,7 @@ class EagerCoordinator(Coordinator):
         is_held = node.end <= sequence.num_shared_tokens and sequence.path[node.start // self.unit_tokens] is node
         return node if spells_the_tokens and is_held else None
 
-    def _rematch(self, sequence: Sequence, anchor: Node | None, end: int) -> list[Node]:
+    def _rematch(self, sequence: Sequence, anchor: PageNode | None, end: int) -> list[PageNode]:
         """Holds the new path before it lets go of the old, so that no node of both is ever evictable."""
         depth = anchor.end // self.unit_tokens if anchor else 0
         walked = self.tree.walk(sequence, end, anchor)

@@ -12,7 +12,7 @@ from hybridcheck_reference.events import Hits, Reason, Request
 from hybridcheck_reference.weights.witness import model_inputs
 
 if TYPE_CHECKING:
-    from hybridcheck_engine.tree import Node
+    from hybridcheck_engine.tree import PageNode
 
 
 class Stage(Enum):
@@ -45,9 +45,9 @@ class Sequence:
         self.reason: Reason | None = None
         self.hits = Hits()
         self.slots = NO_SLOTS  # by position; the first `num_shared_tokens` are the tree's
-        self.path: list[Node] = []  # the nodes that it holds
+        self.path: list[PageNode] = []  # the nodes that it holds
         self.position = 0  # tokens whose state is in place
-        self.anchor: Node | None = None  # the last of them at admission
+        self.anchor: PageNode | None = None  # the last of them at admission
         self.branch_point = 0  # how far its tokens matched, whether or not it could resume there
         self.num_counted_tokens = 0  # the nodes up to here have counted it as a hit
         self.storage_start = MAX_TOKENS  # what it loads from here on was fetched for it from storage

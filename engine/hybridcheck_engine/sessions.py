@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from hybridcheck_engine.coordinator import Coordinator
 from hybridcheck_engine.kinds.base import StateKind
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_reference.events import COMPLETE
 
 
 class Sessions:
     def __init__(self, cache: Coordinator, on_close: Callable[[str], None]) -> None:
         self.cache, self._on_close = cache, on_close
-        self.paths: dict[str, list[Node]] = {}  # the one whose turn was longest ago first
+        self.paths: dict[str, list[PageNode]] = {}  # the one whose turn was longest ago first
         self._closed = {""}
 
     def keep(self, sequence: Sequence, position: int) -> None:
@@ -36,7 +36,7 @@ class Sessions:
             self.close(name)
         return bool(name)
 
-    def _hold(self, name: str, path: list[Node]) -> None:
+    def _hold(self, name: str, path: list[PageNode]) -> None:
         self.paths[name] = path
         self.cache.tree.hold(path)
         for kind, node in self._pages(path):
@@ -47,6 +47,6 @@ class Sessions:
         for kind, node in self._pages(path):
             kind.unpin(node)
 
-    def _pages(self, path: list[Node]) -> Iterator[tuple[StateKind, Node]]:
+    def _pages(self, path: list[PageNode]) -> Iterator[tuple[StateKind, PageNode]]:
         for kind in self.cache.kinds if path else ():
             yield from ((kind, node) for node in path if node.start >= kind.first_needed(path[-1].end))

@@ -83,7 +83,7 @@ class Retains(Event, frozen=True):
     min_tokens: int = 0  # a hit that would add fewer to the nearer tiers' may be passed over
     one_per_path: bool = False  # a point goes once any request has resumed from it or got past it
     decode_every_tokens: int | None = None  # a point at the last multiple of this that decoding reached
-    pins_sessions: bool = True  # if not, a session's state is evicted last, and is owed like any other
+    pins_sessions: bool = True  # if not, a session's state is evicted last, and is required like any other
     shares_loads: bool = True  # if not, a request may recompute what lies below pages that another is loading
     fills_on_eviction: bool = False  # whether it is written to as a nearer tier evicts, and not only as requests run
     variant: str = ""  # of its policy. It ends the signature of a departure that loses a hit, as a route does a cell's
@@ -92,7 +92,7 @@ class Retains(Event, frozen=True):
 
 
 class Intends(Event, frozen=True):
-    """What a tier would retain but for a defect. A hit that only this owes is lost under the defect's name."""
+    """What a tier would retain but for a defect. A hit that only this requires is lost under the defect's name."""
 
     retains: Retains
     defect: str

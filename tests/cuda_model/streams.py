@@ -76,7 +76,7 @@ class Graph:
     """It replays the recorded calls, so Python's values are baked in, as they are on a GPU."""
 
     def __init__(self):
-        self.steps, self.is_spoilt = [], False
+        self.steps, self.is_tainted = [], False
         live_graphs.add(self)
 
     def replay(self):
@@ -89,7 +89,7 @@ class Graph:
 
     def __del__(self):
         if thread.capture:
-            thread.capture.is_spoilt = True
+            thread.capture.is_tainted = True
 
 
 @contextmanager
@@ -104,5 +104,5 @@ def capture(graph):
     finally:
         thread.capture = None
         _captures.remove(graph)
-    if graph.is_spoilt:
+    if graph.is_tainted:
         raise CudaError("another graph was destroyed during this capture")

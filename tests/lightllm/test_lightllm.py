@@ -142,7 +142,7 @@ def test_every_twin_leaves_the_bytes_that_its_kernel_does(unpack, cli, monkeypat
     assert set(Path("twins.log").read_text().split()) == {twin.__name__ for twin in TWINS.values()}
 
 
-def test_it_gives_what_any_cache_owes(unpack, cli):
+def test_it_meets_the_rules_for_any_cache(unpack, cli):
     options = ["--no-policy", "--known", KNOWN, "--seed", 0, "--schedules", 15, "--json", "r.json"]
     cli("fuzz", "--target", f"lightllm:{unpack(CURRENT)}", *options)
     assert (read_report()["findings"], read_report()["examined"]["hits_owed"] > 0) == ([], True)

@@ -20,8 +20,8 @@ def checkout(unpack):
     return folder
 
 
-def rewrite(slip=""):
-    new = f"length = ans_node.node_prefix_total_len{slip}\n        return ans_node, length, mem_value[:length]"
+def rewrite(mutation=""):
+    new = f"length = ans_node.node_prefix_total_len{mutation}\n        return ans_node, length, mem_value[:length]"
     return [(TREE, "return ans_node, len(mem_value), mem_value", new)]
 
 
@@ -33,7 +33,7 @@ def test_a_harmless_rewrite_passes_with_its_lines_run(checkout, cli):
     assert "there before, and fail nothing: " in output
 
 
-def test_the_same_with_a_slip_fails_and_names_a_changed_line(checkout, cli):
+def test_the_same_with_a_mutant_fails_and_names_a_changed_line(checkout, cli):
     edit(checkout, rewrite(" - 1"))
     status, output = cli("check", checkout, *SHORT)
     assert (status, f"lightllm/{TREE}:" in output.partition("Changed lines most likely at fault:")[2]) == (1, True), (
@@ -47,7 +47,7 @@ def test_a_change_in_what_cannot_run_here_is_inconclusive(checkout, cli):
     assert (status, "the changed line did not run" in output) == (3, True), output
 
 
-def test_a_slip_that_one_written_case_finds_is_never_passed_for_want_of_time(checkout, cli):
+def test_a_mutant_that_one_written_case_finds_is_never_passed_for_want_of_time(checkout, cli):
     skip = "if page_index is None:\n                "
     edit(checkout, [("server/multi_level_kv_cache/manager.py", f"{skip}break", f"{skip}continue")])
     assert cli("check", checkout, "--budget", "0.000001s")[0] == 3

@@ -31,15 +31,15 @@ def test_the_real_model_passes(imitate, cli, shape):
 
 
 @pytest.mark.parametrize(
-    ("slip", "signature"),
+    ("mutation", "signature"),
     [
         ((INFER_BATCH, HOLD, WRITTEN), "accounting.leak.KV-slots"),
         ((f"{BACKENDS}/base_backend.py", "req_obj.decode_need_token_num())", "1)"), "crash.unheld-slot"),
     ],
 )
-def test_check_finds_a_slip_in_what_a_request_holds(imitate, cli, slip, signature):
+def test_check_finds_a_mutant_in_what_a_request_holds(imitate, cli, mutation, signature):
     commit_all(folder := imitate("with_states"), "start")
-    status, output = cli("check", edit(folder, [slip]), "--model", "witness", "--schedules", 1, "--json", "r.json")
+    status, output = cli("check", edit(folder, [mutation]), "--model", "witness", "--schedules", 1, "--json", "r.json")
     assert (status, signature in read_report()["signatures"]) == (1, True), output
 
 

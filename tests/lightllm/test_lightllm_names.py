@@ -58,13 +58,13 @@ def test_bisect_crosses_a_rename_and_takes_the_known_file_from_the_checkout(unpa
     commit = partial(commit_all, folder)
     commit("start")
     refactor(folder), commit("rename")
-    rename(folder, {r"big_page_buffer_ids_cpu\.reverse\(\)": "pass"}), commit("slip")
+    rename(folder, {r"big_page_buffer_ids_cpu\.reverse\(\)": "pass"}), commit("bug")
     shutil.copy(KNOWN, folder / "known.yaml")
     (folder / "hybridcheck.yaml").write_text(project(RENAMES, known="known.yaml")), commit("tell hybridcheck")
     case = ROOT / "cases/linear_full/host_load_order.yaml"
     status, output = cli("bisect", case, "--target", f"lightllm:{folder}", "--mode", "normal", "--git", "HEAD~3..HEAD")
     assert (status, "NOT SEEN token.first-token-handoff" in output) == (1, True), output
-    assert re.search(r"Introduced by \w+ slip ", output), output
+    assert re.search(r"Introduced by \w+ bug ", output), output
 
 
 def test_upstreams_later_names_need_no_project_file(unpack, cli):

@@ -44,9 +44,9 @@ def test_transformers_loads_the_checkpoint_and_agrees_with_the_reference(tmp_pat
     tokens = AutoTokenizer.from_pretrained(folder).encode("".join(map(word_of, prompt)), add_special_tokens=False)
     assert tokens == prompt.tolist()
     with torch.inference_mode():
-        theirs = Qwen3_5ForCausalLM.from_pretrained(folder)(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+        upstream = Qwen3_5ForCausalLM.from_pretrained(folder)(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
     reference = Qwen(config)
-    assert np.abs(reference.logits(reference.run(prompt).final)[:, 0] - theirs).max() < 2e-4
+    assert np.abs(reference.logits(reference.run(prompt).final)[:, 0] - upstream).max() < 2e-4
 
 
 def test_a_sound_server_passes_on_loopback_and_leaves_nothing_behind(verify):
@@ -93,13 +93,13 @@ def test_only_loopback_is_an_address():
 def test_the_convolution_gives_the_same_in_a_prefill_and_token_by_token():
     inputs, weight = torch.randn(2, 5, 9, generator=torch.Generator().manual_seed(0))
     weight, states, slot = weight[:, :4], torch.ones(2, 5, 3), torch.tensor([1])
-    due = torch.nn.functional.silu(torch.conv1d(inputs, weight[:, None], padding=3, groups=5)[:, :9])
+    expected = torch.nn.functional.silu(torch.conv1d(inputs, weight[:, None], padding=3, groups=5)[:, :9])
     first, edges = inputs[:, :6].clone(), torch.tensor([0, 6])
     convolution.causal_conv1d_fwd(first, weight, None, states, edges, slot, torch.tensor([False]), True, -1)
     rest = [inputs[None, :, index : index + 1].clone() for index in range(6, 9)]
     for column in rest:
         convolution.causal_conv1d_update(column, states, weight, None, True, None, slot, -1)
-    torch.testing.assert_close(torch.cat([first, *(column[0] for column in rest)], 1), due)
+    torch.testing.assert_close(torch.cat([first, *(column[0] for column in rest)], 1), expected)
     assert states[0].eq(1).all()
 
 

@@ -44,7 +44,7 @@ def test_an_editors_bom_crlf_and_tabs_change_nothing(command):
 def test_no_edit_makes_a_golden_pass_unread(command):
     assert command("golden", "record")[0] == 0
     text = PATH.read_text()
-    for edit, due, cause in [
+    for edit, expected, cause in [
         (lambda data: data.update(format=2, new=1), 2, "upgrade hybridcheck"),
         (lambda data: data.update(tolerance=1e12), 2, "at tolerance"),
         (lambda data: data.update(tolerance=math.nan), 2, "at tolerance"),
@@ -61,7 +61,7 @@ def test_no_edit_makes_a_golden_pass_unread(command):
         edit(data := json.loads(text))
         PATH.write_text(json.dumps(data))
         status, output = command("verify")
-        assert (status, cause in output, "Traceback" in output) == (due, True, False), output
+        assert (status, cause in output, "Traceback" in output) == (expected, True, False), output
 
 
 def test_hits_that_an_earlier_run_left_are_not_asked_of_a_fresh_server(serve, run, monkeypatch):

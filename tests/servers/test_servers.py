@@ -131,7 +131,7 @@ def test_a_flush_that_is_refused_for_a_moment_is_tried_again(serve, run, monkeyp
         assert found[0] == status, found[1]
 
 
-def test_no_hit_is_owed_on_a_request_that_was_refused(serve, run):
+def test_no_hit_is_required_on_a_request_that_was_refused(serve, run):
     server, steps = serve(doubles.SGLang), [submit("a", 301), "drain", submit("b", 300, expect={"device": 288})]
     server.mishap = lambda job: server.flush("device", "host") and "503" if len(job.prompt) == 301 else None
     status, output, _ = run("verify", "case.yaml", "--target", server.url, steps=steps)
@@ -321,7 +321,7 @@ def test_the_api_key_comes_from_the_environment_and_shows_nowhere(serve, run, mo
 
 
 @pytest.mark.parametrize("key", ["test", "1"])
-def test_a_short_key_is_masked_and_spoils_no_report(serve, run, monkeypatch, key):
+def test_a_short_key_is_masked_and_corrupts_no_report(serve, run, monkeypatch, key):
     server = serve(doubles.Vllm)
     server.mishap = lambda job: "500" if job.hits.device and len(job.prompt) == 300 else None
     monkeypatch.setenv("HYBRIDCHECK_API_KEY", key)

@@ -49,16 +49,16 @@ def test_it_gives_the_observed_hits(sglang, file):
 
 
 @pytest.mark.parametrize(
-    ("name", "due"),
+    ("name", "expected"),
     [
         ("over_promise", ["hit.over-promise"]),
         ("flipped_bit", ["state.damaged-file"]),
         ("uncounted_head", ["hit.expect.host", "hit.lost.host.selective"]),
     ],
 )
-def test_each_finding_shows_there_and_not_on_the_bundled_engine(sglang, name, due):
+def test_each_finding_shows_there_and_not_on_the_bundled_engine(sglang, name, expected):
     [file] = load_cases([ROOT / f"findings/sglang/{name}.yaml"])
-    assert signatures(file.case, target=sglang) == due
+    assert signatures(file.case, target=sglang) == expected
     assert signatures(file.case) == []
 
 

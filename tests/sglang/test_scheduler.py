@@ -124,7 +124,7 @@ RESTORED = [submit("a", 41, max_new_tokens=12), "drain", {"evict": "device"}, su
 )
 def test_windows_with_states_and_unified_pools_are_restored_from_the_host(sglang, family, config, mode):
     result = check(make(family, *RESTORED, **TIERS | config | {"device_tokens": 512}), mode=mode, target=sglang)
-    assert (result.findings, result.withheld, result.answers[1].hits) == ([], set(), Hits(0, 40))
+    assert (result.findings, result.missing_evidence, result.answers[1].hits) == ([], set(), Hits(0, 40))
 
 
 @shared
@@ -140,7 +140,7 @@ def test_windows_with_states_and_unified_pools_are_restored_from_the_host(sglang
 def test_each_host_layout_restores_from_storage(sglang, family, layout, backend):
     steps = submit("a", 41), "drain", *COLD_TIERS, submit("b", 41)
     result = check(make(family, *steps, **TIERS, hicache_mem_layout=layout, hicache_io_backend=backend), target=sglang)
-    assert (result.findings, result.withheld, result.answers[1].hits) == ([], set(), Hits(0, 0, 40))
+    assert (result.findings, result.missing_evidence, result.answers[1].hits) == ([], set(), Hits(0, 0, 40))
 
 
 @shared
@@ -148,8 +148,8 @@ def test_a_request_is_held_to_the_states_that_its_pool_is_sized_for(python_core,
     steps = submit("a", 41), "drain", submit("b", 61)
     case = make("linear_full", *steps, **MAMBA, chunked_prefill_size=16, overlap_schedule=True)
     assert signatures(case, target=python_core) == []
-    with changed("mem_cache/kv_cache_configurator.py", "return base + additional_ratio", "return base") as slipped:
-        assert signatures(case, target=slipped) == ["accounting.over-limit.states"]
+    with changed("mem_cache/kv_cache_configurator.py", "return base + additional_ratio", "return base") as mutant:
+        assert signatures(case, target=mutant) == ["accounting.over-limit.states"]
 
 
 @shared
@@ -180,7 +180,7 @@ def test_damaged_rows_that_the_tree_gives_a_running_request_are_no_second_defect
 def test_a_defect_in_one_conversation_hides_none_in_another(sglang):
     first, second = finding("unsent_window"), make("window_full", submit("c", 180, "C"), "drain", submit("d", 135, "C"))
     both = msgspec.structs.replace(first, steps=(*first.steps, "drain", *second.steps))
-    assert check(both, mode="pd", target=sglang).spoiled == {"b", "d"}
+    assert check(both, mode="pd", target=sglang).tainted == {"b", "d"}
 
 
 @shared
@@ -218,7 +218,11 @@ def test_engine_options_reach_the_engine_and_one_that_it_lacks_is_refused(sglang
         result = check(make("full", *steps, engine_options=options), target=sglang)
         assert (result.findings, result.answers[1].hits.device > 0) == ([], has_hit)
     result = check(make("full", *steps, engine_options={"no_such": 1}), target=sglang)
-    assert (result.findings, result.withheld, "no_such" in result.not_checked["options"]) == ([], {"options"}, True)
+    assert (result.findings, result.missing_evidence, "no_such" in result.not_checked["options"]) == (
+        [],
+        {"options"},
+        True,
+    )
 
 
 @shared
@@ -237,9 +241,9 @@ def test_its_kv_events_announce_what_the_tree_holds(sglang):
         ("events.py", " if block_hashes:", " if False:", ANNOUNCING, "blocks-that-its-KV-events-announce"),
     ],
 )  # fmt: skip
-def test_a_slip_that_changes_no_hit_is_found_by_a_count(changed, file, before, after, case, count):
-    with changed(f"mem_cache/{file}", before, after) as slipped:
-        assert signatures(case, target=slipped) == [f"accounting.count.{count}"]
+def test_a_mutant_that_changes_no_hit_is_found_by_a_count(changed, file, before, after, case, count):
+    with changed(f"mem_cache/{file}", before, after) as mutant:
+        assert signatures(case, target=mutant) == [f"accounting.count.{count}"]
 
 
 ONCE = {"max_new_tokens": 1}
@@ -317,7 +321,12 @@ def test_a_machine_that_cannot_build_its_hashing_has_no_finding(monkeypatch, tmp
     monkeypatch.setenv("CXX", "false")
     with closing(open_target("sglang", PYTHON)) as target:
         stored, plain = (check(make("full", submit("a", 17), **config), target=target) for config in (TIERS, {}))
-    assert (stored.findings, stored.withheld, plain.findings, plain.withheld) == ([], {"page hashes"}, [], set())
+    assert (stored.findings, stored.missing_evidence, plain.findings, plain.missing_evidence) == (
+        [],
+        {"page hashes"},
+        [],
+        set(),
+    )
 
 
 @shared
@@ -381,18 +390,18 @@ def test_a_defect_excuses_no_request_that_had_ended_or_cannot_share_its_state(sg
     case = finding("unsent_window")
     steps = make("window_full", *others[0]).steps + case.steps + make("window_full", *others[1]).steps
     result = check(msgspec.structs.replace(case, steps=steps), mode="pd", target=sglang)
-    assert result.spoiled == {"b"} and "hit.expect.device" in {each.signature for each in result.findings}
+    assert result.tainted == {"b"} and "hit.expect.device" in {each.signature for each in result.findings}
 
 
 @shared
-@pytest.mark.parametrize(("tier", "due"), [("device", ["hit.unkept-promise"]), ("storage", [])])
-def test_a_failed_restore_is_excused_only_by_the_loss_of_what_was_promised(sglang, tier, due):
+@pytest.mark.parametrize(("tier", "expected"), [("device", ["hit.unkept-promise"]), ("storage", [])])
+def test_a_failed_restore_is_excused_only_by_the_loss_of_what_was_promised(sglang, tier, expected):
     late = submit("b", 45, delay={"prefetch": [6]}) if tier == "storage" else submit("b", 20)
     cold = COLD_TIERS if tier == "storage" else COLD_TIERS[:1]
     steps = [submit("a", 41 if tier == "storage" else 9, "A", 1), "drain", *cold, late, {"step": 2}, {"evict": tier}]
     result = check(make("full", *steps, **TIERS), mode="pd", target=sglang)
-    assert [each.signature for each in result.findings] == due and not result.answers[1].tokens
-    assert ("failed_restores" in result.not_checked) == (not due)
+    assert [each.signature for each in result.findings] == expected and not result.answers[1].tokens
+    assert ("failed_restores" in result.not_checked) == (not expected)
 
 
 @shared
@@ -428,7 +437,11 @@ def test_a_session_excuses_only_its_own_expectations(sglang):
 @pytest.mark.parametrize("strategy", ["no_buffer", "extra_buffer_lazy"])
 def test_options_that_sglang_refuses_are_inconclusive(sglang, strategy):
     result = check(make("linear_full", submit("a", 9), page_size=8, mamba_radix_cache_strategy=strategy), target=sglang)
-    assert not result.findings and result.withheld == {"options"} and "SGLang refuses" in result.not_checked["options"]
+    assert (
+        not result.findings
+        and result.missing_evidence == {"options"}
+        and "SGLang refuses" in result.not_checked["options"]
+    )
 
 
 @shared
@@ -480,8 +493,8 @@ def test_two_ranks_restore_from_disk(sglang, mode):
 
 @shared
 def test_ranks_that_share_a_file_are_found(changed):
-    with changed("mem_cache/hicache_storage.py", "_{storage_config.tp_rank}_{storage_config.tp_size}", "") as slipped:
-        assert signatures(TWO_RANKS, target=slipped)[0].startswith("state.resumed.")
+    with changed("mem_cache/hicache_storage.py", "_{storage_config.tp_rank}_{storage_config.tp_size}", "") as mutant:
+        assert signatures(TWO_RANKS, target=mutant)[0].startswith("state.resumed.")
 
 
 @shared

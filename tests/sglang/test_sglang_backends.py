@@ -47,9 +47,9 @@ def test_a_read_fails_although_it_has_no_files(sglang):
     assert play(case, target=sglang).reused("b", "main") == Hits()
 
 
-@pytest.mark.parametrize(("backend", "due"), [("InMemory", []), ("FalselyCleared", ["hit.flushed.host"])])
-def test_it_must_be_empty_after_a_flush_only_if_it_says_that_it_has_cleared(sglang, backend, due):
-    assert signatures(make(backend, *STORED, {"evict": "storage"}, submit("b", 41)), target=sglang) == due
+@pytest.mark.parametrize(("backend", "expected"), [("InMemory", []), ("FalselyCleared", ["hit.flushed.host"])])
+def test_it_must_be_empty_after_a_flush_only_if_it_says_that_it_has_cleared(sglang, backend, expected):
+    assert signatures(make(backend, *STORED, {"evict": "storage"}, submit("b", 41)), target=sglang) == expected
 
 
 def test_a_refusal_is_no_finding(sglang):

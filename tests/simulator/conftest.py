@@ -3,7 +3,7 @@ import pytest
 from hybridcheck.simulator.world import Process
 
 
-class Node:
+class ScriptedNode:
     """Gives each transfer the steps and the failure that the test has set."""
 
     num_steps, failure = 3, None
@@ -15,7 +15,7 @@ class Node:
 @pytest.fixture
 def node(world):
     process = Process({})
-    process.owner = Node()
+    process.owner = ScriptedNode()
     with process:
         yield process.owner
 

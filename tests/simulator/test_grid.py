@@ -116,10 +116,10 @@ def buffers():
     ids=lambda kernel: kernel.__name__,
 )
 def test_it_leaves_the_interpreters_bytes(kernel):
-    ours, theirs = buffers(), buffers()
+    ours, upstream = buffers(), buffers()
     grid.run_at_once(kernel, (ROWS,), ours, {"WIDTH": WIDTH})
-    kernel[(ROWS,)](*theirs, WIDTH=WIDTH)
-    assert ours[1].tolist() == theirs[1].tolist() and ours[1].any()
+    kernel[(ROWS,)](*upstream, WIDTH=WIDTH)
+    assert ours[1].tolist() == upstream[1].tolist() and ours[1].any()
 
 
 def test_and_and_or_act_on_each_lane_as_when_compiled_which_the_interpreter_gets_wrong():

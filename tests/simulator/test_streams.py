@@ -32,7 +32,7 @@ def test_a_copy_lands_no_sooner_than_the_schedule_says(world):
     assert seen == [(False, False)] * 3 + [(True, True)]
 
 
-def test_a_source_that_is_reused_with_no_wait_spoils_the_copy(finish):
+def test_a_source_that_is_reused_with_no_wait_corrupts_the_copy(finish):
     source, target, _ = start_copy("to host")
     source[:] = 9
     finish()
@@ -70,14 +70,14 @@ def test_a_short_copy_waits_for_the_long_one_ahead_of_it(world, node):
     assert not target.any()
 
 
-@pytest.mark.parametrize(("waits", "due"), [(True, [1] * 8), (False, [1] * 4 + [RUBBISH] * 4)])
-def test_a_copy_that_does_not_wait_for_a_kernel_loses_the_bytes_that_it_writes(finish, waits, due):
+@pytest.mark.parametrize(("waits", "expected"), [(True, [1] * 8), (False, [1] * 4 + [RUBBISH] * 4)])
+def test_a_copy_that_does_not_wait_for_a_kernel_loses_the_bytes_that_it_writes(finish, waits, expected):
     source = np.ones(8, np.uint8)
     streams.begin_kernel()
     streams.end_kernel(lambda: [(source.ctypes.data + 4, 4)])
     _, target, _ = start_copy("to host", source, streams.current_stream() if waits else None)
     finish()
-    assert target.tolist() == due
+    assert target.tolist() == expected
 
 
 def test_a_copy_that_fails_raises(node):

@@ -25,7 +25,7 @@ def test_an_mla_request_is_restored_from_disk_through_cache_posix(mode):
     [damaged] = load_cases([ROOT / "findings/sglang_scheduler/flipped_bit.yaml"], overrides)
     with closing(open_target("sglang", PYTHON)) as target:
         result = check(file.case, mode=mode, target=target)
-        assert (result.findings, result.withheld) == ([], set())
+        assert (result.findings, result.missing_evidence) == ([], set())
         assert result.paths["disk restore"] and result.examined["cells"] > 10_000
         # So the bytes do come from the files.
         assert [each.signature for each in check(damaged.case, target=target).findings] == ["state.damaged-file"]

@@ -46,7 +46,7 @@ def notifications(count):
 
 
 def prepared(operation, near_indices, far_indices, near_side=None, note=b""):
-    return agent.make_prepped_xfer(operation, near_side or mine, near_indices, theirs, far_indices, notif_msg=note)
+    return agent.make_prepped_xfer(operation, near_side or local, near_indices, remote, far_indices, notif_msg=note)
 
 
 def run(handle, num_notifications):
@@ -71,7 +71,7 @@ answer("notify a stranger", lambda: agent.send_notif("far", notif_msg=b"hello"))
 answer("prepare a stranger's blocks", lambda: agent.prep_xfer_dlist("far", far.blocks()))
 answer("add it", lambda: agent.add_remote_agent(far.agent.get_agent_metadata()))
 answer("it is known", lambda: agent.check_remote_metadata(b"far"))
-mine, theirs = agent.prep_xfer_dlist(OWN, near.blocks()), agent.prep_xfer_dlist("far", far.strided(), mem_type="DRAM")
+local, remote = agent.prep_xfer_dlist(OWN, near.blocks()), agent.prep_xfer_dlist("far", far.strided(), mem_type="DRAM")
 halves = agent.prep_xfer_dlist(OWN, near.blocks(BLOCK_BYTES // 2))
 answer("read", lambda: run(prepared("READ", [4, 1], [0, 5], note=b"read"), 1))
 answer("write", lambda: run(prepared("WRITE", [0, 2], [3, 2], note=b"written"), 1))

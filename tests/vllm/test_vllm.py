@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 from engines import behaviour, differing_aspects, parsed_gpu_flags, planted, unexcused
-from hybridcheck.changes.slips import Slip
+from hybridcheck.changes.mutations import Mutation
 from hybridcheck.core.errors import CannotStart
 from hybridcheck.schedule.case import Case
 from hybridcheck.schedule.files import load_cases
@@ -67,7 +67,7 @@ def finding(name, **config):
 
 def sound_run(case, target, mode="normal"):
     result = check(case, mode=mode, target=target)
-    assert (result.findings, result.withheld) == ([], set())
+    assert (result.findings, result.missing_evidence) == ([], set())
     return play(case, mode=mode, target=target)
 
 
@@ -88,7 +88,7 @@ def test_each_finding_shows_with_a_signature_that_can_be_accepted_and_goes_with_
 
 
 @shared
-def test_a_prefill_node_owes_no_block_whose_key_lacks_the_lookahead_of_its_draft_modules(vllm):
+def test_a_prefill_node_need_hit_no_block_whose_key_lacks_the_lookahead_of_its_draft_modules(vllm):
     turn = {"submit": {"id": "b", "prompt": [["A", 6], {"output": "a"}], "max_new_tokens": 1}}
     drafts = {"num_speculative_tokens": 2, "speculative_method": "multi_module_mtp"}
     sound_run(make("full", submit("a", 6, "A", 5), "drain", turn, block_size=4, **drafts), vllm, "pd")
@@ -107,7 +107,11 @@ def test_engine_options_reach_the_engine_and_one_that_it_lacks_is_refused(vllm):
         run = sound_run(make("full", *steps, engine_options=options), vllm)
         assert events_of(run, Finished)[-1].hits == Hits(hit)
     result = check(make("full", *steps, engine_options={"no_such": 1}), target=vllm)
-    assert (result.findings, result.withheld, "no_such" in result.not_checked["options"]) == ([], {"options"}, True)
+    assert (result.findings, result.missing_evidence, "no_such" in result.not_checked["options"]) == (
+        [],
+        {"options"},
+        True,
+    )
 
 
 @shared
@@ -117,8 +121,8 @@ def test_a_long_prefill_that_keeps_its_old_states_is_over_the_limit(vllm):
     line = "self.coordinator.remove_skipped_blocks("
     path = Path(vllm.capabilities.sources[0], "v1/core/kv_cache_manager.py")
     number, text = next(each for each in enumerate(path.read_text().splitlines(), 1) if each[1].endswith(line))
-    slip = Slip(str(path), number, text, text.replace(line, "(lambda *_, **__: None)("))
-    with closing(open_target("vllm", PYTHON, options=ChildOptions(slip=slip))) as broken:
+    mutation = Mutation(str(path), number, text, text.replace(line, "(lambda *_, **__: None)("))
+    with closing(open_target("vllm", PYTHON, options=ChildOptions(mutation=mutation))) as broken:
         assert signatures(case, target=broken) == ["accounting.over-limit.states"]
 
 
@@ -157,7 +161,7 @@ def test_the_host_tier_restores_a_prompt_and_a_failed_load_is_recomputed(vllm, d
 
 
 @shared
-def test_a_load_of_less_than_a_chunk_is_not_owed(vllm):
+def test_a_load_of_less_than_a_chunk_is_not_required(vllm):
     one = {"max_new_tokens": 1}
     steps = [submit("a", 5, **one), "drain", submit("b", 2, **one), {"evict": "device"}, submit("c", 5, **one)]
     run = sound_run(make("full", *steps, block_size=2, blocks_per_chunk=2, host_pages=327), vllm, "pd")
@@ -276,9 +280,9 @@ def test_its_kv_events_announce_what_the_pool_holds(vllm):
         ("token_ids=request.all_token_ids[start_token_idx:", "token_ids=request.all_token_ids[1:", "differs.KV-events"),
     ],
 )
-def test_a_slip_in_its_kv_events_is_found(vllm, before, after, signature):
-    with planted(vllm, "vllm", PYTHON, "v1/core/block_pool.py", before, after) as slipped:
-        [result] = Comparison(SingleTarget(vllm), SingleTarget(slipped)).check(ANNOUNCING, "witness", ("normal",))
+def test_a_mutant_in_its_kv_events_is_found(vllm, before, after, signature):
+    with planted(vllm, "vllm", PYTHON, "v1/core/block_pool.py", before, after) as mutant:
+        [result] = Comparison(SingleTarget(vllm), SingleTarget(mutant)).check(ANNOUNCING, "witness", ("normal",))
     assert result.findings[-1].signature == signature
 
 
@@ -410,8 +414,8 @@ def test_two_ranks_restore_from_the_host(vllm, mode):
 
 @shared
 def test_ranks_that_share_their_place_on_the_host_are_found(vllm):
-    with planted(vllm, "vllm", PYTHON, "v1/kv_offload/cpu/spec.py", "config.replicated_layout and ", "") as slipped:
-        assert signatures(TWO_RANKS, target=slipped)[0].startswith("state.resumed.")
+    with planted(vllm, "vllm", PYTHON, "v1/kv_offload/cpu/spec.py", "config.replicated_layout and ", "") as mutant:
+        assert signatures(TWO_RANKS, target=mutant)[0].startswith("state.resumed.")
 
 
 @shared

@@ -94,8 +94,8 @@ def test_check_finds_a_mistake_and_names_its_file(check, package, file, before, 
 def test_a_line_behind_an_option_that_no_schedule_sets_is_searched_with_that_option(check, package, monkeypatch):
     monkeypatch.setattr("hybridcheck.cli.judging.bundled_for", lambda spec: [ONE_CASE[1]])
     line = "        watermark_blocks = 0\n"
-    slip = "        if self.watermark_blocks:\n            1 // 0\n"
-    rewrite(package / "v1/core/kv_cache_manager.py", line, line + slip)
+    mutation = "        if self.watermark_blocks:\n            1 // 0\n"
+    rewrite(package / "v1/core/kv_cache_manager.py", line, line + mutation)
     status, output = check("--mode", "normal", "--family", "full", "--schedules", 4)
     assert (status, "engine_options: {watermark: 0.25}" in output) == (1, True), output
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hybridcheck.changes.slips import Slip
+from hybridcheck.changes.mutations import Mutation
 from hybridcheck.checks.oracle import Oracle
 from hybridcheck.core.errors import MachineFault
 from hybridcheck.core.forks import Fork
@@ -30,7 +30,7 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def start():
     with sharing(parse_target("vllm"), PYTHON, ChildOptions(always_traces=True)):
-        yield lambda slip=None: closing(open_target("vllm", PYTHON, options=ChildOptions(slip=slip)))
+        yield lambda mutation=None: closing(open_target("vllm", PYTHON, options=ChildOptions(mutation=mutation)))
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +42,10 @@ def is_fork(target):
     return isinstance(target._child._process, Fork)
 
 
-def slip_of(target, file, before, after):
+def mutation_of(target, file, before, after):
     path = Path(target.capabilities.sources[0], file)
     number, line = next(each for each in enumerate(path.read_text().splitlines(), 1) if before in each[1])
-    return Slip(str(path), number, line, line.replace(before, after))
+    return Mutation(str(path), number, line, line.replace(before, after))
 
 
 def signal_the_fork(target, number):
@@ -68,8 +68,8 @@ def test_a_crash_is_a_finding_a_kill_is_not_and_the_next_run_is_a_fork_again(sta
 def test_a_mutant_in_a_fork_does_what_an_imported_one_does_and_harms_no_other_fork(start, plan):
     with start() as target:
         sound = run_digest(target.run(plan))
-        slip = slip_of(target, "v1/core/block_pool.py", "block.ref_cnt += 1", "block.ref_cnt += 2")
-    with start(slip) as mutant:
+        mutation = mutation_of(target, "v1/core/block_pool.py", "block.ref_cnt += 1", "block.ref_cnt += 2")
+    with start(mutation) as mutant:
         forked = run_digest(mutant.run(plan)), is_fork(mutant)
         mutant.restart()
         imported = run_digest(mutant.run(plan)), is_fork(mutant)
@@ -80,6 +80,6 @@ def test_a_mutant_in_a_fork_does_what_an_imported_one_does_and_harms_no_other_fo
 
 def test_a_mutant_in_what_the_import_has_run_gets_an_import_of_its_own(start):
     with start() as target:
-        slip = slip_of(target, "v1/core/kv_cache_utils.py", '"vllm-none-hash"', '"another"')
-    with start(slip) as mutant:
+        mutation = mutation_of(target, "v1/core/kv_cache_utils.py", '"vllm-none-hash"', '"another"')
+    with start(mutation) as mutant:
         assert not is_fork(mutant)

@@ -10,21 +10,21 @@ from torch import Tensor
 
 from hybridcheck_engine.memory import Slots
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_reference.events import Entry, Pool, Tally
 
-Copying = dict[str, list[tuple["StateKind", Node]]]  # the pages that each copy is going to read
+Copying = dict[str, list[tuple["StateKind", PageNode]]]  # the pages that each copy is going to read
 
 
 class StateKind(ABC):
     page_kind: str
     per_token: bool  # whether it comes with the token slots. PD sends such state as it is computed, and the rest last
     is_cached = True  # whether it ever enters the tree
-    before_eviction: Callable[["StateKind", Node], None] = staticmethod(lambda kind, node: None)
+    before_eviction: Callable[["StateKind", PageNode], None] = staticmethod(lambda kind, node: None)
 
     # The tree
 
-    def has(self, node: Node) -> bool:
+    def has(self, node: PageNode) -> bool:
         """Whether the node has a page of this kind."""
         return True
 
@@ -32,11 +32,11 @@ class StateKind(ABC):
         """Resuming at `end` needs this kind's pages from there on."""
         return 0
 
-    def can_resume(self, node: Node) -> bool:
+    def can_resume(self, node: PageNode) -> bool:
         """Whether a request could continue from the node's end."""
         return True
 
-    def resume(self, sequence: Sequence, node: Node | None) -> None:
+    def resume(self, sequence: Sequence, node: PageNode | None) -> None:
         """Sets up the sequence's live state as of the node's end, or of token 0."""
         return
 
@@ -44,7 +44,7 @@ class StateKind(ABC):
         """Whether to insert the sequence's first `end` tokens when it is released."""
         return True
 
-    def publish(self, sequence: Sequence, node: Node) -> None:
+    def publish(self, sequence: Sequence, node: PageNode) -> None:
         """Hands the node whatever the sequence owns for the node's end, unless the node has its own."""
         return
 
@@ -52,14 +52,14 @@ class StateKind(ABC):
         """Frees whatever the sequence still owns."""
         return
 
-    def evict(self, node: Node) -> None:
+    def evict(self, node: PageNode) -> None:
         return
 
-    def pin(self, node: Node) -> None:
+    def pin(self, node: PageNode) -> None:
         """Keeps the page of a held node until `unpin`, if it could be evicted on its own."""
         return
 
-    def unpin(self, node: Node) -> None:
+    def unpin(self, node: PageNode) -> None:
         return
 
     # A pool of its own that can run out, counted in pages
@@ -147,7 +147,7 @@ class StateKind(ABC):
         """The size of each tensor of a host page."""
         return [self.page_words(num_tokens)]
 
-    def to_host(self, node: Node, tensors: list[Tensor]) -> None:
+    def to_host(self, node: PageNode, tensors: list[Tensor]) -> None:
         raise NotImplementedError
 
     def from_host(self, sequence: Sequence, start: int, end: int, tensors: list[Tensor]) -> None:
@@ -163,7 +163,7 @@ class StateKind(ABC):
     def cells(self, sequence: Sequence, start: int) -> dict[str, NDArray[np.int32]]:
         """The state of positions [start, sequence.position), as the model would read it."""
 
-    def contents(self, nodes: Iterable[Node]) -> Iterator[tuple[str, int, int, Tensor]]:
+    def contents(self, nodes: Iterable[PageNode]) -> Iterator[tuple[str, int, int, Tensor]]:
         """The request, span and words of each page that it has for these nodes, or is keeping for a node to come."""
         yield from ()
 

@@ -10,7 +10,7 @@ from hybridcheck_engine.kinds.base import Copying, StateKind
 from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.memory import SlotAllocator
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_reference.config import FREED
 from hybridcheck_reference.events import Pool
 
@@ -19,7 +19,7 @@ class CheckpointPool:
     def __init__(self, name: str, capacity: int, live: LinearState) -> None:
         self.allocator = SlotAllocator(name, capacity)
         self.records = live.hardware.host_words(capacity, live.record_words)
-        self.in_tree: dict[Node, int] = {}
+        self.in_tree: dict[PageNode, int] = {}
         self.private: dict[tuple[Sequence, int], int] = {}  # by owner and position, until the owner is released
 
     def allocate(self, sequence: Sequence, position: int) -> int:
@@ -70,7 +70,7 @@ class Checkpointed(StateKind):
     def cells(self, sequence: Sequence, start: int) -> dict[str, NDArray[np.int32]]:
         return self.live.cells(sequence)
 
-    def contents(self, nodes: Iterable[Node]) -> Iterator[tuple[str, int, int, Tensor]]:
+    def contents(self, nodes: Iterable[PageNode]) -> Iterator[tuple[str, int, int, Tensor]]:
         for pool in self._pools:
             yield from ((node.origin.id, node.end, node.end, pool.records[slot]) for node, slot in pool.in_tree.items())
             yield from ((owner.id, end, end, pool.records[slot]) for (owner, end), slot in pool.private.items())
@@ -78,7 +78,7 @@ class Checkpointed(StateKind):
     def ledgers(self, copying: Copying) -> list[Pool]:
         return [self.live.ledger(), *(pool.ledger() for pool in self._pools)]
 
-    def _restore(self, sequence: Sequence, pool: CheckpointPool, node: Node) -> None:
+    def _restore(self, sequence: Sequence, pool: CheckpointPool, node: PageNode) -> None:
         with self.live.hardware.on_side_stream():
             self.live.restore(sequence, pool.records, pool.in_tree[node])
 

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 from hybridcheck_engine.kinds.rows import RowKind
 from hybridcheck_engine.memory import Hardware, Slots
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_reference.config import DeepseekV4Config, RowShape
 
 
@@ -31,10 +31,10 @@ class Compressed(RowKind):
     def live_rows(self, name: str, sequence: Sequence, start: int) -> tuple[int, int]:
         return start // self._ratios[name], sequence.position // self._ratios[name]
 
-    def page_of(self, node: Node) -> int:
+    def page_of(self, node: PageNode) -> int:
         return int(node.slots[0]) // self.page_tokens
 
-    def evict(self, node: Node) -> None:
+    def evict(self, node: PageNode) -> None:
         self.before_eviction(self, node)
 
     def poison(self, slots: Slots) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from hybridcheck_engine.kinds.base import StateKind
 from hybridcheck_engine.memory import Hardware, Slots, snapshot
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_kernels.witness import Words, rows_at
 from hybridcheck_reference.config import FREED, Layout
 
@@ -50,7 +50,7 @@ class FullKV(StateKind):
         slots = self.hardware.words(sequence.slots[start : sequence.position])
         return {"kv": snapshot(rows_at(self.words, slots)).swapaxes(0, 1)}
 
-    def contents(self, nodes: Iterable[Node]) -> Iterator[tuple[str, int, int, Tensor]]:
+    def contents(self, nodes: Iterable[PageNode]) -> Iterator[tuple[str, int, int, Tensor]]:
         return ((node.origin.id, node.start, node.end, self.rows[:, self.hardware.index(node.slots)]) for node in nodes)
 
     def _by_token(self, page: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 from hybridcheck_engine.kinds.paged_kv import PagedKV
 from hybridcheck_engine.memory import Hardware
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_reference.config import Layout, MlaConfig
 
 
@@ -24,7 +24,7 @@ class Latent(PagedKV):
     def host_words(self, num_tokens: int) -> list[int]:
         return [num_tokens * columns[:, 0].numel() for columns in self._columns]
 
-    def to_host(self, node: Node, tensors: list[Tensor]) -> None:
+    def to_host(self, node: PageNode, tensors: list[Tensor]) -> None:
         for columns, tensor in zip(self._columns, tensors, strict=True):
             self.hardware.ops.pack_page(columns, self.hardware.index(node.slots), self._as_page(tensor, columns))
 

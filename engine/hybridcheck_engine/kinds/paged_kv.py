@@ -4,7 +4,7 @@ from torch import Tensor
 
 from hybridcheck_engine.kinds.full_kv import FullKV
 from hybridcheck_engine.memory import Hardware
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_reference.config import Layout, SGLangConfig
 
 
@@ -12,8 +12,8 @@ class PagedKV(FullKV):
     def __init__(self, config: SGLangConfig, layout: Layout, hardware: Hardware) -> None:
         super().__init__(layout, -(-config.device_tokens // config.page_size) * config.page_size, hardware)
 
-    def to_host(self, node: Node, tensors: list[Tensor]) -> None:
+    def to_host(self, node: PageNode, tensors: list[Tensor]) -> None:
         self.hardware.ops.pack_page(self.rows, self.hardware.index(node.slots), self._by_token(*tensors))
 
-    def evict(self, node: Node) -> None:
+    def evict(self, node: PageNode) -> None:
         self.before_eviction(self, node)

@@ -7,7 +7,7 @@ from torch import Tensor
 from hybridcheck_engine.kinds.checkpointed import Checkpointed, CheckpointPool
 from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_reference.config import LinearFullConfig
 
 
@@ -19,10 +19,10 @@ class Recurrent(Checkpointed):
         self.small = CheckpointPool("small checkpoints", config.linear_att_cache_size, live)
         super().__init__(live, self.big, self.small)
 
-    def can_resume(self, node: Node) -> bool:
+    def can_resume(self, node: PageNode) -> bool:
         return node in self._pool(node.end).in_tree
 
-    def resume(self, sequence: Sequence, node: Node | None) -> None:
+    def resume(self, sequence: Sequence, node: PageNode | None) -> None:
         self.live.initialise(sequence)
         if node:
             self._restore(sequence, self._pool(node.end), node)
@@ -32,12 +32,12 @@ class Recurrent(Checkpointed):
         is_last = sequence.num_cacheable_tokens - end < self.big_page_tokens
         return is_last and (sequence, end) in self._pool(end).private
 
-    def publish(self, sequence: Sequence, node: Node) -> None:
+    def publish(self, sequence: Sequence, node: PageNode) -> None:
         pool = self._pool(node.end)
         if node not in pool.in_tree and (sequence, node.end) in pool.private:
             pool.in_tree[node] = pool.private.pop((sequence, node.end))
 
-    def evict(self, node: Node) -> None:
+    def evict(self, node: PageNode) -> None:
         pool = self._pool(node.end)
         if node in pool.in_tree:
             pool.free(pool.in_tree.pop(node))

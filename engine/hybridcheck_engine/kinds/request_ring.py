@@ -7,7 +7,7 @@ from hybridcheck_engine.kinds.base import Copying
 from hybridcheck_engine.kinds.rows import RowKind
 from hybridcheck_engine.memory import Hardware, SlotAllocator, Slots
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_reference.config import DeepseekV4Config, RowShape
 from hybridcheck_reference.events import Pool
 
@@ -24,7 +24,7 @@ class RequestRing(RowKind):
         self._allocator = SlotAllocator("request rows", config.running_max_req_size)
         self._row: dict[Sequence, int] = {}
 
-    def resume(self, sequence: Sequence, node: Node | None) -> None:
+    def resume(self, sequence: Sequence, node: PageNode | None) -> None:
         self._row[sequence] = self._allocator.allocate_one()
 
     def release(self, sequence: Sequence) -> None:

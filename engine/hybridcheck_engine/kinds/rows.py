@@ -12,7 +12,7 @@ from hybridcheck_engine.kinds.base import StateKind
 from hybridcheck_engine.memory import Hardware, Slots, snapshot
 from hybridcheck_engine.paged_rows import PagedRows
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_kernels import Ops
 from hybridcheck_kernels.fp8 import Format
 from hybridcheck_kernels.witness import Words
@@ -48,7 +48,7 @@ class RowKind(StateKind):
     def live_rows(self, name: str, sequence: Sequence, start: int) -> tuple[int, int]:
         """The rows that tokens [start, sequence.position) made, less those that are gone again."""
 
-    def page_of(self, node: Node) -> int:
+    def page_of(self, node: PageNode) -> int:
         raise NotImplementedError
 
     def read(self, name: str, sequence: Sequence, start: int, end: int, layers: slice = slice(None)) -> Words:
@@ -76,7 +76,7 @@ class RowKind(StateKind):
         for arguments in self._copies(self.pages(sequence, start, end), page):
             self.hardware.ops.unpack_page(*arguments)
 
-    def to_host(self, node: Node, tensors: list[Tensor]) -> None:
+    def to_host(self, node: PageNode, tensors: list[Tensor]) -> None:
         for arguments in self._copies([self.page_of(node)], *tensors):
             self.hardware.ops.pack_page(*arguments)
 
@@ -88,7 +88,7 @@ class RowKind(StateKind):
             if first < last
         }
 
-    def contents(self, nodes: Iterable[Node]) -> Iterator[tuple[str, int, int, Tensor]]:
+    def contents(self, nodes: Iterable[PageNode]) -> Iterator[tuple[str, int, int, Tensor]]:
         for node in filter(self.has, nodes) if self.is_cached else ():
             words = [pool.words[:, self.page_of(node)].flatten() for pool in self.pools.values()]
             yield node.origin.id, node.start, node.end, torch.cat(words)

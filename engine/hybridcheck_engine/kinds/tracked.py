@@ -7,7 +7,7 @@ from torch import Tensor
 from hybridcheck_engine.kinds.checkpointed import Checkpointed, CheckpointPool
 from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_reference.config import Config
 from hybridcheck_reference.events import Entry
 
@@ -22,20 +22,20 @@ class Tracked(Checkpointed):
         self.page_tokens, self.interval_tokens = config.page_tokens, config.checkpoint_interval_tokens
         self.pool = CheckpointPool("checkpoints", config.checkpoint_slots, live)  # `in_tree` has the oldest first
         super().__init__(live, self.pool)
-        self._pins: Counter[Node] = Counter()
+        self._pins: Counter[PageNode] = Counter()
 
     # The tree
 
-    def has(self, node: Node) -> bool:
+    def has(self, node: PageNode) -> bool:
         return node in self.pool.in_tree
 
-    def can_resume(self, node: Node) -> bool:
+    def can_resume(self, node: PageNode) -> bool:
         return self.has(node)
 
     def first_needed(self, end: int) -> int:
         return max(0, end - self.page_tokens)
 
-    def resume(self, sequence: Sequence, node: Node | None) -> None:
+    def resume(self, sequence: Sequence, node: PageNode | None) -> None:
         self.live.initialise(sequence)
         self.skip_to(sequence, node.end if node else 0)
 
@@ -45,21 +45,21 @@ class Tracked(Checkpointed):
                 self._refresh(node)
                 self._restore(sequence, self.pool, node)
 
-    def publish(self, sequence: Sequence, node: Node) -> None:
+    def publish(self, sequence: Sequence, node: PageNode) -> None:
         if (slot := self.pool.private.pop((sequence, node.end), None)) is not None:
             if self.pool.in_tree.setdefault(node, slot) != slot:
                 self.pool.free(slot)
             self._refresh(node)
 
-    def evict(self, node: Node) -> None:
+    def evict(self, node: PageNode) -> None:
         if self.has(node):
             self.before_eviction(self, node)
             self.pool.free(self.pool.in_tree.pop(node))
 
-    def pin(self, node: Node) -> None:
+    def pin(self, node: PageNode) -> None:
         self._pins[node] += 1
 
-    def unpin(self, node: Node) -> None:
+    def unpin(self, node: PageNode) -> None:
         self._pins -= Counter([node])
 
     def entries(self) -> list[Entry]:
@@ -90,7 +90,7 @@ class Tracked(Checkpointed):
 
     # The host
 
-    def to_host(self, node: Node, tensors: list[Tensor]) -> None:
+    def to_host(self, node: PageNode, tensors: list[Tensor]) -> None:
         tensors[0].copy_(self.pool.records[self.pool.in_tree[node]])
 
     def from_host(self, sequence: Sequence, start: int, end: int, tensors: list[Tensor]) -> None:
@@ -98,7 +98,7 @@ class Tracked(Checkpointed):
         if self._find_slot(sequence):
             self.pool.records[self.pool.allocate(sequence, end)].copy_(tensors[0])
 
-    def _refresh(self, node: Node) -> None:
+    def _refresh(self, node: PageNode) -> None:
         self.pool.in_tree[node] = self.pool.in_tree.pop(node)
 
     def _find_slot(self, sequence: Sequence) -> bool:
@@ -110,19 +110,19 @@ class Tracked(Checkpointed):
             self.evict(self._victim(unpinned))
         return self.pool.allocator.num_free > 0
 
-    def _victim(self, unpinned: list[Node]) -> Node:
+    def _victim(self, unpinned: list[PageNode]) -> PageNode:
         """Thins out the oldest one's chain where it is densest, so that an early fork still finds a checkpoint."""
         above = {node: self._above(node) for node in self.pool.in_tree}
         inner, gaps = set(above.values()), {}
         for node in unpinned:
-            ancestor: Node | None = node
+            ancestor: PageNode | None = node
             while ancestor and ancestor is not unpinned[0]:
                 ancestor = above[ancestor]
             if ancestor and node in inner:
                 gaps[node] = node.end - (nearest.end if (nearest := above[node]) else 0)
         return min(gaps, key=gaps.__getitem__, default=unpinned[0])
 
-    def _above(self, node: Node) -> Node | None:
+    def _above(self, node: PageNode) -> PageNode | None:
         ancestor = node.parent
         while ancestor and not self.has(ancestor):
             ancestor = ancestor.parent

@@ -10,7 +10,7 @@ from hybridcheck_engine.kinds.base import Copying
 from hybridcheck_engine.kinds.rows import RowKind
 from hybridcheck_engine.memory import Hardware, SlotAllocator, Slots
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_reference.config import RowShape, WindowConfig
 from hybridcheck_reference.events import Entry, Pool, Tally
 
@@ -36,7 +36,7 @@ class Window(RowKind):
         self._kept_pages = self._pages_for(self._kept_tokens)
         self._peak_pages = self._kept_pages + 1 + self._pages_for(config.chunk_tokens)
         self._allocator = SlotAllocator("window pages", config.num_window_pages)
-        self._in_tree: dict[Node, int] = {}  # least recently used first
+        self._in_tree: dict[PageNode, int] = {}  # least recently used first
         self._owned: set[int] = set()  # the same pages
         self._references: Counter[int] = Counter()
         self._tables: dict[Sequence, dict[int, int]] = {}  # by the page's number in the sequence
@@ -45,19 +45,19 @@ class Window(RowKind):
 
     # The tree
 
-    def has(self, node: Node) -> bool:
+    def has(self, node: PageNode) -> bool:
         return node in self._in_tree
 
     def first_needed(self, end: int) -> int:
         return max(0, end - self._kept_pages * self.page_tokens)
 
-    def can_resume(self, node: Node) -> bool:
+    def can_resume(self, node: PageNode) -> bool:
         first = self.first_needed(node.end)
         while self.has(node) and node.parent and node.start > first:
             node = node.parent
         return self.has(node)
 
-    def resume(self, sequence: Sequence, node: Node | None) -> None:
+    def resume(self, sequence: Sequence, node: PageNode | None) -> None:
         self._tables[sequence] = {}
         self.skip_to(sequence, node.end if node else 0)
 
@@ -73,7 +73,7 @@ class Window(RowKind):
     def can_rewind(self, sequence: Sequence, position: int) -> bool:
         return self._tail_page(position) >= self._first[sequence]
 
-    def publish(self, sequence: Sequence, node: Node) -> None:
+    def publish(self, sequence: Sequence, node: PageNode) -> None:
         page = self._tables[sequence].get(node.start // self.page_tokens)
         if self.is_cached and page is not None:
             self._owned.add(self._in_tree.setdefault(node, page))
@@ -84,18 +84,18 @@ class Window(RowKind):
         for page in self._tables.pop(sequence, {}).values():
             self._let_go(page)
 
-    def evict(self, node: Node) -> None:
+    def evict(self, node: PageNode) -> None:
         if self.has(node):
             self.before_eviction(self, node)
             page = self._in_tree.pop(node)
             self._owned.remove(page)
             self._free(page)
 
-    def pin(self, node: Node) -> None:
+    def pin(self, node: PageNode) -> None:
         self._pinned.append(self._in_tree[node])
         self._references[self._in_tree[node]] += 1
 
-    def unpin(self, node: Node) -> None:
+    def unpin(self, node: PageNode) -> None:
         self._pinned.remove(self._in_tree[node])
         self._let_go(self._in_tree[node])
 
@@ -144,7 +144,7 @@ class Window(RowKind):
         first = self._first[sequence] * self.page_tokens if name == "window" else (end // self._ratio - 1) * self._ratio
         return max(start, first), end
 
-    def page_of(self, node: Node) -> int:
+    def page_of(self, node: PageNode) -> int:
         return self._in_tree[node]
 
     def last_pages(self, num_tokens: int) -> list[tuple[int, int]]:
@@ -184,7 +184,7 @@ class Window(RowKind):
         for number in [number for number in table if number < first]:
             self._let_go(table.pop(number))
 
-    def _use(self, sequence: Sequence, node: Node) -> None:
+    def _use(self, sequence: Sequence, node: PageNode) -> None:
         """Points the sequence at the node's page, in place of any copy of its own."""
         page = self._in_tree[node] = self._in_tree.pop(node)
         table, number = self._tables[sequence], node.start // self.page_tokens

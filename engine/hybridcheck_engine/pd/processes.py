@@ -87,12 +87,12 @@ class ProcessPair:
         self.pipes: list[Connection] = []
         self.processes = []
         for rank in (PREFILL_RANK, DECODE_RANK):
-            ours, theirs = context.Pipe()
-            arguments = (rank, Path(self._folder.name, "rendezvous"), use_nccl, theirs)
+            near_end, far_end = context.Pipe()
+            arguments = (rank, Path(self._folder.name, "rendezvous"), use_nccl, far_end)
             self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
-            theirs.close()
-            self.pipes.append(ours)
+            far_end.close()
+            self.pipes.append(near_end)
         self.is_open = True
 
     def call_both(self, command: str, argument: object) -> None:

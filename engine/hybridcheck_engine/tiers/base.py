@@ -11,7 +11,7 @@ from hybridcheck_engine.stack import Options, Stack
 from hybridcheck_engine.tiers.host_pool import HostPage, HostPool
 from hybridcheck_engine.tiers.storage import Storage
 from hybridcheck_engine.transfers import Transfers
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_reference.events import Event, Link, Moved, Request, Stored, Tally, Tier
 
 
@@ -26,7 +26,7 @@ class Tiers(ABC):
         if options.storage_folder and options.config.has_storage:
             self.storage = Storage(options.storage_folder / self.role, self.pools, stack, options)
         self.transfers, self._hardware = Transfers(), stack.hardware
-        self.held_paths: list[list[Node]] = []  # by copies that are still reading them
+        self.held_paths: list[list[PageNode]] = []  # by copies that are still reading them
         self.copying: Copying = {}
         self._found: dict[Sequence, list[HostPage]] = {}  # pinned from arrival to admission
         self._moving: list[list[HostPage]] = []

@@ -9,7 +9,7 @@ from hybridcheck_engine.sequence import Sequence
 from hybridcheck_engine.stack import Options, Stack
 from hybridcheck_engine.tiers.base import Tiers
 from hybridcheck_engine.tiers.host_pool import HostPage
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_reference.config import SGLangConfig
 from hybridcheck_reference.events import Arrived, Event, Hits, Loaded
 
@@ -105,9 +105,9 @@ class HiCache(Tiers):
         sequence.hits = Hits(start, end - start - from_storage, from_storage)
         return True
 
-    def _write_through(self, sequence: Sequence, walked: list[Node]) -> None:
+    def _write_through(self, sequence: Sequence, walked: list[PageNode]) -> None:
         """A request counts once for each node. A node on the host also takes along a window that it gains later."""
-        sources: dict[HostPage, Node] = {}
+        sources: dict[HostPage, PageNode] = {}
         for node in walked:
             if node.end > sequence.num_counted_tokens:
                 sequence.num_counted_tokens = node.end
@@ -130,7 +130,7 @@ class HiCache(Tiers):
 
         self._move(sequence.request, "offload", pages, lambda page: self._write(sources[page], page), finish)
 
-    def _hold(self, sequence: Sequence, sources: dict[HostPage, Node]) -> Callable[[], None]:
+    def _hold(self, sequence: Sequence, sources: dict[HostPage, PageNode]) -> Callable[[], None]:
         """A copy holds what it reads, whatever becomes of its request. Returns what ends that."""
         path = sequence.path.copy()
         self.cache.tree.hold(path)
@@ -146,7 +146,7 @@ class HiCache(Tiers):
 
         return let_go
 
-    def _write_back(self, kind: StateKind, node: Node) -> None:
+    def _write_back(self, kind: StateKind, node: PageNode) -> None:
         """Eviction waits for this copy, as upstream's does."""
         if page := self._claim(kind, node):
             with self._hardware.on_side_stream():
@@ -154,12 +154,12 @@ class HiCache(Tiers):
             page.ready = True
             self._back_up(node.origin, [page])
 
-    def _write(self, node: Node, page: HostPage) -> None:
+    def _write(self, node: PageNode, page: HostPage) -> None:
         for kind, tensors in page.parts():
             kind.to_host(node, tensors)
         self._show(node.origin, "host", page)
 
-    def _claim(self, kind: StateKind, node: Node) -> HostPage | None:
+    def _claim(self, kind: StateKind, node: PageNode) -> HostPage | None:
         """A new page for the node's state, if the host lacks it and has room."""
         pool = self._pool_of[kind]
         is_due = kind.has(node) and node.key not in pool.pages

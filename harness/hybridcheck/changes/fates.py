@@ -113,7 +113,7 @@ class Fates:
         }
 
     def is_known(self, word: str) -> bool:
-        """Whether anything may have an attribute of that name. If not, it is a slip of the pen."""
+        """Whether anything may have an attribute of that name. If not, it is a typo."""
         return word in self._vocabulary or word in library_names()
 
     @cached_property

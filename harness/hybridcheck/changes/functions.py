@@ -1,4 +1,4 @@
-"""The functions that a change has edited. `check` plants slips in each, to see whether what it does is checked."""
+"""The functions that a change has edited. `check` plants mutants in each, to see whether what it does is checked."""
 
 import ast
 import re
@@ -12,7 +12,7 @@ from hybridcheck.changes.needs import Need, Side
 from hybridcheck.changes.sources import SourceTree
 from hybridcheck.changes.statements import Function
 
-# In the name of a function, of its class or of its file. Such a name excuses only slips that change nothing in a run.
+# In the name of a function, of its class or of its file. Such a name excuses only mutants that change nothing in a run.
 REPORTING = {"log", "logs", "logger", "logging", "metric", "metrics", "observability", "stat", "stats"}
 
 

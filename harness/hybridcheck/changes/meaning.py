@@ -245,8 +245,10 @@ class BaseReader(Reader):
                 if not after.extends(before):
                     return UNPROVEN
             elif (given := before.bind(len(call.args), [*map(str, keywords)])) is not None:
-                due = tuple(name if name in after.keywords else self.fates.renames.get(name, name) for name in given)
-                if after.bind(len(call.args), [*map(str, self._keywords(call))]) != due:
+                expected = tuple(
+                    name if name in after.keywords else self.fates.renames.get(name, name) for name in given
+                )
+                if after.bind(len(call.args), [*map(str, self._keywords(call))]) != expected:
                     return UNPROVEN
         if callee(call) in ONLY_NAME_A_CLASS:
             return None

@@ -191,8 +191,8 @@ def _spells(node: ast.expr, name: str) -> bool:
     if not re.fullmatch(r"[\w.:]+", PLACEHOLDER.sub("", template)):
         return False
     parts = re.split(r"[.:]", PLACEHOLDER.sub("*", template))[-1].split("*")  # of a dotted path, the last name
-    is_telling = len(parts) > 1 and any(len(part.strip("_")) >= LEAST_LETTERS for part in parts)
-    return is_telling and bool(re.fullmatch(r"\w+".join(parts), name))
+    is_distinctive = len(parts) > 1 and any(len(part.strip("_")) >= LEAST_LETTERS for part in parts)
+    return is_distinctive and bool(re.fullmatch(r"\w+".join(parts), name))
 
 
 def _template(node: ast.expr) -> str:

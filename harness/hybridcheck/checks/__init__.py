@@ -28,11 +28,11 @@ def check_run(run: Run, capabilities: Capabilities) -> Checked:
     wrong_cells = Taints(run)
     state = check_state(run, wrong_cells)
     parts = [state, check_contents(run, wrong_cells), check_copies(run), check_coverage(run), check_draft_kv(run)]
-    parts += [check_tokens(run, state.spoiled), check_accounting(run), check_limits(run), check_write_back(run)]
+    parts += [check_tokens(run, state.tainted), check_accounting(run), check_limits(run), check_write_back(run)]
     if run.trace.misfits.keys().isdisjoint(capabilities.request_probes):  # these reason from what no event tells of
         parts += [
             Checked(paths=count_paths(run), unused_keys=unused_keys(run)),
-            check_expectations(run, state.spoiled),
+            check_expectations(run, state.tainted),
             check_reported_hits(run),
             _check_hits(run, capabilities),
             check_promises(run),
@@ -43,7 +43,7 @@ def check_run(run: Run, capabilities: Capabilities) -> Checked:
     findings = first_of_each(sorted(checked.findings, key=lambda finding: finding.step))
     checked.findings = [with_likely_cause(finding, run) for finding in findings]
     checked.not_checked |= capabilities.not_shown
-    checked.withheld -= capabilities.not_shown.keys()
+    checked.missing_evidence -= capabilities.not_shown.keys()
     return checked
 
 

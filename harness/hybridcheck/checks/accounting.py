@@ -69,9 +69,9 @@ def check_accounting(run: Run) -> Checked:
     checked.findings, checked.not_checked = auditor.findings, auditor.not_checked
     for role, audits in by_role.items():
         if audits and not any(pool.capacity for audit in audits for pool in audit.pools):
-            checked.withhold("slots", "the audit has no Pool" if audits[-1].tallies else "the audit is empty")
+            checked.lack_evidence("slots", "the audit has no Pool" if audits[-1].tallies else "the audit is empty")
         elif not (audits or run.trace.failure):
-            checked.withhold("slots", "the target sends no Audit" + f" for the {role} worker" * (role != "main"))
+            checked.lack_evidence("slots", "the target sends no Audit" + f" for the {role} worker" * (role != "main"))
         elif not run.trace.failure:
             # An owner that is there from the start only happens to have a request's id for its name.
             ids = run.plan.requests.keys() - {owner for pool in audits[0].pools for owner in pool.owners}

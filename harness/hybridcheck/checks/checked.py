@@ -23,16 +23,16 @@ class Checked:
     findings: list[Finding] = field(default_factory=list)
     examined: Counter[str] = field(default_factory=Counter)  # by a key of EXAMINED
     not_checked: dict[str, str] = field(default_factory=dict)  # reasons, by what they leave out
-    withheld: set[str] = field(default_factory=set)  # those of them that the target should have shown
+    missing_evidence: set[str] = field(default_factory=set)  # those of them that the target should have shown
     doubts: list[str] = field(default_factory=list)  # what could be neither confirmed nor faulted
     handled: dict[str, str] = field(default_factory=dict)  # exceptions that the target caught and logged, by place
     paths: Counter[str] = field(default_factory=Counter)
-    spoiled: set[str] = field(default_factory=set)  # requests whose wrong tokens a state finding accounts for
+    tainted: set[str] = field(default_factory=set)  # requests whose wrong tokens a state finding accounts for
     unused_keys: set[str] = field(default_factory=set)  # of the case, which had no effect on this run
 
-    def withhold(self, what: str, reason: str) -> None:
+    def lack_evidence(self, what: str, reason: str) -> None:
         self.not_checked.setdefault(what, reason)
-        self.withheld.add(what)
+        self.missing_evidence.add(what)
 
 
 def together(parts: Iterable[Checked]) -> Checked:

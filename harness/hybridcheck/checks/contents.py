@@ -36,7 +36,9 @@ def check_contents(run: Run, wrong_cells: Taints) -> Checked:
         if page.end > run.reference(page.request).num_tokens:
             request = run.plan.requests[page.request]
             if page.end > len(request.prompt) + request.max_new_tokens + run.plan.config.mtp_step:
-                checked.withhold("cached_pages", f"one is said to end at {page.end}, beyond the request that it names")
+                checked.lack_evidence(
+                    "cached_pages", f"one is said to end at {page.end}, beyond the request that it names"
+                )
             checked.not_checked["late_cells"] = LATE_CELLS
             continue
         checked.examined["cached_pages"] += 1
@@ -65,15 +67,15 @@ def missing_cells(run: Run, page: Held) -> Iterator[Missing]:
             continue
         # A window page has all of its tokens' rows, although only the last are still live.
         rows = range(page.start, page.end) if each.kind == "window" else config.live_rows(each, page.start, page.end)
-        if not present.issuperset((due := reference.rows(each.name, page.end, len(rows))).ravel().tolist()):
-            row, layer, _ = np.argwhere(~np.isin(due, words))[0].tolist()
-            name = cell_name(reference, each.name, page.end, len(due) - row)
-            yield Missing(each.name, layer, len(due) - row, name, _content(run, each.name, layer, due, words))
+        if not present.issuperset((expected := reference.rows(each.name, page.end, len(rows))).ravel().tolist()):
+            row, layer, _ = np.argwhere(~np.isin(expected, words))[0].tolist()
+            name = cell_name(reference, each.name, page.end, len(expected) - row)
+            yield Missing(each.name, layer, len(expected) - row, name, _content(run, each.name, layer, expected, words))
 
 
-def _content(run: Run, component: str, layer: int, due: Array, words: Array) -> str | None:
+def _content(run: Run, component: str, layer: int, expected: Array, words: Array) -> str | None:
     """What the page has of that component and layer that it should not, or else which filler it has most of."""
-    strangers = words[~np.isin(words, due) & (words != 0)]
+    strangers = words[~np.isin(words, expected) & (words != 0)]
     for request in run.outcomes:
         reference = run.reference(request)
         cells = reference.components[component][:, layer]

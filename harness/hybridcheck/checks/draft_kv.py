@@ -13,11 +13,13 @@ def check_draft_kv(run: Run) -> Checked:
     for step, event in run.decisions:
         if not isinstance(event, DraftKV):
             continue
-        due = [*run.plan.requests[event.request].prompt, *run.outcomes[event.request].tokens][event.lookahead_tokens :]
+        expected = [*run.plan.requests[event.request].prompt, *run.outcomes[event.request].tokens][
+            event.lookahead_tokens :
+        ]
         # The client may not have been sent the last.
-        shown = [position for position, token in enumerate(event.tokens[: len(due)]) if token is not None]
+        shown = [position for position, token in enumerate(event.tokens[: len(expected)]) if token is not None]
         checked.examined["cells"] += len(shown)
-        if wrong := [position for position in shown if event.tokens[position] != due[position]]:
+        if wrong := [position for position in shown if event.tokens[position] != expected[position]]:
             resumed = f"{who(event.request, event.worker)} resumed at {len(event.tokens)}"
             message = f"{resumed} from wrong KV of the draft model for position {wrong[0]}"
             details = (f"Wrong in {len(wrong)} of {len(shown)} positions.", f"It came by this route: {event.route}.")
@@ -25,7 +27,9 @@ def check_draft_kv(run: Run) -> Checked:
             is_damaged = any(isinstance(earlier, Damaged) and when <= step for when, earlier in run.decisions)
             if is_damaged and all(event.tokens[position] == TORN for position in wrong):
                 signature = DAMAGE_SERVED
-            elif all(event.tokens[position] == -due[position] for position in wrong):  # a later rank stores negations
+            elif all(
+                event.tokens[position] == -expected[position] for position in wrong
+            ):  # a later rank stores negations
                 signature = "state.draft-kv.other-rank"
             checked.findings.append(Finding("state", signature, message, step, details, harm_to(event.request)))
     return checked

@@ -1,12 +1,12 @@
-"""What any cache may serve and what it owes, whatever its policy. docs/checks.md states these rules."""
+"""What any cache may serve and which hits it must give, whatever its policy. docs/checks.md states these rules."""
 
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from hybridcheck.checks.checked import Checked
-from hybridcheck.checks.debts import Debts
 from hybridcheck.checks.history import History
+from hybridcheck.checks.required_hits import RequiredHits
 from hybridcheck.checks.run import Run, who
 from hybridcheck.core.findings import Finding, harm_to
 from hybridcheck_reference import events
@@ -25,19 +25,19 @@ def check_hit_bounds(run: Run) -> Checked:
         limits = Limits(history, role, *((ever, beyond) if run.plan.config.may_share_tiers else ({}, {})), kept)
         intended = [event for _, event in run.decisions if isinstance(event, events.Intends) and event.worker == role]
         but_for = {
-            each.defect: Debts(history, role, declared | {each.retains.tier: each.retains}, Checked())
+            each.defect: RequiredHits(history, role, declared | {each.retains.tier: each.retains}, Checked())
             for each in intended
         }
-        followers[role] = (limits, Debts(history, role, declared, checked), but_for)
+        followers[role] = (limits, RequiredHits(history, role, declared, checked), but_for)
     resumed = (event for _, event in run.events if isinstance(event, events.Cells) and event.origin == "resumed")
     hazards = {(each.worker, each.request, each.end): each.hazard for each in resumed if each.hazard}
     for step, event in run.decisions:
-        limits, debts, but_for = followers[event.worker]
+        limits, required_hits, but_for = followers[event.worker]
         checked.findings += (_named(finding, event, hazards) for finding in limits.follow(step, event))
         if run.plan.config.engine_options:
             checked.not_checked["hits_owed"] = "none is owed under `engine_options`, which may change what is retained"
             continue
-        checked.findings += (lost := [*debts.follow(step, event)])
+        checked.findings += (lost := [*required_hits.follow(step, event)])
         for defect, more in but_for.items():
             found = [replace(each, signature=f"{each.signature}.{defect}") for each in more.follow(step, event)]
             if not lost:

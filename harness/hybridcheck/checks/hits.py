@@ -28,10 +28,10 @@ TIERS: tuple[Tier, ...] = get_args(Tier)
 NO_DECODE_CACHE, NO_PINS = "expect_decode", "expect_in_sessions"  # keys of `not_checked`
 
 
-def check_expectations(run: Run, spoiled: Collection[str] = ()) -> Checked:
+def check_expectations(run: Run, tainted: Collection[str] = ()) -> Checked:
     checked = Checked()
     for request, submit in run.case.submits().items():
-        if spoiled and _rests_on(run, request, spoiled):
+        if tainted and _rests_on(run, request, tainted):
             continue
         outcome = run.outcomes[request]
         for role in run.plan.roles:
@@ -43,7 +43,7 @@ def check_expectations(run: Run, spoiled: Collection[str] = ()) -> Checked:
             if not (stay := outcome.stays.get(role)):
                 checked.not_checked["expect"] = f"the {role} worker said nothing of a request that has one"
                 if outcome.tokens and not (role == "prefill" and _needed_no_prefill(run, request)):
-                    checked.withheld.add("expect")
+                    checked.missing_evidence.add("expect")
                 continue
             for tier in TIERS:
                 expected, reused = getattr(expect, tier), getattr(stay.reused, tier)
@@ -57,11 +57,11 @@ def check_expectations(run: Run, spoiled: Collection[str] = ()) -> Checked:
     return checked
 
 
-def _rests_on(run: Run, request: str, spoiled: Collection[str]) -> bool:
-    """Whether it is spoiled, or its prompt goes on with the output that a spoiled request should have had."""
+def _rests_on(run: Run, request: str, tainted: Collection[str]) -> bool:
+    """Whether it is tainted, or its prompt goes on with the output that a tainted request should have had."""
     history = History(run)
-    shorter = (other for other in spoiled if history.length(other) < history.length(request))
-    return request in spoiled or any(history.shares(request, other, history.length(other)) for other in shorter)
+    shorter = (other for other in tainted if history.length(other) < history.length(request))
+    return request in tainted or any(history.shares(request, other, history.length(other)) for other in shorter)
 
 
 def _declared_lack(run: Run, request: str, role: Role, expect: Expect) -> tuple[str, str] | None:

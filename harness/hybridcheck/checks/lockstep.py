@@ -32,7 +32,9 @@ def check_policy(run: Run, taints: Taints, until_eviction: bool = False) -> Chec
     """Adds its first departure from the policy to `taints`."""
     config, checked = run.plan.config, Checked()
     if not POLICIES[config.policy].has_rules(config):
-        checked.withhold("policy", f"{config.policy}'s has no rules for {run.case.family}; set follows_policy=False")
+        checked.lack_evidence(
+            "policy", f"{config.policy}'s has no rules for {run.case.family}; set follows_policy=False"
+        )
         return checked
     follower = Follower(run.plan, run.prompts(), checked, until_eviction)
     for step, event in run.events:
@@ -52,7 +54,7 @@ class Follower:
     """Follows all workers to the first departure only: after it, the two caches no longer hold the same things."""
 
     def __init__(self, plan: Plan, prompts: Prompts, checked: Checked, until_eviction: bool = False) -> None:
-        kind = AmpleLockstep if until_eviction else Lockstep
+        kind = LockstepUntilEviction if until_eviction else Lockstep
         self._workers = {role: kind(plan, role, prompts, checked) for role in plan.roles}
         self._checked = checked
         self.departure: Departure | None = None
@@ -81,7 +83,7 @@ class Lockstep:
         self.requests, self.role, self.prompts, self.checked = plan.requests, role, prompts, checked
         self.policy = POLICIES[plan.config.policy]
         self.rules = self.policy.rules(self._config(plan.config), role, prompts, checked.paths)
-        self._owed: set[str] = set()
+        self._with_required_hit: set[str] = set()
         self._variants: dict[Tier, str] = {}
         self._from_storage: dict[str, int] = {}  # where the target shows it, and does not only report it
         self._planned: dict[str, events.Chunk] = {}
@@ -123,8 +125,8 @@ class Lockstep:
                 if event.host_end is not None:
                     self._from_storage[request] = max(0, event.position - max(matched, event.host_end))
             case events.Reserved(request=request):
-                if event.promised not in (None, due := rules.reserve(request)):
-                    message = f"{who(request, self.role)} is promised {event.promised} tokens, and {due} are due"
+                if event.promised not in (None, expected := rules.reserve(request)):
+                    message = f"{who(request, self.role)} is promised {event.promised} tokens, and {expected} are due"
                     raise Departure("promise", message, request)
             case events.Received(request=request):
                 rules.receive(request)
@@ -150,15 +152,17 @@ class Lockstep:
     def _config(self, config: Config) -> Config:
         return config
 
-    def _compare_hit(self, tier: Tier, event: events.Matched | events.Loaded, due: int) -> None:
-        if due and event.request not in self._owed:
-            self._owed.add(event.request)
+    def _compare_hit(self, tier: Tier, event: events.Matched | events.Loaded, expected: int) -> None:
+        if expected and event.request not in self._with_required_hit:
+            self._with_required_hit.add(event.request)
             self.checked.examined["hits_owed"] += 1
-        if event.position != due:
-            message = f"the {tier} tier resumes {who(event.request, self.role)} at {event.position}, and {due} is due"
+        if event.position != expected:
+            message = (
+                f"the {tier} tier resumes {who(event.request, self.role)} at {event.position}, and {expected} is due"
+            )
             lost = f"lost.{tier}.{self._variants.get(tier, '')}".rstrip(".")
-            name = lost if event.position < due else f"undue.{tier}"
-            raise Departure(name, message, event.request, max(event.position, due), abs(due - event.position))
+            name = lost if event.position < expected else f"undue.{tier}"
+            raise Departure(name, message, event.request, max(event.position, expected), abs(expected - event.position))
 
     def _allocate(self, batch: events.Planned | events.Ran) -> None:
         rules = self.rules
@@ -180,9 +184,9 @@ class Lockstep:
         self._allocate(batch)
         for chunk in batch.chunks:
             rules.advance(chunk.request, chunk.end)
-            due = (rules.after_prefill if batch.phase == "prefill" else rules.after_decode)(chunk.request)
-            if chunk.checkpoint != due:
-                took, wanted = (f"a {size}" if size else "no" for size in (chunk.checkpoint, due))
+            expected = (rules.after_prefill if batch.phase == "prefill" else rules.after_decode)(chunk.request)
+            if chunk.checkpoint != expected:
+                took, wanted = (f"a {size}" if size else "no" for size in (chunk.checkpoint, expected))
                 subject = who(chunk.request, self.role)
                 message = f"{subject} took {took} checkpoint at {chunk.end}, and {wanted} checkpoint is due"
                 raise Departure("checkpoint", message, chunk.request, chunk.end)
@@ -193,8 +197,8 @@ class Lockstep:
             raise Departure(f"undue-{moved.link}", f"{subject} was not due", moved.request)
         if sorted(moved.order) == [*range(len(keys := self.rules.host.in_flight[transfer]))]:
             keys[:] = [keys[index] for index in moved.order]
-        due = self.rules.settle(transfer, self.requests[moved.request].fail.get(moved.link) != moved.ordinal)
-        if moved.ok != due:
+        expected = self.rules.settle(transfer, self.requests[moved.request].fail.get(moved.link) != moved.ordinal)
+        if moved.ok != expected:
             verdict = "succeeded, although it was made to fail" if moved.ok else "failed for no reason in the schedule"
             raise Departure(f"{moved.link}-verdict", f"{subject} {verdict}", moved.request)
 
@@ -203,21 +207,23 @@ class Lockstep:
         if self.policy.holds_until_offloaded and (event.request, "offload", 0) in self.rules.host.in_flight:
             message = f"{subject} gave up its memory with its offload still due"
             raise Departure("unfinished-offload", message, event.request)
-        due = self.rules.hits.get(event.request, events.Hits())
+        expected = self.rules.hits.get(event.request, events.Hits())
         hits = replace(event.hits, storage=self._from_storage.pop(event.request, event.hits.storage))
-        if hits.storage != due.storage:
-            raise Departure("split", f"{subject} reports {describe(hits)}, and {describe(due)} is due", event.request)
+        if hits.storage != expected.storage:
+            raise Departure(
+                "split", f"{subject} reports {describe(hits)}, and {describe(expected)} is due", event.request
+            )
         self.rules.release(event.request, is_complete := event.reason in events.COMPLETE)
         if is_complete and (session := self.requests[event.request].session) not in self._closed:
             self.rules.keep(event.request, session)
 
     def _compare_contents(self, audit: events.Audit) -> None:
-        due = self.rules.contents()
+        expected = self.rules.contents()
         held = {(entry.tier, entry.page_kind, self._prefix(entry)): entry.resumable for entry in audit.entries}
-        if held == due:
+        if held == expected:
             return
         # What is missing comes first: it is the hit that users lose.
-        tier, kind, prefix = key = next(key for key in [*due, *held] if held.get(key) != due.get(key))
+        tier, kind, prefix = key = next(key for key in [*expected, *held] if held.get(key) != expected.get(key))
         request, end = next(
             (request, end)
             for request, prompt in self.prompts.items()
@@ -228,7 +234,7 @@ class Lockstep:
         where = f"the {tier} tier" if self.role == "main" else f"the {self.role} worker's {tier} tier"
         if key not in held:
             raise Departure(f"dropped.{tier}", f"{where} lacks {page}, which the policy keeps", request, end)
-        if key not in due:
+        if key not in expected:
             raise Departure(
                 f"kept.{tier}", f"{where} has {page}, which the policy evicts or never inserts", request, end
             )
@@ -246,7 +252,7 @@ class Lockstep:
         return prefix
 
 
-class AmpleLockstep(Lockstep):
+class LockstepUntilEviction(Lockstep):
     """For a cache whose copies end at once and whose victims are its own choice: it is followed until it picks one."""
 
     is_off_track = False
@@ -266,4 +272,4 @@ class AmpleLockstep(Lockstep):
         return not isinstance(event, events.Evicted | events.Damaged | events.Lost)
 
     def _config(self, config: Config) -> Config:
-        return self.policy.ample(config)
+        return self.policy.with_ample_memory(config)

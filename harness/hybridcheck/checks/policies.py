@@ -42,7 +42,7 @@ class Policy(ABC):
         kinds = {component.page_kind for component in config.family.components if component.kind == "recurrent"}
         yield from ((kind, length, length) for kind in kinds)
 
-    def ample(self, config: Config) -> Config:
+    def with_ample_memory(self, config: Config) -> Config:
         """With pools that never run out, and the same in all else."""
         host_pages = min(MAX_TOKENS // config.big_page_tokens, 1 << 16) if config.host_pages else 0
         sizes = {"chunked_prefill_size": config.chunk_tokens, "max_req_total_len": config.max_request_tokens}
@@ -75,8 +75,8 @@ class SGLangPolicy(Policy):
         if isinstance(config, DeepseekV4Config) and length % config.compress_ratios[1]:
             yield "c128_ring", length, length
 
-    def ample(self, config: Config) -> Config:
-        ample = super().ample(config)
+    def with_ample_memory(self, config: Config) -> Config:
+        ample = super().with_ample_memory(config)
         return replace(ample, window_tokens=None) if isinstance(config, WindowConfig) else ample
 
 

@@ -116,7 +116,9 @@ def check_steps_in_flight(run: Run) -> Checked:
         elif isinstance(event, Ran):
             for each in event.chunks:
                 if not planned.pop((event.worker, each.request), None):
-                    checked.withhold("steps_in_flight", "the target overlaps, and does not say what it has Planned")
+                    checked.lack_evidence(
+                        "steps_in_flight", "the target overlaps, and does not say what it has Planned"
+                    )
         elif isinstance(event, Paused | Finished | Rewound) and (chunk := planned.get((event.worker, event.request))):
             subject = who(event.request, event.worker)
             message = f"{subject} gave up its memory while its step [{chunk.start}, {chunk.end}) was in flight"
@@ -155,7 +157,7 @@ def check_handoffs(run: Run, is_exact: bool) -> Checked:
                 stay = run.outcomes[chunk.request].stays.get("decode", WorkerStay())
                 own = max(stay.loaded, promised.get(chunk.request, 0), *stay.resumed)  # as after a failed transfer
                 if chunk.request not in received and chunk.start > own:
-                    checked.withhold("pd_pages", "the decode worker does not say when it has Received a prompt")
+                    checked.lack_evidence("pd_pages", "the decode worker does not say when it has Received a prompt")
                 received.add(chunk.request)
     return checked
 
@@ -166,10 +168,10 @@ def _wrong_pages(run: Run, received: Received, pages: list[Span], is_exact: bool
     first = covered = run.outcomes[request].stays.get("decode", WorkerStay()).loaded
     for _, start, end in sorted(pages, key=lambda page: page[1]):
         covered = max(covered, end) if start <= covered else covered
-    due = sorted(POLICIES[config.policy].handoff_pages(config, first, length)) if is_exact else None
-    if covered < length or due not in (None, pages):
+    expected = sorted(POLICIES[config.policy].handoff_pages(config, first, length)) if is_exact else None
+    if covered < length or expected not in (None, pages):
         message = f"request {request} began to decode on other pages than its prompt needs"
-        details = (f"due     {due or f'[{first}, {length})'}", f"landed  {pages}")
+        details = (f"due     {expected or f'[{first}, {length})'}", f"landed  {pages}")
         yield _misaccounted("handoff", request, message, step, details)
 
 

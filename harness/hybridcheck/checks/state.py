@@ -35,7 +35,7 @@ class WrongCells:
     event: Cells
     component: str
     is_wrong: NDArray[np.bool_]  # [row, layer, lane]
-    due: Array
+    expected: Array
     reference: Pass
 
     @property
@@ -43,10 +43,10 @@ class WrongCells:
         """Of the first token whose row is wrong."""
         stride = self.reference.strides.get(self.component, 1)
         row = int(self.is_wrong.any((1, 2)).argmax())
-        return max(0, self.event.end // stride - len(self.due) + row) * stride
+        return max(0, self.event.end // stride - len(self.expected) + row) * stride
 
     def name(self, row: int) -> str:
-        return cell_name(self.reference, self.component, self.event.end, len(self.due) - row)
+        return cell_name(self.reference, self.component, self.event.end, len(self.expected) - row)
 
 
 def check_state(run: Run, taints: Taints | None = None) -> Checked:
@@ -76,7 +76,7 @@ def check_state(run: Run, taints: Taints | None = None) -> Checked:
         checked.findings.append(more_of(finding, harm_to(event.request)))
         # Its wrong tokens follow. To accept them too as known would be to accept every wrong token.
         if finding.signature in named:
-            checked.spoiled.add(event.request)
+            checked.tainted.add(event.request)
             checked.not_checked["spoiled_requests"] = "their cells, tokens and `expect`, once a cell of theirs is wrong"
     return checked
 
@@ -100,7 +100,7 @@ def check_coverage(run: Run) -> Checked:
     """The target chooses what its Cells show, so each forward pass must come with all that it wrote or resumed from."""
     checked, config = Checked(), run.plan.config
     shown: dict[tuple[str, str, str, int], dict[str, int]] = defaultdict(dict)
-    due: list[tuple[tuple[str, str, str, int], int]] = []  # each with the position that it must reach back to
+    expected: list[tuple[tuple[str, str, str, int], int]] = []  # each with the position that it must reach back to
     reached: dict[tuple[str, str], int] = {}
     for _, event in run.events:
         if isinstance(event, Cells):
@@ -111,18 +111,18 @@ def check_coverage(run: Run) -> Checked:
             reached.pop((event.worker, event.request), None)
         for chunk in event.chunks if isinstance(event, Ran) else ():
             if chunk.start and reached.get((event.worker, chunk.request)) != chunk.start:
-                due.append(((event.worker, chunk.request, "resumed", chunk.start), 0))
-            due.append(((event.worker, chunk.request, "written", chunk.end), chunk.start))
+                expected.append(((event.worker, chunk.request, "resumed", chunk.start), 0))
+            expected.append(((event.worker, chunk.request, "written", chunk.end), chunk.start))
             reached[event.worker, chunk.request] = chunk.end
-    ran = {request for (_, request, _, _), _ in due}
+    ran = {request for (_, request, _, _), _ in expected}
     if not run.trace.failure and any(outcome.tokens and name not in ran for name, outcome in run.outcomes.items()):
-        checked.withhold("cells", "the target gives tokens, and sends no Ran for them")
-    elif due and not shown:
-        checked.withhold("cells", "the target sends no Cells")
-    for key, start in due if shown and not run.trace.failure else ():
+        checked.lack_evidence("cells", "the target gives tokens, and sends no Ran for them")
+    elif expected and not shown:
+        checked.lack_evidence("cells", "the target sends no Cells")
+    for key, start in expected if shown and not run.trace.failure else ():
         for component in config.family.components:
             if shown[key].get(component.name, 0) < len(config.live_rows(component, start, key[3])):
-                checked.withhold("cells", f"the target leaves {key[2]} {component.name} rows out of its Cells")
+                checked.lack_evidence("cells", f"the target leaves {key[2]} {component.name} rows out of its Cells")
     return checked
 
 
@@ -137,13 +137,13 @@ def wrong_cells(run: Run, step: int, event: Cells) -> WrongCells | None:
         return None
     for component, words in event.components.items():
         if component == "logits":
-            due = model.logits(reference.final[event.end - len(words) : event.end])
+            expected = model.logits(reference.final[event.end - len(words) : event.end])
         else:
-            due = reference.rows(component, event.end, len(words))
+            expected = reference.rows(component, event.end, len(words))
         values, bound = model.decode(component, words), model.bounds.get(component)
-        is_wrong = values != due if bound is None else ~(np.abs(values - due) <= bound)  # NaN is wrong too
+        is_wrong = values != expected if bound is None else ~(np.abs(values - expected) <= bound)  # NaN is wrong too
         if is_wrong.any():
-            return WrongCells(step, event, component, is_wrong, due, reference)
+            return WrongCells(step, event, component, is_wrong, expected, reference)
     return None
 
 
@@ -173,7 +173,7 @@ def check_copies(run: Run) -> Checked:
 
 
 def _finding(run: Run, found: WrongCells) -> Finding:
-    step, event, component, wrong, due = found.step, found.event, found.component, found.is_wrong, found.due
+    step, event, component, wrong, expected = found.step, found.event, found.component, found.is_wrong, found.expected
     model, words = run.oracle.model, event.components[component]
     row, layer, _ = np.argwhere(wrong)[0]
     cell = found.name(row)
@@ -186,12 +186,14 @@ def _finding(run: Run, found: WrongCells) -> Finding:
         message = f"{subject} {verb} wrong {cell}, layer {layer}"
         layers = sorted(set(np.argwhere(wrong)[:, 1].tolist()))
         details = [f"Wrong in {wrong.any((1, 2)).sum()} of {len(words)} rows, in {component} layers {layers}."]
-        if content := identify(run, component, words[row, layer], due[row, layer]):
+        if content := identify(run, component, words[row, layer], expected[row, layer]):
             details.append(f"The cell holds {content}.")
     if bound := model.bounds.get(component):
-        details.append(f"Largest error {np.abs(model.decode(component, words) - due).max():.1e}, bound {bound:.0e}.")
+        details.append(
+            f"Largest error {np.abs(model.decode(component, words) - expected).max():.1e}, bound {bound:.0e}."
+        )
     is_damaged = any(isinstance(earlier, Damaged) and when <= step for when, earlier in run.events)
-    if is_damaged and event.origin != "written" and _is_one_flip(words[wrong.any(2)], due[wrong.any(2)]):
+    if is_damaged and event.origin != "written" and _is_one_flip(words[wrong.any(2)], expected[wrong.any(2)]):
         details.append("A bit had been flipped in the storage tier's files, and they were restored as a hit.")
         return Finding("state", DAMAGE_SERVED, message, step, tuple(details))
     if event.hazard:
@@ -207,17 +209,17 @@ def _displacement(run: Run, found: WrongCells, row: int, layer: int) -> str:
     """Whether a cell is the request's own from another position, which drafts may have taken beyond its last token."""
     reference, name = run.oracle.run_on(found.event.request), found.component
     cells, stride = reference.components[name], reference.strides.get(name, 1)
-    due = len(cells) - reference.num_tokens // stride + found.event.end // stride - len(found.due) + row
+    expected = len(cells) - reference.num_tokens // stride + found.event.end // stride - len(found.expected) + row
     words = found.event.components[name][row, layer].view(np.uint32)
     same = np.flatnonzero((cells[:, layer] == words).all(1)) if cells.dtype == np.uint32 and words.any() else ()
-    return next((".ahead" if place > due else ".behind" for place in same), "")
+    return next((".ahead" if place > expected else ".behind" for place in same), "")
 
 
-def _is_one_flip(words: NDArray[np.int32], due: Array) -> bool:
+def _is_one_flip(words: NDArray[np.int32], expected: Array) -> bool:
     """Whether each of these wrong rows of the witness is wrong by no more than a flipped bit could make it."""
-    if due.dtype != np.uint32:
+    if expected.dtype != np.uint32:
         return False
-    num_bits = np.unpackbits((words.view(np.uint32) ^ due).view(np.uint8), axis=1).sum(1)
+    num_bits = np.unpackbits((words.view(np.uint32) ^ expected).view(np.uint8), axis=1).sum(1)
     return bool(((num_bits == 1) | (words == TORN).all(1)).all())
 
 
@@ -232,7 +234,7 @@ def cell_name(reference: Pass, component: str, end: int, back: int) -> str:
     return f"{component} for position {position}"
 
 
-def identify(run: Run, component: str, words: NDArray[np.int32], due: Array) -> str | None:
+def identify(run: Run, component: str, words: NDArray[np.int32], expected: Array) -> str | None:
     """What a wrong cell holds instead, if that can be told."""
     for filler, name in FILLERS.items():
         if (words == filler).all():
@@ -247,5 +249,6 @@ def identify(run: Run, component: str, words: NDArray[np.int32], due: Array) -> 
             cell = cell_name(reference, component, reference.num_tokens, len(cells) - row)
             return f"request {request}'s {cell}, layer {layer}"
     if bound is None:
-        return f"the right value but for {np.unpackbits((values ^ due).view(np.uint8)).sum()} of {32 * len(words)} bits"
+        num_bits = np.unpackbits((values ^ expected).view(np.uint8)).sum()
+        return f"the right value but for {num_bits} of {32 * len(words)} bits"
     return None

@@ -10,29 +10,29 @@ from hybridcheck_reference.events import Cells
 CONTEXT_TOKENS = 6
 
 
-def check_tokens(run: Run, spoiled: Collection[str] = ()) -> Checked:
+def check_tokens(run: Run, tainted: Collection[str] = ()) -> Checked:
     model, checked = run.oracle.model, Checked()
     for request, outcome in run.outcomes.items():
-        if request in spoiled:
+        if request in tainted:
             continue
         first = len(run.plan.requests[request].prompt)
         logits = model.logits(run.reference(request).final[first - 1 : -1])
-        due = model.pick(logits)
+        expected = model.pick(logits)
         for index, token in enumerate(outcome.tokens):
             checked.examined["tokens"] += 1
-            if token == due[index]:
+            if token == expected[index]:
                 continue
             message = f"request {request} diverges at output token {index} (position {first + index})"
-            details = side_by_side("reference", due[: index + 1], outcome.tokens, index)
+            details = side_by_side("reference", expected[: index + 1], outcome.tokens, index)
             if bound := model.bounds.get("logits"):
-                lead = logits[index, 0, due[index]] - logits[index, 0, token]
+                lead = logits[index, 0, expected[index]] - logits[index, 0, token]
                 if lead <= 2 * bound:
                     tie = f"but at a near-tie: the reference's token leads by only {lead:.1e}"
                     checked.doubts.append(f"{message}, {tie}")
                     continue
                 details += (f"The reference's token leads by {lead:.2g}, so this is not a near-tie.",)
             signature = "token.reference"
-            if index == 0 and _prefill_token(run, request) == due[0]:
+            if index == 0 and _prefill_token(run, request) == expected[0]:
                 signature = "token.first-token-handoff"
                 details += ("The prefill worker computed the right token, so it changed on its way to decode.",)
             step = outcome.token_steps[index]
@@ -49,11 +49,11 @@ def _prefill_token(run: Run, request: str) -> int | None:
     return None
 
 
-def side_by_side(source: str, due: Sequence[int], tokens: Sequence[int], index: int) -> tuple[str, ...]:
+def side_by_side(source: str, expected: Sequence[int], tokens: Sequence[int], index: int) -> tuple[str, ...]:
     def row(label: str, values: Sequence[int]) -> str:
         shown = range(max(0, index - CONTEXT_TOKENS), min(len(values), index + 3))
         return (
             f"{label:<10}" + "".join(f"[{values[i]:4}]" if i == index else f" {values[i]:4} " for i in shown).rstrip()
         )
 
-    return row(source, due), row("target", tokens)
+    return row(source, expected), row("target", tokens)

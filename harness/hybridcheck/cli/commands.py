@@ -79,7 +79,7 @@ def check(
         bool, Option("--allow-change", help="List differences in behaviour, and fail only on what no cache may do.")
     ] = False,
     mutants: Annotated[
-        int | None, Option(min=0, help="Slips to plant beyond the few in each changed function. With 0, none at all.")
+        int | None, Option(min=0, help="Mutants to plant beyond the few in each changed function. With 0, none at all.")
     ] = None,
     annotations: Annotated[bool, Option("--annotations", help="Mark the lines in a GitHub pull request.")] = False,
     lcov: Annotated[Path | None, Option(help="Also write the lines that ran as LCOV.")] = None,
@@ -274,20 +274,20 @@ def faults(
     baselines: Annotated[bool, Option(help="Also try fixed cases with the real model, which is slow.")] = True,
     failures: Failures = Path(".hybridcheck/faults"),
     target: Annotated[str, Option(help="With --mutants: an engine, or your adapter.")] = "bundled",
-    mutants: Annotated[int, Option(min=0, help="Plant this many one-line slips in the target's own code.")] = 0,
+    mutants: Annotated[int, Option(min=0, help="Plant this many one-line mutants in the target's own code.")] = 0,
     python: Python = None,
     known: Known = None,
     jobs: Jobs = 1,
     files: ReportOptions,
 ) -> None:
-    """Plant each known fault in the bundled engine, or fresh slips in your code, and score what is found."""
+    """Plant each known fault in the bundled engine, or fresh mutants in your code, and score what is found."""
     if mutants or target != "bundled":
-        from hybridcheck.cli.slips import score_slips
+        from hybridcheck.cli.mutants import score_mutants
 
         if names or not mutants:
             raise UsageError("the named faults are the bundled engine's; for --target, give only --mutants N")
         survey = SearchOptions(families, seed, schedules, budget, failures)
-        score_slips(target, mutants, survey, RunOptions(python, known=known), files, jobs)
+        score_mutants(target, mutants, survey, RunOptions(python, known=known), files, jobs)
 
     from hybridcheck.cli.progress import showing
     from hybridcheck.cli.running import finish

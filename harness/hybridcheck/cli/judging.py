@@ -13,6 +13,7 @@ import typer
 
 from hybridcheck.changes.change import Change
 from hybridcheck.changes.repository import top_of
+from hybridcheck.cli.mutants import add_mutants, bundled_for, check_changed_functions
 from hybridcheck.cli.options import (
     BASE_RUNS,
     CORPUS,
@@ -25,7 +26,6 @@ from hybridcheck.cli.options import (
 )
 from hybridcheck.cli.progress import show_first_failure
 from hybridcheck.cli.running import finish, importing_once, invoke, replay_of
-from hybridcheck.cli.slips import add_mutants, bundled_for, check_changed_functions
 from hybridcheck.commands.check import Share, Work
 from hybridcheck.commands.focus import focuses_of
 from hybridcheck.commands.fuzz import Search, explore
@@ -147,7 +147,7 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
         if options.model_name == "real" and kind.engine:
             return _play_real(sides, own.cases, options)
         report = _play_witness(sides, own, search, for_witness, jobs)
-        is_unfit = bool(report.withheld)
+        is_unfit = bool(report.missing_evidence)
         for add_runs in (_add_focused_search, _add_variations):
             if not (is_unfit or report.has_findings or report.is_interrupted or own.cases):
                 add_runs(report, sides, search, for_witness, jobs)
@@ -178,7 +178,7 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
         _add_real(report, sides, options, search.budget_seconds)
     if report.verdict == "pass" and own.mutants != 0 and own.min_changed and not own.cases:
         if search.budget_seconds and report.seconds > search.budget_seconds:
-            report.doubts.append("--budget ended before slips were planted; give more, or leave it out")
+            report.doubts.append("--budget ended before mutation testing began; give more, or leave it out")
         else:
             check_changed_functions(report, sides, search.seed, options.python, jobs)
     has_time = report.seconds < (search.budget_seconds or 0) and not search.num_schedules

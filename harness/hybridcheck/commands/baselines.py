@@ -62,9 +62,9 @@ def _mean_kl(run: Run) -> float:
             and "logits" in event.components
             and event.end >= len(run.plan.requests[event.request].prompt)
         ):
-            theirs = model.decode("logits", event.components["logits"]).astype(np.float64)
-            ours = model.logits(run.reference(event.request).final[event.end - len(theirs) : event.end])
-            if len(ours) == len(theirs):
-                p, q = (logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True) for logits in (ours, theirs))
+            actual = model.decode("logits", event.components["logits"]).astype(np.float64)
+            expected = model.logits(run.reference(event.request).final[event.end - len(actual) : event.end])
+            if len(expected) == len(actual):
+                p, q = (logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True) for logits in (expected, actual))
                 divergences += (np.exp(p) * (p - q)).sum(-1).ravel().tolist()
     return float(np.mean(divergences or [0]))

@@ -19,8 +19,8 @@ from hybridcheck.subjects.results import Report
 
 NUM_FOCUSES = 6
 FOCUS_SCHEDULES = 12  # for each
-CONFIG_CHANCE = 0.6  # twice the usual, since a slip in a branch often shows at only some sizes
-SLOW_CHANCE = 0.5  # since many a slip shows only while a copy still holds what it touches
+CONFIG_CHANCE = 0.6  # twice the usual, since a bug in a branch often shows at only some sizes
+SLOW_CHANCE = 0.5  # since many bugs show only while a copy still holds what they touch
 RARE_SHARE = 0.4  # of the generated runs. A branch that more of them take has had its search
 TRIES_PER_SCHEDULE = 10  # since under `--set` not every mutation is a valid case
 Goal = frozenset[tuple[Side, Mark]]  # a run reaches it with any one of these

@@ -175,7 +175,7 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         """Two engines may differ in the least pool that they take. A change that raises it must not go unseen."""
         if self.report.reach and self.report.reach.change:
             return result.is_refused
-        return "options" in result.withheld
+        return "options" in result.missing_evidence
 
     def _count(self, recipe: Recipe, results: Iterable[Result]) -> Iterator[Trial[Case, Result]]:
         """Those of one schedule."""

@@ -26,8 +26,10 @@ class Line(Struct):
     hash_ids: list[int]
 
     def __post_init__(self) -> None:
-        if len(self.hash_ids) != (due := -(-self.input_length // BLOCK_TOKENS)):
-            raise ValueError(f"there are {len(self.hash_ids)} hash_ids; give {due}, one for each {BLOCK_TOKENS} tokens")
+        if len(self.hash_ids) != (expected := -(-self.input_length // BLOCK_TOKENS)):
+            raise ValueError(
+                f"there are {len(self.hash_ids)} hash_ids; give {expected}, one for each {BLOCK_TOKENS} tokens"
+            )
 
 
 def read_trace(path: Path, limit: int | None, max_new_tokens: int) -> dict[str, Line]:

@@ -101,8 +101,8 @@ def _weigh_suspects(replay: "Replay", subject: Subject, selection: Selection, re
     for result in replay.suspects:
         result.excused += [(each, reasons[each.signature]) for each in result.findings if each.signature in reasons]
         result.findings = [each for each in result.findings if each.signature not in reasons]
-        for what in whole.withheld:
-            result.withhold(what, whole.not_checked[what])
+        for what in whole.missing_evidence:
+            result.lack_evidence(what, whole.not_checked[what])
         report.count(result)
     return whole.findings
 
@@ -172,7 +172,7 @@ class Replay:
         is_whole = self._num_ended == len(self.lines)
         if is_whole and not report.examined["slots"] and "slots" not in self._capabilities.not_shown:
             report.gaps["slots"] = "the target shows none"
-            report.withheld.add("slots")
+            report.missing_evidence.add("slots")
         report.possible_paths.update(+report.paths)  # a trace is not meant to take them all
 
     def _play(self, session: Session) -> None:
@@ -242,14 +242,14 @@ class Replay:
             [
                 state := check_state(run),
                 check_coverage(run),
-                check_tokens(run, state.spoiled),
+                check_tokens(run, state.tainted),
                 check_reported_hits(run),
                 check_endings(run),
                 check_handoffs(run, self._capabilities.follows_policy),
                 Checked(paths=count_paths(run)),
             ]
         )
-        checked.withheld -= self._capabilities.not_shown.keys()
+        checked.missing_evidence -= self._capabilities.not_shown.keys()
         answers = [Answer(name, run.outcomes[name].tokens, hits, length)]
         result = Result(case=live.case, model="witness", mode=plan.mode, answers=answers, **vars(checked))
         known = self._report.known

@@ -100,7 +100,7 @@ def of_checkouts(specs: list[TargetSpec]) -> Sides | None:
     change = Change(old, scope, sorted((before | after) - {*same}), sorted(after), str(old))
     child_options = (
         ChildOptions(root=str(old.resolve()), marks=tuple(change.marks["base"])),
-        _told_of(change, _child_options(specs[1], scope)),
+        _with_change(change, _child_options(specs[1], scope)),
     )
     return Sides(specs, child_options, Reach(scope, change))
 
@@ -145,19 +145,19 @@ def against_base(spec: TargetSpec, request: Request) -> Iterator[Sides]:
         scope = replace(scope, import_folders=tuple(str(each.relative_to(top)) for each in folders))
         may_have_moved = any(path.endswith(".py") and not (top / path).exists() for path in paths)
         if not (spec.kind.engine or may_have_moved):
-            _lend_adapter(spec, folders, top, base)
+            _copy_new_adapter(spec, folders, top, base)
         if base.exists() and (hooks := request.overrides.get("connector_hooks")):
-            _lend(str(hooks), folders, top, base)
+            _copy_to_base(str(hooks), folders, top, base)
         if command and base.exists():
             scope = replace(scope, root=scratch / "tree", is_built=True)
             native.copy_files(top, (path for path in files if ENVIRONMENTS.isdisjoint(Path(path).parts)), scope.root)
-        theirs = sorted(path for path in files if Path(path).name != FILE_NAME)  # ours lists old names on purpose
-        change = Change(base, scope, paths, theirs, commit[:9])
+        sources = sorted(path for path in files if Path(path).name != FILE_NAME)  # ours lists old names on purpose
+        change = Change(base, scope, paths, sources, commit[:9])
         old = _moved(spec, top, base)
         if not spec.kind.engine:
             old = replace(spec, argument=respell(spec.argument, {now: was for was, now in change.renames.items()}))
         base_options = _base_options(folders, top, base, change)
-        tree_options = _told_of(change, _child_options(spec, scope, request.traces))
+        tree_options = _with_change(change, _child_options(spec, scope, request.traces))
         if command and scope.is_built and (change.needs_runs or request.runs_anyway):
             spec, tree_options = _moved(spec, top, scope.root), _in_copy(tree_options, folders, top, scope.root)
             counts = any(mark.kind == "native" for marks in change.marks.values() for mark in marks)
@@ -215,7 +215,7 @@ def _child_options(spec: TargetSpec, scope: Scope, always_traces: bool = False) 
     return options
 
 
-def _told_of(change: Change, options: ChildOptions) -> ChildOptions:
+def _with_change(change: Change, options: ChildOptions) -> ChildOptions:
     files = map(change.scope.place, change.texts)
     return msgspec.structs.replace(
         options,
@@ -232,17 +232,17 @@ def _import_folders(top: Path, tree: ChildOptions) -> list[Path]:
     return [folder for folder in folders if folder.is_relative_to(top)]
 
 
-def _lend_adapter(spec: TargetSpec, folders: list[Path], top: Path, base: Path) -> None:
+def _copy_new_adapter(spec: TargetSpec, folders: list[Path], top: Path, base: Path) -> None:
     """One that is newer than the base. It must import from there, or the working tree would be compared with itself."""
     copies = [repository.moved(folder, top, base) for folder in folders]
-    theirs = {path.stem for copy in copies for path in copy.glob("*")}
+    in_base = {path.stem for copy in copies for path in copy.glob("*")}
     for folder in folders:
         imported = re.findall(r"(?m)^\s*(?:from|import) (\w*)", read_source(_file_of(spec.head, folder)))
-        if not theirs.union([""]).isdisjoint(imported):
-            _lend(spec.head, [folder], top, base)
+        if not in_base.union([""]).isdisjoint(imported):
+            _copy_to_base(spec.head, [folder], top, base)
 
 
-def _lend(module: str, folders: list[Path], top: Path, base: Path) -> None:
+def _copy_to_base(module: str, folders: list[Path], top: Path, base: Path) -> None:
     """Copies the working tree's file for it to the base, if that has none."""
     for own in (_file_of(module, folder) for folder in folders):
         if own.exists() and not (copy := repository.moved(own, top, base)).exists():

@@ -92,7 +92,8 @@ def _run_case(file: CaseFile, subject: Subject, selection: Selection, report: Re
         report.gaps["required_paths"] = "some need a decode cache, a pin or a known policy that the target lacks"
     # A failure explains what did not run. So does a crash that a base has too, where changed lines are the measure.
     has_stopped = any(
-        each.findings or each.withheld or (report.reach and each.is_cut_short) for each in report.results[first:]
+        each.findings or each.missing_evidence or (report.reach and each.is_cut_short)
+        for each in report.results[first:]
     )
     if missed and subject.is_held_to(case) and not has_stopped:
         report.doubts.append(doubt := f"{file.name} requires {', '.join(missed)}, which never ran")

@@ -76,17 +76,17 @@ class ChildProcess:
 
     def launch(self) -> None:
         """Returns at once."""
-        self._pipe, theirs = open_pipe()
+        self._pipe, far_end = open_pipe()
         python = str(Path(self.python).absolute()) if os.sep in self.python else self.python
-        command = [python, "-u", "-m", self.module, str(theirs.fileno()), self.name]
+        command = [python, "-u", "-m", self.module, str(far_end.fileno()), self.name]
         environment = environment_for(self._guard.folder, self.imports) | self.variables
         try:
-            with theirs, self._log.open("wb") as log:
+            with far_end, self._log.open("wb") as log:
                 self._process = self._guard.start(
                     command,
                     cwd=self.working_folder,
                     env=environment,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[far_end.fileno()],
                     stdout=log,
                     stderr=log,
                 )
@@ -96,10 +96,10 @@ class ChildProcess:
     def start_as_fork(self, template: "ChildProcess", greeting: object) -> Any:
         """Returns the fork's answer to the greeting. None if the template has died, or the fork declines."""
         assert template._process
-        self._pipe, theirs = open_pipe()
+        self._pipe, far_end = open_pipe()
         try:
-            with theirs, self._log.open("wb") as log:
-                fork = Fork(template._pipe, theirs, log.fileno())
+            with far_end, self._log.open("wb") as log:
+                fork = Fork(template._pipe, far_end, log.fileno())
             wait_for(fork.has_started, template._process.pid, START_SECONDS)
             self._guard.adopt(fork)
             self._process = fork

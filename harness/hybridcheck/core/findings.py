@@ -23,8 +23,8 @@ class Finding(Struct, frozen=True):
     harm: Harm = ()
 
     def is_no_worse_than(self, other: "Finding") -> bool:
-        theirs = dict(other.harm)
-        return all(amount <= theirs.get(victim, 0) for victim, amount in self.harm)
+        other_harm = dict(other.harm)
+        return all(amount <= other_harm.get(victim, 0) for victim, amount in self.harm)
 
 
 def victim_name(request: str) -> str:

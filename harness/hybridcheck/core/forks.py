@@ -18,9 +18,9 @@ class Fork:
     def __init__(self, template: Pipe, pipe: Pipe, log_fd: int) -> None:
         self.pid = 0
         self.returncode: int | None = None
-        self._keeper, theirs = open_pipe()
-        with theirs, _socket_of(template) as control:
-            socket.send_fds(control, [b"\0"], [theirs.fileno(), pipe.fileno(), log_fd])
+        self._keeper, far_end = open_pipe()
+        with far_end, _socket_of(template) as control:
+            socket.send_fds(control, [b"\0"], [far_end.fileno(), pipe.fileno(), log_fd])
 
     def has_started(self, timeout_seconds: float) -> bool:
         """The template may still be importing. Raises EOFError if it dies of that."""

@@ -67,11 +67,11 @@ def in_processes(work: Callable[[int], T], count: int) -> list[T]:
     context = multiprocessing.get_context("fork")
     children, pipes = [], []
     for index in range(1, count):
-        ours, theirs = context.Pipe(duplex=False)
-        pipes.append(ours)
-        children.append(context.Process(target=_serve, args=(work, index, theirs, pipes)))
+        near_end, far_end = context.Pipe(duplex=False)
+        pipes.append(near_end)
+        children.append(context.Process(target=_serve, args=(work, index, far_end, pipes)))
         children[-1].start()
-        theirs.close()
+        far_end.close()
     results: list[T] = []
 
     def interrupt(number: int) -> None:

@@ -17,10 +17,10 @@ class Pipe(Connection):
 
 
 def open_pipe() -> tuple[Pipe, Pipe]:
-    ours, theirs = socket.socketpair()
-    for end in (ours, theirs):
+    near_end, far_end = socket.socketpair()
+    for end in (near_end, far_end):
         end.setblocking(True)  # whatever default a library has set
-    return Pipe(ours.detach()), Pipe(theirs.detach())
+    return Pipe(near_end.detach()), Pipe(far_end.detach())
 
 
 class _Pickler(pickle.Pickler):

@@ -47,22 +47,22 @@ class Guard:
         """In a session of its own: Ctrl-C is ours to handle, and one signal reaches all that it starts."""
         try:
             # The new process names itself, so there is no moment at which it runs unwatched.
-            options |= {"stdin": subprocess.DEVNULL, "preexec_fn": lambda: self._tell(os.getpid())}
+            options |= {"stdin": subprocess.DEVNULL, "preexec_fn": lambda: self._update_guard(os.getpid())}
             self._running.append(process := subprocess.Popen(command, start_new_session=True, **options))
         finally:
-            self._tell()
+            self._update_guard()
         return process
 
     def adopt(self, fork: Fork) -> None:
         """Before it is given any work. Until then it would end with its pipe."""
         self._running.append(fork)
-        self._tell()
+        self._update_guard()
 
     def kill(self, process: Process | Fork) -> None:
         signal_group(process, signal.SIGKILL)
         process.wait()
         self._running.remove(process)
-        self._tell()
+        self._update_guard()
 
     def close(self) -> None:
         _open_guards.discard(self)
@@ -75,7 +75,7 @@ class Guard:
             self._watcher.stdin.close()
         self._watcher.wait()
 
-    def _tell(self, *others: int) -> None:
+    def _update_guard(self, *others: int) -> None:
         self._write(" ".join(f"-{group}" for group in (*(process.pid for process in self._running), *others)))
 
     def _write(self, line: str) -> None:

@@ -64,7 +64,7 @@ class Adapter(ABC):
         """Who owns each slot, and each reference count beside a recount. With no Pool, the verdict is inconclusive."""
 
     def retains(self, config: Config) -> Retains | Iterable[Retains]:
-        """Where each tier can resume a prompt. Without it only plain KV on the device is owed a hit, at every page."""
+        """Where each tier can resume a prompt. Without it, hits are required only of plain KV on the device."""
         return ()
 
     def cut(self, request: str, start: int, end: int) -> int:

@@ -37,7 +37,7 @@ class LibraryError(TargetFault):
 
 
 @contextlib.contextmanager
-def gaps_told_by(is_gap: Callable[[BaseException], bool]) -> Iterator[None]:
+def recognising_gaps(is_gap: Callable[[BaseException], bool]) -> Iterator[None]:
     """For a target that knows which exceptions in its own frames come of what a stand-in or this machine lacks."""
     _gap_tests.append(is_gap)
     try:
@@ -91,7 +91,7 @@ class Blame:
         if isinstance(error, TargetFault):
             details = _details(error, self._sources)
             verdict = Stopped(Finding("crash", f"crash.{error.name}", clip(str(error)), self._step, details))
-        elif _is_theirs(error, self._sources):
+        elif _is_upstream(error, self._sources):
             verdict = Stopped(_crash(error, self._step, self._sources))
         else:
             return _our_fault(error)
@@ -112,7 +112,7 @@ class Blame:
                 break
             if isinstance(each, TargetFault | UsageError | AdapterFault):
                 return self._judge(each)
-            if not _is_theirs(each, self._sources) or any(is_gap(each) for is_gap in _gap_tests):
+            if not _is_upstream(each, self._sources) or any(is_gap(each) for is_gap in _gap_tests):
                 return _our_fault(each)
         last = _frames(error, self._sources)[-1:] or traceback.extract_tb(error.__traceback__)[-1:]
         place = f"{Path(last[0].filename).name}:{last[0].lineno} in {last[0].name}"
@@ -124,7 +124,7 @@ class Blame:
         return Stopped(replace(crash, message=f"it logs this and tries again for ever: {crash.message}"))
 
 
-def _is_theirs(error: Exception, sources: Sequence[Path]) -> bool:
+def _is_upstream(error: Exception, sources: Sequence[Path]) -> bool:
     """The innermost frame that is ours or theirs decides."""
     if isinstance(error, SyntaxError) and any(map(Path(error.filename or "").is_relative_to, sources)):
         return True
@@ -146,11 +146,11 @@ def _is_theirs(error: Exception, sources: Sequence[Path]) -> bool:
 class PassedOn:
     """An object whose methods are called from this folder, so that a native one's error is the target's too."""
 
-    def __init__(self, theirs: object) -> None:
-        self._theirs = theirs
+    def __init__(self, upstream: object) -> None:
+        self._upstream = upstream
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._theirs, name)
+        value = getattr(self._upstream, name)
         return (lambda *arguments: value(*arguments)) if callable(value) else value
 
 

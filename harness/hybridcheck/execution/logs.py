@@ -19,7 +19,7 @@ def listen(listener: Listener) -> None:
     if not _listeners:
         for name in METHODS:
             _originals[name] = getattr(logging.Logger, name)
-            setattr(logging.Logger, name, _telling(_originals[name]))
+            setattr(logging.Logger, name, _emitting(_originals[name]))
     _listeners.append(listener)
 
 
@@ -30,7 +30,7 @@ def stop_listening() -> None:
             setattr(logging.Logger, name, method)
 
 
-def _telling(method: Callable[..., None]) -> Callable[..., None]:
+def _emitting(method: Callable[..., None]) -> Callable[..., None]:
     @wraps(method)
     def log(*arguments: Any, **keywords: Any) -> None:
         if _listeners and isinstance(error := sys.exc_info()[1], Exception):

@@ -25,7 +25,7 @@ class Capabilities(Struct, frozen=True):
     models: tuple[ModelName, ...]
     modes: tuple[Mode, ...]
     features: frozenset[Feature]
-    # Whether it is held to its policy exactly. If not, only to what any cache owes, and to its `Retains`.
+    # Whether it is held to its policy exactly. If not, only to the rules for any cache, and to its `Retains`.
     follows_policy: bool = True
     untested: str = ""  # what the way it is run leaves out; every report carries this too
     follows_until_eviction: tuple[str, ...] = ()  # families in which it is held to the policy while memory is ample
@@ -49,7 +49,7 @@ class Capabilities(Struct, frozen=True):
         return self.policies.get(family, FAMILIES[family].default_policy if has_default else None)
 
     def without_policy(self) -> "Capabilities":
-        """For a target that is to be held only to what any cache owes."""
+        """For a target that is to be held only to the rules for any cache."""
         return replace(self, follows_policy=False, follows_until_eviction=())
 
     def features_in(self, family: str) -> frozenset[Feature]:

@@ -34,7 +34,11 @@ def change_lines(report: Report, files_shown: int | None = FILES_SHOWN) -> Itera
         yield from _table(change, tally, files_shown)
         if names := report.renames:
             yield "Renames were followed. So that later runs follow them too, hybridcheck.yaml needs these lines:"
-            yield from ("    format: 1", "    names:", *(f"      {ours}: {theirs}" for ours, theirs in names.items()))
+            yield from (
+                "    format: 1",
+                "    names:",
+                *(f"      {ours}: {upstream}" for ours, upstream in names.items()),
+            )
 
 
 def _table(change: Change, tally: ChangedLines, files_shown: int | None) -> Iterator[str]:
@@ -75,7 +79,7 @@ def mutant_lines(report: Report) -> Iterator[str]:
         hits = [was_run for _, lines in _executable(report.reach) for was_run in lines.values()]
         where = f"the {sum(hits):,} lines that ran, of the scope's {len(hits):,}"
     apart = f", and {len(mutants) - len(judged)} inconclusive" if judged != mutants else ""
-    yield f"Slips: {sum(each.noticed for each in mutants)} of {len(mutants)} noticed{apart}, planted in {where}."
+    yield f"Mutants: {sum(each.noticed for each in mutants)} of {len(mutants)} caught{apart}, in {where}."
 
 
 def marked_diffs(change: Change, tally: ChangedLines) -> Iterator[tuple[FileLines, list[Row]]]:
@@ -117,10 +121,10 @@ def annotations(report: Report) -> Iterator[str]:
             yield _annotation("warning", gap.path, gap.line, f"This change was not verified: {gap.reason}.")
     if report.reach:
         for function in report.reach.unchecked:
-            message = "This change was not verified: no check noticed the slips that were planted in this function."
+            message = "This change was not verified: no check caught any mutant (a deliberate bug) in this function."
             yield _annotation("warning", function.path, function.line, message)
     for each in (each for each in report.mutants or () if not (each.noticed or each.inconclusive)):
-        yield _annotation("warning", each.path, each.line, f"Nothing noticed this slip: {each.change}")
+        yield _annotation("warning", each.path, each.line, f"No check caught this mutant: {each.change}")
 
 
 def render_lcov(reach: Reach) -> str:

@@ -121,7 +121,7 @@ def _ended(columns: list[tuple[int, dict[str, str]]]) -> set[str]:
 def _tokens(run: Run, answer: Answer) -> tuple[str, int, list[tuple[int, int]]] | None:
     """The first index shown, and the reference's tokens beside the target's, if they differ."""
     pairs = list(zip(run.oracle.output(answer.id, answer.tokens), answer.tokens, strict=False))
-    first = next((index for index, (due, token) in enumerate(pairs) if due != token), None)
+    first = next((index for index, (expected, token) in enumerate(pairs) if expected != token), None)
     if first is None:
         return None
     start = max(0, first - TOKENS_SHOWN // 2)

@@ -30,7 +30,7 @@ def _checks(report: Report, replay: Replay) -> Iterator[Check]:
     for result in report.results:
         check = Check(f"{result.case.family}.{result.name}", f"{result.model}, {result.mode}", "passed")
         check = replace(check, seconds=result.seconds)
-        doubts = [*result.doubts, *map(report.unchecked, sorted(result.withheld))]
+        doubts = [*result.doubts, *map(report.unchecked, sorted(result.missing_evidence))]
         if result.findings:
             details = printable([*failure_lines(Group([result]), replay)])
             yield replace(check, status="failed", message=result.findings[0].message, details=details)

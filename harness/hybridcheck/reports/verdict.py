@@ -120,8 +120,8 @@ def _unchecked(report: Report, is_verbose: bool) -> Iterator[str]:
     if not (functions := report.reach.unchecked):
         return
     for each in functions[: None if is_verbose else OTHERS_SHOWN]:
-        yield f"{each.path}:{each.line}: `{each.name}` ran, and the runs were the same with each of these slips in it:"
-        yield from (f"      {clipped(slip)}" for slip in each.slips[: None if is_verbose else OTHERS_SHOWN])
+        yield f"{each.path}:{each.line}: `{each.name}` ran, but no check caught any of these mutants of it:"
+        yield from (f"      {clipped(mutant)}" for mutant in each.mutants[: None if is_verbose else OTHERS_SHOWN])
     if len(functions) > OTHERS_SHOWN and not is_verbose:
         yield f"  and {counted(len(functions) - OTHERS_SHOWN, 'more function')}, which --verbose lists"
     yield ""
@@ -171,10 +171,10 @@ def _accepted(report: Report, lines: ChangedLines) -> Iterator[str]:
         yield f"{how}: {counted(len(lines.not_run), 'changed line')} did not run ({places})."
     if functions := report.reach.unchecked:
         names = _first_few([f"`{each.name}`" for each in functions])
-        yield f"Accepted by --min-changed {report.reach.least_percent:g}: no slip was noticed in {names}."
+        yield f"Accepted by --min-changed {report.reach.least_percent:g}: no mutant of {names} was caught."
     if report.reach.unjudged:
         names = _first_few([f"`{name}`" for name in report.reach.unjudged])
-        yield f"No slip could be judged in {names}, so it is not known whether a mistake there would show."
+        yield f"No mutant of {names} could be judged, so it is not known whether a mistake there would show."
 
 
 def _the_rest(report: Report, lines: ChangedLines) -> Iterator[str]:

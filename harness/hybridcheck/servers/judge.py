@@ -83,14 +83,14 @@ class Judge:
 
     def _against_reference(self, name: str, exchange: Exchange, witness: Model) -> str:
         reply = exchange.reply
-        due = witness.generate(np.array(exchange.ask.prompt, np.int64), len(reply.tokens), reply.tokens)
+        expected = witness.generate(np.array(exchange.ask.prompt, np.int64), len(reply.tokens), reply.tokens)
         self.result.paths["hit against a cold run"] += reply.cached > 0  # the reference has no cache at all
-        if due == reply.tokens:
+        if expected == reply.tokens:
             return "identical"
-        index = sum(takewhile(bool, map(eq, due, reply.tokens)))
+        index = sum(takewhile(bool, map(eq, expected, reply.tokens)))
         message = f"request {name} diverges from the reference at output token {index}"
         details = (
-            *side_by_side("reference", due, reply.tokens, index),
+            *side_by_side("reference", expected, reply.tokens, index),
             f"The server reports a hit of {reply.cached} tokens.",
         )
         self.result.findings.append(Finding("token", "token.reference", message, exchange.step, details))

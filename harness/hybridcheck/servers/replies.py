@@ -69,11 +69,11 @@ class Difference:
         return max(self.distances, default=0.0)
 
 
-def difference(due: Reply, reply: Reply, offset: int = 0) -> Difference:
+def difference(expected: Reply, reply: Reply, offset: int = 0) -> Difference:
     """`reply` begins at `due`'s output token `offset`."""
     distances = []
-    for index, (a, b) in enumerate(zip(due.logprobs[offset:], reply.logprobs, strict=False)):
-        first, second = due.tokens[offset + index], reply.tokens[index]
+    for index, (a, b) in enumerate(zip(expected.logprobs[offset:], reply.logprobs, strict=False)):
+        first, second = expected.tokens[offset + index], reply.tokens[index]
         # Some servers give only the chosen token's logprob. At a tie, the two choices have the same one.
         pairs = [(a[token], b[token]) for token in a.keys() & b.keys()]
         pairs.append((a.get(first, math.nan), b.get(second, math.nan)))

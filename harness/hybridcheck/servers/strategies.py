@@ -7,9 +7,9 @@ from hybridcheck.schedule.features import Feature
 from hybridcheck.schedule.generate import Generator
 from hybridcheck.schedule.generate.builder import Builder
 from hybridcheck.schedule.generate.choices import Choices
-from hybridcheck.schedule.generate.drafts import request_draft
 from hybridcheck.schedule.generate.recipe import CONFIG_BYTES, Recipe, recipes
 from hybridcheck.schedule.generate.swarm import Swarm
+from hybridcheck.schedule.generate.templates import request_template
 from hybridcheck.servers.apis.base import Facts
 from hybridcheck_reference.config import ServerConfig
 
@@ -43,10 +43,10 @@ class ServerGenerator(Generator):
         longest = min(room, max(page * choices.pick(3, 6), choices.pick(320, 320, 700)))
         config = ServerConfig(page_size=min(page, room), chunked_prefill_size=facts.chunk_tokens or 4 * page)
         builder = Builder(config, longest)
-        if opening or not recipe.drafts:  # an opener has none, and a mutation may take its opening away
+        if opening or not recipe.templates:  # an opener has none, and a mutation may take its opening away
             _open(builder, opening or "repeat", longest - choices.pick(1, 0, 2, 13))
-        for draft in map(Choices, recipe.drafts[:MAX_REQUESTS]):
-            builder.add(request_draft(draft, Swarm(self.features, self.disruptions, is_aimed=False)))
+        for template in map(Choices, recipe.templates[:MAX_REQUESTS]):
+            builder.add(request_template(template, Swarm(self.features, self.disruptions, is_aimed=False)))
         return Case(format=FORMAT, family=config.family.name, steps=tuple(builder.steps))
 
 

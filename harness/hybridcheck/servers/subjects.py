@@ -139,17 +139,17 @@ class SingleServer(ServerSubject):
             result.doubts.append(f"{self._golden_path} has no recording of this case as it is now; record it again")
         if recorded is None:
             return
-        due = {name: each.reply() for name, each in recorded.items()}
+        expected = {name: each.reply() for name, each in recorded.items()}
         is_alike = self._golden.server.mode == result.mode and not result.met_old_prompts
         hits = {name: each.hit for name, each in recorded.items() if each.hit is not None and is_alike}
         tolerance = self.noise.tolerance_beside(self._golden.tolerance)
-        result.findings += self.differences(played, "the golden", due, hits, tolerance)
+        result.findings += self.differences(played, "the golden", expected, hits, tolerance)
 
     def differences(
         self,
         played: Played,
         source: str,
-        due: Mapping[str, Reply],
+        expected: Mapping[str, Reply],
         hits: Mapping[str, int],
         tolerance: float,
     ) -> Iterator[Finding]:
@@ -159,26 +159,26 @@ class SingleServer(ServerSubject):
         submits = result.case.submits()
         for name, exchange in player.exchanges.items():
             parents = {segment.output for segment in submits[name].prompt if isinstance(segment, Verbatim)}
-            if name not in due or not exchange.reply.is_complete or parents & changed:
+            if name not in expected or not exchange.reply.is_complete or parents & changed:
                 changed.add(name)
                 continue
             reply = exchange.reply
-            num_equal = sum(a == b for a, b in zip(due[name].tokens, reply.tokens, strict=False))
-            result.matches.update({"requests": 1, "identical requests": reply.tokens == due[name].tokens})
-            result.matches.update({"token IDs": len(due[name].tokens), "identical token IDs": num_equal})
-            if reply.tokens != due[name].tokens:
+            num_equal = sum(a == b for a, b in zip(expected[name].tokens, reply.tokens, strict=False))
+            result.matches.update({"requests": 1, "identical requests": reply.tokens == expected[name].tokens})
+            result.matches.update({"token IDs": len(expected[name].tokens), "identical token IDs": num_equal})
+            if reply.tokens != expected[name].tokens:
                 changed.add(name)
-                if num_equal == min(len(reply.tokens), len(due[name].tokens)):
+                if num_equal == min(len(reply.tokens), len(expected[name].tokens)):
                     result.doubts.append(
-                        f"request {name} has {len(reply.tokens)} tokens, and {len(due[name].tokens)} in {source}"
+                        f"request {name} has {len(reply.tokens)} tokens, and {len(expected[name].tokens)} in {source}"
                     )
-            outcome = agreement(due[name], reply, tolerance)
+            outcome = agreement(expected[name], reply, tolerance)
             if outcome == "diverged" or (outcome == "near-tie" and not self.server.options.passes_near_ties):
-                yield disagreement(name, exchange.step, source, due[name], reply, tolerance, f"differs.{outcome}")
+                yield disagreement(name, exchange.step, source, expected[name], reply, tolerance, f"differs.{outcome}")
             result.examined["tokens"] = max(result.examined["tokens"], result.matches["token IDs"])
-            owed = 0 if player.follows_trouble(exchange) else hits.get(name, 0)
-            result.examined["hits_owed"] += owed > 0
-            if reply.cached < owed:
+            required = 0 if player.follows_trouble(exchange) else hits.get(name, 0)
+            result.examined["hits_owed"] += required > 0
+            if reply.cached < required:
                 message = f"request {name} has a hit of {reply.cached} tokens, and had {hits[name]} in {source}"
                 yield Finding("hit", "differs.lost-hit", message, exchange.step)
 
@@ -229,12 +229,12 @@ class ServerComparison(ServerSubject):
         attribute(before, result := played.result)
         result.base_reached = before.reached
         recorded = record(player, before.met_old_prompts or result.met_old_prompts)
-        due = {name: player.exchanges[name].reply for name in recorded}
+        expected = {name: player.exchanges[name].reply for name in recorded}
         hits = {
             name: each.hit for name, each in recorded.items() if each.hit is not None and before.mode == result.mode
         }
         tolerance = self._b.noise.tolerance_beside(self._a.noise.tolerance)
-        result.findings[:0] = first_of_each(self._b.differences(played, "server A", due, hits, tolerance))
+        result.findings[:0] = first_of_each(self._b.differences(played, "server A", expected, hits, tolerance))
         yield result
 
     def conclude(self, report: Report) -> None:

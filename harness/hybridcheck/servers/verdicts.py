@@ -11,8 +11,8 @@ Agreement = Literal["identical", "within noise", "near-tie", "diverged"]
 OUTCOMES = {"server-died": "server died", "hung": "request hung", "refused": "refused"}
 
 
-def agreement(due: Reply, reply: Reply, tolerance: float) -> Agreement:
-    found = difference(due, reply)
+def agreement(expected: Reply, reply: Reply, tolerance: float) -> Agreement:
+    found = difference(expected, reply)
     if found.distance > tolerance or found.lead > 2 * tolerance:
         return "diverged"
     if found.flip is not None:
@@ -21,20 +21,20 @@ def agreement(due: Reply, reply: Reply, tolerance: float) -> Agreement:
 
 
 def disagreement(
-    request: str, step: int, source: str, due: Reply, reply: Reply, tolerance: float, signature: str
+    request: str, step: int, source: str, expected: Reply, reply: Reply, tolerance: float, signature: str
 ) -> Finding:
     """The first different token does not locate a fault, so the first step beyond the tolerance is named too."""
-    found = difference(due, reply)
+    found = difference(expected, reply)
     beyond = next((index for index, distance in enumerate(found.distances) if distance > tolerance), None)
     details: list[str] = []
     if found.flip is None:
         message = f"request {request} has the tokens of {source}, and other logprobs"
     else:
-        is_tie = agreement(due, reply, tolerance) == "near-tie"
+        is_tie = agreement(expected, reply, tolerance) == "near-tie"
         verb = "flips at a near-tie" if is_tie else "diverges"
         message = f"request {request} {verb} from {source} at output token {found.flip}"
         label = source.removeprefix("its ").removeprefix("the ").removeprefix("another ")
-        details += side_by_side(label, due.tokens, reply.tokens, found.flip)
+        details += side_by_side(label, expected.tokens, reply.tokens, found.flip)
         if found.lead < math.inf:
             details.append(f"The first of these leads by {found.lead:.2g}.")
     if beyond is not None:

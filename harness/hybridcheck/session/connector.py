@@ -34,7 +34,7 @@ class Connector:
     role: Role
     name: str  # module:Class, or a name that the engine knows
     options: dict[str, Any]
-    retains: Retains | Literal["as the engine's own tier"] | None = None  # with None, it owes no hit
+    retains: Retains | Literal["as the engine's own tier"] | None = None  # with None, no hit is required
     handles_failed_copies: bool = True  # if not, a schedule's `fail` does not reach its copies
     is_emptied_by_reset: bool = True  # if its reset says that it has succeeded
     files_of: Callable[[StoredComponent], list[Path]] | None = None  # for `lose_storage`

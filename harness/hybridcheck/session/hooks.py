@@ -108,16 +108,16 @@ def _picker(method: Callable[..., Any], hook: Callable[..., object]) -> Picker:
     parameters = inspect.signature(method).parameters if wanted else {}
     places = []
     for name in wanted:
-        if (theirs := "self" if name == "instance" else spelling(parameters, name)) not in parameters:
+        if (upstream := "self" if name == "instance" else spelling(parameters, name)) not in parameters:
             raise TypeError(f"{method.__qualname__} has no parameter `{name}`")
-        parameter = parameters[theirs]
-        index = sys.maxsize if parameter.kind is parameter.KEYWORD_ONLY else [*parameters].index(theirs)
-        places.append((name, index, theirs, parameter.default))
+        parameter = parameters[upstream]
+        index = sys.maxsize if parameter.kind is parameter.KEYWORD_ONLY else [*parameters].index(upstream)
+        places.append((name, index, upstream, parameter.default))
 
     def pick(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         picked = {}
-        for name, index, theirs, default in places:
-            picked[name] = arguments[index] if index < len(arguments) else keywords.get(theirs, default)
+        for name, index, upstream, default in places:
+            picked[name] = arguments[index] if index < len(arguments) else keywords.get(upstream, default)
         return picked
 
     def passed_on(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:

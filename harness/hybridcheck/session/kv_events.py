@@ -12,8 +12,8 @@ Key = tuple[str, int | None, object]  # medium, group and hash
 
 
 class Subscriber:
-    def __init__(self, role: Role, tell: Callable[[Event], None]) -> None:
-        self._role, self._tell = role, tell
+    def __init__(self, role: Role, emit: Callable[[Event], None]) -> None:
+        self._role, self._emit = role, emit
         self._copies = Counter[Key]()  # vLLM announces each block that has a key, and several may have the same
         self._names: dict[Key, str] = {}
         self._contents: dict[object, str] = {None: "nothing"}  # by hash
@@ -39,7 +39,7 @@ class Subscriber:
             sorted(map(self._names.__getitem__, keys))
             for keys in (self._copies.keys() - before, before - self._copies.keys())
         )
-        self._tell(Announced(self._role, stored, removed))
+        self._emit(Announced(self._role, stored, removed))
 
     def _name(self, keys: list[Key], event: Any) -> None:
         """By their tokens and their parents', since hashes may be seeded anew in each process."""

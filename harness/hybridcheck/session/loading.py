@@ -17,7 +17,7 @@ from hybridcheck.core.errors import CannotStart, TargetFault, UsageError
 from hybridcheck.core.releases import precedes
 from hybridcheck.session import renames
 from hybridcheck.session.driver import Driver
-from hybridcheck.session.misfits import DRIVER, cause_of, misfit, misuses_a_stand_in, wants_a_gpu_or_a_package
+from hybridcheck.session.misfits import DRIVER, cause_of, is_missing_dependency, misfit, misuses_a_stand_in
 from hybridcheck.session.tree import Tree
 
 
@@ -73,7 +73,7 @@ def importing(tree: Tree, driver: Path) -> Iterator[None]:
             raise CannotStart(f"{message}; install `{error.name}` for {sys.executable}", cause=error) from None
         if not _was_raised_in(tree.folder, error) or misuses_a_stand_in(error):
             raise misfit(error, package, driver) from None
-        if wants_a_gpu_or_a_package(error, package):
+        if is_missing_dependency(error, package):
             raise UsageError(f"{message}; docs/{package}.md says what is needed") from None
         raise CannotStart(message, cause=error) from error
 

@@ -21,13 +21,13 @@ def is_ours(error: BaseException, package: str) -> bool:
         return False
     if isinstance(error, TypeError | AttributeError) and _probe_of(_last_of_ours(error, package)):
         return True  # what it passed may no longer be what the engine takes
-    return misuses_a_stand_in(error) or wants_a_gpu_or_a_package(error, package)
+    return misuses_a_stand_in(error) or is_missing_dependency(error, package)
 
 
-def wants_a_gpu_or_a_package(error: BaseException, package: str) -> bool:
+def is_missing_dependency(error: BaseException, package: str) -> bool:
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-    wants_a_package = isinstance(error, ImportError) and not (error.name or "").startswith(package)
-    return wants_a_package or any(place in file for file in files for place in GPU_CODE)
+    lacks_a_package = isinstance(error, ImportError) and not (error.name or "").startswith(package)
+    return lacks_a_package or any(place in file for file in files for place in GPU_CODE)
 
 
 def misuses_a_stand_in(error: BaseException) -> bool:

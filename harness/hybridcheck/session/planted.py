@@ -25,7 +25,7 @@ class Planter:
     def before_forward(self, rows: Sequence[Row]) -> None:
         if self._fault == "wrong KV":
             for row in rows:
-                row.is_spoiled = True
+                row.is_tainted = True
 
     def on_transfer(self, transfer: Transfer) -> None:
         if self._fault == "torn handoff" and transfer.kind == "network":

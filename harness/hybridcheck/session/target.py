@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from hybridcheck.core.errors import AdapterFault, CannotStart, Undrivable
-from hybridcheck.execution.blame import Blame, Stopped, gaps_told_by
+from hybridcheck.execution.blame import Blame, Stopped, recognising_gaps
 from hybridcheck.execution.runner import Session
 from hybridcheck.execution.target import OptionValue, Target
 from hybridcheck.execution.trace import Plan
@@ -65,7 +65,7 @@ class Driven(Target):
         _collect_garbage(len(sys.modules) > self._num_modules)
         self._num_modules = len(sys.modules)
         try:
-            with gaps_told_by(partial(self._is_ours, plan)):
+            with recognising_gaps(partial(self._is_ours, plan)):
                 with Blame(0, sources):
                     if self._failure:
                         raise self._failure.with_traceback(self._failure_trace)

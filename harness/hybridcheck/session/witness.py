@@ -30,7 +30,7 @@ LEAD = 20.0  # of the chosen token's logit
 class Row(ABC):
     """One request's part of a forward pass. It reads through the engine's tables, and writes where the batch says."""
 
-    is_spoiled = False  # by `driver test`
+    is_tainted = False  # by `driver test`
     # What the witness made of it. There is a token and a word of output for each candidate.
     tokens: list[int]
     logits: Words
@@ -59,7 +59,7 @@ class Row(ABC):
         return self.read(name, self._positions(name, start, end))
 
     def write_words(self, name: str, start: int, rows: Any) -> None:
-        self.write(name, self._positions(name, start, start + rows.shape[1]), rows ^ 1 if self.is_spoiled else rows)
+        self.write(name, self._positions(name, start, start + rows.shape[1]), rows ^ 1 if self.is_tainted else rows)
 
     def apply_adapter_and_media(self, request: Request) -> None:
         """They change what the model makes of some of the prompt's tokens."""

@@ -60,12 +60,12 @@ def install() -> None:
 def install_for_members() -> None:
     """A process that is no member, and a group that is not one of these, keep what torch has now."""
 
-    def either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    def either(ours: Callable[..., Any], upstream: Callable[..., Any]) -> Callable[..., Any]:
         def passed_on(*arguments: Any, **keywords: Any) -> Any:
-            is_theirs = any(
+            is_upstream = any(
                 isinstance(each, torch.distributed.ProcessGroup) for each in (*arguments, *keywords.values())
             )
-            return (theirs if is_theirs or not world.process.member else ours)(*arguments, **keywords)
+            return (upstream if is_upstream or not world.process.member else ours)(*arguments, **keywords)
 
         return passed_on
 

@@ -18,7 +18,7 @@ class Block:
     allowed: set[int] = field(default_factory=set)  # the versions that a load may give
     shards_ever: set[int] = field(default_factory=set)  # it may be a hit once these are all
     shards_lately: set[int] = field(default_factory=set)  # since the last restart
-    is_due: bool = False  # whether it must be a hit
+    must_hit: bool = False  # whether it must be a hit
     error: str = ""  # the signature for whatever is wrong with it, if something was done to it
     variant: dict[str, Any] = field(default_factory=dict)  # the options that it was dumped with
 
@@ -46,7 +46,7 @@ class Model:
         for name, by_geometry in self.blocks.items():
             for geometry, block in by_geometry.items():
                 if self.is_in(file, name, geometry):
-                    block.is_due, block.error = False, f"damage.{'changed-byte' if how == 'flip' else how}"
+                    block.must_hit, block.error = False, f"damage.{'changed-byte' if how == 'flip' else how}"
         self.count("damage")
 
     def complete(self, name: str, was_hit: bool, is_whole: bool, disk: str) -> None:
@@ -60,7 +60,7 @@ class Model:
         elif self.promises.overwrite == "first" and len(block.allowed) > 1:
             block.allowed.discard(block.version)
             block.version = max(block.allowed)
-        block.is_due, block.variant = True, self.variant
+        block.must_hit, block.variant = True, self.variant
         block.error = "visible.lost-write" if disk else ""
         self.count("visible")
 
@@ -72,7 +72,7 @@ class Model:
                 count = f"{len(block.shards_ever)} of its {self.geometry.shards} shards"
                 raise Broken("whole-block.early-hit", f"block {name} is a hit when only {count} have been dumped")
             raise Broken("honest-hit.never-dumped", f"block {name} is a hit, and was never dumped")
-        if not is_hit and block.is_due and not others:
+        if not is_hit and block.must_hit and not others:
             blamed = block.error or self._blame_variant(block) or "visible.miss"
             raise Broken(blamed, f"block {name} was dumped with success, and is a miss")
 
@@ -100,12 +100,12 @@ class Model:
         if not versions and not self._others(name):
             raise Broken("honest-hit.never-dumped", f"block {name} loads, and was never dumped")
         number = max(right, key=sum).index(False) if right else 0
-        due = geometry.content(name, block.version, number)
-        index = next((i for i, tensor in enumerate(shards[number]) if tensor != due[i]), 0)
+        expected = geometry.content(name, block.version, number)
+        index = next((i for i, tensor in enumerate(shards[number]) if tensor != expected[i]), 0)
         tensor = shards[number][index]
         fillers = {SENTINEL: "was never filled", b"\0": "holds zeros"}
         problem = next((text for byte, text in fillers.items() if tensor == byte * len(tensor)), "")
-        num_wrong = sum(a != b for a, b in zip(tensor, due[index], strict=True))
+        num_wrong = sum(a != b for a, b in zip(tensor, expected[index], strict=True))
         where = f"tensor {index} of shard {number}" if geometry.shards > 1 else f"tensor {index}"
         message = f"{where} {problem or f'is wrong in {num_wrong} of {len(tensor)} bytes'}"
         if problem == fillers[SENTINEL] and not self._changes(name):
@@ -129,7 +129,7 @@ class Model:
         return next((block.error for block in self._alike(name) if block.error.startswith("damage")), "")
 
     def _blame_variant(self, block: Block) -> str:
-        return "options.unreadable" if block.is_due and block.variant != self.variant else ""
+        return "options.unreadable" if block.must_hit and block.variant != self.variant else ""
 
     def _history(self, name: str) -> str:
         changes = ", ".join(f"{key} {value}" for key, value in self._changes(name).items())
@@ -154,7 +154,7 @@ class Model:
         return [other for other, block in self.blocks.get(name, {}).items() if other != self.geometry and block.allowed]
 
     def is_sound(self, name: str) -> bool:
-        return self.block(name).is_due and not self.block(name).error and not self._others(name)
+        return self.block(name).must_hit and not self.block(name).error and not self._others(name)
 
     def is_steady(self, name: str) -> bool:
         return self.is_sound(name) or not (self.block(name).allowed or self._others(name))

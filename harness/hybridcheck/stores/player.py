@@ -114,7 +114,7 @@ class Player:
         for name in blocks:
             block = self.model.block(name)
             # Shards of two versions in one unfinished block would be the caller's mistake.
-            if rewrite and is_whole and block.is_due and not block.shards_lately and not block.error:
+            if rewrite and is_whole and block.must_hit and not block.shards_lately and not block.error:
                 block.version += 1
             block.shards_lately.update(numbers)
             block.expect(numbers)
@@ -157,7 +157,7 @@ class Player:
         keys, is_settled = [key_of(name) for name in blocks], self.promises.is_visible_at_once
         answers: dict[str, object] = {"lookup": self._hits(keys)}
         each = [self._hits([key])[0] for key in keys]
-        due = {
+        expected = {
             "lookup": each,
             "count_leading": [*each, False].index(False),
             "find_last": max((index for index, hit in enumerate(each) if hit), default=-1),
@@ -167,7 +167,7 @@ class Player:
                 answers[name] = getattr(self.store, name)(keys)
         self.model.count("lookup")
         for name, answer in answers.items():
-            if answer != due[name] and (is_settled or all(self.model.is_steady(block) for block in blocks)):
+            if answer != expected[name] and (is_settled or all(self.model.is_steady(block) for block in blocks)):
                 raise Broken(f"lookup.{name}", f"{name} gives {answer} where single lookups give {each}")
         for name, hit in zip(blocks, each, strict=True):
             self.model.judge_lookup(name, hit)
@@ -217,10 +217,10 @@ class Player:
             return all(set(range(end)[-pool["trailing"] :]) <= set(pool["has"]) for pool in pools)
 
         self.model.count("hybrid")
-        if answer != (due := max(filter(is_restorable, range(pages + 1)))):
+        if answer != (expected := max(filter(is_restorable, range(pages + 1)))):
             raise Broken(
-                f"hybrid.{'too-long' if answer > due else 'too-short'}",
-                f"the hit is {answer} pages, and {due} can be restored",
+                f"hybrid.{'too-long' if answer > expected else 'too-short'}",
+                f"the hit is {answer} pages, and {expected} can be restored",
             )
 
     def refuse(self, options: dict[str, Any]) -> None:

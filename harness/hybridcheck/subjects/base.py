@@ -25,7 +25,7 @@ T = TypeVar("T")
 class Subject(ABC):
     capabilities: Capabilities
     targets: tuple[Target, ...] = ()  # those that give a trace
-    uses_policy = True  # if not, a target is held only to what any cache owes
+    uses_policy = True  # if not, a target is held only to the rules for any cache
     uses_goldens = False  # those of the reference
     required_paths: Sequence[str]  # of a search
     conditions: Mapping[str, Condition] = CONDITIONS  # those that can be taken out of its cases
@@ -103,7 +103,7 @@ def attribute(a: Result, b: Result) -> None:
     ]
     b.doubts += a.doubts
     b.not_checked = a.not_checked | b.not_checked
-    b.withheld |= a.withheld
+    b.missing_evidence |= a.missing_evidence
 
 
 def _narrow(option: str, wanted: T | None, supported: tuple[T, ...]) -> tuple[T, ...]:

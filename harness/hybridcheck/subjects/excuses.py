@@ -56,7 +56,7 @@ def excuse_known(
 def _set_aside(result: Result, finding: Finding, ruling: Ruling) -> None:
     result.excused.append((finding, ruling.entry.reason))
     if ruling.outcome == "unconfirmed":
-        result.withhold("known_defects", f"{finding.signature} may be the known defect or a new one, {ruling.why}")
+        result.lack_evidence("known_defects", f"{finding.signature} may be the known defect or a new one, {ruling.why}")
 
 
 def _rule(experiments: Experiments, entry: Known, finding: Finding, replays: list[tuple[Variant, Result]]) -> Ruling:
@@ -93,8 +93,8 @@ def _persists(
     if replay.is_cut_short:
         ending = next((each.signature for each in replay.shown if each.kind in ("crash", "hang")), "a crash or a hang")
         raise EndedEarly(f"that run ended early, in {ending}")
-    if withheld := replay.withheld - experiments.failure.withheld:
-        raise CannotReplay(f"that run was inconclusive: {replay.not_checked[min(withheld)]}")
+    if missing := replay.missing_evidence - experiments.failure.missing_evidence:
+        raise CannotReplay(f"that run was inconclusive: {replay.not_checked[min(missing)]}")
     if replay.doubts and not experiments.failure.doubts:
         raise CannotReplay(f"that run was inconclusive: {replay.doubts[0]}")
     return False

@@ -127,13 +127,13 @@ def check_golden(file: CaseFile, result: Result) -> Iterator[Finding]:
         message = f"{path} is stale: it was recorded for other requests or other weights"
         yield Finding("token", "token.golden.stale", message, details=fix)
         return
-    for answer in (each for each in result.answers if each.id not in result.spoiled):
-        due = recording.tokens[answer.id]
+    for answer in (each for each in result.answers if each.id not in result.tainted):
+        expected = recording.tokens[answer.id]
         for index, token in enumerate(answer.tokens):
-            if due[index : index + 1] != [token]:
+            if expected[index : index + 1] != [token]:
                 message = f"request {answer.id} differs from {path} at output token {index}"
                 yield Finding(
-                    "token", "token.golden", message, details=side_by_side("golden", due, answer.tokens, index)
+                    "token", "token.golden", message, details=side_by_side("golden", expected, answer.tokens, index)
                 )
                 return
 

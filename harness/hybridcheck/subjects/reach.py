@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 
 from hybridcheck.changes.change import Change
@@ -41,13 +42,13 @@ class Suspect(Struct, frozen=True):
 
 
 class UncheckedFunction(Struct, frozen=True):
-    """A changed function that ran, and in which no slip was noticed."""
+    """A changed function that ran, and in which no mutant was noticed."""
 
     path: str
     line: int
     name: str
     num_changed_lines: int  # that ran
-    slips: tuple[str, ...]
+    mutants: tuple[str, ...] = msgspec.field(name="slips")  # the key in the JSON report
 
 
 @dataclass
@@ -56,10 +57,10 @@ class Reach:
     change: Change | None = None
     base_is_head: bool = False
     least_percent: float | None = None  # of the changed lines. None if the runs were not meant to reach them
-    keeps_visits: bool = False  # for searching near a change, and for planting slips
+    keeps_visits: bool = False  # for searching near a change, and for mutation testing
     replaced: Replaced = ()
     unchecked: list[UncheckedFunction] = field(default_factory=list)
-    unjudged: list[str] = field(default_factory=list)  # the changed functions in which no slip could be judged
+    unjudged: list[str] = field(default_factory=list)  # the changed functions in which no mutant could be judged
     native: set[tuple[Side, Mark]] = field(default_factory=set)  # the lines that gcov has counted, in any run
     # These add up across jobs.
     lines: dict[str, set[int]] = field(default_factory=dict)  # by absolute path, in the runs that were traced
@@ -122,7 +123,7 @@ class Reach:
         if self.unchecked:
             first, *others = self.unchecked
             where = f"`{first.name}` and {len(others)} more of the changed functions" if others else f"`{first.name}`"
-            return [f"no check noticed the slips that were planted in {where}"]
+            return [f"no check caught any mutant (a deliberate one-line bug) in {where}"]
         if not lines.ran:
             return [
                 "the changed line did not run" if lines.total == 1 else f"none of the {lines.total} changed lines ran"

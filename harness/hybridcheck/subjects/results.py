@@ -135,7 +135,7 @@ class Report:
     doubts: list[str] = field(default_factory=list)
     examined: Counter[str] = field(default_factory=Counter)
     gaps: dict[str, str] = field(default_factory=dict)  # what the checks say that they left out
-    withheld: set[str] = field(default_factory=set)
+    missing_evidence: set[str] = field(default_factory=set)
     tokens_by_mode: Counter[Mode] = field(default_factory=Counter)
     cut_short_modes: set[Mode] = field(default_factory=set)
     paths: Counter[str] = field(default_factory=Counter)
@@ -174,19 +174,19 @@ class Report:
             self.num_excused[finding.signature] += 1
             for entry in (entry for entry in self.known if result.meets(entry, finding)):
                 self.fired.setdefault(entry, set()).add(result.file)
-        add_fields(self, result, ("paths", "outcomes", "matches", "examined", "withheld"))
+        add_fields(self, result, ("paths", "outcomes", "matches", "examined", "missing_evidence"))
         seldom = ("handled", "mended", "differences", "hit_changes", "cost_changes")
         add_fields(self, result, (name for name in seldom if getattr(result, name)))
         if self.reach:
             reached = result.reached, result.base_reached
             self.reach.count(result.case, result.model, result.mode, result.recipe, *reached, not result.findings)
         # What a failure kept from being checked goes without saying.
-        self.gaps = (result.not_checked if not result.findings or result.withheld else {}) | self.gaps
+        self.gaps = (result.not_checked if not result.findings or result.missing_evidence else {}) | self.gaps
         self.tokens_by_mode[result.mode] += result.examined["tokens"]
         self.cut_short_modes.update([result.mode] * result.is_cut_short)
         self.num_failed += bool(result.findings)
         self.num_cut_short += result.is_cut_short and not result.findings
-        self.num_passed += not (result.findings or result.doubts or result.withheld or result.is_cut_short)
+        self.num_passed += not (result.findings or result.doubts or result.missing_evidence or result.is_cut_short)
         self.num_requests += len(result.answers)
         self.num_prompt_tokens += sum(answer.prompt_tokens for answer in result.answers)
         self.num_tokens += sum(len(answer.tokens) for answer in result.answers)
@@ -259,10 +259,10 @@ class Report:
         if self.num_with_connector and not (self.num_restoring or self.has_findings):
             doubts.append("no request was restored through the connector; give it more schedules, or see its options")
         # A probe that does not fit comes first, since the other gaps follow from it.
-        misfits = {what for what in self.withheld if what.startswith(PROBE_GAP)}
+        misfits = {what for what in self.missing_evidence if what.startswith(PROBE_GAP)}
         doubts[:0] = [self.gaps[what] for what in sorted(misfits)]
         doubts += self.reach.doubts() if self.reach and not self.has_findings else []
-        doubts += [self.unchecked(what) for what in sorted(self.withheld - misfits)]
+        doubts += [self.unchecked(what) for what in sorted(self.missing_evidence - misfits)]
         for entry, files in self.fired.items():
             if entry.case and len(names := sorted(map(str, files))) > 1:
                 fix = f"add a folder, as in `case: {Path(names[0]).absolute().parent.name}/{entry.case}`"

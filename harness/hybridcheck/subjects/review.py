@@ -78,13 +78,17 @@ class Review(Comparison):
 
     def weigh(self, case: Case, old: Run, new: Run) -> Result:
         after = self.b.judge(case, new)
-        if old.trace.frames is new.trace.frames and self._are_judged_alike and not (after.findings or after.withheld):
+        if (
+            old.trace.frames is new.trace.frames
+            and self._are_judged_alike
+            and not (after.findings or after.missing_evidence)
+        ):
             return after
         before = self.a.judge(case, old)
         if new.trace.undriven:
             after.is_refused &= before.is_refused
             if after.is_refused:
-                after.withheld.discard("options")  # the engine has no such set-up, so the case does not apply
+                after.missing_evidence.discard("options")  # the engine has no such set-up, so the case does not apply
             return after
         if old.trace.undriven or (old.trace.misfits and not new.trace.misfits):
             return self._without_base(after)
@@ -102,7 +106,7 @@ class Review(Comparison):
         if self._allows_change:
             _list_changes(after, changes, was, now)
         elif changes and (doubt := confounder_of(changes[0], (old, new), self, after, self._set_keys)):
-            after.withhold("behaviour", f"{doubt}; if that is meant, add --allow-change")
+            after.lack_evidence("behaviour", f"{doubt}; if that is meant, add --allow-change")
             changes, has_parted = [], True
         self._replay_base(old, new, after, [] if self._allows_change else changes[:1])
         # A base that stopped early, or took another way, had no chance to show a defect that it has.
@@ -147,7 +151,7 @@ class Review(Comparison):
         if lost and self._allows_change:
             result.differences["evidence"] = [lost]
         elif lost:
-            result.withhold("evidence", f"{lost}; if that is meant, add --allow-change")
+            result.lack_evidence("evidence", f"{lost}; if that is meant, add --allow-change")
 
     def _replay_base(self, old: Run, new: Run, result: Result, changes: list[Finding]) -> None:
         """A finding or a difference is the change's only if the base does the same each time."""
@@ -166,7 +170,7 @@ class Review(Comparison):
                     break
             self._confirmed.update(finding.signature for finding in (*result.findings, *changes))
         if changes and self._is_unsteady:
-            result.withhold("behaviour", "the base differs from itself, from one run of a schedule to the next")
+            result.lack_evidence("behaviour", "the base differs from itself, from one run of a schedule to the next")
         else:
             result.findings += changes
 
@@ -186,7 +190,7 @@ class Review(Comparison):
             num_excused = len(result.excused)
             excuse_known(self.b, result, known, self._set_keys)
             if len(result.excused) > num_excused:
-                result.withhold("age_of_defects", "the base cannot run the cases that show some")
+                result.lack_evidence("age_of_defects", "the base cannot run the cases that show some")
 
     @cached_property
     def _defects_of_base(self) -> tuple[set[str], bool]:
@@ -196,7 +200,7 @@ class Review(Comparison):
             if self._base_runs(case, mode):
                 [result] = self.a.check(case, "witness", (mode,))
                 shown.update(finding.signature for finding in result.findings)
-                is_whole &= not result.withheld
+                is_whole &= not result.missing_evidence
             elif not self.b.lacks(case) and mode in self.capabilities.modes:
                 is_whole = False
         # One defect may have several signatures. Their entries' reasons then begin with the same name.
@@ -206,7 +210,7 @@ class Review(Comparison):
         }, is_whole
 
     def _note_fixes(self, gone: list[Finding], result: Result) -> None:
-        if result.is_cut_short or result.withheld:
+        if result.is_cut_short or result.missing_evidence:
             return
         for finding in gone:
             if finding.signature not in self._is_fixed:
@@ -216,7 +220,7 @@ class Review(Comparison):
 
 
 class Survey(SingleTarget):
-    """Code as it is, before slips are planted in it. Its own defects fail nothing."""
+    """Code as it is, before mutants are planted in it. Its own defects fail nothing."""
 
     uses_goldens = False
 

@@ -83,13 +83,13 @@ class SingleTarget(TracedSubject):
     def judge(self, case: Case, run: Run) -> Result:
         result = self._judge_run(case, run)
         for probe, reason in run.trace.misfits.items():
-            result.withhold(f"{PROBE_GAP} `{probe}` shows", reason)
+            result.lack_evidence(f"{PROBE_GAP} `{probe}` shows", reason)
         return result
 
     def _judge_run(self, case: Case, run: Run) -> Result:
         if run.trace.undriven:
             result = Result(case=case, model=run.plan.model, mode=run.plan.mode, answers=[])
-            result.withhold(*run.trace.undriven)
+            result.lack_evidence(*run.trace.undriven)
             result.is_refused = run.trace.undriven[0] == "options"
             return result
         checked, plan = check_run(run, self.capabilities), run.plan

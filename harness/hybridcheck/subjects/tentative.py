@@ -24,22 +24,22 @@ class TentativeReview(Review):
                 raise
             except (AdapterFault, UsageError):
                 result = Result(case=case, model=model, mode=mode, answers=[])
-                result.withhold("options", "hybridcheck cannot run the engine with them")
+                result.lack_evidence("options", "hybridcheck cannot run the engine with them")
             yield result
 
     def weigh(self, case: Case, old: Run, new: Run) -> Result:
         """What keeps only the tree's run from being judged is not dropped with it."""
         result = super().weigh(case, old, new)
         is_undriven = new.trace.undriven and not old.trace.undriven
-        if is_undriven or new.trace.misfits or result.withheld & {"behaviour", "evidence"}:
-            gaps = (result.not_checked[what] for what in sorted(result.withheld))
+        if is_undriven or new.trace.misfits or result.missing_evidence & {"behaviour", "evidence"}:
+            gaps = (result.not_checked[what] for what in sorted(result.missing_evidence))
             result.doubts += [f"with {_names(case)}, {gap}" for gap in gaps]
         return result
 
     def screen(self, result: Result) -> Result:
-        is_sound = not (result.withheld or result.excused)
+        is_sound = not (result.missing_evidence or result.excused)
         if is_sound and not (result.findings and "differences" in result.not_checked):
-            # The planned search must still have been owed a hit.
+            # The planned search must still have had a required hit.
             if reason := result.not_checked.pop("hits_owed", None):
                 result.not_checked["hits_under_options"] = reason
             return result

@@ -126,7 +126,7 @@ class Child(Target):
     @property
     def _patience_seconds(self) -> float:
         hurried = max(LEAST_SILENCE_SECONDS, 10 * self._child.slowest_seconds)
-        return min(SILENCE_SECONDS, hurried) if self._has_hung or self._options.slip else SILENCE_SECONDS
+        return min(SILENCE_SECONDS, hurried) if self._has_hung or self._options.mutation else SILENCE_SECONDS
 
     def _ending(self, is_silent: bool, step: int) -> Finding:
         if is_silent:

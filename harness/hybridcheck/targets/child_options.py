@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from hybridcheck.changes.marks import Mark
-from hybridcheck.changes.slips import Slip
+from hybridcheck.changes.mutations import Mutation
 
 VARIABLE = "HYBRIDCHECK_CHILD_OPTIONS"
 
@@ -21,7 +21,7 @@ class ChildOptions(Struct, frozen=True):
     always_traces: bool = False  # every run, and its imports
     scope: tuple[str, ...] = ()  # patterns of the files to trace, beyond the target's own
     driver: str | None = None  # the folder of one to use in place of its own
-    slip: Slip | None = None
+    mutation: Mutation | None = None
     root: str | None = None  # of a side of a change. Each run then says which of its files and marks it reached
     marks: tuple[Mark, ...] = ()
     counts_native_lines: bool = False  # under `root`

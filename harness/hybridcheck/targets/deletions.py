@@ -1,4 +1,4 @@
-"""In a child process with a slip in it: a slip can change a path, so nothing is deleted outside its own folder."""
+"""In a child process that runs a mutant: a mutation can change a path, so nothing is deleted outside its own folder."""
 
 import os
 import sys
@@ -25,7 +25,7 @@ class Deletions:
 
     @contextmanager
     def reported(self) -> Iterator[None]:
-        """The target may catch a refusal, or crash on it, and neither says anything of the slip."""
+        """The target may catch a refusal, or crash on it, and neither says anything of the mutant."""
         try:
             yield
         finally:
@@ -43,4 +43,4 @@ class Deletions:
         is_in_our_build = path.parent.name.startswith(BUILD_PREFIX)
         if not is_in_our_build and not any(folder in path.parents for folder in self._folders):
             self._refused.append(path)
-            raise PermissionError(f"a run with a slip in it may not delete {path}")
+            raise PermissionError(f"a run of a mutant may not delete {path}")

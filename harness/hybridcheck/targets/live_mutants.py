@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 
-from hybridcheck.changes.slips import Slip
+from hybridcheck.changes.mutations import Mutation
 from hybridcheck.changes.statements import Function
 from hybridcheck.execution.trace import Branches
 from hybridcheck.targets.loader import Loader
@@ -31,17 +31,17 @@ class LiveMutants:
             if type(each) is FunctionType:
                 self._functions[each.__code__.co_filename].append(each)
 
-    def plant(self, slip: Slip) -> bool:
+    def plant(self, mutation: Mutation) -> bool:
         """Returns whether that could be done."""
-        self._loader.slip = slip
-        if not (loader := self._loader.loaded.get(slip.path)):
+        self._loader.mutation = mutation
+        if not (loader := self._loader.loaded.get(mutation.path)):
             return True
-        function = _outermost_function(ast.parse(loader.get_data(loader.path)), slip.line)
+        function = _outermost_function(ast.parse(loader.get_data(loader.path)), mutation.line)
         if not function or not all(PLAIN_DECORATOR.fullmatch(ast.unparse(each)) for each in function.decorator_list):
             return False
         body = range(function.body[0].lineno, (function.end_lineno or 0) + 1)
-        was_traced_idle = slip.path in self._lines and self._lines[slip.path].isdisjoint(body)
-        if slip.line not in body or not (was_traced_idle or (slip.path, function.lineno) in self._uncalled):
+        was_traced_idle = mutation.path in self._lines and self._lines[mutation.path].isdisjoint(body)
+        if mutation.line not in body or not (was_traced_idle or (mutation.path, function.lineno) in self._uncalled):
             return False
         place = function.name, min(each.lineno for each in (function, *function.decorator_list))
         code = next((each for each in _nested(self._loader.compile(loader)) if _place(each) == place), None)

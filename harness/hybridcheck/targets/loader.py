@@ -10,7 +10,7 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import decode_source
 from typing import Any
 
-from hybridcheck.changes.slips import Slip
+from hybridcheck.changes.mutations import Mutation
 from hybridcheck.core.errors import UsageError
 from hybridcheck.targets import bytecode
 from hybridcheck.targets.child_options import ChildOptions
@@ -23,7 +23,7 @@ class Loader:
     """What it plants is never written in the checkout."""
 
     def __init__(self, options: ChildOptions, make_set: Callable[[], set[Any]] = set) -> None:
-        self.slip: Slip | None = options.slip
+        self.mutation: Mutation | None = options.mutation
         self.loaded: dict[str, Any] = {}  # each file's own loader, by its real path
         self._options, self._get_code = options, SourceFileLoader.get_code
         self._marks, self._files = Marks(options.marks, make_set()), make_set()
@@ -48,12 +48,12 @@ class Loader:
         return {(os.path.realpath(f"{self._options.root}/{mark.path}"), mark.position[0]) for mark in calls}
 
     def _code(self, loader: Any, name: str) -> Any:
-        path, slip = os.path.realpath(loader.path), self.slip
+        path, mutation = os.path.realpath(loader.path), self.mutation
         self.loaded[path] = loader
         if path in self._options.off_limits:
             raise UsageError(f"the base imports {path} from the working tree; put its package's folder on PYTHONPATH")
         own = self._inside(path)
-        if not own and not (slip and path == slip.path):
+        if not own and not (mutation and path == mutation.path):
             if name == TRITON_INTERPRETER and self._options.marks and name in sys.modules:
                 vars(sys.modules[name])["compile"] = self._compile_kernel
             return self._get_code(loader, name)
@@ -64,10 +64,10 @@ class Loader:
     def compile(self, loader: Any) -> Any:
         """From its source, whatever .pyc it has."""
         own = self._inside(path := os.path.realpath(loader.path))
-        source, slip = decode_source(loader.get_data(loader.path)), self.slip
-        if slip and path == slip.path:
+        source, mutation = decode_source(loader.get_data(loader.path)), self.mutation
+        if mutation and path == mutation.path:
             lines = source.splitlines(keepends=True)
-            lines[slip.line - 1] = f"{slip.after}\n"
+            lines[mutation.line - 1] = f"{mutation.after}\n"
             source = "".join(lines)
             linecache.cache[loader.path] = (0, None, lines, loader.path)  # where Triton and the twins read a kernel
         try:

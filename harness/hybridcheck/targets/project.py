@@ -16,7 +16,7 @@ FORMAT = 1
 
 class Project(Strict, frozen=True, kw_only=True):
     format: int
-    names: dict[str, str] | None = field(default_factory=dict)  # ours: theirs
+    names: dict[str, str] | None = field(default_factory=dict)  # the driver's name: upstream's
     scope: list[str] | None = None  # added to the target's own
     exclude: list[str] | None = None  # taken out of it
     cases: list[str] | None = None  # which `check` plays beside the bundled ones

@@ -63,7 +63,7 @@ class Loaded:
     def __init__(self, name: str, options: ChildOptions) -> None:
         gc.set_threshold(50_000)
         self.loader, self.deletions = Loader(options), Deletions()
-        if options.slip:
+        if options.mutation:
             self.deletions.confine()
         self.tracer = Tracer((*parse_target(name).kind.traced, *options.scope), options.always_traces)
         with self.deletions.reported(), self.tracer.tracing() if options.always_traces else nullcontext():
@@ -78,13 +78,13 @@ class Loaded:
         """In a fork: whether it can be what a new process with these options would be."""
         if options.always_traces and not self._at_import:
             return False
-        if options.slip:
+        if options.mutation:
             self.deletions.confine()
-        return not options.slip or self.mutants.plant(options.slip)
+        return not options.mutation or self.mutants.plant(options.mutation)
 
     def reached(self, was_traced: bool) -> Reached:
         """What the import reached goes with the first run."""
-        if given().counts_native_lines and not self.loader.slip:
+        if given().counts_native_lines and not self.loader.mutation:
             write_counts(str(given().root))
         branches = Branches()
         if was_traced:

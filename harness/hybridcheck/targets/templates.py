@@ -50,4 +50,4 @@ def sharing(spec: TargetSpec, python: str, options: ChildOptions) -> Iterator[No
 
 def _key(spec: TargetSpec, python: str, options: ChildOptions) -> Key:
     """Without the options that a fork can take on, or else declines."""
-    return str(spec), python, msgspec.json.encode(replace(options, slip=None, always_traces=False), order="sorted")
+    return str(spec), python, msgspec.json.encode(replace(options, mutation=None, always_traces=False), order="sorted")

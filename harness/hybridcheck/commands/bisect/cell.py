@@ -58,7 +58,7 @@ def _moment(run: Run, index: int) -> list[Event]:
 def _in_a_request(run: Run, wrong: WrongCells, moment: list[Event]) -> Origin:
     event, component = wrong.event, wrong.component
     row, layer, _ = map(int, np.argwhere(wrong.is_wrong)[0])
-    position = _position(wrong.reference.strides.get(component, 1), event.end, len(wrong.due) - row)
+    position = _position(wrong.reference.strides.get(component, 1), event.end, len(wrong.expected) - row)
     subject = who(event.request, event.worker)
     step = wrong.step
     tier: Tier = "device"
@@ -72,7 +72,7 @@ def _in_a_request(run: Run, wrong: WrongCells, moment: list[Event]) -> Origin:
     holds = (
         None
         if component == "logits"
-        else identify(run, component, event.components[component][row, layer], wrong.due[row, layer])
+        else identify(run, component, event.components[component][row, layer], wrong.expected[row, layer])
     )
     return Origin(
         step, event.request, event.worker, tier, component, layer, position, wrong.name(row), operation, holds

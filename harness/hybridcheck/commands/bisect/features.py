@@ -27,7 +27,7 @@ def experiments(
             return Experiment(feature, "still fails without", False)
         if result.findings:
             return Experiment(feature, f"fails in another way ({result.findings[0].signature}) without", None)
-        if result.is_cut_short or result.withheld - failure.withheld:
+        if result.is_cut_short or result.missing_evidence - failure.missing_evidence:
             return Experiment(feature, "is inconclusive without", None)
         return Experiment(feature, "passes without", True)
 

@@ -113,9 +113,9 @@ class Model:
             size = self._num_drafts + 1
             offsets = range(0, min(len(rows), len(ends)), size)
             spans = [Span(rows[at], ends[at] - 1, ends[at] - 1 + size, at) for at in offsets]
-            due = [(each.row, each.start + 1 + index, index) for each in spans for index in range(size)]
+            expected = [(each.row, each.start + 1 + index, index) for each in spans for index in range(size)]
             given = [*zip(rows, ends, batch.b_mtp_index.tolist(), strict=False)]
-            is_sound = due == given
+            is_sound = expected == given
             if not is_sound and len(given) == len(slots) and _has_fewer_drafts(given, size):
                 raise Undrivable(f"a request is run with fewer than its {size - 1} drafts", part="mtp")
         offset = 0

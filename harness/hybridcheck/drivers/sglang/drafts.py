@@ -64,12 +64,12 @@ def assign_extend_cache_locs_func(
 
 def verify_tree_greedy_func(**named: Any) -> tuple[Tensor, Tensor, Tensor]:
     predicts, accepted, counts = named["predicts"], named["accept_index"], named["accept_token_num"]
-    for row, (drafts, due) in enumerate(
+    for row, (drafts, expected) in enumerate(
         zip(named["candidates"].tolist(), named["target_predict"].tolist(), strict=True)
     ):
-        counts[row] = count = _num_right(drafts, due)
+        counts[row] = count = _num_right(drafts, expected)
         accepted[row, : count + 1] = kept = named["retrieve_index"][row, : count + 1]
-        predicts[kept] = predicts.new_tensor(due[: count + 1])
+        predicts[kept] = predicts.new_tensor(expected[: count + 1])
     return predicts, accepted, counts
 
 

@@ -47,7 +47,7 @@ def _load_once(real: Callable[..., Any], sources: list[str], **options: Any) -> 
     files = {path.name: path.read_bytes() for path in sorted(beside) if path.is_file() and path.suffix != ".py"}
     digest = sha256(repr((files, options, sys.prefix, sys.version, torch.__version__)).encode()).hexdigest()
     root = os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root()
-    folder = Path(root, f"hybridcheck-build-{digest[:16]}")  # in which a run with a slip may delete
+    folder = Path(root, f"hybridcheck-build-{digest[:16]}")  # in which a run with a mutant may delete
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "jobs.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

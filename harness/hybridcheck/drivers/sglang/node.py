@@ -85,7 +85,7 @@ class Server(Rank):
     def run_step(self) -> None:
         """SGLang looks for leaks only in an iteration that has nothing to do."""
         was_done = self._is_done()
-        self._tell_followers_of_endings()
+        self._notify_followers_of_endings()
         for rank in self.ranks[1:]:
             with rank.process:
                 for probe in rank.probes:
@@ -115,7 +115,7 @@ class Server(Rank):
             super().act(verb, *arguments)
             return
         self._is_acting = True
-        self._tell_followers_of_endings()
+        self._notify_followers_of_endings()
         self._on_each_rank(
             lambda rank: Rank.act(
                 rank, verb, *(rank.requests[each.number] if isinstance(each, Served) else each for each in arguments)
@@ -124,7 +124,7 @@ class Server(Rank):
         self._is_acting = False
 
     def audit(self) -> None:
-        self._tell_followers_of_endings()
+        self._notify_followers_of_endings()
         if self._are_all_between_iterations:
             for rank in reversed(self.ranks):
                 Rank.audit(rank)
@@ -147,7 +147,7 @@ class Server(Rank):
     def _are_all_between_iterations(self) -> bool:
         return all(rank.is_between_iterations for rank in self.ranks)
 
-    def _tell_followers_of_endings(self) -> None:
+    def _notify_followers_of_endings(self) -> None:
         """Only between iterations, since a follower may be behind. Probes must then see the same on each rank."""
         if self._are_all_between_iterations:
             for rank in self.ranks[1:]:

@@ -12,7 +12,7 @@ class Served(Tracked):
     num_emitted: int = 0
     cause: str = ""  # of an error, if it ends in one
     # Only probes can tell the rest.
-    theirs: Any = None  # vLLM's `Request`
+    upstream: Any = None  # vLLM's `Request`
     is_running: bool = False
     blocks: list[list[int]] = field(default_factory=list)  # by group, as its last step was scheduled
     matched: int = 0  # at its last admission

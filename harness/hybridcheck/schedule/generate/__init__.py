@@ -23,17 +23,17 @@ from hybridcheck.schedule.features import (
 from hybridcheck.schedule.generate.builder import Builder
 from hybridcheck.schedule.generate.choices import Choices
 from hybridcheck.schedule.generate.configs import least_device_tokens, longest_prompt, roomy_pools, tight_pools
-from hybridcheck.schedule.generate.drafts import request_draft
 from hybridcheck.schedule.generate.exact_pools import with_exact_pools
 from hybridcheck.schedule.generate.lookalikes import LOOKALIKE_BYTES
 from hybridcheck.schedule.generate.overrides import draw_around
 from hybridcheck.schedule.generate.recipe import CONFIG_BYTES, Recipe, recipes
 from hybridcheck.schedule.generate.swarm import draw_swarm
+from hybridcheck.schedule.generate.templates import request_template
 from hybridcheck.schedule.validation import is_valid
 from hybridcheck_reference.config import MAX_TOKENS, Config, ModelName, config_class
 from hybridcheck_reference.events import InUse, Tier
 
-FEW_DRAFTS, MANY_REQUESTS, NUM_ASKED_AGAIN = 10, 20, 3
+FEW_TEMPLATES, MANY_REQUESTS, NUM_ASKED_AGAIN = 10, 20, 3
 NUM_RERUNS = 2
 STYLE_BYTES = 10  # the last of a recipe's config
 PACE_BYTE, CONNECTOR_BYTE = -STYLE_BYTES - 1, -STYLE_BYTES - 2
@@ -48,7 +48,7 @@ def slowed(recipe: Recipe) -> Recipe:
     """The same requests, whose copies now take several steps, so that later requests come while they are under way."""
     config = bytearray(recipe.config)
     config[PACE_BYTE] = (2 * PACES.index("slow") + 1) * 128 // len(PACES)
-    return replace(recipe, config=bytes(config))
+    return Recipe(bytes(config), recipe.templates, recipe.repeats)
 
 
 class Generator(ABC):
@@ -78,7 +78,7 @@ class FamilyGenerator(Generator):
     features: frozenset[Feature]
     overrides: Mapping[str, Any] = field(default_factory=dict)
     policy: str | None = None
-    # A cache whose policy is not known owes hits only while it has room, so half of its schedules leave room.
+    # A cache whose policy is not known is required to hit only while it has room, so half of its schedules leave room.
     leaves_room: bool = False
     is_aimed: bool = True  # whether it has `until` steps, and prompts that are edited streams
 
@@ -96,18 +96,20 @@ class FamilyGenerator(Generator):
         except Invalid:
             return Case(format=FORMAT, family=self.family, config=keys, steps=(), policy=self.policy)
         style = Choices(recipe.config[-STYLE_BYTES:])
-        is_roomy, keeps_debts = style.pick(True, False) and self.leaves_room, style.pick(True, True, False)
-        swarm = draw_swarm(style, config, self.features, is_roomy and keeps_debts)
+        is_roomy, keeps_required_hits = style.pick(True, False) and self.leaves_room, style.pick(True, True, False)
+        swarm = draw_swarm(style, config, self.features, is_roomy and keeps_required_hits)
         resumes_all, is_staggered = style.pick(False, True), style.pick(False, False, False, self.is_aimed)
         swarm = replace(swarm, is_aimed=self.is_aimed, is_staggered=is_staggered)
         if self._is_pressed(recipe):
             swarm = replace(swarm, is_busy=True, is_slow="delay" in self.features)
         elif _pace(recipe) == "slow" and {"exact-pools", "delay"} <= self.features:
             swarm = replace(swarm, is_slow=True)
-        builder = Builder(config, max(1, self._longest_prompt(config) // (1 + swarm.is_wordy)))
-        for draft in recipe.drafts[: FEW_DRAFTS if is_roomy or swarm.is_wordy or is_staggered else None]:
+        builder = Builder(config, max(1, self._longest_prompt(config) // (1 + swarm.has_long_outputs)))
+        for template in recipe.templates[
+            : FEW_TEMPLATES if is_roomy or swarm.has_long_outputs or is_staggered else None
+        ]:
             if len(builder.submits) < MANY_REQUESTS:
-                builder.add(request_draft(Choices(draft), swarm))
+                builder.add(request_template(Choices(template), swarm))
         values |= dict(self.overrides) | tight_pools(choices, config, max(builder.lengths()))
 
         # Damage to what is cached shows only when someone asks for it again.
@@ -120,10 +122,10 @@ class FamilyGenerator(Generator):
         builder.continue_sessions()
         for repeat in map(Choices, recipe.repeats):
             builder.ask_again([earlier[-1 - repeat.pick(*range(8)) % len(earlier)]], repeat.pick(*flushes))
-        # Each tier in turn must then give what it owes, and at last none may give anything.
+        # Each tier in turn must then give its required hits, and at last none may give anything.
         for num_flushed in range(len(config.tiers) + 1) if is_roomy else ():
             builder.ask_again(earlier[-NUM_ASKED_AGAIN:], config.tiers[:num_flushed])
-        ending = Choices(recipe.drafts[0][-LOOKALIKE_BYTES:])
+        ending = Choices(recipe.templates[0][-LOOKALIKE_BYTES:])
         if ending.pick(False, False, False, self.is_aimed):
             has_large_ids = ending.pick(False, "large-ids" in self.features)
             builder.send_lookalikes(ending, ending.pick(*flushes), has_large_ids)

@@ -1,4 +1,4 @@
-"""Turns request drafts into steps."""
+"""Turns request templates into steps."""
 
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -7,9 +7,9 @@ from hybridcheck.schedule.case import Action, Span, Step, Submit, Verbatim, prom
 from hybridcheck.schedule.generate import prompts
 from hybridcheck.schedule.generate.choices import Choices
 from hybridcheck.schedule.generate.configs import output_boundary, own_boundaries
-from hybridcheck.schedule.generate.drafts import FOLLOW_UPS, REACHES, Disruption, Length, RequestDraft, Wait
 from hybridcheck.schedule.generate.lookalikes import lookalikes
 from hybridcheck.schedule.generate.prompts import Prompt
+from hybridcheck.schedule.generate.templates import FOLLOW_UPS, REACHES, Disruption, Length, RequestTemplate, Wait
 from hybridcheck.schedule.validation import stored_components
 from hybridcheck_reference.config import MAX_TOKENS, Config
 from hybridcheck_reference.events import Tier
@@ -28,28 +28,30 @@ class Builder:
         self._saved: list[Submit] = []  # the last request before each save of a slot
         self._restored: Submit | None = None  # which is then the newest in the cache
 
-    def add(self, draft: RequestDraft) -> None:
-        prompt, keys = self._prompt(draft)
-        if draft.media:
-            start = self._tokens(draft.media.start, prompts.length_of(prompt, self.submits))
-            prompt = prompts.with_media(prompt, draft.media, start * bool(draft.media.start.reach), self.submits)
-        count = self._output(draft.output, prompts.length_of(prompt, self.submits))
-        stop_at = None if draft.beyond_stop is None else count
-        if draft.num_emptied and self.config.host_pages and self.submits and draft.relation != "new":
-            self.ask_again([], self.config.tiers[:-1][: draft.num_emptied])
-            if draft.is_split:
-                shared = 1 + self._tokens(draft.fork, prompts.length_of(prompt, self.submits)) // 2
-                self.submit(prompts.head(prompt, shared, self.submits), 1, **keys | draft.keys | {"session": ""})
+    def add(self, template: RequestTemplate) -> None:
+        prompt, keys = self._prompt(template)
+        if template.media:
+            start = self._tokens(template.media.start, prompts.length_of(prompt, self.submits))
+            prompt = prompts.with_media(prompt, template.media, start * bool(template.media.start.reach), self.submits)
+        count = self._output(template.output, prompts.length_of(prompt, self.submits))
+        stop_at = None if template.beyond_stop is None else count
+        if template.num_emptied and self.config.host_pages and self.submits and template.relation != "new":
+            self.ask_again([], self.config.tiers[:-1][: template.num_emptied])
+            if template.is_split:
+                shared = 1 + self._tokens(template.fork, prompts.length_of(prompt, self.submits)) // 2
+                self.submit(prompts.head(prompt, shared, self.submits), 1, **keys | template.keys | {"session": ""})
                 self._wait(None)
-        self.submit(prompt, count + (draft.beyond_stop or 0), stop_at=stop_at, **keys | draft.keys | draft.extras)
+        self.submit(
+            prompt, count + (template.beyond_stop or 0), stop_at=stop_at, **keys | template.keys | template.extras
+        )
 
-        first, submit = next((each.what for each in draft.disruptions), None), self.recent(0)
-        if draft.aim:
-            self._aim(submit, *draft.aim)
+        first, submit = next((each.what for each in template.disruptions), None), self.recent(0)
+        if template.aim:
+            self._aim(submit, *template.aim)
         elif first not in ("save", "restore"):
-            self._wait(1 if draft.wait is None and first in AT_REQUESTS else draft.wait)  # or none would be left
+            self._wait(1 if template.wait is None and first in AT_REQUESTS else template.wait)  # or none would be left
         victims = [*self.submits.values()]
-        for disruption in draft.disruptions:
+        for disruption in template.disruptions:
             self._disrupt(disruption, victims[-1 - BACK[disruption.number >> 13] % len(victims)])
             self._wait(disruption.wait)
 
@@ -165,25 +167,25 @@ class Builder:
             case _:
                 self.steps += [Action(evict=tier) for tier in get_args(Tier) if tier in what]
 
-    def _prompt(self, draft: RequestDraft) -> tuple[Prompt, dict[str, str]]:
+    def _prompt(self, template: RequestTemplate) -> tuple[Prompt, dict[str, str]]:
         """With the keys that it has from its parent."""
-        stream, total = f"s{len(self.submits)}", self._tokens(draft.total, self.longest_prompt)
-        relation, keys = draft.relation, {"session": f"chat {len(self.submits)}"} if draft.is_turn else {}
-        parent, self._restored = self._restored or (self.recent(draft.parent) if self.submits else None), None
-        if draft.is_turn and draft.parent < 2 and (turns := self._last_turns()):
-            parent = turns[-1 - draft.parent % len(turns)]
-            if draft.fork.offset >= 0:  # as most clients do, it waits for the answer
+        stream, total = f"s{len(self.submits)}", self._tokens(template.total, self.longest_prompt)
+        relation, keys = template.relation, {"session": f"chat {len(self.submits)}"} if template.is_turn else {}
+        parent, self._restored = self._restored or (self.recent(template.parent) if self.submits else None), None
+        if template.is_turn and template.parent < 2 and (turns := self._last_turns()):
+            parent = turns[-1 - template.parent % len(turns)]
+            if template.fork.offset >= 0:  # as most clients do, it waits for the answer
                 self.steps.append(Action(until=Span(id=parent.id, tokens=max(self.lengths()))))
-        if parent and parent.session and (draft.is_turn or relation in ("next turn", "extend", "repeat")):
+        if parent and parent.session and (template.is_turn or relation in ("next turn", "extend", "repeat")):
             relation, keys = relation if relation == "repeat" else "next turn", {"session": parent.session}
         if relation == "new" or not parent:
             return ((stream, total),), keys
         keys |= _keys(parent)
-        fork = self._tokens(draft.fork, prompt_length(parent, self.submits))
+        fork = self._tokens(template.fork, prompt_length(parent, self.submits))
         if relation == "repeat":
             return parent.prompt, keys
         if relation == "graft":  # the same tokens in the same places, after another beginning
-            root = prompts.first_stream(self.recent(draft.parent + 1).prompt)
+            root = prompts.first_stream(self.recent(template.parent + 1).prompt)
             root = stream if root == prompts.first_stream(parent.prompt) else root
             return ((root, fork), *prompts.rest(parent.prompt, fork, stream, self.submits)), keys
         if relation in ("prefix", "fork"):

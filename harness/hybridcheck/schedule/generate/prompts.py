@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hybridcheck.schedule.case import Segment, Submit, Verbatim, segment_length
-from hybridcheck.schedule.generate.drafts import MediaDraft
+from hybridcheck.schedule.generate.templates import MediaTemplate
 
 Prompt = tuple[Segment, ...]
 Earlier = dict[str, Submit]
@@ -38,18 +38,18 @@ def first_stream(prompt: Prompt) -> str:
     return next((segment[0] for segment in prompt if isinstance(segment, tuple)), "s0")
 
 
-def with_media(prompt: Prompt, draft: MediaDraft, start: int, earlier: Earlier) -> Prompt:
+def with_media(prompt: Prompt, template: MediaTemplate, start: int, earlier: Earlier) -> Prompt:
     """Renaming or splitting an item leaves every token as it was, so only the cache's keys can tell."""
     items = [
         (index, each.media, each.length)
         for index, each in enumerate(prompt)
         if isinstance(each, Verbatim) and each.media and each.length
     ]
-    if items and draft.edit != "add":
-        index, name, length = items[draft.length % len(items)]
-        sizes = (length // 2, length - length // 2) if draft.edit == "split" and length > 1 else (length,)
-        name = name if len(sizes) > 1 else draft.name if draft.name != name else "z"
+    if items and template.edit != "add":
+        index, name, length = items[template.length % len(items)]
+        sizes = (length // 2, length - length // 2) if template.edit == "split" and length > 1 else (length,)
+        name = name if len(sizes) > 1 else template.name if template.name != name else "z"
         return (*prompt[:index], *(Verbatim(media=name, length=size) for size in sizes), *prompt[index + 1 :])
     before = head(prompt, start, earlier)
-    after = rest(prompt, length_of(before, earlier) + draft.length, first_stream(prompt), earlier)
-    return (*before, Verbatim(media=draft.name, length=draft.length), *after)
+    after = rest(prompt, length_of(before, earlier) + template.length, first_stream(prompt), earlier)
+    return (*before, Verbatim(media=template.name, length=template.length), *after)

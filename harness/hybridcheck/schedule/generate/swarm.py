@@ -15,7 +15,7 @@ EXTRAS: tuple[Feature, ...] = (
     "lost-page", "failed-copy", "failed-disk", "failed-load", "slow-router",
 )  # fmt: skip
 DISRUPTIONS: tuple[Feature, ...] = ("pause", "pause", "rewind", "flush")
-CANCEL_NO_DEBTS = ("abort", "pause", "rewind", "close")
+KEEP_REQUIRED_HITS = ("abort", "pause", "rewind", "close")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Swarm:
     is_focused: bool = False  # the few kinds that it has come often
     is_busy: bool = False  # requests seldom wait for the earlier ones
     is_slow: bool = False  # most copies take several steps
-    is_wordy: bool = False  # outputs are long enough to cross boundaries
+    has_long_outputs: bool = False  # outputs are long enough to cross boundaries
     is_staggered: bool = False  # a request comes as the one before begins to decode, as in a loaded server
     is_aimed: bool = True  # disruptions come in runs, timed by the scheduler's steps
     has_router: bool = False  # that can hold a request, whether or not it does in this schedule
@@ -37,13 +37,13 @@ class Swarm:
         return picked if extra in self.extras else None
 
 
-def draw_swarm(choices: Choices, config: Config, features: frozenset[Feature], keeps_debts: bool) -> Swarm:
+def draw_swarm(choices: Choices, config: Config, features: frozenset[Feature], keeps_required_hits: bool) -> Swarm:
     extras = [each for each in EXTRAS if each in features]
     disruptions = ["abort", "abort", "abort", "device", "device", *(each for each in DISRUPTIONS if each in features)]
     disruptions += ["close"] * ("sessions" in features) + ["host"] * bool(config.host_pages)
     disruptions += ["device host", "device host", "storage", "damage"] * config.has_storage
     disruptions += ["lose"] * 2 * (config.has_storage and config.windowed)
-    is_focused, is_busy, is_wordy = (
+    is_focused, is_busy, has_long_outputs = (
         choices.pick(*[False] * odds, True) for odds in (1, 2, 1 if config.mtp_step else 3)
     )
     bits = int.from_bytes(bytes(choices.pick(*range(256)) for _ in range(3)))
@@ -52,8 +52,10 @@ def draw_swarm(choices: Choices, config: Config, features: frozenset[Feature], k
         for index, kind in enumerate(dict.fromkeys([*extras, *disruptions]))
         if is_focused and not bits >> index & 1
     }
-    off |= {each for each in disruptions if keeps_debts and each not in CANCEL_NO_DEBTS}
+    off |= {each for each in disruptions if keeps_required_hits and each not in KEEP_REQUIRED_HITS}
     left = tuple(each for each in disruptions if each not in off)
     kinds = frozenset(each for each in extras if each not in off)
     has_router = "slow-router" in features
-    return Swarm(kinds, left, config.mtp_step > 0, is_focused, is_busy, is_wordy=is_wordy, has_router=has_router)
+    return Swarm(
+        kinds, left, config.mtp_step > 0, is_focused, is_busy, has_long_outputs=has_long_outputs, has_router=has_router
+    )

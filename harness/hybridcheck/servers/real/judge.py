@@ -49,12 +49,12 @@ class RealJudge(Judge):
     def _divergence(self, name: str, exchange: Exchange) -> str | None:
         model, first, tokens = self._oracle.model, len(exchange.ask.prompt), exchange.reply.tokens
         logits = model.logits(self._oracle.run(name, tokens).final[first - 1 : -1])[:, 0]
-        due, logprobs = logits.argmax(1).tolist(), logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+        expected, logprobs = logits.argmax(1).tolist(), logits - np.logaddexp.reduce(logits, 1, keepdims=True)
         for index, token in enumerate(tokens):
-            lead = logprobs[index, due[index]] - logprobs[index, token]
+            lead = logprobs[index, expected[index]] - logprobs[index, token]
             given, own = exchange.reply.logprobs[index][token], logprobs[index, token]
             if lead > 2 * FLOAT16_BOUND:
-                details = side_by_side("reference", due[: index + 1], tokens, index)
+                details = side_by_side("reference", expected[: index + 1], tokens, index)
                 details += (f"The reference's token leads by {lead:.2g}, so this is not a near-tie.",)
                 message = f"request {name} diverges at output token {index} (position {first + index})"
                 return self._diverged(name, exchange, Finding("token", "token.reference", message, 0, details))
@@ -65,14 +65,14 @@ class RealJudge(Judge):
                 )
                 return self._diverged(name, exchange, Finding("state", "state.logprob", message, 0, details))
             self.worst_error = max(self.worst_error, abs(given - own))
-            if token != due[index]:
+            if token != expected[index]:
                 self.num_near_ties += 1
-                self.result.spoiled.add(name)  # so that it is not held to the golden
+                self.result.tainted.add(name)  # so that it is not held to the golden
         return None
 
     def _diverged(self, name: str, exchange: Exchange, finding: Finding) -> str:
         details = (*finding.details, f"The server reports a hit of {exchange.reply.cached} tokens.")
         own = Finding(finding.kind, finding.signature, finding.message, exchange.step, details, harm_to(name))
         self.result.findings.append(own)
-        self.result.spoiled.add(name)
+        self.result.tainted.add(name)
         return "diverged"

@@ -143,7 +143,7 @@ class RealPair(RealModel):
             has_base = result.mode in self._old.capabilities.modes and not self._old.lacks(case)
             if has_base and (result.findings or self._runs_base):
                 [before] = self._old.check(case, model, (result.mode,))
-                result.base_reached, has_base = before.reached, not before.withheld
+                result.base_reached, has_base = before.reached, not before.missing_evidence
                 if self._is_review:
                     _excuse(result, before)
                 else:
@@ -153,7 +153,7 @@ class RealPair(RealModel):
             if result.findings and self._is_review:
                 [again] = super().check(case, model, (result.mode,))
                 if not again.findings:  # threads run freely here, so the base may have only been lucky
-                    result.withhold("real_model", f"it failed once in two runs ({result.findings[0].message})")
+                    result.lack_evidence("real_model", f"it failed once in two runs ({result.findings[0].message})")
                     result.findings = []
             yield result
             if result.findings and self._is_review:
@@ -166,13 +166,15 @@ def _excuse(result: Result, before: Result) -> None:
             result.findings.remove(finding)
             result.excused.append((finding, PRE_EXISTING))
             if finding.kind != "hit":
-                result.withhold("real_model", f"the base fails in the same way ({finding.message})")
+                result.lack_evidence("real_model", f"the base fails in the same way ({finding.message})")
 
 
 def _set_aside(result: Result, shipped: Collection[str]) -> None:
     for finding in [each for each in result.findings if each.signature in shipped]:
         result.findings.remove(finding)
-        result.withhold("age_of_defects", f"{finding.signature} is a known defect, and the base cannot run its case")
+        result.lack_evidence(
+            "age_of_defects", f"{finding.signature} is a known defect, and the base cannot run its case"
+        )
 
 
 def title_of(checkout: Checkout) -> str:
@@ -195,4 +197,4 @@ def _explain(checkout: Checkout, result: Result, trouble: str, step: int = 0, ma
         result.findings.append(crash)
         return
     reason = gap or (f"{trouble}: {crash.details[0]}" if crash else trouble)
-    result.withhold("real_model" if result.mode == "normal" else "real_model_in_pd", reason)
+    result.lack_evidence("real_model" if result.mode == "normal" else "real_model_in_pd", reason)

@@ -136,7 +136,7 @@ class Scheduler(EventQueue):
         self._in_flight = [*self._plan(stopped)]
         for work in self._in_flight:
             work.tracked.is_busy = True
-        return self._tell(events.Planned, [(work, work.chunk(len(work.drafts))) for work in self._in_flight])
+        return self._emit_batch(events.Planned, [(work, work.chunk(len(work.drafts))) for work in self._in_flight])
 
     def is_idle(self) -> bool:
         return not self.requests
@@ -256,12 +256,12 @@ class Scheduler(EventQueue):
     def _run(self, works: Iterator[Work]) -> None:
         """Without overlap, each is planned only once the one before has run."""
         accepted = [(work, self._forward(work)) for work in works]
-        self._tell(events.Ran, [(work, work.chunk(len(tokens) - 1)) for work, tokens in accepted])
+        self._emit_batch(events.Ran, [(work, work.chunk(len(tokens) - 1)) for work, tokens in accepted])
         for work, tokens in accepted:
             if work.end == len(work.tracked.tokens) and work.tracked.reason not in COMPLETE:
                 self._deliver(work.tracked, tokens)
 
-    def _tell(self, kind: type[events.Planned | events.Ran], chunks: list[tuple[Work, Chunk]]) -> None:
+    def _emit_batch(self, kind: type[events.Planned | events.Ran], chunks: list[tuple[Work, Chunk]]) -> None:
         phases: dict[Literal["prefill", "decode"], list[Chunk]] = {"prefill": [], "decode": []}
         for work, chunk in chunks:
             phases["prefill" if work.end <= work.tracked.num_admitted_tokens else "decode"].append(chunk)

@@ -1,4 +1,4 @@
-"""Checks what an adapter returns where it comes in, so that a slip in one is neither dropped nor ours."""
+"""Checks what an adapter returns where it comes in, so that a mistake in one is neither dropped nor ours."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping
 from numbers import Integral
@@ -84,5 +84,5 @@ def _slots(slots: Any) -> Any:
         _refuse("audit", slots, "slot numbers for each owner")
 
 
-def _refuse(method: str, value: object, due: str) -> NoReturn:
-    raise TargetFault(f"{method}-type", f"the adapter's `{method}` gave {value!r:.200}; it must give {due}")
+def _refuse(method: str, value: object, expected: str) -> NoReturn:
+    raise TargetFault(f"{method}-type", f"the adapter's `{method}` gave {value!r:.200}; it must give {expected}")

@@ -149,11 +149,13 @@ def _bytes(words: Words) -> Bytes:
 
 def _words(content: Bytes, method: str, *shape: int) -> Array:
     try:
-        flat, due = np.array(content, order="C").reshape(-1), 4 * prod(shape)
+        flat, expected = np.array(content, order="C").reshape(-1), 4 * prod(shape)
     except (TypeError, ValueError):
         flat = np.array([None])
     if flat.dtype.hasobject:
         raise TargetFault(f"{method}-type", f"the adapter's `{method}` gave a {type(content).__name__}, not an array")
-    if flat.nbytes != due:
-        raise TargetFault(f"{method}-size", f"the adapter's `{method}` gave {flat.nbytes} bytes, and {due} are due")
+    if flat.nbytes != expected:
+        raise TargetFault(
+            f"{method}-size", f"the adapter's `{method}` gave {flat.nbytes} bytes, and {expected} are due"
+        )
     return flat.view(np.int32).reshape(shape)

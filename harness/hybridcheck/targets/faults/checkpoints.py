@@ -9,7 +9,7 @@ from hybridcheck_engine.kinds.linear_state import LinearState
 from hybridcheck_engine.kinds.recurrent import Recurrent
 from hybridcheck_engine.kinds.tracked import Tracked
 from hybridcheck_engine.sequence import Sequence
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_engine.worker import Worker
 
 
@@ -46,7 +46,7 @@ def shallow_checkpoints_go_first(plant: Plant) -> None:
     """The oldest checkpoint is evicted, which is the shallow one that an early fork needs."""
 
     @plant(Tracked)
-    def _victim(original: Original, kind: Tracked, unpinned: list[Node]) -> Node:
+    def _victim(original: Original, kind: Tracked, unpinned: list[PageNode]) -> PageNode:
         plant.fires(original(kind, unpinned) is not unpinned[0])
         return unpinned[0]
 

@@ -16,7 +16,7 @@ from hybridcheck_engine.pd.workers import PrefillWorker
 from hybridcheck_engine.sequence import Sequence, Stage
 from hybridcheck_engine.tiers.hicache import HiCache
 from hybridcheck_engine.tiers.host_pool import HostPage
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_engine.worker import Worker
 
 WINDOW = "window c4_ring key_ring"
@@ -82,10 +82,10 @@ def window_mapping_memoised(plant: Plant) -> None:
 @fault("aliased_state_or_stale_mapping", "sgl-project/sglang#27586")
 def tombstone_frees_its_old_page(plant: Plant) -> None:
     """Reviving a tombstone frees the window page that it once had, although another node has it now."""
-    had: dict[Node, int] = {}
+    had: dict[PageNode, int] = {}
 
     @plant(Window)
-    def publish(original: Original, kind: Window, sequence: Sequence, node: Node) -> None:
+    def publish(original: Original, kind: Window, sequence: Sequence, node: PageNode) -> None:
         was_tombstone, old = not kind.has(node), had.get(node)
         original(kind, sequence, node)
         if kind.has(node):
@@ -118,7 +118,7 @@ def drafts_lose_the_last_window(plant: Plant) -> None:
         original(kind, config, *rest, **keywords)
 
     @plant(Window)
-    def publish(original: Original, kind: Window, sequence: Sequence, node: Node) -> None:
+    def publish(original: Original, kind: Window, sequence: Sequence, node: PageNode) -> None:
         is_last = 0 <= sequence.num_prompt_tokens - node.end < kind.page_tokens
         if not plant.fires(is_last and configs[0].mtp_step and configs[0].sliding_window < kind.page_tokens):
             original(kind, sequence, node)
@@ -161,7 +161,7 @@ def window_scales_dropped(plant: Plant) -> None:
     """A request that is paused while it decodes gets its window's values back, and not their block scales."""
 
     @plant(Window)
-    def resume(original: Original, kind: Window, sequence: Sequence, node: Node | None) -> None:
+    def resume(original: Original, kind: Window, sequence: Sequence, node: PageNode | None) -> None:
         original(kind, sequence, node)
         if plant.fires(sequence.num_output_tokens and kind._tables[sequence]):
             kind.pools["window"].scales[:, [*kind._tables[sequence].values()]] = 0
@@ -199,7 +199,7 @@ def old_windows_refreshed(plant: Plant) -> None:
     """A match refreshes the window pages of ancestors that it will never read."""
 
     @plant(Window)
-    def resume(original: Original, kind: Window, sequence: Sequence, node: Node | None) -> None:
+    def resume(original: Original, kind: Window, sequence: Sequence, node: PageNode | None) -> None:
         for ancestor in sequence.path[: -kind._kept_pages]:
             if plant.fires(kind.has(ancestor)):
                 kind._in_tree[ancestor] = kind._in_tree.pop(ancestor)
@@ -211,7 +211,7 @@ def inner_window_not_written_back(plant: Plant) -> None:
     """Under `write_back`, an inner node's window page is dropped without a copy on the host."""
 
     @plant(HiCache)
-    def _write_back(original: Original, tiers: HiCache, kind: StateKind, node: Node) -> None:
+    def _write_back(original: Original, tiers: HiCache, kind: StateKind, node: PageNode) -> None:
         if not plant.fires(node.num_children):
             original(tiers, kind, node)
 
@@ -281,7 +281,7 @@ def hit_reads_a_private_window(plant: Plant) -> None:
     """A hit with a suffix shorter than a page reads a window of its own, which nobody has filled."""
 
     @plant(Window)
-    def resume(original: Original, kind: Window, sequence: Sequence, node: Node | None) -> None:
+    def resume(original: Original, kind: Window, sequence: Sequence, node: PageNode | None) -> None:
         original(kind, sequence, node)
         is_short = node and kind.has(node) and sequence.num_tokens - node.end < kind.page_tokens
         if node and plant.fires(is_short and kind._allocator.num_free):
@@ -296,7 +296,7 @@ def retired_window_inserted(plant: Plant) -> None:
     """A request that has decoded past its window inserts pages that it had already given up."""
 
     @plant(Window)
-    def publish(original: Original, kind: Window, sequence: Sequence, node: Node) -> None:
+    def publish(original: Original, kind: Window, sequence: Sequence, node: PageNode) -> None:
         original(kind, sequence, node)
         is_retired = kind.is_cached and not kind.has(node) and node.end > sequence.num_prompt_tokens
         if plant.fires(is_retired and sequence.reason == "length" and kind._allocator.num_free):
@@ -308,7 +308,7 @@ def live_count_survives_a_tombstone(plant: Plant) -> None:
     """Live window pages on both sides of a tombstone are added up, as if they made one window."""
 
     @plant(Window)
-    def can_resume(original: Original, kind: Window, node: Node) -> bool:
+    def can_resume(original: Original, kind: Window, node: PageNode) -> bool:
         num_live, ancestor = 0, node if kind.has(node) else None
         while ancestor:
             num_live, ancestor = num_live + kind.has(ancestor), ancestor.parent

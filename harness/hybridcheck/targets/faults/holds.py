@@ -11,7 +11,7 @@ from hybridcheck_engine.sequence import Sequence, Stage
 from hybridcheck_engine.sessions import Sessions
 from hybridcheck_engine.tiers.hicache import HiCache
 from hybridcheck_engine.tiers.host_pool import HostPage
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_engine.worker import Worker
 
 
@@ -21,7 +21,7 @@ def pause_frees_what_an_offload_reads(plant: Plant) -> None:
     holds: dict[Sequence, list[ExitStack]] = {}
 
     @plant(HiCache)
-    def _hold(original: Original, tiers: HiCache, sequence: Sequence, sources: dict[HostPage, Node]) -> Any:
+    def _hold(original: Original, tiers: HiCache, sequence: Sequence, sources: dict[HostPage, PageNode]) -> Any:
         (hold := ExitStack()).callback(original(tiers, sequence, sources))
         holds.setdefault(sequence, []).append(hold)
         return hold.close
@@ -37,11 +37,11 @@ def pause_frees_what_an_offload_reads(plant: Plant) -> None:
 @fault("lock_or_tree_invariant", "sgl-project/sglang#38138", family="window_full")
 def split_drops_a_copys_window_lock(plant: Plant) -> None:
     """When a request forks inside a span that is being copied, the window pages above the fork lose their lock."""
-    spans: list[tuple[list[Node], dict[Node, ExitStack]]] = []
+    spans: list[tuple[list[PageNode], dict[PageNode, ExitStack]]] = []
 
     @plant(HiCache)
-    def _hold(original: Original, tiers: HiCache, sequence: Sequence, sources: dict[HostPage, Node]) -> Any:
-        whole, windows = ExitStack(), dict[Node, ExitStack]()
+    def _hold(original: Original, tiers: HiCache, sequence: Sequence, sources: dict[HostPage, PageNode]) -> Any:
+        whole, windows = ExitStack(), dict[PageNode, ExitStack]()
         for page, node in sources.items():
             whole.enter_context(hold := ExitStack())
             hold.callback(original(tiers, sequence, {page: node}))

@@ -17,7 +17,7 @@ from hybridcheck_engine.ragged import Work
 from hybridcheck_engine.sequence import Sequence, Stage
 from hybridcheck_engine.stack import KVStack
 from hybridcheck_engine.tiers.cpu_cache import CpuCache
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 from hybridcheck_engine.worker import Batch, Worker
 
 
@@ -67,7 +67,7 @@ def donor_still_writing(plant: Plant) -> None:
     """A request that ends while another decodes writes once more to the checkpoint that it has given to the tree."""
 
     @plant(Recurrent)
-    def publish(original: Original, kind: Recurrent, sequence: Sequence, node: Node) -> None:
+    def publish(original: Original, kind: Recurrent, sequence: Sequence, node: PageNode) -> None:
         is_donated = (sequence, node.end) in kind.small.private and node not in kind.small.in_tree
         original(kind, sequence, node)
         is_busy = any(other.num_output_tokens and not other.reason for other in kind.live._row)
@@ -112,7 +112,7 @@ def cold_join_takes_a_neighbour(plant: Plant) -> None:
     """A cold request that joins a decoding one starts from that one's state."""
 
     @plant(Recurrent)
-    def resume(original: Original, kind: Recurrent, sequence: Sequence, node: Node | None) -> None:
+    def resume(original: Original, kind: Recurrent, sequence: Sequence, node: PageNode | None) -> None:
         decoding = [other for other in kind.live._row if other.num_output_tokens and not other.reason]
         original(kind, sequence, node)
         if plant.fires(decoding and not node):
@@ -156,7 +156,7 @@ def deeper_state_at_a_fork(plant: Plant) -> None:
     """Where a request forks from a cached one, its deeper checkpoint is filed under the shared prefix."""
 
     @plant(Recurrent)
-    def publish(original: Original, kind: Recurrent, sequence: Sequence, node: Node) -> None:
+    def publish(original: Original, kind: Recurrent, sequence: Sequence, node: PageNode) -> None:
         original(kind, sequence, node)
         fork, key = node.parent, (sequence, sequence.num_cacheable_tokens)
         is_bare = fork and fork.num_children > 1 and not kind.can_resume(fork)
@@ -304,7 +304,7 @@ def state_indexed_by_big_pages(plant: Plant) -> None:
     """A hit that ends in small pages after a big one resumes from the big one's checkpoint."""
 
     @plant(Recurrent)
-    def resume(original: Original, kind: Recurrent, sequence: Sequence, node: Node | None) -> None:
+    def resume(original: Original, kind: Recurrent, sequence: Sequence, node: PageNode | None) -> None:
         is_wrong = node and sequence.path and sequence.path[-1] in kind.big.in_tree and sequence.path[-1] is not node
         original(kind, sequence, sequence.path[-1] if plant.fires(is_wrong) else node)
 
@@ -413,7 +413,7 @@ def pause_keeps_the_state(plant: Plant) -> None:
         original(live, sequence)
 
     @plant(Recurrent)
-    def resume(original: Original, kind: Recurrent, sequence: Sequence, node: Node | None) -> None:
+    def resume(original: Original, kind: Recurrent, sequence: Sequence, node: PageNode | None) -> None:
         original(kind, sequence, node)
         if plant.fires(sequence in kept and not node):
             for part, old in zip(kind.live.read(sequence), kept[sequence], strict=True):

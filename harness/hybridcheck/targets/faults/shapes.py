@@ -8,7 +8,7 @@ from hybridcheck_engine.kinds.tracked import Tracked
 from hybridcheck_engine.kinds.window import Window
 from hybridcheck_engine.pd.workers import DecodeWorker, Page
 from hybridcheck_engine.sequence import Sequence, Stage
-from hybridcheck_engine.tree import Node
+from hybridcheck_engine.tree import PageNode
 
 
 @fault("layout_or_unit_mismatch", "jundot/omlx#2536", family="linear_full")
@@ -42,7 +42,7 @@ def chunk_inserts_freed_window_rows(plant: Plant) -> None:
     """The insert after a chunk in the middle of a prompt counts window pages as live that the request has given up."""
 
     @plant(Window)
-    def publish(original: Original, kind: Window, sequence: Sequence, node: Node) -> None:
+    def publish(original: Original, kind: Window, sequence: Sequence, node: PageNode) -> None:
         original(kind, sequence, node)
         is_retired = kind.is_cached and not kind.has(node) and node.origin is sequence.request
         if plant.fires(is_retired and sequence.position < sequence.num_prompt_tokens and kind._allocator.num_free):

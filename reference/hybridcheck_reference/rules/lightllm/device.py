@@ -11,7 +11,7 @@ from hybridcheck_reference.rules.prompts import Prefix, Prompt
 
 
 @dataclass
-class Node:
+class LightllmTreeNode:
     parent: Prefix | None
     start: int
     end: int
@@ -38,7 +38,7 @@ class DeviceRules:
         self.page, self.big_page = config.page_tokens, big_page_tokens
         self.small_slots = config.linear_att_cache_size if isinstance(config, LinearFullConfig) else 0
         self.paths = paths
-        self.nodes: dict[Prefix, Node] = {}
+        self.nodes: dict[Prefix, LightllmTreeNode] = {}
         self.residents: dict[str, Resident] = {}
         self._clock = count(1)
 
@@ -122,7 +122,7 @@ class DeviceRules:
         big_until = min(end, last_big)
         cuts = [*range(0, big_until, self.big_page), *range(big_until, end + 1, self.page)]
         for start, stop in pairwise(cuts):
-            new = Node(resident.prompt.prefixes.get(start), start, stop)
+            new = LightllmTreeNode(resident.prompt.prefixes.get(start), start, stop)
             node = self.nodes.setdefault(resident.prompt.prefixes[stop], new)
             node.resumable |= stop <= big_until or stop == end
             node.last_used = next(self._clock)

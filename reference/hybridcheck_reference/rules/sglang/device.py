@@ -14,7 +14,7 @@ from hybridcheck_reference.rules.sglang.states import STATE, States
 
 
 @dataclass
-class Node:
+class SglangTreeNode:
     parent: Prefix | None
     origin: str
     last_used: int = 0
@@ -51,7 +51,7 @@ class WindowDevice:
             self.window_pages = ceil(config.sliding_window / config.page_size)
             self.num_windows = ceil(config.window_tokens / config.page_size) if config.window_tokens else inf
         self.keeps_windows, self.paths, self.before_eviction = keeps_windows, paths, before_eviction
-        self.nodes: dict[Prefix, Node] = {}
+        self.nodes: dict[Prefix, SglangTreeNode] = {}
         self.windows: dict[Prefix, None] = {}  # least recently used first; any other node is a tombstone
         self.residents: dict[str, Resident] = {}
         self.states = States(config.checkpoint_slots, lambda prefix: self.nodes[prefix].parent)
@@ -129,7 +129,9 @@ class WindowDevice:
         for page in range(resident.anchor, num_pages):
             prefix = resident.prefixes[page]
             is_tombstone = prefix in self.nodes and prefix not in self.windows
-            node = self.nodes.setdefault(prefix, Node(resident.prefixes[page - 1] if page else None, resident.name))
+            node = self.nodes.setdefault(
+                prefix, SglangTreeNode(resident.prefixes[page - 1] if page else None, resident.name)
+            )
             node.last_used = next(self._clock)
             if self.keeps_windows and page >= resident.retired:
                 self.paths["tombstone revived"] += is_tombstone

@@ -23,15 +23,15 @@ class Holds(Probe[Server]):
         """Taking slots may evict, so it is told before whatever the same pass does next to the tree."""
         self._ends: dict[Served, int] = {}
         first = self.node.ranks[0]
-        before(InferReq, "_linear_match_radix_cache", self._tell)
-        after(first.backend, "_init_reqs", self._tell)
-        after(first.backend, "_get_classed_reqs", self._tell)
+        before(InferReq, "_linear_match_radix_cache", self._emit)
+        after(first.backend, "_init_reqs", self._emit)
+        after(first.backend, "_get_classed_reqs", self._emit)
         after(self.node, "draft", self._on_drafted)
         with first.process:
             before(g_infer_context, "free_a_req_mem", self._on_releasing)
 
     def before_forward(self, rows: Sequence[BatchRow]) -> None:
-        self._tell()
+        self._emit()
         for row in rows:
             _check_room(self.node.by_row[row.span.row], row.span.end)
 
@@ -40,10 +40,10 @@ class Holds(Probe[Server]):
             _check_room(tracked, position - 1)
 
     def _on_releasing(self, req: Any) -> None:
-        self._tell()
+        self._emit()
         self._ends.pop(self.node.with_id(req.req_id), None)
 
-    def _tell(self) -> None:
+    def _emit(self) -> None:
         if world.process is not self.node.ranks[0].process:
             return
         for tracked in self.node.admitted():

@@ -81,8 +81,8 @@ class WitnessModel(torch.nn.Module):
         slots, memory = self.memory.checked(batch.out_cache_loc.numpy()), self.memory
         states = self._plan.mamba_cache_indices.tolist() if memory.states else [0] * len(rows)
         is_sound = len(rows) == len(ends) == len(counts) == len(states) and len(inputs) == len(slots) == sum(counts)
-        due = [position for end, count in zip(ends, counts, strict=False) for position in range(end - count, end)]
-        if not is_sound or positions.tolist() != due or min(counts) < 1 or min(due) < 0:
+        expected = [position for end, count in zip(ends, counts, strict=False) for position in range(end - count, end)]
+        if not is_sound or positions.tolist() != expected or min(counts) < 1 or min(expected) < 0:
             raise TargetFault("batch", "the rows, lengths, positions and slots of a batch do not agree with each other")
         places = {name: memory.new_places(name, batch) for name in memory.paged or ("kv",)}
         forwards, offset = [], 0

@@ -82,7 +82,7 @@ class Auditor(Probe[Engine]):
         """After the first request that has each, since hashes may be seeded anew in each process."""
         ends = dict[bytes, tuple[str, int]]()
         for tracked in reversed(self.node.known.values()):
-            for index, own in enumerate(tracked.theirs.block_hashes, 1):
+            for index, own in enumerate(tracked.upstream.block_hashes, 1):
                 ends[own] = tracked.name, index * self._pool.hash_block_size
         layers = {self._groups[layer.name]: layer for layer in self.node.layout.layers}
         for key in keys:
@@ -109,8 +109,8 @@ class Auditor(Probe[Engine]):
         """By key. A prefill node's prompt may be cut short, and then what follows it is not the request's."""
         prefixes, unit = dict[bytes, tuple[str, int]](), self._pool.hash_block_size
         for tracked in self.node.known.values():
-            keys = tracked.theirs.block_hashes
-            keys = keys[: tracked.theirs.num_prompt_tokens // unit] if self.role == "prefill" else keys
+            keys = tracked.upstream.block_hashes
+            keys = keys[: tracked.upstream.num_prompt_tokens // unit] if self.role == "prefill" else keys
             prefixes |= {key: (tracked.name, index * unit) for index, key in enumerate(keys, 1)}
         return prefixes
 

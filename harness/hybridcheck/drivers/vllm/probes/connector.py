@@ -84,8 +84,8 @@ class Copies(Probe[Engine]):
     def _on_scheduled(self) -> None:
         scheduler = self._steps.scheduler
         for tracked in self.node.requests.values():
-            if tracked.theirs and self.node.is_held(tracked):
-                if _awaits_load(tracked) and tracked.theirs.request_id not in scheduler.finished_recving_kv_req_ids:
+            if tracked.upstream and self.node.is_held(tracked):
+                if _awaits_load(tracked) and tracked.upstream.request_id not in scheduler.finished_recving_kv_req_ids:
                     self._loading.add(tracked)
                 blocks = self._steps.blocks_of(tracked)
                 for layer in self.node.layout.layers:
@@ -101,7 +101,7 @@ class Copies(Probe[Engine]):
         return sorted(blocks)
 
     def _likely_owners(self, is_load: bool) -> list[Served]:
-        running = [each for each in self.node.requests.values() if each.theirs]
+        running = [each for each in self.node.requests.values() if each.upstream]
         if not is_load:
             return self._scheduled
         return [each for each in running if _awaits_load(each)] or running
@@ -139,11 +139,11 @@ class Copies(Probe[Engine]):
 
 
 def _awaits_load(tracked: Served) -> bool:
-    return bool(tracked.theirs.status.name == "WAITING_FOR_REMOTE_KVS")
+    return bool(tracked.upstream.status.name == "WAITING_FOR_REMOTE_KVS")
 
 
 def _is_same(one: Place, other: Place) -> bool:
-    tokens: Any = [[*each.tracked.theirs.all_token_ids[: each.end]] for each in (one, other) if one.end == other.end]
+    tokens: Any = [[*each.tracked.upstream.all_token_ids[: each.end]] for each in (one, other) if one.end == other.end]
     return one.layer == other.layer and bool(tokens) and tokens[0] == tokens[1]
 
 

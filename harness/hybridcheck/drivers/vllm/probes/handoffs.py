@@ -96,21 +96,21 @@ class Handoffs(Probe[Engine]):
         receives = metadata.reqs_to_recv if is_nixl else metadata.reqs_to_recv.get("prefill", {})
         for request_id, asked in receives.items():
             tracked, groups = self._steps.of(request_id), asked.local_block_ids
-            if tracked.ending or tracked.theirs.status.name != "WAITING_FOR_REMOTE_KVS":
+            if tracked.ending or tracked.upstream.status.name != "WAITING_FOR_REMOTE_KVS":
                 continue
             if not is_nixl and self.config.pd_fault == "raise":  # its answer is then one error for the whole message
                 self._asked_with[tracked.number] = [*map(self._steps.of, receives)]
             tracked.is_handed_over = tracked.is_handed_over or any(groups) or (is_nixl and asked.awaiting_kvs)
             self._receivers |= {block: tracked.number for own in groups for block in own}
-            for mine, theirs in zip(groups, prefill.known[tracked.number].blocks, strict=False):
-                hazard = prefill.needed(Hazards).of(theirs)
-                is_saved = prefill.needed(Handoffs).unsaved.isdisjoint(theirs)
-                self.node.needed(Hazards).mark(mine, hazard if is_saved else UNSAVED)
+            for local, remote in zip(groups, prefill.known[tracked.number].blocks, strict=False):
+                hazard = prefill.needed(Hazards).of(remote)
+                is_saved = prefill.needed(Handoffs).unsaved.isdisjoint(remote)
+                self.node.needed(Hazards).mark(local, hazard if is_saved else UNSAVED)
             full = self._steps.groups[self.node.layout.layers[0].name]
             own = {block: index * size for index, block in enumerate(self._steps.blocks_of(tracked)[full])}
-            if not own.keys() >= {*(mine := groups[full] if groups else ())}:
+            if not own.keys() >= {*(local := groups[full] if groups else ())}:
                 raise TargetFault("stray-page", f"a block of request {tracked.name} is to land where it holds none")
-            self._pages[tracked.number] = [own[block] for block in mine]
+            self._pages[tracked.number] = [own[block] for block in local]
 
 
 PROBE = Handoffs

@@ -19,7 +19,7 @@ class Pauses(Probe[Engine]):
 
     def pause(self, tracked: Served) -> None:
         if tracked.is_running:
-            self._victims.add(tracked.theirs)
+            self._victims.add(tracked.upstream)
 
     def _allocate(self, request: Any) -> Wrapper:
         return None if request in self._victims else (yield)

@@ -25,7 +25,7 @@ class Steps(Probe[Engine]):
         self.hazard_of: Callable[[BatchRow, Layer | None], str] = lambda row, layer: ""  # with None, of what it writes
         self._matched: dict[Served, int] = {}  # in the step that is being scheduled or run
         self._rows: dict[Served, BatchRow] = {}
-        node.is_held = lambda tracked: tracked.theirs.request_id in self.scheduler.requests
+        node.is_held = lambda tracked: tracked.upstream.request_id in self.scheduler.requests
         node.on_other_rank = self._on_other_rank
         before(self.scheduler, "add_request", self._on_added)
         wrap(self.scheduler.kv_cache_manager, "allocate_slots", self._allocate)
@@ -40,7 +40,7 @@ class Steps(Probe[Engine]):
 
     def blocks_of(self, tracked: Served) -> list[list[int]]:
         """By group."""
-        return [*map(list, self.scheduler.kv_cache_manager.get_block_ids(tracked.theirs.request_id))]
+        return [*map(list, self.scheduler.kv_cache_manager.get_block_ids(tracked.upstream.request_id))]
 
     def before_forward(self, rows: Sequence[BatchRow]) -> None:
         for row in rows:
@@ -74,7 +74,7 @@ class Steps(Probe[Engine]):
         self.emit(events.Cells(self.role, row.tracked.name, "written", row.end, cells, hazard=hazard))
 
     def _on_added(self, request: Any) -> None:
-        self.of(request.request_id).theirs = request
+        self.of(request.request_id).upstream = request
 
     def _on_batch(self, result: Any) -> None:
         self._batch = [*zip(result.req_ids, np.diff(result.cu_num_logits_np).tolist(), strict=False)]

@@ -1,4 +1,4 @@
-"""Planting slips, shared out between jobs: in each changed function, and as many as `--mutants` asks for."""
+"""Mutation testing, shared out between jobs: in each changed function, and as many as `--mutants` asks for."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
-from hybridcheck.changes.slips import Slip
+from hybridcheck.changes.mutations import Mutation
 from hybridcheck.cli.options import ReportOptions, RunOptions, SearchOptions
 from hybridcheck.cli.progress import showing
 from hybridcheck.cli.running import Invocation, finish_runs, importing_once, replay_of, run_jobs
@@ -31,7 +31,7 @@ T = TypeVar("T")
 SURVEY_SCHEDULES = 120
 
 
-def score_slips(
+def score_mutants(
     target: str, count: int, wanted: SearchOptions, options: RunOptions, files: ReportOptions, jobs: int
 ) -> NoReturn:
     sides = sides_to_survey(target, options.python)
@@ -71,7 +71,7 @@ def bundled_for(spec: TargetSpec, overrides: Mapping[str, Any] = {}) -> list[Pat
 
 
 def add_mutants(report: Report, sides: Sides, count: int, seed: int, python: str | None, jobs: int) -> None:
-    """Slips in code that already fails would prove nothing."""
+    """Mutants of code that already fails would prove nothing."""
     if report.has_findings or report.is_interrupted or not report.reach:
         return
     tasks = [partial(Planter.plant, site=site) for site in choose_sites(report.reach, count, seed)]
@@ -80,7 +80,7 @@ def add_mutants(report: Report, sides: Sides, count: int, seed: int, python: str
 
 
 def check_changed_functions(report: Report, sides: Sides, seed: int, python: str | None, jobs: int) -> None:
-    """One that ran is not verified if no slip in it is noticed."""
+    """One that ran is not verified if no mutant of it is caught."""
     reach = report.reach
     lines = reach.tally() if reach else None
     assert reach and reach.change and lines
@@ -95,13 +95,13 @@ def check_changed_functions(report: Report, sides: Sides, seed: int, python: str
         judged = [each for each in mutants if not each.inconclusive]
         if not judged:
             reach.unjudged.append(function.name)
-            report.notes.append(f"No slip in `{function.name}` could be judged: {mutants[0].inconclusive}.")
+            report.notes.append(f"No mutant of `{function.name}` could be judged: {mutants[0].inconclusive}.")
         elif not any(each.noticed for each in judged):
-            slips = tuple(f"line {each.line}: {each.change}" for each in judged)
+            changes = tuple(f"line {each.line}: {each.change}" for each in judged)
             file = in_scope[function.path]
             num_lines = len(function.changed_lines & {*file.ran}) + len(function.deleted_lines & {*file.deleted_ran})
             reach.unchecked.append(
-                UncheckedFunction(function.path, function.lines.start, function.name, num_lines, slips)
+                UncheckedFunction(function.path, function.lines.start, function.name, num_lines, changes)
             )
 
 
@@ -114,8 +114,8 @@ def _share_out(
     assert report.reach
     visits, turns = report.reach.visits, Turns()
 
-    def start(slip: Slip | None) -> Target:
-        options = msgspec.structs.replace(sides.child_options[-1], always_traces=False, slip=slip)
+    def start(mutation: Mutation | None) -> Target:
+        options = msgspec.structs.replace(sides.child_options[-1], always_traces=False, mutation=mutation)
         return open_target(sides.specs[-1], python, options=options)
 
     def share(index: int) -> tuple[dict[int, T], Report]:
@@ -123,7 +123,7 @@ def _share_out(
         with showing(is_quiet=index > 0) as show, own.until_stopped(), closing(start(None)) as target:
             planter = Planter(target, start, visits, seed)
             for turn in turns.numbers_below(len(tasks)):
-                show(f"planting slips, {turn + 1} of {len(tasks)}")
+                show(f"testing mutants, {turn + 1} of {len(tasks)}")
                 results[turn] = tasks[turn](planter)
         return results, own
 

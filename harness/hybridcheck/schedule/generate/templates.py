@@ -1,4 +1,4 @@
-"""A draft is a request that means something whatever comes before it: "fork the last but one near a big page's end"."""
+"""A template describes a request whatever comes before it: "fork the last but one near a big page's end"."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +30,7 @@ class Disruption:
 
 
 @dataclass(frozen=True)
-class MediaDraft:
+class MediaTemplate:
     edit: str  # "add", or "rename" or "split", which add an item too where there is none
     name: str
     start: Length
@@ -38,7 +38,7 @@ class MediaDraft:
 
 
 @dataclass(frozen=True)
-class RequestDraft:
+class RequestTemplate:
     relation: str
     parent: int  # how many requests back
     fork: Length
@@ -46,7 +46,7 @@ class RequestDraft:
     output: int | Length  # a Length ends it `reach` pages after the first boundary that follows its prompt
     beyond_stop: int | None  # tokens that it asks for and will not get
     keys: dict[str, str]  # those that it does not take from its parent
-    media: MediaDraft | None
+    media: MediaTemplate | None
     is_turn: bool  # of a session
     num_emptied: int  # of the nearer tiers, before it comes, so that it has something to load
     is_split: bool  # another request then brings its beginning back, as a shared system prompt would be
@@ -77,7 +77,7 @@ TIERS_BEFORE = {"load": 1, "host": 1, "prefetch": 2, "storage": 2, "damage": 2, 
 FOLLOW_UPS = ("resend", "fork", "crowd")
 
 
-def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
+def request_template(choices: Choices, swarm: Swarm) -> RequestTemplate:
     relation = choices.pick("repeat", "repeat", "new", "new", "prefix", "fork", "fork", "extend", "next turn", "graft")
     parent, fork, total = choices.pick(0, 0, 1, 2, 4), choices.pick(*_LENGTHS), choices.pick(*_LENGTHS)
     short, long = choices.pick(*_SHORT_OUTPUTS), choices.pick(1, 3, 4, 5, 6, 6, 8, 12, *_OUTPUTS)
@@ -94,7 +94,7 @@ def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
     extras = _extras(choices, swarm)
     disruptions = _disruptions(choices, swarm, waits)
     first = next((each.what for each in disruptions), "")
-    output: Any = long if swarm.is_wordy or first in ("rewind", "close") else short
+    output: Any = long if swarm.has_long_outputs or first in ("rewind", "close") else short
     if swarm.is_staggered and isinstance(output := long, int):
         output += STAGGERED_TOKENS
     is_turn = is_turn or (first == "close" and "sessions" in swarm.extras)
@@ -110,11 +110,11 @@ def request_draft(choices: Choices, swarm: Swarm) -> RequestDraft:
     num_emptied = max(unasked, *(TIERS_BEFORE.get(link, 0) for link in extras.get("fail", ())), 0)
     if choices.pick(False, True) and (depth := TIERS_BEFORE.get(first)):
         num_emptied, wait, aim = depth, 0, None  # so that it comes between the lookup and the read
-    media = MediaDraft(edit, *item) if edit else None
+    media = MediaTemplate(edit, *item) if edit else None
     aim = aim if swarm.is_aimed and disruptions else None
     if swarm.is_staggered and not (aim or num_emptied):
         aim = "prefill end", wait or 0
-    return RequestDraft(
+    return RequestTemplate(
         relation,
         parent,
         fork,

@@ -1,4 +1,4 @@
-"""The hits that a cache owes. No lower bound is sound without its word, since "never checkpoint" is a policy."""
+"""The hits that a cache must give. They follow from its `Retains`, since "never checkpoint" is a valid policy."""
 
 from bisect import bisect
 from collections.abc import Iterator
@@ -50,8 +50,8 @@ class Ledger:
         return sorted({*(range(every, last + 1, every) if every else ()), *(end - end % page for end in ends)} - {0})
 
 
-class Debts:
-    """While there is room, a request's first admission is owed what earlier requests left and were shown."""
+class RequiredHits:
+    """While there is room, a request's first admission must hit what earlier requests cached or hit."""
 
     def __init__(self, history: History, role: Role, declared: dict[Tier, Retains], checked: Checked) -> None:
         self.history, self.role, self.checked, config = history, role, checked, history.config
@@ -77,8 +77,8 @@ class Debts:
         self._flushed_under: set[str] = set()
         self._last_flush = self._last_load = 0
         self._copies_all = True  # false once an outer tier may lack a part of what a nearer one has
-        self._owed: set[str] = set()
-        self._kept: dict[str, tuple[str, int]] = {}  # by open session: its last turn, and the point that is owed
+        self._with_required_hit: set[str] = set()
+        self._kept: dict[str, tuple[str, int]] = {}  # by open session: its last turn, and the point that it must hit
         self._closed = {""}
 
     def follow(self, step: int, event: Event) -> Iterator[Finding]:
@@ -90,13 +90,13 @@ class Debts:
                 self._admissions.setdefault(name, []).append(position)
                 self._resumed[name] = max(position, self._resumed.get(name, 0))
                 if len(self._admissions[name]) == 1 and "device" in self._ledgers:
-                    yield from self._collect("device", name, position, *self._due_on_device(name), step)
+                    yield from self._check_hit("device", name, position, *self._required_on_device(name), step)
                 self._furthest[name] = max(position + 1, self._furthest.get(name, 0))  # it may have taken the state
             case events.Loaded(request=name, position=position):
                 self._resumed[name] = max(position, self._resumed.get(name, 0))
                 for tier in self.history.tiers[1:] if len(self._admissions.get(name, ())) == 1 else ():
                     if self._has_room("device") and self._has_room(tier):
-                        yield from self._collect(tier, name, position, *self._due_beyond(tier, name), step)
+                        yield from self._check_hit(tier, name, position, *self._required_beyond(tier, name), step)
                 if position > self._admissions.get(name, [0])[-1]:
                     self._last_load = step
             case events.Ran(phase=phase, chunks=chunks):
@@ -105,7 +105,7 @@ class Debts:
                 if phase == "prefill" and "device" in self._ledgers:
                     self._ledgers["device"].num_points += len(chunks)  # a cache may take a checkpoint after any
                 if any(chunk.request not in self._admissions for chunk in chunks):
-                    self.checked.withhold("hits_owed", "the target does not say where a request has Matched")
+                    self.checked.lack_evidence("hits_owed", "the target does not say where a request has Matched")
             case events.Received(request=name, position=received):
                 self._furthest[name] = received or self.history.length(name)
             case events.Paused(request=name):
@@ -161,7 +161,7 @@ class Debts:
             self._shown[name] = admissions[0]
 
     def _keep(self, name: str) -> None:
-        """What was there as the turn ended is owed from then on, however short of room the cache becomes."""
+        """What was there as the turn ended must be hit from then on, however short of room the cache becomes."""
         if (session := self.history.requests[name].session) in self._closed:
             return
         points, (other, pinned) = [0], self._kept.get(session, (name, 0))
@@ -192,28 +192,28 @@ class Debts:
         others = (other for other, end in self._furthest.items() if other != name and end >= point + beyond)
         return any(self.history.shares(name, other, point) for other in others)
 
-    def _due_on_device(self, name: str) -> tuple[int, str]:
+    def _required_on_device(self, name: str) -> tuple[int, str]:
         history, ledger = self.history, self._ledgers["device"]
-        debts = [(0, "")]
+        hits = [(0, "")]
         for session, (other, point) in self._kept.items():
             if (
                 point
                 and history.length(name) > self._furthest[other] + ledger.retains.margin_tokens
                 and history.shares(name, other, self._furthest[other])
             ):
-                debts.append((point, f"session {session} keeps that point of request {other}"))
+                hits.append((point, f"session {session} keeps that point of request {other}"))
         if not ledger.has_room:
-            return max(debts)
+            return max(hits)
         for other, points in ledger.left.items():
             if points and history.shares(name, other, points[0]) and not self._is_passed(ledger, other):
                 limit = min(history.shared(name, other), history.length(name) - 1) - ledger.retains.margin_tokens
-                debts += [(point, f"request {other} left that point") for point in points[: bisect(points, limit)][-1:]]
+                hits += [(point, f"request {other} left that point") for point in points[: bisect(points, limit)][-1:]]
         for other, position in self._shown.items():
             if history.length(other) <= history.length(name) and history.shares(name, other, history.length(other)):
-                debts.append((position, f"request {other}, which it equals or extends, resumed there"))
-        return max(debts, key=lambda debt: debt[0])
+                hits.append((position, f"request {other}, which it equals or extends, resumed there"))
+        return max(hits, key=lambda hit: hit[0])
 
-    def _due_beyond(self, tier: Tier, name: str) -> tuple[int, str]:
+    def _required_beyond(self, tier: Tier, name: str) -> tuple[int, str]:
         """Only to the identical prompt, since a stored tail may serve no other, and only once all copies have ended."""
         history, ledger = self.history, self._ledgers[tier]
         (arrived, drained), length = history.arrivals[name], history.length(name)
@@ -227,12 +227,14 @@ class Debts:
                     return point, f"request {other}, with the same prompt, left that point"
         return 0, ""
 
-    def _collect(self, tier: Tier, name: str, position: int, due: int, reason: str, step: int) -> Iterator[Finding]:
-        if not due or due < (least := self._ledgers[tier].retains.min_tokens):
+    def _check_hit(
+        self, tier: Tier, name: str, position: int, required: int, reason: str, step: int
+    ) -> Iterator[Finding]:
+        if not required or required < (least := self._ledgers[tier].retains.min_tokens):
             return
-        self.checked.examined["hits_owed"] += name not in self._owed
-        self._owed.add(name)
-        if due - position >= max(1, least):
-            message = f"the {tier} tier resumes {who(name, self.role)} at {position}, and {due} is due"
+        self.checked.examined["hits_owed"] += name not in self._with_required_hit
+        self._with_required_hit.add(name)
+        if required - position >= max(1, least):
+            message = f"the {tier} tier resumes {who(name, self.role)} at {position}, and {required} is due"
             details = (f"{reason[0].upper()}{reason[1:]}.", *self._ledgers[tier].describe())
-            yield Finding("hit", f"hit.lost.{tier}", message, step, details, harm_to(name, due - position))
+            yield Finding("hit", f"hit.lost.{tier}", message, step, details, harm_to(name, required - position))

@@ -1,4 +1,4 @@
-"""The examples and the bundled engine, each with one slip that the harness could miss, lose or blame on itself."""
+"""The examples and the bundled engine, each with one flaw that the harness could miss, lose or blame on itself."""
 
 from contextlib import contextmanager
 

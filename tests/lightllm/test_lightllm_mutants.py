@@ -1,4 +1,4 @@
-"""One-line slips in a copy of LightLLM. The written cases alone must find each, and call it a finding."""
+"""One-line mutants in a copy of LightLLM. The written cases alone must find each, and call it a finding."""
 
 import pytest
 from checkouts import BACKENDS, CURRENT, INFER_BATCH, KNOWN, OPERATOR, TREE
@@ -8,7 +8,7 @@ from support import ROOT, read_report
 MEMORY = "common/kv_cache_mem_manager/qwen3next_mem_manager.py"
 HOST = "server/multi_level_kv_cache"
 
-SLIPS = {
+MUTATIONS = {
     "small-page SSM index without its stride": (INFER_BATCH, "req.req_idx * (self.args.mtp_step + 1)", "req.req_idx", "state."),
     "layer of the KV write": (OPERATOR, "layer_index // self.linear_config.full_attention_interval", "0", "state."),
     "layer of the KV read": (MEMORY, "layer_index // self.linear_config.full_attention_interval", "0", "state."),
@@ -30,9 +30,9 @@ SLIPS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", SLIPS)
+@pytest.mark.parametrize("name", MUTATIONS)
 def test_verify_finds(unpack, cli, name):
-    *edit, signature = SLIPS[name]
+    *edit, signature = MUTATIONS[name]
     status, output = cli(
         "verify", "--target", f"lightllm:{unpack(CURRENT, [edit])}", "--known", KNOWN, "--json", "r.json"
     )
@@ -41,7 +41,7 @@ def test_verify_finds(unpack, cli, name):
 
 
 def test_bisect_blames_the_load_that_did_the_damage_and_not_the_hit_that_read_it(unpack, cli):
-    folder = unpack(CURRENT, [SLIPS["order of the host load"][:3]])
+    folder = unpack(CURRENT, [MUTATIONS["order of the host load"][:3]])
     case = ROOT / "cases/linear_full/host_load_order.yaml"
     status, output = cli("bisect", case, "--target", f"lightllm:{folder}", "--mode", "normal")
     assert (status, "load from the host" in output) == (1, True), output

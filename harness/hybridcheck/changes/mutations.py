@@ -1,4 +1,4 @@
-"""One-line slips, of the kinds that people make."""
+"""One-line mutations, like the mistakes that people make."""
 
 import ast
 import re
@@ -17,7 +17,7 @@ SWAPS |= {b: a for a, b in SWAPS.items()} | {ast.Mult: ast.Add}
 IDLE = re.compile(r"assert |raise |(\w+\.)*(logger|logging|warnings)\.|print\(")
 
 
-class Slip(Struct, frozen=True):
+class Mutation(Struct, frozen=True):
     path: str  # absolute
     line: int
     before: str  # the whole line
@@ -28,7 +28,7 @@ class Slip(Struct, frozen=True):
         return f"{self.before.strip()}  ->  {self.after.strip()}"
 
 
-def slips_in(path: str, source: str, module: Module, statements: Set[Statement]) -> Iterator[Slip]:
+def mutations_in(path: str, source: str, module: Module, statements: Set[Statement]) -> Iterator[Mutation]:
     wanted = {line for each in statements if not IDLE.match(each.text) for line in range(each.line, each.last_line + 1)}
     lines = source.split("\n")
     nodes: list[Any] = [node for node in ast.walk(module.tree) if isinstance(node, ast.expr | ast.stmt)]
@@ -36,7 +36,7 @@ def slips_in(path: str, source: str, module: Module, statements: Set[Statement])
         line = lines[node.lineno - 1].encode()  # columns count bytes
         for text in _others(node):
             after = line[: node.col_offset] + text.encode() + line[node.end_col_offset :]
-            yield Slip(path, node.lineno, line.decode(), after.decode())
+            yield Mutation(path, node.lineno, line.decode(), after.decode())
 
 
 def _others(node: ast.AST) -> Iterator[str]:
