@@ -37,7 +37,7 @@ class Recording(Survey):
 
 def search(spec, scope, seed, is_guided):
     """The two searches run at once, each with a core to itself, so that equal budgets are equal CPU time."""
-    os.sched_setaffinity(0, {CORES[is_guided]})
+    os.sched_setaffinity(0, {CORES[1] if is_guided else CORES[0]})
     reach, branches = Reach(scope, keeps_visits=True), set()
     with closing(open_target(spec)) as target, tempfile.TemporaryDirectory() as folder:
         wanted = Search(seed, budget_seconds=BUDGET_SECONDS, failures=Path(folder), is_guided=is_guided)

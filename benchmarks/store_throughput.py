@@ -94,7 +94,8 @@ def main():
     )
     for _ in range(NUM_ROUNDS):
         for name, seen in rates.items():
-            output = run([pythons[name], __file__, "--round", name, *["--direct"] * arguments.direct]).stdout
+            flags = ["--direct"] if arguments.direct else []
+            output = run([pythons[name], __file__, "--round", name, *flags]).stdout
             seen.append([float(rate) for rate in output.rpartition("\nrates")[2].split()[:2]])
     print(f"{NUM_BLOCKS} blocks of {BLOCK_BYTES >> 10} KiB; GB/s, median (range) of {NUM_ROUNDS}; times plain")
     plain = [statistics.median(column) for column in zip(*rates["plain"], strict=True)]

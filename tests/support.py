@@ -124,7 +124,7 @@ def wrap(monkeypatch, owner, name, replacement):
 
 
 def commit_all(folder, message, branch=None):
-    switch = [["switch", "-qc", branch]] * bool(branch)
+    switch = [["switch", "-qc", branch]] if branch else []
     commit = ["-c", "user.name=t", "-c", "user.email=t@localhost", "commit", "-qm", message]
     for arguments in (["-c", "init.defaultBranch=main", "init", "-q"], *switch, ["add", "-A"], commit):
         subprocess.run(["git", "-C", folder, *arguments], check=True)

@@ -67,7 +67,8 @@ def test_what_one_side_gets_wrong_is_a_finding(cli, a, b, side, in_process):
 def test_a_fault_that_is_planted_in_one_side_does_not_reach_the_other(cli, order):
     sides = ["bundled", "fault:handoff-ignores-draft-columns"][::order]
     status, output = cli("compare", *sides, ROOT / "cases/linear_full", "--model", "witness", "--mode", "pd")
-    assert (status, f"only on {'AB'[order > 0]}" in output, "pre-existing" in output) == (1, True, False)
+    side = "B" if order > 0 else "A"
+    assert (status, f"only on {side}" in output, "pre-existing" in output) == (1, True, False)
 
 
 def test_what_neither_side_records_is_not_taken_for_equal(cli, in_process):

@@ -49,7 +49,7 @@ def test_a_declared_point_is_required(make, monkeypatch):
         monkeypatch,
         PageTree,
         "walk",
-        lambda walk, tree, sequence, *rest: walk(tree, sequence, *rest) * (sequence.position > 0),
+        lambda walk, tree, sequence, *rest: walk(tree, sequence, *rest) if sequence.position > 0 else [],
     )
     assert "hit.lost.device" in bounded(case)[0]
 
@@ -72,7 +72,7 @@ def test_a_hit_that_was_shown_is_required_though_no_point_was_declared(monkeypat
     target = flawed.Engine(lambda event: Retains(tier=event.tier) if isinstance(event, Retains) else event)
     case = make_case(*AGAIN, "drain", submit("c", 45), **ROOMY)
     assert bounded(case, target=target) == ([], 1)
-    wrap(monkeypatch, PageTree, "walk", lambda walk, tree, s, *rest: walk(tree, s, *rest) * (s.id != "c"))
+    wrap(monkeypatch, PageTree, "walk", lambda walk, tree, s, *rest: [] if s.id == "c" else walk(tree, s, *rest))
     assert bounded(case, target=target)[0] == ["hit.lost.device"]
 
 

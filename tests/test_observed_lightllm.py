@@ -99,7 +99,9 @@ def test_resume_points_and_chunk_ends(side, row):
 def test_the_refactor_schedule(side):
     rows, steps = OBSERVED["seed_schedule"], []
     for index, row in enumerate(rows):
-        steps += ["drain"] * (row["wave"] != rows[index - 1]["wave"]) + [request(f"r{index}", row["prompt"])]
+        if row["wave"] != rows[index - 1]["wave"]:
+            steps.append("drain")
+        steps.append(request(f"r{index}", row["prompt"]))
     expected = [(Hits(row["gpu_hit"], row["cpu_hit"]), row["chunk_ends"]) for row in rows]
     assert list(side(observed_case("seed", steps)).values()) == expected
 

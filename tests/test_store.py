@@ -197,8 +197,9 @@ FILE_MISHAPS = {
 @pytest.mark.parametrize("mishap", [with_a_full_disk, in_a_process_that_is_killed, *FILE_MISHAPS])
 def test_after_a_mishap_the_golden_tokens_are_recomputed(monkeypatch, model, mishap):
     def damage(original, session, bit):
-        for path in session._files("*") if mishap in FILE_MISHAPS else ():
-            FILE_MISHAPS[mishap](path)
+        if mishap in FILE_MISHAPS:
+            for path in session._files("*"):
+                FILE_MISHAPS[mishap](path)
         session.engine.restart_storage()
 
     wrap(monkeypatch, BundledSession, "damage_storage", damage)

@@ -43,7 +43,7 @@ class EagerCoordinator(Coordinator):
 
     def has_room_to_skip(self, sequence: Sequence, end: int) -> bool:
         """Counts pages that it could share as new ones, since holding them takes them out of the room too."""
-        pages = [(end - kind.first_needed(end)) // self.unit_tokens * kind.has_own_pool for kind in self.kinds]
+        pages = [(end - kind.first_needed(end)) // self.unit_tokens if kind.has_own_pool else 0 for kind in self.kinds]
         return bool((self.room() >= [end - sequence.position, *pages]).all())
 
     def reserve(self, sequence: Sequence) -> None:

@@ -60,7 +60,7 @@ class PaddedBatches:
 
     def prefill(self, works: list[Work]) -> list[Output]:
         """Each is padded on the right, towards the longest."""
-        longest = max(len(work.tokens) for work in works) * (self._sizes != ())
+        longest = max(len(work.tokens) for work in works) if self._sizes != () else 0
         paddings = (self._tokens[: max(0, longest - len(work.tokens))] for work in works)
         outputs = [*map(self._run, works, [self._place(work.sequence) for work in works], paddings)]
         self._tokens[: len(works[-1].tokens)] = works[-1].tokens[:MAX_PADDING_TOKENS]

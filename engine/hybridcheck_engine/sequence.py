@@ -92,6 +92,7 @@ class Sequence:
         page = self._page_tokens
         for end in range((len(self.keys) + 1) * page, limit + 1, page):
             self._hash.update(self.tokens[end - page : end].tobytes())
-            for key in self._media_keys(end - page, end) if self.request.media else ():
-                self._hash.update(repr(key).encode())
+            if self.request.media:
+                for key in self._media_keys(end - page, end):
+                    self._hash.update(repr(key).encode())
             self.keys[end] = self._hash.digest()

@@ -48,5 +48,7 @@ class Sessions:
             kind.unpin(node)
 
     def _pages(self, path: list[PageNode]) -> Iterator[tuple[StateKind, PageNode]]:
-        for kind in self.cache.kinds if path else ():
+        if not path:
+            return
+        for kind in self.cache.kinds:
             yield from ((kind, node) for node in path if node.start >= kind.first_needed(path[-1].end))

@@ -259,7 +259,8 @@ class Worker:
         self._in_flight = self._allocate(prefill), self._allocate(decode)
         for phase, batch in zip(PHASES, self._in_flight, strict=True):
             chunks = [Chunk(each.id, each.position, each.position + need, need) for each, need in batch.items()]
-            self._events += [events.Planned(self.role, phase, chunks)] * bool(chunks)
+            if chunks:
+                self._events.append(events.Planned(self.role, phase, chunks))
             for sequence in batch:
                 sequence.num_in_flight += 1
 

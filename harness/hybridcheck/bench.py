@@ -45,8 +45,13 @@ class Bench:
         self._known = load_known(Path(path)) if (path := known or known_file(specs)) else []
         self._stack, setup = ExitStack(), Setup(python, EngineOptions(device))
         self._subject = self._stack.enter_context(open_subject(specs, setup))
-        options = [*["--python", str(python)] * bool(python), *["--known", str(known)] * bool(known)]
-        options += ["--device", device] * (device != "cpu")
+        options = []
+        if python:
+            options += ["--python", str(python)]
+        if known:
+            options += ["--known", str(known)]
+        if device != "cpu":
+            options += ["--device", device]
         self._replay = Replay(["verify", "--target", target, *options])
 
     def __enter__(self) -> Self:

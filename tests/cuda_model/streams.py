@@ -56,7 +56,8 @@ thread = _PerThread(Stream())
 
 def wait(why, stream=None):
     if _captures:  # by default a capture forbids this in every thread
-        raise CudaError(f"{why} waits for the device during a capture" + " in another thread" * (not thread.capture))
+        where = "" if thread.capture else " in another thread"
+        raise CudaError(f"{why} waits for the device during a capture{where}")
     thread.in_use = [use for use in thread.in_use if use.stream is not (stream or thread.stream)]
 
 

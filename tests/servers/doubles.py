@@ -141,7 +141,7 @@ class LightLLM(Double):
             raise Refusal(417, {"message": "not on a PD master"})
         prompt = self.encode(inputs, parameters) if isinstance(inputs, str) else inputs
         is_cold = parameters["disable_prompt_cache"] and not self.host_pages
-        job = self.finish(self.start(prompt, parameters["max_new_tokens"], os.urandom(8).hex() * is_cold))
+        job = self.finish(self.start(prompt, parameters["max_new_tokens"], os.urandom(8).hex() if is_cold else ""))
         self.write_log(job, request_id)
         tokens = [
             {"id": token, "logprob": float(logprobs[token]), "text": f" w{token}", "special": False}
@@ -264,7 +264,8 @@ class Vllm(Double):
             case "/metrics":
                 return f'# HELP\nvllm:cache_config_info{{block_size="16",kv_cache_size_tokens="{CAPACITY}"}} 1.0\n'
             case "/reset_prefix_cache" | "/reset_prefix_cache?reset_external=true":
-                return {"success": self.flush("device", *["host"] * ("?" in path))}
+                tiers = ["device", "host"] if "?" in path else ["device"]
+                return {"success": self.flush(*tiers)}
             case "/v1/completions":
                 return self.generate(body)
 

@@ -25,7 +25,9 @@ class Corrupted(SGLangV4):
         return super().match(request, tokens, namespace)
 
     def corrupt_device(self, component, part):
-        self.memory.views[component][-1][part == "scales"][1:, -1 if component != "c128_ring" else 0, -1] ^= 4
+        self.memory.views[component][-1][1 if part == "scales" else 0][
+            1:, -1 if component != "c128_ring" else 0, -1
+        ] ^= 4
 
     def corrupt_host(self, component, part):
         [entry] = [e for e in self.cache.host_pool_group.entries if e.name == POOL_NAMES[component]]

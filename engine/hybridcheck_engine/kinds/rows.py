@@ -89,7 +89,9 @@ class RowKind(StateKind):
         }
 
     def contents(self, nodes: Iterable[PageNode]) -> Iterator[tuple[str, int, int, Tensor]]:
-        for node in filter(self.has, nodes) if self.is_cached else ():
+        if not self.is_cached:
+            return
+        for node in filter(self.has, nodes):
             words = [pool.words[:, self.page_of(node)].flatten() for pool in self.pools.values()]
             yield node.origin.id, node.start, node.end, torch.cat(words)
 

@@ -72,7 +72,11 @@ class Tracked(Checkpointed):
     def cut(self, sequence: Sequence, end: int) -> int:
         """At a branch point, at the last page that the same prompt could hit, and else at some page's end."""
         last = sequence.num_tokens - 1
-        stops = [sequence.branch_point, last - last % self.page_tokens, end - end % self.page_tokens * (end <= last)]
+        stops = [
+            sequence.branch_point,
+            last - last % self.page_tokens,
+            end - end % self.page_tokens if end <= last else end,
+        ]
         return min([end, *(stop for stop in stops if stop > sequence.position and self.is_cached)])
 
     def after_prefill(self, sequence: Sequence) -> None:

@@ -113,8 +113,9 @@ class Tiers(ABC):
         def end(ok: bool) -> None:
             try:
                 with self._hardware.on_side_stream():
-                    for page in pages if ok else ():
-                        copy(page)
+                    if ok:
+                        for page in pages:
+                            copy(page)
             except OSError:
                 ok = False
             for page in pages:

@@ -92,7 +92,8 @@ class Change:
         return found | {path for path, imported in self._stale_users.items() if not changed.isdisjoint(imported)}
 
     def line(self, side: Side, path: str, number: int) -> str:
-        lines = self.texts[path][side == "tree"].split("\n")
+        before, after = self.texts[path]
+        lines = (after if side == "tree" else before).split("\n")
         return lines[number - 1].strip() if number <= len(lines) else ""
 
 

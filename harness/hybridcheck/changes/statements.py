@@ -54,7 +54,8 @@ class Module:
                 self.blocks.append(own)
                 self._read(node.body, own)
                 continue
-            block.statements += [header] * (not isinstance(node, ast.Try | ast.TryStar))
+            if not isinstance(node, ast.Try | ast.TryStar):
+                block.statements.append(header)
             for name in SUITES:
                 self._read(getattr(node, name, []), block)
 

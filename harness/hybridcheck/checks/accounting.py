@@ -71,7 +71,8 @@ def check_accounting(run: Run) -> Checked:
         if audits and not any(pool.capacity for audit in audits for pool in audit.pools):
             checked.lack_evidence("slots", "the audit has no Pool" if audits[-1].tallies else "the audit is empty")
         elif not (audits or run.trace.failure):
-            checked.lack_evidence("slots", "the target sends no Audit" + f" for the {role} worker" * (role != "main"))
+            worker = "" if role == "main" else f" for the {role} worker"
+            checked.lack_evidence("slots", f"the target sends no Audit{worker}")
         elif not run.trace.failure:
             # An owner that is there from the start only happens to have a request's id for its name.
             ids = run.plan.requests.keys() - {owner for pool in audits[0].pools for owner in pool.owners}

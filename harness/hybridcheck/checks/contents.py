@@ -62,7 +62,9 @@ def missing_cells(run: Run, page: Held) -> Iterator[Missing]:
     """The witness's words are as good as unique, so a page is right if all that are due are somewhere in it."""
     config, reference, words = run.plan.config, run.reference(page.request), page.words.view(np.uint32)
     present = set(words.ravel().tolist())
-    for each in config.family.components if page.end <= reference.num_tokens else ():
+    if page.end > reference.num_tokens:
+        return
+    for each in config.family.components:
         if each.page_kind != page.page_kind:
             continue
         # A window page has all of its tokens' rows, although only the last are still live.

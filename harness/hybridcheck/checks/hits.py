@@ -67,10 +67,11 @@ def _rests_on(run: Run, request: str, tainted: Collection[str]) -> bool:
 def _declared_lack(run: Run, request: str, role: Role, expect: Expect) -> tuple[str, str] | None:
     """A case counts on the tiers of its config, and on sessions being pinned. A worker may say that it has neither."""
     declared = [event for _, event in run.decisions if isinstance(event, Retains) and event.worker == role]
-    for each in declared if role == "decode" else ():
-        counts_on_it = each.tier == "device" or expect.host or expect.storage
-        if each.capacity_tokens == 0 and each.tier in run.plan.config.tiers and counts_on_it:
-            return NO_DECODE_CACHE, f"the decode worker has no cache in its {each.tier} tier for this model"
+    if role == "decode":
+        for each in declared:
+            counts_on_it = each.tier == "device" or expect.host or expect.storage
+            if each.capacity_tokens == 0 and each.tier in run.plan.config.tiers and counts_on_it:
+                return NO_DECODE_CACHE, f"the decode worker has no cache in its {each.tier} tier for this model"
     if not all(each.pins_sessions for each in declared):
         history, num_tokens = History(run), expect.device or run.plan.config.page_tokens
         earlier = takewhile(lambda each: each.id != request, run.plan.requests.values())

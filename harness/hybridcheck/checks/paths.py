@@ -66,11 +66,12 @@ def count_paths(run: Run) -> Counter[str]:
             case Moved(link="load", ok=False):
                 paths["failed load"] += 1
             case Ran(chunks=chunks):
-                for chunk in chunks if planned else ():
-                    between = run.plan.steps[planned.get((event.worker, chunk.request), step) : step]
-                    paths["disrupted step in flight"] += any(
-                        each != "drain" and each.subject == chunk.request and not each.until for each in between
-                    )
+                if planned:
+                    for chunk in chunks:
+                        between = run.plan.steps[planned.get((event.worker, chunk.request), step) : step]
+                        paths["disrupted step in flight"] += any(
+                            each != "drain" and each.subject == chunk.request and not each.until for each in between
+                        )
                 paths["concurrency"] += len(chunks) > 1
                 paths["draft rejection"] += sum(chunk.num_slots > chunk.end - chunk.start for chunk in chunks)
             case Paused():

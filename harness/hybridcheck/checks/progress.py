@@ -110,7 +110,9 @@ def _promised_prefix_was_removed(run: Run, name: str) -> bool:
 def check_steps_in_flight(run: Run) -> Checked:
     """A step that has been planned owns its memory until it has run."""
     checked, planned = Checked(), dict[tuple[str, str], Chunk]()
-    for step, event in run.decisions if run.plan.config.overlap_schedule else ():
+    if not run.plan.config.overlap_schedule:
+        return checked
+    for step, event in run.decisions:
         if isinstance(event, Planned):
             planned |= {(event.worker, chunk.request): chunk for chunk in event.chunks}
         elif isinstance(event, Ran):
@@ -131,7 +133,9 @@ def check_handoffs(run: Run, is_exact: bool) -> Checked:
     checked = Checked()
     landed: dict[str, list[Span]] = {}
     released, received, promised = set[str](), set[str](), dict[str, int]()
-    for step, event in run.decisions if run.plan.mode == "pd" else ():
+    if run.plan.mode != "pd":
+        return checked
+    for step, event in run.decisions:
         if isinstance(event, Finished) and event.worker == "decode":
             released.add(event.request)
         elif isinstance(event, Reserved):

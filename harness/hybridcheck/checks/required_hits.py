@@ -44,7 +44,11 @@ class Ledger:
         retains, page = self.retains, self.retains.page_tokens
         computed = max(0, computed - retains.unkeyed_tokens)
         last, every = computed if retains.in_output else length - 1, retains.every_tokens
-        ends = [length - 1] * (retains.at_prompt_end and is_whole) + [computed] * retains.at_output_end
+        ends = []
+        if retains.at_prompt_end and is_whole:
+            ends.append(length - 1)
+        if retains.at_output_end:
+            ends.append(computed)
         if (interval := retains.decode_every_tokens) and is_whole and computed - computed % interval > length:
             ends.append(computed - computed % interval)
         return sorted({*(range(every, last + 1, every) if every else ()), *(end - end % page for end in ends)} - {0})
@@ -94,9 +98,10 @@ class RequiredHits:
                 self._furthest[name] = max(position + 1, self._furthest.get(name, 0))  # it may have taken the state
             case events.Loaded(request=name, position=position):
                 self._resumed[name] = max(position, self._resumed.get(name, 0))
-                for tier in self.history.tiers[1:] if len(self._admissions.get(name, ())) == 1 else ():
-                    if self._has_room("device") and self._has_room(tier):
-                        yield from self._check_hit(tier, name, position, *self._required_beyond(tier, name), step)
+                if len(self._admissions.get(name, ())) == 1:
+                    for tier in self.history.tiers[1:]:
+                        if self._has_room("device") and self._has_room(tier):
+                            yield from self._check_hit(tier, name, position, *self._required_beyond(tier, name), step)
                 if position > self._admissions.get(name, [0])[-1]:
                     self._last_load = step
             case events.Ran(phase=phase, chunks=chunks):
@@ -137,9 +142,10 @@ class RequiredHits:
     def _count(self, name: str) -> None:
         length, config = self.history.length(name), self.history.config
         final = length + self.history.requests[name].max_new_tokens + config.mtp_step
-        for ledger in self._ledgers.values() if name not in self._counted else ():
-            ledger.num_tokens += final + 2 * ledger.retains.page_tokens
-            ledger.num_points += len(ledger.points(length, final)) + 1  # and one for its live state
+        if name not in self._counted:
+            for ledger in self._ledgers.values():
+                ledger.num_tokens += final + 2 * ledger.retains.page_tokens
+                ledger.num_points += len(ledger.points(length, final)) + 1  # and one for its live state
         self._counted.add(name)
 
     def _leave(self, name: str, step: int) -> None:
@@ -166,9 +172,11 @@ class RequiredHits:
             return
         points, (other, pinned) = [0], self._kept.get(session, (name, 0))
         if (ledger := self._ledgers.get("device")) and self.role != "decode" and ledger.retains.pins_sessions:
-            points += [*ledger.left.get(name, ()), self._shown.get(name, 0)] * ledger.has_room
+            if ledger.has_room:
+                points += [*ledger.left.get(name, ()), self._shown.get(name, 0)]
             is_continued = self.history.shares(name, other, pinned) and pinned <= self._furthest[name]
-            points += [pinned] * (is_continued and not ledger.retains.one_per_path)
+            if is_continued and not ledger.retains.one_per_path:
+                points.append(pinned)
         self._kept[session] = name, max(points)
 
     def _flush(self, tier: Tier, step: int) -> None:
@@ -220,7 +228,9 @@ class RequiredHits:
         request = history.requests[name]
         is_slow = request.delay or "load" in request.fail  # a cache may give up waiting for its copies
         is_slow = is_slow or (self._last_load > drained and not ledger.retains.shares_loads)
-        for other, points in ledger.left.items() if self._last_flush < arrived and not is_slow else ():
+        if is_slow or self._last_flush >= arrived:
+            return 0, ""
+        for other, points in ledger.left.items():
             is_same = history.length(other) == length and history.shares(name, other, length)
             if points and is_same and self._ended[other] <= drained and not self._is_passed(ledger, other):
                 for point in points[: bisect(points, length - 1 - ledger.retains.margin_tokens)][-1:]:

@@ -87,8 +87,10 @@ def _after(run: Run, event: Event) -> Iterator[tuple[int, Event]]:
 
 def _is_undone(run: Run, written: Cells) -> bool:
     """Whether a pause dropped its step, and the request then resumed wrongly. Its tokens are then not this step's."""
+    if written.origin != "written":
+        return False
     is_paused = False
-    for step, event in _after(run, written) if written.origin == "written" else ():
+    for step, event in _after(run, written):
         if isinstance(event, Paused | Cells) and (event.worker, event.request) == (written.worker, written.request):
             if isinstance(event, Cells):
                 return bool(is_paused and event.route and event.end < written.end and wrong_cells(run, step, event))
@@ -109,17 +111,20 @@ def check_coverage(run: Run) -> Checked:
                 rows[name] = max(rows.get(name, 0), len(words))
         elif isinstance(event, Paused):
             reached.pop((event.worker, event.request), None)
-        for chunk in event.chunks if isinstance(event, Ran) else ():
-            if chunk.start and reached.get((event.worker, chunk.request)) != chunk.start:
-                expected.append(((event.worker, chunk.request, "resumed", chunk.start), 0))
-            expected.append(((event.worker, chunk.request, "written", chunk.end), chunk.start))
-            reached[event.worker, chunk.request] = chunk.end
+        if isinstance(event, Ran):
+            for chunk in event.chunks:
+                if chunk.start and reached.get((event.worker, chunk.request)) != chunk.start:
+                    expected.append(((event.worker, chunk.request, "resumed", chunk.start), 0))
+                expected.append(((event.worker, chunk.request, "written", chunk.end), chunk.start))
+                reached[event.worker, chunk.request] = chunk.end
     ran = {request for (_, request, _, _), _ in expected}
     if not run.trace.failure and any(outcome.tokens and name not in ran for name, outcome in run.outcomes.items()):
         checked.lack_evidence("cells", "the target gives tokens, and sends no Ran for them")
     elif expected and not shown:
         checked.lack_evidence("cells", "the target sends no Cells")
-    for key, start in expected if shown and not run.trace.failure else ():
+    if not shown or run.trace.failure:
+        return checked
+    for key, start in expected:
         for component in config.family.components:
             if shown[key].get(component.name, 0) < len(config.live_rows(component, start, key[3])):
                 checked.lack_evidence("cells", f"the target leaves {key[2]} {component.name} rows out of its Cells")

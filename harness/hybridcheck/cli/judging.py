@@ -108,8 +108,7 @@ def check(
     assert report.reach and report.reach.change
     if own.lcov:
         write_atomically(own.lcov, render_lcov(report.reach))
-    words = ["check", *[str(own.path)] * (own.path != Path()), *["--target", str(own.target)] * bool(own.target)]
-    words += ["--base", report.reach.change.base, *["--allow-change"] * own.allow_change]
+    words = _command_words(own, report.reach.change.base)
     replay = replace(replay_of(["bundled"], given, words), before_file=["--case"], findings=spec.kind.findings)
     try:
         finish(report, check_output(report, replay, own.allow_change, own.is_verbose), files)
@@ -117,6 +116,19 @@ def check(
         if own.annotations:
             typer.echo("".join(f"{line}\n" for line in annotations(report)), nl=False)
         raise
+
+
+def _command_words(own: CheckOptions, base: str) -> list[str]:
+    """How a replay's command begins."""
+    words = ["check"]
+    if own.path != Path():
+        words.append(str(own.path))
+    if own.target:
+        words += ["--target", own.target]
+    words += ["--base", base]
+    if own.allow_change:
+        words.append("--allow-change")
+    return words
 
 
 def _base_runs(top: Path, change: Change, spec: TargetSpec, options: RunOptions) -> BaseRuns:

@@ -109,7 +109,9 @@ class RunOptions:
         for field in fields(self):
             value = getattr(self, field.name)
             if value != field.default and field.name not in ("settings", "log", "model", "mode"):
-                words += [f"--{field.name.replace('_', '-')}", *[str(value)] * (value is not True)]
+                words.append(f"--{field.name.replace('_', '-')}")
+                if value is not True:
+                    words.append(str(value))
         return words
 
     def from_anywhere(self) -> list[str]:
@@ -117,7 +119,11 @@ class RunOptions:
         python = str(Path(self.python).absolute()) if self.python and os.sep in self.python else self.python
         words = replace(self, python=python, known=self.known and self.known.absolute(), model=None).words()
         model = self.checkpoint.absolute() if self.checkpoint else self.model
-        return words + ["--model", str(model)] * bool(model) + ["--mode", str(self.mode)] * bool(self.mode)
+        if model:
+            words += ["--model", str(model)]
+        if self.mode:
+            words += ["--mode", self.mode]
+        return words
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,12 @@ def specs_of(names: list[str], options: RunOptions) -> list[TargetSpec]:
 
 
 def replay_of(names: list[str], options: RunOptions, command: Sequence[str] = ("verify",)) -> Replay:
-    named = ["compare", *names] if len(names) > 1 else [*command, *["--target", names[0]] * (names != [str(BUNDLED)])]
+    if len(names) > 1:
+        named = ["compare", *names]
+    elif names == [str(BUNDLED)]:
+        named = [*command]
+    else:
+        named = [*command, "--target", names[0]]
     settings = options.settings or []
     own = [text for text in settings if text.startswith(STORE_PREFIX)]
     config = [text for text in settings if text not in own]

@@ -28,7 +28,9 @@ def by_fixed_cases(target: Faulty) -> tuple[bool, bool] | tuple[None, None]:
     by_kl = False
     for path in sorted((bundled_cases() / target.fault.family).iterdir()):
         case, _ = _fixed_case(path, "witness")
-        for mode in case.modes if "real" in models_of(case) else ():
+        if "real" not in models_of(case):
+            continue
+        for mode in case.modes:
             for model in ("witness", "real"):  # the witness only to save time where the fault never fires
                 oracle = _fixed_case(path, model)[1]
                 plan = oracle.plan(mode)

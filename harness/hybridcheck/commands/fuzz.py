@@ -100,7 +100,8 @@ def _restores_through_connector(result: Result) -> bool:
 def _report_if_new(result: Result, report: Report) -> None:
     seen = report.signatures
     result.findings = [finding for finding in result.findings if finding.signature not in seen]
-    report.results += [result] * bool(result.findings)
+    if result.findings:
+        report.results.append(result)
 
 
 class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
@@ -249,5 +250,5 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
 
     def _unsuited(self, problem: str) -> UsageError:
         others = len(self.search.families or self.subject.capabilities.families) > 1
-        hint = " (--family narrows the search)" * others
+        hint = " (--family narrows the search)" if others else ""
         return UsageError(f"--set does not suit generated {self.family} schedules{hint}: {problem}")

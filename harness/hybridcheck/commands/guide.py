@@ -66,8 +66,10 @@ class Guide:
                 path.unlink(missing_ok=True)
 
     def _files(self) -> list[Path]:
+        if not self._folder:
+            return []
         ages = {}
-        for path in self._folder.glob("*.json") if self._folder else ():
+        for path in self._folder.glob("*.json"):
             with suppress(OSError):  # another job may have removed it
                 ages[path] = -path.stat().st_mtime
         return sorted(ages, key=lambda path: (ages[path], path))

@@ -1,7 +1,7 @@
 """From targets' names to what is under test. The commands, `Bench` and the pytest plugin all come through here."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from itertools import repeat
@@ -192,8 +192,11 @@ def _open_servers(specs: Sequence[TargetSpec], setup: Setup, stack: ExitStack) -
         raise UsageError("`compare` holds B to A, not to a golden; drop --golden, or use `verify`")
     path = setup.golden or DEFAULT_PATH
     if len(specs) == 1 and (path.exists() or (setup.golden and not setup.records)):
-        with suppress(*[Unfinished] * setup.records):
+        try:
             read_golden(path)  # before a server that may take minutes to start
+        except Unfinished:
+            if not setup.records:
+                raise
     if setup.records:
         check_writable(path)
     places = (Launch(load_deployment(spec.launch), setup.show) if spec.launch else str(spec) for spec in specs)

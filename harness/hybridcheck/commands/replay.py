@@ -225,9 +225,10 @@ class Replay:
             self._checked.findings += self._auditor.findings
         if self._checked.findings:
             raise Stopped(self._checked.findings[0])
-        for chunk in event.chunks if isinstance(event, Ran) else ():
-            if chunk.request in self._live:
-                self._live[chunk.request].events.append(replace(event, chunks=[chunk]))
+        if isinstance(event, Ran):
+            for chunk in event.chunks:
+                if chunk.request in self._live:
+                    self._live[chunk.request].events.append(replace(event, chunks=[chunk]))
         if live := self._live.get(name := getattr(event, "request", "")):
             live.events.append(event)
             if isinstance(event, Finished) and event.worker != "prefill":

@@ -38,5 +38,5 @@ def case_schema() -> str:
 
 def _names(family: str, policy: str) -> dict[str, object]:
     is_default = policy == FAMILIES[family].default_policy
-    properties = {"family": {"const": family}, "policy": {"enum": [policy, *[None] * is_default]}}
-    return {"properties": properties, "required": ["policy"] * (not is_default)}
+    properties = {"family": {"const": family}, "policy": {"enum": [policy, None] if is_default else [policy]}}
+    return {"properties": properties, "required": [] if is_default else ["policy"]}

@@ -68,7 +68,8 @@ class Suite(Space[StoreCase, StoreCase, Outcome]):
                         self._add(signature, trial.outcome.violations[signature], file, case, trial.outcome.step)
         # A search can do without a geometry that is refused, and a replay cannot.
         self.report.doubts += [f"the store refused a case: {reason}" for reason in self.refusals]
-        self.report.doubts += ["no case ran"] * (not self.layouts)
+        if not self.layouts:
+            self.report.doubts.append("no case ran")
 
     def search(self, seed: int, num_cases: int, layouts: Sequence[HostLayout]) -> None:
         self.report.seed, promises = seed, self.stores.promises

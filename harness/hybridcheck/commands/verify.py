@@ -26,10 +26,11 @@ def verify(subject: Subject, paths: list[Path], selection: Selection, report: Re
     with report.until_stopped():
         for file in _share(files, selection):
             verify_case(subject, file, selection, report, is_named=file.path in paths)
-    for path in orphans(folders) if subject.uses_goldens else ():
-        fix = ("Restore the case, or run `hybridcheck golden record` on its folder.",)
-        finding = Finding("token", "token.golden.orphan", f"{path} has no case", details=fix)
-        report.loose_findings.append(LooseFinding("golden", path, finding))
+    if subject.uses_goldens:
+        for path in orphans(folders):
+            fix = ("Restore the case, or run `hybridcheck golden record` on its folder.",)
+            finding = Finding("token", "token.golden.orphan", f"{path} has no case", details=fix)
+            report.loose_findings.append(LooseFinding("golden", path, finding))
 
 
 def _share(files: list[CaseFile], selection: Selection) -> Iterator[CaseFile]:
@@ -47,7 +48,8 @@ def verify_case(subject: Subject, file: CaseFile, selection: Selection, report: 
     selection.on_progress(f"case {file.name}")
     if reason := _run_case(file, subject, selection, report):
         report.skipped.append((file.name, reason))
-        report.doubts += [f"{file.name} did not run: {reason}"] * is_named
+        if is_named:
+            report.doubts.append(f"{file.name} did not run: {reason}")
     selection.progress.advance()
 
 

@@ -45,9 +45,12 @@ def _table(change: Change, tally: ChangedLines, files_shown: int | None) -> Iter
     moved = f"{counted(tally.moved, 'line')} only moved, or had a name or a type hint changed"
     if tally.total:
         share = f"{tally.ran} of {tally.total} ran ({100 * tally.ran // tally.total}%)"
-        yield f"Changed lines since {change.base}: {share}{f'; {moved}' * bool(tally.moved)}."
+        if tally.moved:
+            share += f"; {moved}"
+        yield f"Changed lines since {change.base}: {share}."
     elif len(tally.outside) < len(change.paths):
-        yield f"No cache code changed in substance since {change.base}{f': {moved}' * bool(tally.moved)}."
+        detail = f": {moved}" if tally.moved else ""
+        yield f"No cache code changed in substance since {change.base}{detail}."
     else:
         yield f"No cache code changed since {change.base}."
     files = sorted((file for file in tally.files if file.total), key=lambda file: file.num_ran - file.total)
@@ -62,7 +65,7 @@ def _table(change: Change, tally: ChangedLines, files_shown: int | None) -> Iter
     if files_shown and (rest := files[files_shown:]):
         yield f"  and {counted(len(rest), 'more file')}, which --html and --json have"
     if tally.outside:
-        more = f" and {len(tally.outside) - NAMES_SHOWN} more" * (len(tally.outside) > NAMES_SHOWN)
+        more = f" and {len(tally.outside) - NAMES_SHOWN} more" if len(tally.outside) > NAMES_SHOWN else ""
         yield f"Changed outside the scope, and not accounted for: {', '.join(tally.outside[:NAMES_SHOWN])}{more}."
 
 
@@ -98,7 +101,10 @@ def marked_diffs(change: Change, tally: ChangedLines) -> Iterator[tuple[FileLine
             plain = "same" if tag == "equal" else "added"
             rows += [(marks.get(index + 1, plain), index + 1, new[index]) for index in range(start, stop)]
         shown = _hunks(rows)
-        yield lines, shown[:rows_left] + [("gap", None, "(The rest is not drawn.)")] * (len(shown) > rows_left)
+        drawn = shown[:rows_left]
+        if len(shown) > rows_left:
+            drawn.append(("gap", None, "(The rest is not drawn.)"))
+        yield lines, drawn
         rows_left = max(0, rows_left - len(shown))
 
 
@@ -113,12 +119,15 @@ def _hunks(rows: list[Row]) -> list[Row]:
 
 def annotations(report: Report) -> Iterator[str]:
     tally = report.reach.tally() if report.reach else None
-    for gap in tally.not_run if tally else []:
-        if gap.deleted:
-            message = f"Line {gap.line} of the base is deleted, and that was not verified: {gap.reason} in the base."
-            yield _annotation("warning", gap.path, 1, message)
-        else:
-            yield _annotation("warning", gap.path, gap.line, f"This change was not verified: {gap.reason}.")
+    if tally:
+        for gap in tally.not_run:
+            if gap.deleted:
+                message = (
+                    f"Line {gap.line} of the base is deleted, and that was not verified: {gap.reason} in the base."
+                )
+                yield _annotation("warning", gap.path, 1, message)
+            else:
+                yield _annotation("warning", gap.path, gap.line, f"This change was not verified: {gap.reason}.")
     if report.reach:
         for function in report.reach.unchecked:
             message = "This change was not verified: no check caught any mutant (a deliberate bug) in this function."
@@ -158,4 +167,6 @@ def _spans(lines: list[int]) -> list[tuple[int, int]]:
 
 def _brief(lines: list[int]) -> str:
     spans = [f"{first}-{last}" if last > first else str(first) for first, last in _spans(lines)]
-    return ", ".join(spans[:RANGES_SHOWN]) + ", ..." * (len(spans) > RANGES_SHOWN)
+    if len(spans) > RANGES_SHOWN:
+        spans[RANGES_SHOWN:] = ["..."]
+    return ", ".join(spans)

@@ -45,7 +45,7 @@ class Output:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def printable(lines: Sequence[str]) -> str:

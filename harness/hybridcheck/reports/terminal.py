@@ -106,7 +106,9 @@ def examined_lines(report: Report) -> Iterator[str]:
     nouns = {"tokens": "token", "cells": "cell", "hits_owed": "owed hit", "slots": "slot", "pd_pages": "PD page"}
     nouns["cached_pages"] = "cached page"
     counts = [
-        f"{count:,} {noun}{'s' * (count != 1)}" for what, noun in nouns.items() if (count := report.examined[what])
+        f"{count:,} {noun}{'' if count == 1 else 's'}"
+        for what, noun in nouns.items()
+        if (count := report.examined[what])
     ]
     yield f"Examined: {', '.join(counts) or 'nothing'}."
     by_reason: dict[str, list[str]] = {}

@@ -159,12 +159,10 @@ def prompt_length(submit: Submit, earlier: dict[str, Submit]) -> int:
 
 def what_is_asked(submit: Submit) -> tuple[object, ...]:
     """All that its tokens follow from, for a golden's hash. Those that were stored before a key existed still fit."""
-    return (
-        submit.id,
-        submit.prompt,
-        submit.max_new_tokens,
-        *[(submit.lora, submit.stop_at)] * bool(submit.lora or submit.stop_at),
-    )
+    asked = (submit.id, submit.prompt, submit.max_new_tokens)
+    if submit.lora or submit.stop_at:
+        return (*asked, (submit.lora, submit.stop_at))
+    return asked
 
 
 def with_submits(case: Case, submits: Iterable[Submit]) -> Case:

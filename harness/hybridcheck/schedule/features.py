@@ -136,9 +136,8 @@ def features_of(case: Case) -> set[Feature]:
         "failed-load": any("load" in submit.fail for submit in submits),
         "priority": any(submit.priority for submit in submits),
         "sessions": any(submit.session for submit in submits),
-        "sglang-options": is_changed(
-            *SGLANG_OPTIONS, *MAMBA_OPTIONS, *["mamba_track_interval"] * (not config.windowed)
-        ),
+        "sglang-options": is_changed(*SGLANG_OPTIONS, *MAMBA_OPTIONS)
+        or (not config.windowed and is_changed("mamba_track_interval")),
         "wide-drafts": config.recurrent and config.mtp_step >= getattr(config, "block_size", MAX_TOKENS),
         "connector-drafts": config.mtp_step and is_changed("kv_connector"),
         "kv-events": is_changed("enable_kv_cache_events"),

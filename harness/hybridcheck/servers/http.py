@@ -102,7 +102,8 @@ class Http:
 def stream_error(code: object, text: str) -> ServerError:
     """A stream has begun with 200, so its status comes in an event."""
     status = code if isinstance(code, int) and 400 <= code < 600 else 0
-    message = f"the stream reports an error{f' ({status})' * bool(status)}: {_quote(text)}"
+    shown = f" ({status})" if status else ""
+    message = f"the stream reports an error{shown}: {_quote(text)}"
     return ServerError(_trouble(status) if status else "http-error", message, status, is_in_stream=True)
 
 

@@ -41,7 +41,7 @@ class Judge:
             )
             if outcome := await self._outcome(name, exchange):
                 result.outcomes[outcome] += 1
-                result.examined["tokens"] += len(reply.tokens) * (outcome in COMPARED)
+                result.examined["tokens"] += len(reply.tokens) if outcome in COMPARED else 0
             self._count_paths(exchange)
             if reply.is_complete and not exchange.ask.will_be_cut:
                 self._check_hit(name, exchange, result.case.submits()[name].expect)

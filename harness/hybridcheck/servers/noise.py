@@ -73,7 +73,9 @@ async def measure(server: Server, prompts: list[Prompt]) -> Noise:
     prefilled = []
     for first, prompt in zip(firsts, prompts, strict=True):
         output = server.alphabet.output_of(first)
-        for count in PREFILLED if len(output) == NUM_TOKENS else ():
+        if len(output) != NUM_TOKENS:
+            continue
+        for count in PREFILLED:
             reply = await cold(longer := (*prompt, *output[:count]), NUM_TOKENS - count)
             if reply.prompt_tokens in (None, len(longer)):
                 prefilled.append(difference(first, reply, count))

@@ -23,9 +23,10 @@ class Origin:
 
     def describe(self) -> list[str]:
         where = f"{self.cell}, layer {self.layer}, of {who(self.request, self.worker)} ({self.tier} tier)"
-        return [f"Origin, step {self.step}: {where}", f"  It was wrong after {self.operation}."] + [
-            f"  It holds {self.holds}."
-        ] * bool(self.holds)
+        lines = [f"Origin, step {self.step}: {where}", f"  It was wrong after {self.operation}."]
+        if self.holds:
+            lines.append(f"  It holds {self.holds}.")
+        return lines
 
 
 @dataclass(frozen=True)

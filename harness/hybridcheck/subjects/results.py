@@ -183,7 +183,8 @@ class Report:
         # What a failure kept from being checked goes without saying.
         self.gaps = (result.not_checked if not result.findings or result.missing_evidence else {}) | self.gaps
         self.tokens_by_mode[result.mode] += result.examined["tokens"]
-        self.cut_short_modes.update([result.mode] * result.is_cut_short)
+        if result.is_cut_short:
+            self.cut_short_modes.update([result.mode])
         self.num_failed += bool(result.findings)
         self.num_cut_short += result.is_cut_short and not result.findings
         self.num_passed += not (result.findings or result.doubts or result.missing_evidence or result.is_cut_short)

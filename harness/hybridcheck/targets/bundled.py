@@ -90,7 +90,9 @@ class Bundled(Target):
         if self.ops == "triton" and device == "cpu":
             raise UsageError("compiled Triton needs --device cuda; on a CPU use --ops interpreted")
         where = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-        description = f"bundled engine, {OPS_NAMES[self.ops]} on {where}" + ", PD in two processes" * pd_processes
+        description = f"bundled engine, {OPS_NAMES[self.ops]} on {where}"
+        if pd_processes:
+            description += ", PD in two processes"
         description += f", storage in {stores.description}" if stores else ""
         families = tuple(name for name, family in FAMILIES.items() if not family.is_opaque)
         # A session pins what its last turn left, and under LightLLM's policy a turn's output leaves nothing.

@@ -120,7 +120,7 @@ class TargetSpec:
     argument: str = ""
 
     def __str__(self) -> str:
-        return f"{self.head}:{self.argument}".removesuffix(":" * (not self.argument))
+        return f"{self.head}:{self.argument}" if self.argument else self.head
 
     @property
     def kind(self) -> Kind:

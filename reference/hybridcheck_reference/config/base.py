@@ -134,7 +134,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """The arrays of the witness's recurrent state, in 32-bit words: [layer, column, word], then [layer, word]."""
         conv = [(LINEAR_LAYERS, self.linear_conv_kernel_dim - 1, words) for words in self.conv_words]
         ssm = (LINEAR_LAYERS, self.ssm_words or (8 if self.ssm_dtype == "float32" else 4))
-        return [*conv, ssm] * self.recurrent
+        return [*conv, ssm] if self.recurrent else []
 
     @property
     def has_other_state_shapes(self) -> bool:

@@ -58,10 +58,11 @@ class HostPages:
         """Returns the pages, still pinned, and whether the transfer succeeded."""
         keys, link = self.in_flight.pop(transfer), transfer[1]
         ok = ok and (link != "prefetch" or self._read_files(keys))
-        for key in keys if ok else ():
-            self.pages[key].ready = True
-            if link == "backup":
-                self.stored.setdefault(key, True)
+        if ok:
+            for key in keys:
+                self.pages[key].ready = True
+                if link == "backup":
+                    self.stored.setdefault(key, True)
         return keys, ok
 
     def flush(self) -> None:

@@ -51,7 +51,9 @@ def _moment(run: Run, index: int) -> list[Event]:
     earlier = [event for _, event in run.events[:index] if event.worker == worker]
     audits = [i for i, event in enumerate(earlier) if isinstance(event, events.Audit)]
     is_in_audit = bool(audits) and all(isinstance(event, Held | Cells) for event in earlier[audits[-1] + 1 :])
-    start = ([0, 0, *audits])[-1 - is_in_audit]
+    if is_in_audit:
+        audits.pop()
+    start = audits[-1] if audits else 0
     return earlier[start:]
 
 

@@ -39,7 +39,8 @@ class Worktree:
         # All that is imported from the repository must come from the worktree.
         inside = [self._moved(entry) for entry in sys.path if self._moved(entry) != Path(entry).resolve()]
         outside = [str(self._moved(entry)) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
-        inside += [self.folder / spec.kind.package_folder] * bool(spec.kind.package_folder)
+        if spec.kind.package_folder:
+            inside.append(self.folder / spec.kind.package_folder)
         imports = [str(entry) for entry in inside if entry.exists()]
         report, here = self.folder.with_name("report.json"), self._moved(".")
         report.unlink(missing_ok=True)
@@ -88,7 +89,7 @@ def search_history(
             raise UsageError(f"the case {alike} at both ends of {span}; name one commit that fails and one that passes")
         signature = signature if signature in changed else changed[0]
         history = History(signature, is_fix=signature in at_old)
-        history.tried = dict(zip((old, new), ("fails", "passes")[:: 1 if history.is_fix else -1], strict=True))
+        history.tried = {old: "fails", new: "passes"} if history.is_fix else {old: "passes", new: "fails"}
         _narrow(tree, history, old, new, at_new if history.is_fix else at_old, show)
         # The newest commit that is known to be on the new side, and those before it that are on neither.
         bounds = tree.git("for-each-ref", "--format=^%(objectname)", "refs/bisect/old-*").split()
@@ -112,7 +113,8 @@ def _narrow(
         else:
             outcome = next((f"it fails in another way ({name})" for name in found if name not in usual), "passes")
         history.tried[commit] = outcome
-        term = {"fails": ("new", "old"), "passes": ("old", "new")}.get(outcome, ("skip", "skip"))[history.is_fix]
+        terms = {"fails": "old", "passes": "new"} if history.is_fix else {"fails": "new", "passes": "old"}
+        term = terms.get(outcome, "skip")
         git(tree.folder, "bisect", term, commit, allowed=(0, 2))  # 2: only skipped commits are left
 
 

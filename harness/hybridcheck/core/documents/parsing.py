@@ -96,10 +96,11 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_node(parent, index)
         self.depth -= 1
         seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
-            if str(key.value) in seen:
-                raise _Refused(f"the key `{key.value}` appears twice; keep one", key.start_mark)
-            seen.add(str(key.value))
+        if isinstance(node, yaml.MappingNode):
+            for key, _ in node.value:
+                if str(key.value) in seen:
+                    raise _Refused(f"the key `{key.value}` appears twice; keep one", key.start_mark)
+                seen.add(str(key.value))
         return node
 
 

@@ -45,11 +45,12 @@ class Launcher:
         launch = max(functions, key=lambda function: len(_assigned(function)), default=None)
         self._unset = dict.fromkeys(_assigned(launch) if launch else ())
         self._statements = []
-        for statement in (*functions, *launch.body) if launch else ():
-            with suppress(SyntaxError):  # as for one that returns
-                if isinstance(statement, ast.FunctionDef | ast.Assign | ast.If | ast.Expr):
-                    module = ast.Module([statement], [])
-                    self._statements.append(compile(module, "<launcher>", "exec", UNREAD_HINTS))
+        if launch:
+            for statement in (*functions, *launch.body):
+                with suppress(SyntaxError):  # as for one that returns
+                    if isinstance(statement, ast.FunctionDef | ast.Assign | ast.If | ast.Expr):
+                        module = ast.Module([statement], [])
+                        self._statements.append(compile(module, "<launcher>", "exec", UNREAD_HINTS))
 
     def complete(self, ours: dict[str, Any]) -> dict[str, Any]:
         given = {spelling(default_options(), name): value for name, value in ours.items()}
@@ -82,7 +83,7 @@ def _assigned(function: ast.FunctionDef) -> list[str]:
 
 def options_for(config: LinearFullConfig, role: Role, plan: Plan) -> dict[str, Any]:
     own = {name: getattr(config, name) for name in config.__struct_fields__ if "linear_att" in name}
-    own |= {name: port for port, name in enumerate(PORTS, 1 + len(PORTS) * (role == "decode"))}
+    own |= {name: port for port, name in enumerate(PORTS, 1 + len(PORTS) if role == "decode" else 1)}
     model_dir = model_folder(MODEL_CONFIG)
     has_host = config.host_pages > 0 and role != "decode"
     if unknown := sorted(config.engine_options.keys() - default_options().keys()):

@@ -153,7 +153,7 @@ class Pools:
         """[layer, column, word] and [layer, word]. A decode goes on from the last draft that was accepted."""
         windows, matrices = [], []
         for shard in self.shards:
-            if not 0 <= (offset := int(shard.state_index[row]) * is_decode) < shard.ssm_rows:
+            if not 0 <= (offset := int(shard.state_index[row]) if is_decode else 0) < shard.ssm_rows:
                 raise TargetFault("state-index", f"row {row} has the MTP state index {offset}")
             windows.append(np.array([conv[row, :, offset : offset + self._columns].T for conv in shard.conv]))
             matrices.append(np.array([ssm[row * shard.ssm_rows + offset] for ssm in shard.ssm]))

@@ -11,7 +11,8 @@ class Shape(NamedTuple):
     has_states: bool  # the package `attention_state` has the pools
 
     def __str__(self) -> str:
-        return " and ".join(["paged KV"] * self.is_paged + ["attention states"] * self.has_states)
+        parts = {"paged KV": self.is_paged, "attention states": self.has_states}
+        return " and ".join(name for name, is_present in parts.items() if is_present)
 
 
 @cache

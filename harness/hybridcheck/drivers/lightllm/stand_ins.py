@@ -104,7 +104,8 @@ def _replace_functions() -> None:
 def _stop_models_at_their_managers(has_states: bool) -> None:
     from lightllm.common.basemodel.basemodel import TpPartBaseModel
 
-    set_up, skipped = TpPartBaseModel.__init__, SKIPPED_STEPS + SKIPPED_BEFORE_STATES * has_states
+    set_up = TpPartBaseModel.__init__
+    skipped = SKIPPED_STEPS + SKIPPED_BEFORE_STATES if has_states else SKIPPED_STEPS
     backends = [name for name in _attributes_set_by(TpPartBaseModel, ["__init__", "init_runtime"]) if "backend" in name]
 
     def stop(*arguments: object, **keywords: object) -> None:

@@ -74,14 +74,16 @@ class Pair(Single):
 
     def take_turns(self) -> None:
         for letter in self.nodes[0].config.node_order:
-            self.nodes[letter == "D"].step()
+            self.nodes[1 if letter == "D" else 0].step()
 
     def _decode_node(self) -> Server:
         """With as much of its cache as SGLang accepts for this model."""
         config: Any = self.plan.config
         if not getattr(config, RADIX_OPTION):
             return Server(self, "decode", False, False)
-        tries = [(True, True), (True, False), (False, False)][not config.host_pages :]
+        tries = [(True, False), (False, False)]
+        if config.host_pages:
+            tries.insert(0, (True, True))
         key = config.family.name, bool(config.host_pages), config.mtp_step > 0, config.speculative_algorithm
         refusals = [] if config.lift_decode_radix_refusal or config.engine_options else _refusals.setdefault(key, [])
         while True:

@@ -101,7 +101,9 @@ def copy_all_layer_kv_cache_func(
     addresses: Tensor, strides: Tensor, targets: Tensor, sources: Tensor, count: int, *more: object
 ) -> None:
     moves = [pair for pair in zip(sources[:count].tolist(), targets.tolist(), strict=False) if pair[0] != pair[1]]
-    for base, size in zip(addresses.tolist(), strides.tolist(), strict=True) if moves else ():
+    if not moves:
+        return
+    for base, size in zip(addresses.tolist(), strides.tolist(), strict=True):
         for row, target in [(ctypes.string_at(base + source * size, size), target) for source, target in moves]:
             ctypes.memmove(base + target * size, row, size)
 

@@ -208,7 +208,7 @@ def _words(tensor: Any) -> Any:
 
 def _plans(metadata: Any, counts: list[int]) -> list[StatePlan]:
     """The rows with drafts and the rows without are each numbered on their own."""
-    masks, plans, num_seen = metadata.spec_sequence_masks, [], [0, 0]
+    masks, plans, num_seen = metadata.spec_sequence_masks, [], {False: 0, True: 0}
     for has_drafts, count in zip([False] * len(counts) if masks is None else masks.tolist(), counts, strict=False):
         index = num_seen[has_drafts]
         num_seen[has_drafts] += 1

@@ -21,7 +21,7 @@ def retention(layout: Layout, role: Role, longest: int) -> list[Event]:
     host = Retains(role, "host", chunk, capacity_tokens=config.host_pages * chunk, min_tokens=chunk)
     if config.family.resumes_anywhere:
         host = replace(
-            host, every_tokens=chunk, margin_tokens=bool(device.margin_tokens) * (chunk + config.lookahead_tokens)
+            host, every_tokens=chunk, margin_tokens=chunk + config.lookahead_tokens if device.margin_tokens else 0
         )
     elif device.at_prompt_end and device.page_tokens == chunk:
         # The connector asks for a whole window, which can take one block more than the device has kept of it.
@@ -36,7 +36,7 @@ def _device(layout: Layout, role: Role, longest: int) -> Retains:
     config, unit = layout.config, _hit_unit(layout)
     block, has_head = config.block_size, config.lookahead_tokens > 0
     # A draft head's cell depends on the next token, so the last block of a match is dropped, or its key is longer.
-    repeats = Retains(role, "device", block, margin_tokens=has_head * (block + config.lookahead_tokens))
+    repeats = Retains(role, "device", block, margin_tokens=block + config.lookahead_tokens if has_head else 0)
     repeats = replace(repeats, capacity_tokens=layout.spare_tokens(longest))
     if role == "prefill" and config.lookahead_tokens > 1:  # its prompt is cut short, so its last keys have no lookahead
         repeats = replace(repeats, unkeyed_tokens=config.lookahead_tokens)

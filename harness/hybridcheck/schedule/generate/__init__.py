@@ -115,7 +115,8 @@ class FamilyGenerator(Generator):
         # Damage to what is cached shows only when someone asks for it again.
         earlier = list(builder.submits.values())
         flushes: list[tuple[Tier, ...]] = [(), ("device",), ("device",)] if config.host_pages else [()]
-        flushes += [("device", "host")] * config.has_storage
+        if config.has_storage:
+            flushes.append(("device", "host"))
         if resumes_all or is_roomy:
             capacity_tokens = values["device_tokens"] + config.host_pages * config.big_page_tokens
             builder.resume_from_all(builder.not_flushed(), MAX_TOKENS if is_roomy else capacity_tokens)
@@ -123,8 +124,9 @@ class FamilyGenerator(Generator):
         for repeat in map(Choices, recipe.repeats):
             builder.ask_again([earlier[-1 - repeat.pick(*range(8)) % len(earlier)]], repeat.pick(*flushes))
         # Each tier in turn must then give its required hits, and at last none may give anything.
-        for num_flushed in range(len(config.tiers) + 1) if is_roomy else ():
-            builder.ask_again(earlier[-NUM_ASKED_AGAIN:], config.tiers[:num_flushed])
+        if is_roomy:
+            for num_flushed in range(len(config.tiers) + 1):
+                builder.ask_again(earlier[-NUM_ASKED_AGAIN:], config.tiers[:num_flushed])
         ending = Choices(recipe.templates[0][-LOOKALIKE_BYTES:])
         if ending.pick(False, False, False, self.is_aimed):
             has_large_ids = ending.pick(False, "large-ids" in self.features)

@@ -32,7 +32,9 @@ class Builder:
         prompt, keys = self._prompt(template)
         if template.media:
             start = self._tokens(template.media.start, prompts.length_of(prompt, self.submits))
-            prompt = prompts.with_media(prompt, template.media, start * bool(template.media.start.reach), self.submits)
+            prompt = prompts.with_media(
+                prompt, template.media, start if template.media.start.reach else 0, self.submits
+            )
         count = self._output(template.output, prompts.length_of(prompt, self.submits))
         stop_at = None if template.beyond_stop is None else count
         if template.num_emptied and self.config.host_pages and self.submits and template.relation != "new":
@@ -191,7 +193,9 @@ class Builder:
         if relation in ("prefix", "fork"):
             head = prompts.head(parent.prompt, fork, self.submits)
         else:
-            head = parent.prompt + (Verbatim(output=parent.id),) * (relation == "next turn")
+            head = parent.prompt
+            if relation == "next turn":
+                head += (Verbatim(output=parent.id),)
         more = (stream, max(1, total - prompts.length_of(head, self.submits)))
         return head if relation == "prefix" else (*head, more), keys
 

@@ -40,9 +40,14 @@ class Swarm:
 def draw_swarm(choices: Choices, config: Config, features: frozenset[Feature], keeps_required_hits: bool) -> Swarm:
     extras = [each for each in EXTRAS if each in features]
     disruptions = ["abort", "abort", "abort", "device", "device", *(each for each in DISRUPTIONS if each in features)]
-    disruptions += ["close"] * ("sessions" in features) + ["host"] * bool(config.host_pages)
-    disruptions += ["device host", "device host", "storage", "damage"] * config.has_storage
-    disruptions += ["lose"] * 2 * (config.has_storage and config.windowed)
+    if "sessions" in features:
+        disruptions.append("close")
+    if config.host_pages:
+        disruptions.append("host")
+    if config.has_storage:
+        disruptions += ["device host", "device host", "storage", "damage"]
+    if config.has_storage and config.windowed:
+        disruptions += ["lose", "lose"]
     is_focused, is_busy, has_long_outputs = (
         choices.pick(*[False] * odds, True) for odds in (1, 2, 1 if config.mtp_step else 3)
     )

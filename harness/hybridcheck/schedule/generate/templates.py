@@ -154,7 +154,11 @@ def _disruptions(choices: Choices, swarm: Swarm, waits: tuple[Wait, ...]) -> tup
     count = choices.pick(0, 0, 0, 0, 0, 0, 1, 1, 2, 2, 2, 3, 3)
     drawn: list[Disruption] = []
     for left in reversed(range(count if swarm.is_aimed else min(count, 1))):
-        follow_ups = FOLLOW_UPS * (1 + len(swarm.disruptions) // 2) if drawn else ("fork",) * swarm.is_aimed
+        follow_ups: tuple[str, ...] = ()
+        if drawn:
+            follow_ups = FOLLOW_UPS * (1 + len(swarm.disruptions) // 2)
+        elif swarm.is_aimed:
+            follow_ups = ("fork",)
         if not (kinds := (*swarm.disruptions, *follow_ups)):
             break
         what, number = choices.pick(*kinds), choices.pick(*range(256)) << 8 | choices.pick(*range(256))

@@ -77,7 +77,9 @@ class Checkout:
         words = [*role.words]
         for name, value in role.flags.items():
             if value is not None:
-                words += [self._spelled(f"--{name}"), *[str(value)] * (value is not True)]
+                words.append(self._spelled(f"--{name}"))
+                if value is not True:
+                    words.append(str(value))
         return words
 
     def errors(self) -> list[Raised]:

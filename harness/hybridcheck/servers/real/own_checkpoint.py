@@ -87,7 +87,9 @@ def open_own_checkpoint(
             message = f"{checkout.title} does not start with this checkpoint ({crash.message})"
             if sides and is_review:
                 raise OnlyTheBaseStarts(message, cause=crash) from None
-            fix = "mend one or the other" + ", or give it a GPU with --device cuda" * (checkout.device == "cpu")
+            fix = "fix one or the other"
+            if checkout.device == "cpu":
+                fix += ", or give it a GPU with --device cuda"
             raise UsageError(f"{message}; {fix}", details=crash.details) from error
         sides.append(OwnCheckpoint(stack.enter_context(closing(server))))
     return OwnCheckpointPair(sides[0], sides[1], is_review) if sides[1:] else sides[0]

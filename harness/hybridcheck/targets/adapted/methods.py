@@ -46,7 +46,9 @@ def refuse_if_malformed(cache: Adapter, name: str) -> None:
         *((f"the feature {feature}", feature in cache.features, (method,)) for feature, method in NEEDS.items()),
         ("keys that are not tokens", {"lora", "media"}.intersection(cache.features), ("announce_keys",)),
     ):
-        for method in methods if applies else ():
+        if not applies:
+            continue
+        for method in methods:
             if not has(cache, method):
                 raise UsageError(f"{name} has {reason}, and no `{method}`; add it")
 

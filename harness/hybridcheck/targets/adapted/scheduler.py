@@ -60,7 +60,7 @@ class Scheduler(EventQueue):
 
     def __init__(self, cache: Adapter, plan: Plan, has_drafts: bool) -> None:
         super().__init__()
-        self._most_drafts = plan.config.mtp_step * has_drafts
+        self._most_drafts = plan.config.mtp_step if has_drafts else 0
         self.cache, self.config, self._names = cache, plan.config, plan.requests.keys()
         self.requests: dict[str, TrackedRequest] = {}
         self._damage, self._in_flight = Damage(), list[Work]()
@@ -186,7 +186,8 @@ class Scheduler(EventQueue):
         tracked.hits = tracked.hits or Hits(reuse.device, reuse.host, reuse.storage)
         self._emit(events.Arrived(self.role, name, reuse.device + reuse.host, reuse.promised))
         self._emit(events.Matched(self.role, name, reuse.device))
-        self.events += [events.Moved(self.role, name, "load", False)] * bool(reuse.failed)
+        if reuse.failed:
+            self.events.append(events.Moved(self.role, name, "load", False))
         self._emit(events.Loaded(self.role, name, position))
 
     def _show_resumed(self, tracked: TrackedRequest) -> None:
@@ -219,7 +220,7 @@ class Scheduler(EventQueue):
                     "cut-out-of-range", f"request {request.id}'s chunk [{start}, {limit}) was cut at {end}"
                 )
             is_decode = end > tracked.num_admitted_tokens and not tracked.reason
-            count = min(self._most_drafts, request.max_new_tokens - tracked.num_output_tokens - 1) * is_decode
+            count = min(self._most_drafts, request.max_new_tokens - tracked.num_output_tokens - 1) if is_decode else 0
             if self._make_room(tracked, end + count):
                 yield Work(
                     tracked,

@@ -61,7 +61,7 @@ class KVAdapterWitness(AdapterWitness):
         """With the earlier rows too, if they are no longer what the forward pass has just read."""
         kv, recurrent = self._read(request, end)
         is_same = not start or np.array_equal(kv[:, :start], self._attended)
-        cells = {"kv": kv[:, start * is_same :].swapaxes(0, 1)}
+        cells = {"kv": (kv[:, start:] if is_same else kv).swapaxes(0, 1)}
         if recurrent:
             cells |= {"conv": recurrent[0].swapaxes(0, 1), "ssm": recurrent[1][None]}
         if (first := max(start, end - self.layout.sliding_window + 1)) < end:  # never without a window

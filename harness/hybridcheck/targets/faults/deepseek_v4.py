@@ -101,9 +101,10 @@ def restore_clears_the_others(plant: Plant) -> None:
     @plant(Worker)
     def _start(original: Original, worker: Any, sequence: Sequence) -> None:
         kind = worker.cache.kinds[0]
-        for other in worker._in_stage(Stage.RUNNING) if sequence.stage is Stage.WAITING and sequence.hits.host else ():
-            if plant.fires(other.num_output_tokens):
-                kind.poison(other.slots[other.num_shared_tokens :])
+        if sequence.stage is Stage.WAITING and sequence.hits.host:
+            for other in worker._in_stage(Stage.RUNNING):
+                if plant.fires(other.num_output_tokens):
+                    kind.poison(other.slots[other.num_shared_tokens :])
         original(worker, sequence)
 
 

@@ -28,9 +28,10 @@ def pause_frees_what_an_offload_reads(plant: Plant) -> None:
 
     @plant(Coordinator)
     def release(original: Original, cache: Coordinator, sequence: Sequence) -> None:
-        for hold in holds.pop(sequence, ()) if sequence.stage is Stage.PAUSING else ():
-            plant.fires()
-            hold.close()
+        if sequence.stage is Stage.PAUSING:
+            for hold in holds.pop(sequence, ()):
+                plant.fires()
+                hold.close()
         original(cache, sequence)
 
 
@@ -54,9 +55,10 @@ def split_drops_a_copys_window_lock(plant: Plant) -> None:
         original(cache, sequence)
         fork = cache.tree.nodes.get(sequence.keys.get(sequence.branch_point, b""))
         for nodes, windows in spans:
-            for node in nodes[: nodes.index(fork) + 1] if fork and fork in nodes[:-1] else ():
-                if plant.fires(node in windows):
-                    windows.pop(node).close()
+            if fork and fork in nodes[:-1]:
+                for node in nodes[: nodes.index(fork) + 1]:
+                    if plant.fires(node in windows):
+                        windows.pop(node).close()
 
 
 @fault("checkpoint_unreachable", "sgl-project/sglang#22935", family="linear_window_full")

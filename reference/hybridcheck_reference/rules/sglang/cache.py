@@ -40,7 +40,11 @@ class SGLangRules(Rules):
         keeps_windows = config.windowed and role != "decode"  # a decode worker's windows stay with the request
         self.device = WindowDevice(config, keeps_windows, paths, self._write_back)
         self.host = HostPages(config.host_pages, paths)
-        self.kinds = ["kv", *["swa"] * keeps_windows, *[STATE] * (keeps_windows and config.recurrent)]
+        self.kinds = ["kv"]
+        if keeps_windows:
+            self.kinds.append("swa")
+            if config.recurrent:
+                self.kinds.append(STATE)
         self.prefixes = {request: list(prompt.prefixes.values()) for request, prompt in prompts.items()}
         self.progress: dict[str, Progress] = {}
         self.claims: dict[str, Claim] = {}
@@ -118,7 +122,9 @@ class SGLangRules(Rules):
         if STATE not in self.kinds:
             return end
         # It ends where a checkpoint can be taken: at the branch point, the last page that can be hit, or any page.
-        stops = (self.progress[request].branch_point, self._limit(request), *[end // self.page] * (end < total))
+        stops = [self.progress[request].branch_point, self._limit(request)]
+        if end < total:
+            stops.append(end // self.page)
         return min([end, *(stop * self.page for stop in stops if stop * self.page > start)])
 
     def allocate(self, request: str, num_tokens: int) -> None:
@@ -214,10 +220,11 @@ class SGLangRules(Rules):
         self.device.insert(resident, num_pages)
         hits_needed = {"write_through": 1, "write_through_selective": 2}.get(self.config.hicache_write_policy)
         keys = []
-        for prefix in resident.prefixes[max(resident.anchor, progress.counted) : num_pages] if hits_needed else ():
-            self.device.nodes[prefix].num_hits += 1
-            if self.device.nodes[prefix].num_hits >= (hits_needed or 0) or ("kv", prefix) in self.host.pages:
-                keys += [(kind, prefix) for kind in self.kinds if self._claim((kind, prefix))]
+        if hits_needed:
+            for prefix in resident.prefixes[max(resident.anchor, progress.counted) : num_pages]:
+                self.device.nodes[prefix].num_hits += 1
+                if self.device.nodes[prefix].num_hits >= hits_needed or ("kv", prefix) in self.host.pages:
+                    keys += [(kind, prefix) for kind in self.kinds if self._claim((kind, prefix))]
         progress.counted = num_pages
         if keys:
             path: list[Key] = [("kv", prefix) for prefix in resident.prefixes[:num_pages]]
@@ -246,7 +253,7 @@ class SGLangRules(Rules):
     def _restore(self, request: str, end: int, claim: Claim) -> None:
         progress = self.progress[request]
         start, progress.position = progress.position, end * self.page
-        storage = max(0, progress.position - max(start, claim.fetch_start * self.page)) * claim.is_fetched
+        storage = max(0, progress.position - max(start, claim.fetch_start * self.page)) if claim.is_fetched else 0
         if progress.is_first:
             self.hits[request] = Hits(start, progress.position - start - storage, storage)
 

@@ -171,10 +171,11 @@ class WindowDevice:
 
     def _held(self, kind: str) -> set[Prefix]:
         held = {prefix for keys in self.pinned.values() for page_kind, prefix in keys if page_kind == kind}
-        for resident in self.residents.values() if kind != STATE else ():  # they have copied their checkpoints
-            held.update(
-                resident.prefixes[page] for page in (range(resident.shared) if kind == "kv" else resident.borrowed)
-            )
+        if kind != STATE:  # they have copied their checkpoints
+            for resident in self.residents.values():
+                held.update(
+                    resident.prefixes[page] for page in (range(resident.shared) if kind == "kv" else resident.borrowed)
+                )
         return held
 
     def _own_full(self) -> int:

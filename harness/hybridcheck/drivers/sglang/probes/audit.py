@@ -94,9 +94,10 @@ class Auditor(Probe[Server]):
 
     def _free_on_host(self) -> dict[str, int]:
         free = {}
-        for entry in self._tree.cache_controller.mem_pool_host.entries if self.node.has_host else ():
-            with suppress(NotImplementedError):  # V4's compressor states take the window's slots
-                free[str(entry.name)] = entry.host_pool.available_size()
+        if self.node.has_host:
+            for entry in self._tree.cache_controller.mem_pool_host.entries:
+                with suppress(NotImplementedError):  # V4's compressor states take the window's slots
+                    free[str(entry.name)] = entry.host_pool.available_size()
         return free
 
     def _pages(self, slots: Slots) -> Slots:
