@@ -58,11 +58,11 @@ def test_a_harmless_rewrite_passes_and_each_reader_is_told_which_lines_ran(check
         (first + 1, True, False),
         (first + 1, False, True),
     }
-    assert f"UNNOTICED block_cache.py:{first + 1}: " in output
+    assert f"NOT CAUGHT block_cache.py:{first + 1}: " in output
     for text in (output, (tmp_path / "summary.md").read_text()):
         assert f"2 of 3    block_cache.py; never ran: {first + 2}" in text
         assert f"Accepted by --min-changed 60: 1 changed line did not run (block_cache.py:{first + 2})" in text
-        assert "outside the scope, and not accounted for: notes.md." in text
+        assert "outside the scope, and not checked: notes.md." in text
     assert f"::warning file=block_cache.py,line={first + 2},endLine={first + 2}," in output
     assert f"DA:{first + 1},1\nDA:{first + 2},0\n" in (tmp_path / "lines.info").read_text()
     assert "never ran</th><td>        &#39;&lt;/td&gt;&#39;.lower()" in (tmp_path / "r.html").read_text()
@@ -130,7 +130,7 @@ def test_a_defect_that_the_base_has_too_is_listed_and_fails_nothing(check):
     commit_all(Path(), "a leak")
     edit(SLOT, REWRITTEN)
     status, output = check(*SHORT, "--verbose")
-    assert (status, "there before, and fail nothing: accounting.leak" in output) == (0, True), output
+    assert (status, "which do not fail the check: accounting.leak" in output) == (0, True), output
 
 
 def test_a_new_crash_is_not_taken_for_one_of_the_same_type_that_the_base_has(check):
@@ -323,7 +323,7 @@ def test_a_base_that_differs_from_itself_blames_no_change(check):
     edit("import hashlib", "import hashlib  # a comment")
     prompts = {"a": [["A", 100]], "b": [["B", 70]], "c": [["A", 100]]}
     status, output = check(*written(*({"id": name, "prompt": prompt} for name, prompt in prompts.items())))
-    assert (status, "the base differs from itself" in output) == (3, True), output
+    assert (status, "the base is not deterministic" in output) == (3, True), output
 
 
 @pytest.mark.parametrize(

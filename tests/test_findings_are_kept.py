@@ -35,7 +35,7 @@ def test_a_failure_that_comes_and_goes_is_saved_with_how_often_it_showed(cli, na
     status, output = search(cli, name, "--schedules", 40, "--stop-at-first")
     finding = read_report()["findings"][0]
     assert (status, finding["replays"]) == (1, {"showed": showed, "tried": 10}), output
-    assert f"it showed again in {showed} of 10 replays" in output
+    assert f"it failed again in {showed} of 10 replays" in output
     assert f"it showed in {showed} of 10 replays" in Path(finding["case_file"]).read_text()
 
 

@@ -59,7 +59,7 @@ def test_a_decode_worker_has_required_hits_too(monkeypatch):
     assert bounded(case, "pd") == ([], 2)
     wrap(monkeypatch, Coordinator, "match_for_handoff", lambda match, cache, s: cache.flush() or match(cache, s))
     [finding] = check(case, mode="pd", uses_policy=False).findings
-    assert finding.message == "the device tier resumes request b on the decode worker at 0, and 36 is due"
+    assert finding.message == "the device tier resumes request b on the decode worker at 0, but should resume at 36"
 
 
 def test_no_cache_need_keep_the_page_with_a_prompts_last_token():
@@ -197,6 +197,7 @@ def test_a_mutant_in_the_hybrid_example_is_found(cli, name, signature):
 def test_a_hybrid_cache_with_no_required_hit_is_told_so(cli):
     options = ["--seed", 0, "--schedules", 30]
     status, output = cli("fuzz", "--target", "flawed:Undeclared", *options)
-    assert (status, "lost hits (a linear_full cache owes none until it says what it retains)" in output) == (0, True)
+    assert status == 0
+    assert "lost hits (no hit is required of a linear_full cache unless it declares `Retains`)" in output
     status, output = cli("fuzz", "--target", "flawed:NoRoom", *options)
-    assert (status, "INCONCLUSIVE no request was owed a hit" in output) == (3, True)
+    assert (status, "INCONCLUSIVE no request had a required hit" in output) == (3, True)

@@ -30,7 +30,7 @@ def test_a_harmless_rewrite_passes_with_its_lines_run(checkout, cli):
     status, output = cli("check", checkout, *SHORT)
     lines = read_report()["changed_lines"]
     assert (status, lines["ran"], lines["total"]) == (0, 2, 2), output
-    assert "there before, and fail nothing: " in output
+    assert "which do not fail the check: " in output
 
 
 def test_the_same_with_a_mutant_fails_and_names_a_changed_line(checkout, cli):

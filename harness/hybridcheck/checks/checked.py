@@ -11,7 +11,7 @@ from hybridcheck.core.merging import add_fields
 EXAMINED = {
     "tokens": "no request got as far as its first token",
     "cells": "no forward pass ran",
-    "hits_owed": "no request was owed a hit",
+    "hits_owed": "no request had a required hit",
     "slots": "no run got as far as an audit",
     "cached_pages": "the target showed none",
     "pd_pages": "nothing was handed off",

@@ -37,7 +37,7 @@ def check_contents(run: Run, wrong_cells: Taints) -> Checked:
             request = run.plan.requests[page.request]
             if page.end > len(request.prompt) + request.max_new_tokens + run.plan.config.mtp_step:
                 checked.lack_evidence(
-                    "cached_pages", f"one is said to end at {page.end}, beyond the request that it names"
+                    "cached_pages", f"a page is reported to end at {page.end}, beyond the request that it names"
                 )
             checked.not_checked["late_cells"] = LATE_CELLS
             continue
@@ -59,7 +59,7 @@ def _finding(page: Held, cell: Missing, step: int) -> Finding:
 
 
 def missing_cells(run: Run, page: Held) -> Iterator[Missing]:
-    """The witness's words are as good as unique, so a page is right if all that are due are somewhere in it."""
+    """The witness's words are as good as unique, so a page is right if all the expected ones are somewhere in it."""
     config, reference, words = run.plan.config, run.reference(page.request), page.words.view(np.uint32)
     present = set(words.ravel().tolist())
     if page.end > reference.num_tokens:

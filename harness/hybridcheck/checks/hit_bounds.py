@@ -35,7 +35,7 @@ def check_hit_bounds(run: Run) -> Checked:
         limits, required_hits, but_for = followers[event.worker]
         checked.findings += (_named(finding, event, hazards) for finding in limits.follow(step, event))
         if run.plan.config.engine_options:
-            checked.not_checked["hits_owed"] = "none is owed under `engine_options`, which may change what is retained"
+            checked.not_checked["hits_owed"] = "`engine_options` may change what is cached, so no hit is required"
             continue
         checked.findings += (lost := [*required_hits.follow(step, event)])
         for defect, more in but_for.items():

@@ -41,7 +41,7 @@ def check_expectations(run: Run, tainted: Collection[str] = ()) -> Checked:
                 checked.not_checked.update([lack])
                 continue
             if not (stay := outcome.stays.get(role)):
-                checked.not_checked["expect"] = f"the {role} worker said nothing of a request that has one"
+                checked.not_checked["expect"] = f"the {role} worker reported no hits for a request with an `expect`"
                 if outcome.tokens and not (role == "prefill" and _needed_no_prefill(run, request)):
                     checked.missing_evidence.add("expect")
                 continue

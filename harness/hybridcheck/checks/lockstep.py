@@ -33,7 +33,7 @@ def check_policy(run: Run, taints: Taints, until_eviction: bool = False) -> Chec
     config, checked = run.plan.config, Checked()
     if not POLICIES[config.policy].has_rules(config):
         checked.lack_evidence(
-            "policy", f"{config.policy}'s has no rules for {run.case.family}; set follows_policy=False"
+            "policy", f"the {config.policy} policy has no rules for {run.case.family}; set follows_policy=False"
         )
         return checked
     follower = Follower(run.plan, run.prompts(), checked, until_eviction)
@@ -74,7 +74,7 @@ class Follower:
     def unfinished(self, step: int) -> Iterator[Finding]:
         for role, worker in self._workers.items():
             for request, link, _ in worker.rules.host.in_flight:
-                message = f"the {link} that {who(request, role)} was due never happened"
+                message = f"the expected {link} of {who(request, role)} never happened"
                 yield Finding("hit", f"hit.missing-{link}", message, step, harm=harm_to(request))
 
 
@@ -126,7 +126,8 @@ class Lockstep:
                     self._from_storage[request] = max(0, event.position - max(matched, event.host_end))
             case events.Reserved(request=request):
                 if event.promised not in (None, expected := rules.reserve(request)):
-                    message = f"{who(request, self.role)} is promised {event.promised} tokens, and {expected} are due"
+                    promised = f"{who(request, self.role)} is promised {event.promised} tokens"
+                    message = f"{promised}, but the policy expects {expected}"
                     raise Departure("promise", message, request)
             case events.Received(request=request):
                 rules.receive(request)
@@ -157,9 +158,8 @@ class Lockstep:
             self._with_required_hit.add(event.request)
             self.checked.examined["hits_owed"] += 1
         if event.position != expected:
-            message = (
-                f"the {tier} tier resumes {who(event.request, self.role)} at {event.position}, and {expected} is due"
-            )
+            resumes = f"the {tier} tier resumes {who(event.request, self.role)} at {event.position}"
+            message = f"{resumes}, but should resume at {expected}"
             lost = f"lost.{tier}.{self._variants.get(tier, '')}".rstrip(".")
             name = lost if event.position < expected else f"undue.{tier}"
             raise Departure(name, message, event.request, max(event.position, expected), abs(expected - event.position))
@@ -173,7 +173,7 @@ class Lockstep:
             end = chunk.end if batch.phase == "decode" else planned.end if planned else rules.chunk_end(chunk.request)
             if (chunk.start, chunk.end) != (start, end):
                 subject = who(chunk.request, self.role)
-                message = f"{subject} ran [{chunk.start}, {chunk.end}), and [{start}, {end}) is due"
+                message = f"{subject} ran [{chunk.start}, {chunk.end}), but the policy expects [{start}, {end})"
                 raise Departure("chunk", message, chunk.request, min(chunk.end, end))
             if not planned:
                 rules.allocate(chunk.request, chunk.num_slots)
@@ -188,13 +188,13 @@ class Lockstep:
             if chunk.checkpoint != expected:
                 took, wanted = (f"a {size}" if size else "no" for size in (chunk.checkpoint, expected))
                 subject = who(chunk.request, self.role)
-                message = f"{subject} took {took} checkpoint at {chunk.end}, and {wanted} checkpoint is due"
+                message = f"{subject} took {took} checkpoint at {chunk.end}, but the policy expects {wanted} checkpoint"
                 raise Departure("checkpoint", message, chunk.request, chunk.end)
 
     def _settle(self, moved: events.Moved) -> None:
         subject = f"the {moved.link} of {who(moved.request, self.role)}"
         if (transfer := (moved.request, moved.link, moved.ordinal)) not in self.rules.host.in_flight:
-            raise Departure(f"undue-{moved.link}", f"{subject} was not due", moved.request)
+            raise Departure(f"undue-{moved.link}", f"the policy does not expect {subject}", moved.request)
         if sorted(moved.order) == [*range(len(keys := self.rules.host.in_flight[transfer]))]:
             keys[:] = [keys[index] for index in moved.order]
         expected = self.rules.settle(transfer, self.requests[moved.request].fail.get(moved.link) != moved.ordinal)
@@ -205,13 +205,15 @@ class Lockstep:
     def _finish_request(self, event: events.Finished) -> None:
         subject = who(event.request, self.role)
         if self.policy.holds_until_offloaded and (event.request, "offload", 0) in self.rules.host.in_flight:
-            message = f"{subject} gave up its memory with its offload still due"
+            message = f"{subject} gave up its memory before its offload"
             raise Departure("unfinished-offload", message, event.request)
         expected = self.rules.hits.get(event.request, events.Hits())
         hits = replace(event.hits, storage=self._from_storage.pop(event.request, event.hits.storage))
         if hits.storage != expected.storage:
             raise Departure(
-                "split", f"{subject} reports {describe(hits)}, and {describe(expected)} is due", event.request
+                "split",
+                f"{subject} reports {describe(hits)}, but the policy expects {describe(expected)}",
+                event.request,
             )
         self.rules.release(event.request, is_complete := event.reason in events.COMPLETE)
         if is_complete and (session := self.requests[event.request].session) not in self._closed:

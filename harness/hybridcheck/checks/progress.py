@@ -59,7 +59,9 @@ def _wrong_ending(run: Run, name: str, stay: WorkerStay, checked: Checked) -> Fi
         return Finding("hit", f"hit.{cause}", message, step, told)
     if reason not in COMPLETE and not _schedule_ends(run, name, reason):
         signature = f"crash.ended.{reason}.{cause}".rstrip(".")
-        return Finding("crash", signature, f"request {name} ended with `{reason}` for no cause", step, told)
+        return Finding(
+            "crash", signature, f"request {name} ended with `{reason}` for no reason in the schedule", step, told
+        )
     return _wrong_length(run.plan.requests[name], run.outcomes[name].tokens, reason, step)
 
 
@@ -118,9 +120,7 @@ def check_steps_in_flight(run: Run) -> Checked:
         elif isinstance(event, Ran):
             for each in event.chunks:
                 if not planned.pop((event.worker, each.request), None):
-                    checked.lack_evidence(
-                        "steps_in_flight", "the target overlaps, and does not say what it has Planned"
-                    )
+                    checked.lack_evidence("steps_in_flight", "the target overlaps, and sends no Planned event")
         elif isinstance(event, Paused | Finished | Rewound) and (chunk := planned.get((event.worker, event.request))):
             subject = who(event.request, event.worker)
             message = f"{subject} gave up its memory while its step [{chunk.start}, {chunk.end}) was in flight"
@@ -161,7 +161,7 @@ def check_handoffs(run: Run, is_exact: bool) -> Checked:
                 stay = run.outcomes[chunk.request].stays.get("decode", WorkerStay())
                 own = max(stay.loaded, promised.get(chunk.request, 0), *stay.resumed)  # as after a failed transfer
                 if chunk.request not in received and chunk.start > own:
-                    checked.lack_evidence("pd_pages", "the decode worker does not say when it has Received a prompt")
+                    checked.lack_evidence("pd_pages", "the decode worker sends no Received event")
                 received.add(chunk.request)
     return checked
 
@@ -175,7 +175,7 @@ def _wrong_pages(run: Run, received: Received, pages: list[Span], is_exact: bool
     expected = sorted(POLICIES[config.policy].handoff_pages(config, first, length)) if is_exact else None
     if covered < length or expected not in (None, pages):
         message = f"request {request} began to decode on other pages than its prompt needs"
-        details = (f"due     {expected or f'[{first}, {length})'}", f"landed  {pages}")
+        details = (f"expected  {expected or f'[{first}, {length})'}", f"received  {pages}")
         yield _misaccounted("handoff", request, message, step, details)
 
 

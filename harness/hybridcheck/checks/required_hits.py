@@ -34,10 +34,10 @@ class Ledger:
         plain, most = Retains(self.retains.worker), self.retains.capacity_points
         said = (f"{key}={value}" for key, value in asdict(self.retains).items() if value != getattr(plain, key))
         points = "no `capacity_points` is declared" if most is None else f"{self.num_points} of {most} points"
-        room = f"By that there is room: at most {self.num_tokens} of {self.capacity_tokens} tokens, and {points}."
+        room = f"Nothing had to be evicted: at most {self.num_tokens} of {self.capacity_tokens} tokens, and {points}."
         if not self.has_room:
             room = "A cache that drops a session for lack of room must say so, with `has_session` or a Closed event."
-        return f"It is held to Retains({', '.join(said)}).", room
+        return f"The target declares Retains({', '.join(said)}).", room
 
     def points(self, length: int, computed: int, is_whole: bool = True) -> list[int]:
         """Of a prompt of `length`. One that was paused may not be recognised as having had a prompt's end."""
@@ -65,7 +65,7 @@ class RequiredHits:
             if tier not in declared:
                 owner = "a decode worker" if role == "decode" else f"a {config.family.name} cache"
                 what = "hits_owed" if tier == "device" else f"lost_{tier}_hits"
-                checked.not_checked[what] = f"{owner} owes none until it says what it retains"
+                checked.not_checked[what] = f"no hit is required of {owner} unless it declares `Retains`"
         self._ledgers = {
             tier: Ledger(retains, config.device_tokens if retains.capacity_tokens is None else retains.capacity_tokens)
             for tier, retains in declared.items()
@@ -110,7 +110,7 @@ class RequiredHits:
                 if phase == "prefill" and "device" in self._ledgers:
                     self._ledgers["device"].num_points += len(chunks)  # a cache may take a checkpoint after any
                 if any(chunk.request not in self._admissions for chunk in chunks):
-                    self.checked.lack_evidence("hits_owed", "the target does not say where a request has Matched")
+                    self.checked.lack_evidence("hits_owed", "the target sends no Matched event for a request")
             case events.Received(request=name, position=received):
                 self._furthest[name] = received or self.history.length(name)
             case events.Paused(request=name):
@@ -209,16 +209,20 @@ class RequiredHits:
                 and history.length(name) > self._furthest[other] + ledger.retains.margin_tokens
                 and history.shares(name, other, self._furthest[other])
             ):
-                hits.append((point, f"session {session} keeps that point of request {other}"))
+                hits.append((point, f"session {session} pins that prefix of request {other}"))
         if not ledger.has_room:
             return max(hits)
         for other, points in ledger.left.items():
             if points and history.shares(name, other, points[0]) and not self._is_passed(ledger, other):
                 limit = min(history.shared(name, other), history.length(name) - 1) - ledger.retains.margin_tokens
-                hits += [(point, f"request {other} left that point") for point in points[: bisect(points, limit)][-1:]]
+                hits += [
+                    (point, f"request {other} cached that prefix") for point in points[: bisect(points, limit)][-1:]
+                ]
         for other, position in self._shown.items():
             if history.length(other) <= history.length(name) and history.shares(name, other, history.length(other)):
-                hits.append((position, f"request {other}, which it equals or extends, resumed there"))
+                hits.append(
+                    (position, f"request {other} hit that many tokens, and this prompt equals or extends its prompt")
+                )
         return max(hits, key=lambda hit: hit[0])
 
     def _required_beyond(self, tier: Tier, name: str) -> tuple[int, str]:
@@ -234,7 +238,7 @@ class RequiredHits:
             is_same = history.length(other) == length and history.shares(name, other, length)
             if points and is_same and self._ended[other] <= drained and not self._is_passed(ledger, other):
                 for point in points[: bisect(points, length - 1 - ledger.retains.margin_tokens)][-1:]:
-                    return point, f"request {other}, with the same prompt, left that point"
+                    return point, f"request {other}, with the same prompt, cached that prefix"
         return 0, ""
 
     def _check_hit(
@@ -245,6 +249,6 @@ class RequiredHits:
         self.checked.examined["hits_owed"] += name not in self._with_required_hit
         self._with_required_hit.add(name)
         if required - position >= max(1, least):
-            message = f"the {tier} tier resumes {who(name, self.role)} at {position}, and {required} is due"
+            message = f"the {tier} tier resumes {who(name, self.role)} at {position}, but should resume at {required}"
             details = (f"{reason[0].upper()}{reason[1:]}.", *self._ledgers[tier].describe())
             yield Finding("hit", f"hit.lost.{tier}", message, step, details, harm_to(name, required - position))

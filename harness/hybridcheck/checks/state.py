@@ -77,7 +77,7 @@ def check_state(run: Run, taints: Taints | None = None) -> Checked:
         # Its wrong tokens follow. To accept them too as known would be to accept every wrong token.
         if finding.signature in named:
             checked.tainted.add(event.request)
-            checked.not_checked["spoiled_requests"] = "their cells, tokens and `expect`, once a cell of theirs is wrong"
+            checked.not_checked["spoiled_requests"] = "a request's later cells, tokens and `expect` are skipped"
     return checked
 
 

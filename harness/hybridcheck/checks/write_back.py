@@ -16,7 +16,7 @@ def check_write_back(run: Run) -> Checked:
         copied = {(each.request, each.end, each.page_kind) for each in event.on_host}
         for each in event.evicted:
             if (each.request, each.end, each.page_kind) not in copied:
-                what = f"{WHAT.get(each.page_kind, each.page_kind)} that {who(each.request, event.worker)} left"
+                what = f"{WHAT.get(each.page_kind, each.page_kind)} that {who(each.request, event.worker)} cached"
                 message = f"{what} at {each.end} was evicted with no copy on the host, which had room"
                 signature = f"hit.not-written-back.{each.page_kind}"
                 if (each.request, each.end, "kv") in copied:  # then its node may have passed for one that is backed up

@@ -50,7 +50,7 @@ def _table(change: Change, tally: ChangedLines, files_shown: int | None) -> Iter
         yield f"Changed lines since {change.base}: {share}."
     elif len(tally.outside) < len(change.paths):
         detail = f": {moved}" if tally.moved else ""
-        yield f"No cache code changed in substance since {change.base}{detail}."
+        yield f"No cache logic changed since {change.base}{detail}."
     else:
         yield f"No cache code changed since {change.base}."
     files = sorted((file for file in tally.files if file.total), key=lambda file: file.num_ran - file.total)
@@ -66,14 +66,14 @@ def _table(change: Change, tally: ChangedLines, files_shown: int | None) -> Iter
         yield f"  and {counted(len(rest), 'more file')}, which --html and --json have"
     if tally.outside:
         more = f" and {len(tally.outside) - NAMES_SHOWN} more" if len(tally.outside) > NAMES_SHOWN else ""
-        yield f"Changed outside the scope, and not accounted for: {', '.join(tally.outside[:NAMES_SHOWN])}{more}."
+        yield f"Changed outside the scope, and not checked: {', '.join(tally.outside[:NAMES_SHOWN])}{more}."
 
 
 def mutant_lines(report: Report) -> Iterator[str]:
     mutants = report.mutants or []
     assert report.reach
     judged = [each for each in mutants if not each.inconclusive]
-    yield from (f"UNNOTICED {each.path}:{each.line}: {each.change}" for each in judged if not each.noticed)
+    yield from (f"NOT CAUGHT {each.path}:{each.line}: {each.change}" for each in judged if not each.noticed)
     for each in mutants:
         if each.inconclusive:
             yield f"INCONCLUSIVE {each.path}:{each.line}: {each.change}; {each.inconclusive}"

@@ -60,7 +60,7 @@ def story_lines(result: Result, replay: Replay) -> Iterator[str]:
             yield from _details(finding)
     yield from (f"  {line}".rstrip() for line in result.diagnosis)
     if result.replays:
-        yield "  It comes and goes, as a race would: it showed again in {} of {} replays.".format(*result.replays)
+        yield "  It is intermittent, like a race: it failed again in {} of {} replays.".format(*result.replays)
     yield f"  Signatures: {', '.join(finding.signature for finding in result.findings)}"
     if record := record_for(lead_of(result).signature, result.case, records_for(replay.findings, result.case.config)):
         fixed = f", which was fixed in {record.fixed_in}" if record.fixed_in else ""

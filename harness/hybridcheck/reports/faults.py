@@ -45,7 +45,7 @@ def _figures(card: Scorecard) -> Iterator[str]:
     losers = [score for score in scores if score.fault.only_loses_hits]
     found, found_losers = (sum(bool(score.bounded.failure) for score in some) for some in (scores, losers))
     yield (
-        f"With no policy, as for a cache that is not ours: {found} of {len(scores)}, "
+        f"With --no-policy, as for an outside cache: {found} of {len(scores)}, "
         f"and {found_losers} of the {len(losers)} that only lose hits."
     )
     judged = [score.is_located for score in scores if score.is_located is not None]

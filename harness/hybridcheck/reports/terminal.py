@@ -78,7 +78,7 @@ def _excused(report: Report) -> Iterator[str]:
             yield f"EXCUSED {signature}, in {counted(report.num_excused[signature], 'run')}: {reason}"
             yield f"    {finding.message}"
     if old := sorted(signature for signature, (_, reason) in report.excused.items() if reason == PRE_EXISTING):
-        yield f"Defects that were there before, and fail nothing: {', '.join(old)}."
+        yield f"Defects that the base has too, which do not fail the check: {', '.join(old)}."
 
 
 def _skips(report: Report) -> str:
@@ -103,7 +103,7 @@ def headline(report: Report) -> str:
 
 
 def examined_lines(report: Report) -> Iterator[str]:
-    nouns = {"tokens": "token", "cells": "cell", "hits_owed": "owed hit", "slots": "slot", "pd_pages": "PD page"}
+    nouns = {"tokens": "token", "cells": "cell", "hits_owed": "required hit", "slots": "slot", "pd_pages": "PD page"}
     nouns["cached_pages"] = "cached page"
     counts = [
         f"{count:,} {noun}{'' if count == 1 else 's'}"

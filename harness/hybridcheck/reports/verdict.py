@@ -52,7 +52,7 @@ def _pass(report: Report, lines: ChangedLines) -> str:
     if lines.total:
         ran = f"{lines.ran} of {counted(lines.total, 'changed line')} ran"
     else:
-        ran = "no changed line had to run" if lines.not_required else "no cache code changed in substance"
+        ran = "no changed line had to run" if lines.not_required else "no cache logic changed"
     verdict = f"PASS: nothing is newly wrong {_since(report)}, and {ran}."
     if not lines.not_required:
         return verdict
@@ -78,7 +78,7 @@ def _failure(report: Report, replay: Replay, allows_change: bool, is_verbose: bo
     for group in others[: None if is_verbose else OTHERS_SHOWN]:
         yield f"Also, in {counted(len(group), 'run')} such as {group[0].name} ({group[0].mode}): {group.lead.message}"
     if not allows_change and all(signature.startswith("differs.") for signature in report.signatures):
-        yield "Your tree behaves differently, and nothing that it does is wrong in itself. If you mean to change what"
+        yield "Your tree behaves differently from the base, but breaks no rule. If you mean to change what"
         yield "is cached or when, run `check` with --allow-change."
     yield ""
 
@@ -108,7 +108,7 @@ def _not_verified(report: Report, lines: ChangedLines, is_verbose: bool) -> Iter
         yield f"  and {counted(len(lines.not_run) - num_shown, 'more line')}, which --verbose lists"
     yield ""
     if report.has_findings:
-        yield from ("The search ends at a failure, so these may run once that is mended.", "")
+        yield from ("The search ends at a failure, so these may run once that is fixed.", "")
         return
     yield "To run them, write a case that reaches them and name it under `cases:` in hybridcheck.yaml, or try more"
     yield "--schedules. If they cannot run here, accept them with --min-changed 0, or `exclude:` their file for good."
@@ -145,7 +145,7 @@ def _work(report: Report) -> Iterator[str]:
             work += (
                 f" and {counted(report.num_schedules - report.num_cases, 'generated schedule')} (seed {report.seed})"
             )
-        yield f"Played {work} in {report.seconds:.0f} s, on {report.target.description}."
+        yield f"Ran {work} in {report.seconds:.0f} s, on {report.target.description}."
 
 
 def _allowed(report: Report) -> str:
@@ -187,7 +187,7 @@ def _the_rest(report: Report, lines: ChangedLines) -> Iterator[str]:
     if report.notes and report.verdict == "pass":
         facts.append(counted(len(report.notes), "note"))
     if report.excused:
-        facts.append(f"{counted(len(report.excused), 'known defect')}, which this change did not bring")
+        facts.append(f"{counted(len(report.excused), 'known defect')}, which this change did not introduce")
     if report.handled:
         facts.append(f"{counted(len(report.handled), 'exception')} that the engine handled")
     if lines.not_required and report.verdict == "inconclusive":

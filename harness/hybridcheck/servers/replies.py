@@ -70,7 +70,7 @@ class Difference:
 
 
 def difference(expected: Reply, reply: Reply, offset: int = 0) -> Difference:
-    """`reply` begins at `due`'s output token `offset`."""
+    """`reply` begins at `expected`'s output token `offset`."""
     distances = []
     for index, (a, b) in enumerate(zip(expected.logprobs[offset:], reply.logprobs, strict=False)):
         first, second = expected.tokens[offset + index], reply.tokens[index]

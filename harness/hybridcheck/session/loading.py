@@ -40,7 +40,7 @@ class _Importer(MetaPathFinder, Loader):
         try:
             parsed = ast.parse(Path(path).read_bytes(), path)
         except (OSError, SyntaxError) as error:
-            raise UsageError(f"the driver's file {path} cannot be read ({error}); mend it") from None
+            raise UsageError(f"the driver's file {path} cannot be read ({error}); fix it") from None
         vars(module).update({renames.HELPERS: renames, "_tree": self._tree})
         exec(compile(renames.rewrite(parsed, self._tree.package), path, "exec"), vars(module))
 

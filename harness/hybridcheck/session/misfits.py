@@ -49,10 +49,10 @@ def misuses_a_stand_in(error: BaseException) -> bool:
 
 
 def misfit(error: BaseException, package: str, driver: Path, part: str = "") -> Undrivable:
-    """Names the line that failed, and how to mend it."""
+    """Names the line that failed, and how to fix it."""
     places, frames = _last_of_ours(error, package), _frames(error)
     is_bundled = driver.is_relative_to(Path(__file__).resolve().parents[1])
-    fix = "take the driver over with `hybridcheck driver copy`, and mend it" if is_bundled else "mend it there"
+    fix = "take the driver over with `hybridcheck driver copy`, and fix it" if is_bundled else "fix it there"
     if probe := _probe_of(places):
         line = _line(next(each for each in places if _probe_of([each])))
         return Misfit(

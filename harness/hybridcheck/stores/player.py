@@ -93,7 +93,7 @@ class Player:
             store.close()
 
     def finish(self) -> None:
-        """A new instance must give all that is due, and nothing may have been written late."""
+        """A new instance must give every block that must be a hit, and nothing may have been written late."""
         self.restart()
         for name in list(self.model.blocks):
             self.load([name])

@@ -53,7 +53,7 @@ class History:
         if len(self.suspects) == 1:
             return [f"{verb} by {self.suspects[0]} ({self.signature}; {len(self.tried)} commits run)", *skipped]
         return [
-            f"{verb} by one of these, which skipped commits keep apart ({self.signature}):",
+            f"{verb} by one of these; skipped commits hide which ({self.signature}):",
             *(f"  {s}" for s in self.suspects),
             *skipped,
         ]

@@ -85,7 +85,7 @@ def _persists(
 ) -> bool:
     """Raises CannotReplay if the replay had no chance to show it."""
     if rests_on_the_case(finding):
-        raise CannotReplay("the case's `expect` and its golden describe no other run")
+        raise CannotReplay("the case's `expect` and its golden hold only for the unchanged case")
     if not (replay := next((result for each, result in replays if each == variant), None)):
         replays.append((variant, replay := experiments.run(variant)))
     if any(each.signature == finding.signature for each in replay.shown):

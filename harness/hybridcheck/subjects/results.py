@@ -29,8 +29,11 @@ from hybridcheck_reference.events import Hits, InUse
 LABELS = {"pd": "PD mode", "mtp": "MTP", "tp": "TP", "dp": "DP", "host": "the host tier", "storage": "the storage tier"}
 LABELS |= {"hits_owed": "lost hits", "pd_pages": "PD pages", "expect": "`expect`", "policy": "the policy"}
 LABELS |= {"real_model": "the real model", "real_model_in_pd": "the real model in PD mode"}
-LABELS |= {"evidence": "what the base shows"}
-LABELS |= {"age_of_defects": "whether the change brought the excused defects", "known_defects": "an excuse"}
+LABELS |= {"evidence": "what can be checked in the base", "spoiled_requests": "requests tainted by a wrong cell"}
+LABELS |= {
+    "age_of_defects": "whether the known defects are older than the change",
+    "known_defects": "whether a failure is a known defect",
+}
 PROBE_GAP = "what the probe"
 Verdict = Literal["pass", "fail", "inconclusive"]
 
@@ -256,9 +259,9 @@ class Report:
         doubts = [*dict.fromkeys(self.doubts)]
         missed = [path for path in self.required_paths if self.path_counts.get(path) == 0]
         if missed and not self.has_findings:
-            doubts.append(f"the search never reached {', '.join(missed)}; give it more schedules, if it can take them")
+            doubts.append(f"the search never reached {', '.join(missed)}; try more schedules")
         if self.num_with_connector and not (self.num_restoring or self.has_findings):
-            doubts.append("no request was restored through the connector; give it more schedules, or see its options")
+            doubts.append("no request was restored through the connector; try more schedules, or check its options")
         # A probe that does not fit comes first, since the other gaps follow from it.
         misfits = {what for what in self.missing_evidence if what.startswith(PROBE_GAP)}
         doubts[:0] = [self.gaps[what] for what in sorted(misfits)]
@@ -285,7 +288,7 @@ class Report:
         elif self.needs_tokens and not self.examined["tokens"]:
             yield f"no token was examined: {self.not_checked['tokens']}"
         elif self.required_paths and not self.examined["hits_owed"] and "hits_owed" not in self.gaps:
-            yield "no request was owed a hit, so none could be missed; give it more schedules, or retain more"
+            yield "no request had a required hit, so none could be missed; try more schedules, or widen `Retains`"
 
     @property
     def renames(self) -> dict[str, str]:

@@ -97,7 +97,7 @@ class Review(Comparison):
         was_broken = any(finding.kind in GRAVE for finding in gone)
         changes = [] if was_broken else differences(was, now, SIDES)
         if was_broken:
-            after.not_checked["differences"] = "the base is no standard in the runs that it got wrong"
+            after.not_checked["differences"] = "runs in which the base itself fails are not compared"
         if any(finding.signature.startswith("hit.reported") for finding in gone):
             changes = [finding for finding in changes if finding.signature != "differs.reported-hits"]
         self._note_fixes(gone, after)
@@ -170,12 +170,12 @@ class Review(Comparison):
                     break
             self._confirmed.update(finding.signature for finding in (*result.findings, *changes))
         if changes and self._is_unsteady:
-            result.lack_evidence("behaviour", "the base differs from itself, from one run of a schedule to the next")
+            result.lack_evidence("behaviour", "the base is not deterministic: two runs of one schedule differ")
         else:
             result.findings += changes
 
     def _without_base(self, result: Result) -> Result:
-        result.not_checked["differences"] = "the base cannot run some cases, which were held to the reference alone"
+        result.not_checked["differences"] = "the base cannot run some cases, so only the reference checks those"
         self._excuse_shipped(result)
         return result
 
@@ -190,7 +190,7 @@ class Review(Comparison):
             num_excused = len(result.excused)
             excuse_known(self.b, result, known, self._set_keys)
             if len(result.excused) > num_excused:
-                result.lack_evidence("age_of_defects", "the base cannot run the cases that show some")
+                result.lack_evidence("age_of_defects", "the base cannot run the cases that show some of them")
 
     @cached_property
     def _defects_of_base(self) -> tuple[set[str], bool]:

@@ -60,7 +60,7 @@ class Rules(ABC):
 
     @abstractmethod
     def after_prefill(self, request: str) -> Literal["big", "small"] | None:
-        """Returns the recurrent checkpoint that is due, if any."""
+        """Returns the recurrent checkpoint that must be taken, if any."""
 
     def after_decode(self, request: str) -> None:
         return

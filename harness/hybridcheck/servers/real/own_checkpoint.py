@@ -69,7 +69,9 @@ class OwnCheckpointPair(ServerComparison):
         for result in super().check(case, model, modes, file):
             if self._is_review and any(each.message.startswith("only on A") for each in result.findings):
                 result.findings = []
-                result.lack_evidence("real_model", "the base fails with this checkpoint, and so is no standard")
+                result.lack_evidence(
+                    "real_model", "the base fails with this checkpoint, so there is nothing to compare with"
+                )
             yield result
 
 

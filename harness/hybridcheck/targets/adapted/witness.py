@@ -155,7 +155,5 @@ def _words(content: Bytes, method: str, *shape: int) -> Array:
     if flat.dtype.hasobject:
         raise TargetFault(f"{method}-type", f"the adapter's `{method}` gave a {type(content).__name__}, not an array")
     if flat.nbytes != expected:
-        raise TargetFault(
-            f"{method}-size", f"the adapter's `{method}` gave {flat.nbytes} bytes, and {expected} are due"
-        )
+        raise TargetFault(f"{method}-size", f"the adapter's `{method}` gave {flat.nbytes} bytes instead of {expected}")
     return flat.view(np.int32).reshape(shape)

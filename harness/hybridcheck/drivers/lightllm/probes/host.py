@@ -176,7 +176,7 @@ class Host(Probe[Server]):
                     self.emit(events.Stored(self.role, request.id, "host", end, self._words[page].tobytes()))
             self.emit(events.Moved(self.role, request.id, "offload", True))
             owners.append((request, pages, len(task.page_indexes)))
-        # A full pool may leave two requests with the same pages, of which only the longer is due on the disk.
+        # A full pool may leave two requests with the same pages, of which only the longer must be on the disk.
         owners.sort(key=lambda owner: -owner[2])
         for pages in self._queued:
             if not (owner := next((owner for owner in owners if owner[1] == pages), None)):
