@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from hybridcheck.checks import lockstep
+from hybridcheck.cli.commands import app
 from hybridcheck.schedule.files import format_case
 from hybridcheck_engine.kinds.full_kv import FullKV
 from support import ROOT, make_case, submit, wrap
@@ -112,3 +114,16 @@ def test_a_fault_in_the_harness_exits_2(cli, monkeypatch, command):
     assert status == 2
     assert "ZeroDivisionError" in output
     assert "hybridcheck itself failed" in output
+
+
+def test_help_groups_the_commands_by_task(cli):
+    status, output = cli("--help")
+    panels = re.findall(r"─ (\w[\w ]*) ─", output)
+    assert (status, panels) == (0, ["Options", "Check a change", "Find and explain bugs", "Set up", "Other tools"])
+
+
+def test_no_help_shows_a_type_beside_a_flag(cli):
+    commands = [[each.callback.__name__] for each in app.registered_commands]
+    for words in ([], *commands, ["driver"], ["driver", "copy"], ["driver", "test"]):
+        status, output = cli(*words, "--help")
+        assert (status, "--help" in output, "<bool>" in output) == (0, True, False), output

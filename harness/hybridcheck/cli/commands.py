@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from hybridcheck.cli import driver
+from hybridcheck.cli.help import CHECK, EXPLAIN, OTHER, SET_UP, Command, Group
 from hybridcheck.cli.options import (
     FAILURES,
     FOR_SERVERS,
@@ -34,13 +35,14 @@ from hybridcheck.cli.options import (
 from hybridcheck.core.errors import UsageError
 
 app = typer.Typer(
+    cls=Group,
     help="Check an LLM server's hybrid-attention cache: tokens, state, hits and slot accounting.",
-    epilog="Exit status: 0 verified, 1 a finding, 2 bad usage or input, 3 inconclusive.",
+    epilog="Exit status: 0 passed, 1 a failure was found, 2 bad usage or input, 3 inconclusive.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.add_typer(driver.app, name="driver")
+app.add_typer(driver.app, name="driver", rich_help_panel=SET_UP)
 
 Paths = Annotated[
     list[Path] | None, Argument(help="Case files or folders. Default: the bundled cases.", show_default=False)
@@ -62,49 +64,53 @@ def _options(
     pass
 
 
-@app.command()
+@app.command(cls=Command, rich_help_panel=CHECK)
 @partial(with_groups, without=(*FOR_SERVERS, "ops", "pd_processes", "store", "stop_at_first"))
 def check(
     *,
     path: Annotated[Path, Argument(help="A folder of your repository.")] = Path(),
-    target: Annotated[str | None, Option(help="Default: hybridcheck.yaml's, or the engine there.")] = None,
-    base: Annotated[str | None, Option(metavar="REV", help="Default: upstream's main branch, or origin's.")] = None,
+    target: Annotated[
+        str | None, Option(help="What to test. Default: hybridcheck.yaml's target, or the engine there.")
+    ] = None,
+    base: Annotated[
+        str | None, Option(metavar="REV", help="What you merge into. Default: upstream's main branch, or origin's.")
+    ] = None,
     min_changed: Annotated[
         float,
-        Option(
-            min=0, max=100, metavar="PERCENT", help="Of the changed lines that must run, each with all its branches."
-        ),
+        Option(min=0, max=100, metavar="PERCENT", help="The share of changed lines that must run, with all branches."),
     ] = 100,
     allow_change: Annotated[
-        bool, Option("--allow-change", help="List differences in behaviour, and fail only on what no cache may do.")
+        bool, Option("--allow-change", help="List differences from the base, and fail only on errors.")
     ] = False,
     mutants: Annotated[
-        int | None, Option(min=0, help="Mutants to plant beyond the few in each changed function. With 0, none at all.")
+        int | None,
+        Option(min=0, help="Extra mutants (one-line bugs) to test, beyond a few per changed function. 0: none."),
     ] = None,
     annotations: Annotated[bool, Option("--annotations", help="Mark the lines in a GitHub pull request.")] = False,
     lcov: Annotated[Path | None, Option(help="Also write the lines that ran as LCOV.")] = None,
     cases: Annotated[list[Path] | None, Option("--case", help="Run only this file or folder. Repeatable.")] = None,
-    verbose: Annotated[bool, Option("--verbose", help="Also list all that the JSON report has.")] = False,
+    verbose: Annotated[bool, Option("--verbose", help="Print everything that the JSON report has.")] = False,
     jobs: Annotated[
-        int | None, Option(min=1, max=256, help="Default: one for each core; for your own adapter or connector, 1.")
+        int | None,
+        Option(min=1, max=256, help="Processes. Default: one for each core; for your own adapter or connector, 1."),
     ] = None,
     search: SearchOptions,
     options: RunOptions,
     files: ReportOptions,
 ) -> None:
-    """Judge your working tree against its merge base, and say which changed lines ran."""
+    """Test your working tree against its merge base, and say which changed lines ran."""
     from hybridcheck.cli.judging import CheckOptions, check
 
     own = CheckOptions(path, target, base, min_changed, allow_change, mutants, annotations, lcov, cases or [], verbose)
     check(own, search, options, files, jobs)
 
 
-@app.command()
+@app.command(cls=Command, rich_help_panel=CHECK)
 @with_groups
 def verify(
     *, paths: Paths = None, target: TargetName = None, jobs: Jobs = 1, options: RunOptions, files: ReportOptions
 ) -> None:
-    """Run cases against the reference and their goldens."""
+    """Run case files, and compare the results with the reference model and the goldens."""
     from hybridcheck.cli.running import finish_runs, replay_of, run_jobs
     from hybridcheck.commands.verify import verify
 
@@ -113,12 +119,12 @@ def verify(
     finish_runs(report, replay_of([target], options), files)
 
 
-@app.command()
+@app.command(cls=Command, rich_help_panel=EXPLAIN)
 @with_groups
 def fuzz(
     *, target: TargetName = None, jobs: Jobs = 1, search: SearchOptions, options: RunOptions, files: ReportOptions
 ) -> None:
-    """Generate schedules; shrink and save those that fail."""
+    """Run random request schedules; shrink and save those that fail."""
     from hybridcheck.cli.running import finish_runs, replay_of, run_jobs
     from hybridcheck.commands.fuzz import fuzz
 
@@ -128,7 +134,7 @@ def fuzz(
     finish_runs(report, replay_of([target], options), files)
 
 
-@app.command()
+@app.command(cls=Command, rich_help_panel=CHECK)
 @with_groups
 def compare(
     *,
@@ -140,7 +146,7 @@ def compare(
     options: RunOptions,
     files: ReportOptions,
 ) -> None:
-    """Run the same cases and generated schedules on two targets. Any difference is a finding."""
+    """Run the same cases and generated schedules on two targets. Any difference fails."""
     from hybridcheck.cli.running import Invocation, finish_runs, replay_of, run_jobs, specs_of
     from hybridcheck.commands.fuzz import fuzz
     from hybridcheck.commands.sides import of_checkouts
@@ -157,7 +163,7 @@ def compare(
     finish_runs(run_jobs([a, b], options, jobs, work, sides), replay_of([a, b], options), files)
 
 
-@app.command()
+@app.command(cls=Command, rich_help_panel=EXPLAIN)
 @with_groups
 def bisect(
     *,
@@ -168,7 +174,7 @@ def bisect(
     options: RunOptions,
     files: ReportOptions,
 ) -> None:
-    """Go from a divergent token to the cell, the steps, the features and the commit."""
+    """Narrow a failing case down to the first wrong cache entry, and the steps and features that it needs."""
     from hybridcheck.cli.running import finish_runs, invoke, replay_of, specs_of
     from hybridcheck.commands.bisect import bisect_report
     from hybridcheck.commands.bisect.commits import search_history
@@ -191,7 +197,7 @@ def bisect(
     finish_runs(job.report, replay_of([target], options), files, error_fails=True)
 
 
-@app.command()
+@app.command(cls=Command, rich_help_panel=EXPLAIN)
 def export(
     case: Annotated[Path, Argument(help="A case that fails.")],
     output: Annotated[Path, Option(metavar="FOLDER", help="A new or an empty folder.", show_default=False)],
@@ -215,7 +221,7 @@ def export(
     typer.echo(printable(lines))
 
 
-@app.command()
+@app.command(cls=Command, rich_help_panel=SET_UP)
 @with_groups
 def golden(
     *,
@@ -225,7 +231,7 @@ def golden(
     options: RunOptions,
     files: ReportOptions,
 ) -> None:
-    """Record the reference's tokens or a server's as goldens, or show what recording would change."""
+    """Record expected tokens (goldens) from the reference model or a server, or show what would change."""
     from hybridcheck.cli.running import finish_runs, invoke, replay_of, specs_of
     from hybridcheck.commands.verify import verify
     from hybridcheck.servers.golden import DEFAULT_PATH
@@ -262,25 +268,25 @@ def _reference_goldens(action: str, paths: list[Path] | None) -> NoReturn:
     raise typer.Exit(1 if changes and action == "diff" else 0)
 
 
-@app.command()
+@app.command(cls=Command, rich_help_panel=OTHER)
 @with_groups
 def faults(
     *,
     names: Annotated[list[str] | None, Argument(help="Default: all.", show_default=False)] = None,
     families: Annotated[list[str] | None, Option("--family", help="Only this family's. Repeatable.")] = None,
     seed: Seed = None,
-    schedules: Annotated[int | None, Option(min=1, help="The most to try on each fault.")] = None,
-    budget: Annotated[str | None, Option(help="Or the longest. Default: 60s.")] = None,
+    schedules: Annotated[int | None, Option(min=1, help="The most schedules to try on each fault.")] = None,
+    budget: Annotated[str | None, Option(help="The longest to search for each fault. Default: 60s.")] = None,
     baselines: Annotated[bool, Option(help="Also try fixed cases with the real model, which is slow.")] = True,
     failures: Failures = Path(".hybridcheck/faults"),
     target: Annotated[str, Option(help="With --mutants: an engine, or your adapter.")] = "bundled",
-    mutants: Annotated[int, Option(min=0, help="Plant this many one-line mutants in the target's own code.")] = 0,
+    mutants: Annotated[int, Option(min=0, help="Test this many mutants (one-line bugs) of the target's code.")] = 0,
     python: Python = None,
     known: Known = None,
     jobs: Jobs = 1,
     files: ReportOptions,
 ) -> None:
-    """Plant each known fault in the bundled engine, or fresh mutants in your code, and score what is found."""
+    """Measure how many deliberate bugs are caught: known faults in the bundled engine, or mutants of your code."""
     if mutants or target != "bundled":
         from hybridcheck.cli.mutants import score_mutants
 
@@ -310,7 +316,7 @@ def faults(
     finish(card.total, faults_output(card), files)
 
 
-@app.command()
+@app.command(cls=Command, rich_help_panel=OTHER)
 @with_groups
 def store(
     *,
@@ -345,20 +351,20 @@ def store(
     finish(suite.report, store_output(suite, replay, ["verify", *in_engine.words()]), files)
 
 
-@app.command()
+@app.command(cls=Command, rich_help_panel=EXPLAIN)
 @partial(with_groups, without=FOR_SERVERS)
 def trace(
     *,
     file: Annotated[Path, Argument(help="One request on each line, in Mooncake's format. It may be a .gz.")],
     limit: Annotated[int | None, Option(min=1, help="Replay only this many requests.")] = None,
-    family: Annotated[str, Option(help="Any but `server`.")] = "linear_full",
+    family: Annotated[str, Option(help="The kind of model: any family but `server`.")] = "linear_full",
     max_new_tokens: Annotated[int, Option(min=1, max=10_000, help="The most output tokens of a request.")] = 4,
-    target: Annotated[str, Option(help="Any but a live server.")] = "bundled",
+    target: Annotated[str, Option(help="Any target but a live server.")] = "bundled",
     jobs: Annotated[int, Option(min=1, max=256, help="With 2, the modes are replayed side by side.")] = 1,
     options: RunOptions,
     files: ReportOptions,
 ) -> None:
-    """Replay a production trace with the witness."""
+    """Replay a production trace with the witness, a tiny model whose cache entries can be checked exactly."""
     from hybridcheck.cli.running import Invocation, finish_runs, replay_of, run_jobs, specs_of
     from hybridcheck.commands.mooncake import read_trace
     from hybridcheck.commands.replay import replay_trace
@@ -374,7 +380,7 @@ def trace(
     finish_runs(run_jobs([target], options, jobs, work), replay_of([target], options, command), files)
 
 
-@app.command()
+@app.command(cls=Command, rich_help_panel=OTHER)
 def serve(
     target: Annotated[str, Argument(help="vllm[:PATH], sglang[:PATH] or lightllm:PATH.")],
     port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 30000,
@@ -385,14 +391,14 @@ def serve(
     ] = None,
     python: Python = None,
 ) -> None:
-    """Start an engine's own HTTP server on a CPU, with the witness as its model."""
+    """Start an engine's own HTTP server on a CPU, with the witness (a tiny test model) as its model."""
     from hybridcheck.commands.serve import serve
     from hybridcheck.targets.spec import parse_target
 
     serve(parse_target(target), python, port, family, mode, parse_settings(settings))
 
 
-@app.command()
+@app.command(cls=Command, rich_help_panel=SET_UP)
 def init(
     folder: Annotated[Path, Argument(help="The top of your repository.")] = Path(),
     target: Annotated[str | None, Option(help="Default: the engine in that folder, or else bundled.")] = None,
@@ -415,7 +421,7 @@ def init(
     typer.echo(message)
 
 
-@app.command()
+@app.command(cls=Command, rich_help_panel=OTHER)
 def schema() -> None:
     """Print the JSON Schema of a case, for editors and other tools."""
     from hybridcheck.commands.schema import case_schema

@@ -6,16 +6,19 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from hybridcheck.cli.help import Command, Group
 from hybridcheck.cli.options import Python
 
-app = typer.Typer(no_args_is_help=True, help="Take over, and try, the code that starts and watches your engine.")
+app = typer.Typer(
+    cls=Group, no_args_is_help=True, help="Copy and test the driver, the code that starts and observes your engine."
+)
 Checkout = Annotated[Path, Argument(help="The top of a checkout of LightLLM, SGLang or vLLM.")]
 
 
-@app.command()
+@app.command(cls=Command)
 def copy(
     path: Checkout = Path(),
-    to: Annotated[str, Option(help="The folder for it, from the top.")] = "tests/hybridcheck_driver",
+    to: Annotated[str, Option(help="Where to put it, relative to the checkout.")] = "tests/hybridcheck_driver",
 ) -> None:
     """Put this engine's driver and probes in the checkout, and name them in hybridcheck.yaml."""
     from hybridcheck.commands.driver import copy_driver
@@ -23,9 +26,9 @@ def copy(
     typer.echo(copy_driver(path, to))
 
 
-@app.command()
+@app.command(cls=Command)
 def test(path: Checkout = Path(), python: Python = None) -> None:
-    """Does each probe fit, and is each of a few planted faults caught? Exits 3 if not."""
+    """Test that each probe fits the engine, and that a few deliberate bugs are caught. Exits 3 if not."""
     from hybridcheck.cli.progress import showing
     from hybridcheck.commands.driver import try_driver
 

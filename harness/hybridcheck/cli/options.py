@@ -22,18 +22,23 @@ if TYPE_CHECKING:
 
 DEFAULT_SCHEDULES = 300
 TARGETS = "bundled, fault:NAME, lightllm:PATH, sglang[:PATH], vllm[:PATH], module:factory, a URL or launch:COMMAND"
-MODELS = "Or a checkpoint, for an engine's own server. Default: all that the target has; a search takes the witness."
+MODELS = (
+    "witness is a tiny model whose cache entries can be checked exactly, and real has real layers. "
+    "FOLDER is a checkpoint, for an engine's own server. Default: all that the target has; a search uses witness."
+)
 STORES = "bundled, ucm, hicache:CLASS or module:factory"
 
 TargetName = Annotated[
     str | None, Option("--target", help=f"The cache under test: {TARGETS}. Default: hybridcheck.yaml's, or bundled.")
 ]
-Python = Annotated[str | None, Option(help="The interpreter for outside code. Default: this one.")]
+Python = Annotated[
+    str | None, Option(help="The Python that has the engine or your adapter installed. Default: this one.")
+]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config key. Repeatable.")]
-Seed = Annotated[int | None, Option(help="Default: 0 in `check`, and elsewhere a fresh one.")]
+Seed = Annotated[int | None, Option(help="Default: 0 in `check`, and elsewhere a random one.")]
 Jobs = Annotated[int, Option(min=1, max=256, help="Processes to share the work, and the GPUs, between.")]
-Known = Annotated[Path | None, Option(help="A file of accepted findings, which then fail nothing.")]
-Failures = Annotated[Path, Option(help="Shrunk cases go here.")]
+Known = Annotated[Path | None, Option(help="A file of known defects, which do not fail the run.")]
+Failures = Annotated[Path, Option(help="Failing cases are saved here.")]
 FAILURES = Path(".hybridcheck/failures")
 CORPUS = Path(".hybridcheck/corpus")
 BASE_RUNS = Path(".hybridcheck/base")
@@ -50,7 +55,7 @@ def _for_servers(text: str, *names: str, **more: Any) -> Any:
 class RunOptions:
     python: Python = None
     model: Annotated[str | None, Option(metavar="witness|real|FOLDER", help=MODELS)] = None
-    mode: Annotated[Literal["normal", "pd"] | None, Option(help="Default: all that the target has.")] = None
+    mode: Annotated[Literal["normal", "pd"] | None, Option(help="pd is disaggregated prefill. Default: both.")] = None
     device: Annotated[str, Option(help="cpu or cuda.")] = "cpu"
     ops: Annotated[
         Literal["torch", "triton", "interpreted"] | None, Option(help="Default: torch on cpu, triton on cuda.")
@@ -64,7 +69,7 @@ class RunOptions:
     settings: Settings = None
     known: Known = None
     no_policy: Annotated[
-        bool, Option("--no-policy", help="Hold the target only to what any cache owes, not to its exact policy.")
+        bool, Option("--no-policy", help="Check only the rules for any cache, not the exact caching policy.")
     ] = False
     launch: Annotated[
         str | None, _for_servers("Start the server: a command with {port} and {dir}, or a deployment file.")
@@ -128,17 +133,18 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class SearchOptions:
-    families: Annotated[list[str] | None, Option("--family", help="Repeatable. Default: all that the target has.")] = (
-        None
-    )
+    families: Annotated[list[str] | None, Option("--family", help="A kind of model. Repeatable. Default: all.")] = None
     seed: Seed = None
     schedules: Annotated[
-        int | None, Option(min=1, help=f"For each family. Default: {DEFAULT_SCHEDULES}; for check, 100 in all.")
+        int | None,
+        Option(
+            min=1, help=f"How many to generate for each family. Default: {DEFAULT_SCHEDULES}; for check, 100 in all."
+        ),
     ] = None
     budget: Annotated[str | None, Option(help="Search for this long instead, such as 60s, 5m or 2h.")] = None
-    failures: Annotated[Path, Option(help="Shrunk cases go here, and replay first.")] = FAILURES
-    stop_at_first: Annotated[bool, Option("--stop-at-first", help="End the search at its first new finding.")] = False
-    guide: Annotated[bool, Option(help="Steer by the branches of the target's own code, if it has sources.")] = True
+    failures: Annotated[Path, Option(help="Failing cases are saved here, and run first next time.")] = FAILURES
+    stop_at_first: Annotated[bool, Option("--stop-at-first", help="End the search at its first new failure.")] = False
+    guide: Annotated[bool, Option(help="Guide the search by branch coverage of the target's code.")] = True
 
     def search(self) -> "Search":
         from hybridcheck.commands.fuzz import Search
