@@ -87,7 +87,7 @@ def test_a_change_that_did_not_run_is_inconclusive(check):
 
 def test_a_change_to_prose_runs_nothing(check, monkeypatch):
     Path("README.md").write_text("words")
-    monkeypatch.setattr("hybridcheck.cli.judging.invoke", None)
+    monkeypatch.setattr("hybridcheck.cli.judging.in_jobs", None)
     status, output = check()
     assert (status, "no cache code changed" in output) == (0, True), output
 

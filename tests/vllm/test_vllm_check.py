@@ -46,7 +46,7 @@ def test_a_probe_that_no_longer_fits_is_named_and_is_mended_in_the_same_commit(c
 
 
 def test_there_is_no_search_for_a_change_that_no_run_can_load(check, package, monkeypatch):
-    monkeypatch.setattr("hybridcheck.cli.judging.bundled_for", lambda spec: [ONE_CASE[1]])
+    monkeypatch.setattr("hybridcheck.cli.judging.bundled_for", lambda *_: [ONE_CASE[1]])
     (package / "v1/core/copy.cu").write_text("int copy;\n")
     status, output = check("--mode", "normal")
     assert (status, "There was no search" in output, read_report()["stats"]["schedules"]) == (3, True, 1), output
@@ -92,7 +92,7 @@ def test_check_finds_a_mistake_and_names_its_file(check, package, file, before, 
 
 
 def test_a_line_behind_an_option_that_no_schedule_sets_is_searched_with_that_option(check, package, monkeypatch):
-    monkeypatch.setattr("hybridcheck.cli.judging.bundled_for", lambda spec: [ONE_CASE[1]])
+    monkeypatch.setattr("hybridcheck.cli.judging.bundled_for", lambda *_: [ONE_CASE[1]])
     line = "        watermark_blocks = 0\n"
     mutation = "        if self.watermark_blocks:\n            1 // 0\n"
     rewrite(package / "v1/core/kv_cache_manager.py", line, line + mutation)
@@ -101,7 +101,7 @@ def test_a_line_behind_an_option_that_no_schedule_sets_is_searched_with_that_opt
 
 
 def test_code_that_only_defines_the_options_has_not_run_because_we_read_them(check, package, monkeypatch):
-    monkeypatch.setattr("hybridcheck.cli.judging.bundled_for", lambda spec: [ONE_CASE[1]])
+    monkeypatch.setattr("hybridcheck.cli.judging.bundled_for", lambda *_: [ONE_CASE[1]])
     line = "    cls_docs = get_attr_docs(cls) if NEEDS_HELP else {}\n"
     rewrite(package / "engine/arg_utils.py", line, f"{line}    if cls.__name__:\n        cls_docs = dict(cls_docs)\n")
     check("--mode", "normal", "--family", "full", "--schedules", 1)

@@ -54,9 +54,6 @@ class Pipeline:
         """When the task has succeeded, each block whose shards have all come is in its file."""
         return Task(self._dispatcher.submit(self._dispatch, self.stage.write, shards))
 
-    def start_load(self, shards: Sequence[Shard]) -> Task:
-        return Task(self._dispatcher.submit(self._dispatch, self.stage.read, shards))
-
     def dump(self, shards: Sequence[Shard]) -> None:
         self._run(self.stage.write, shards)
 

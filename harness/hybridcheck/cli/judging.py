@@ -25,7 +25,7 @@ from hybridcheck.cli.options import (
     parse_settings,
 )
 from hybridcheck.cli.progress import show_first_failure
-from hybridcheck.cli.running import finish, importing_once, invoke, replay_of
+from hybridcheck.cli.running import Invocation, finish, importing_once, in_jobs, invoke, replay_of
 from hybridcheck.commands.check import Share, Work
 from hybridcheck.commands.focus import focuses_of
 from hybridcheck.commands.fuzz import Search, explore
@@ -242,14 +242,12 @@ def _add_variations(report: Report, sides: Sides, search: Search, options: RunOp
 def _search_on(report: Report, sides: Sides, search: Search, options: RunOptions, jobs: int) -> None:
     """A guided search, once all the planned work is done."""
     guided = replace(_with_rest_of_budget(search, report), seed=search.seed + 1, replays=False, found_one=Flag())
-    progress = Progress(show_first_failure)
 
-    def share(index: int) -> Report:
-        with invoke(sides.specs, options, False, index > 0, sides, progress) as job:
-            explore(job.subject, guided, replace(job.selection, job=index, num_jobs=jobs), job.report)
+    def play(job: Invocation) -> Report:
+        explore(job.subject, guided, job.selection, job.report)
         return job.report
 
-    for each in in_processes(share, jobs):
+    for each in in_jobs(sides.specs, options, jobs, play, sides):
         report.absorb(each)
 
 
@@ -329,10 +327,7 @@ def _play_witness(sides: Sides, own: CheckOptions, search: Search, options: RunO
 
 
 def _play(sides: Sides, work: Work, options: RunOptions, jobs: int) -> Report:
-    progress = Progress(show_first_failure)
+    def play(job: Invocation) -> Share:
+        return work.play(job.subject, job.selection, job.report)
 
-    def share(index: int) -> Share:
-        with invoke(sides.specs, options, False, index > 0, sides, progress) as job:
-            return work.play(job.subject, replace(job.selection, job=index, num_jobs=jobs), job.report)
-
-    return work.merge(in_processes(share, jobs))
+    return work.merge(in_jobs(sides.specs, options, jobs, play, sides))

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import repeat
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import typer
 
@@ -34,6 +34,7 @@ from hybridcheck.targets.project import known_file
 from hybridcheck.targets.spec import BUNDLED, TargetSpec, launched, parse_target
 from hybridcheck.targets.templates import sharing
 
+T = TypeVar("T")
 EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 STORE_PREFIX = "store."
 
@@ -138,23 +139,40 @@ def run_jobs(
     if num_jobs > 1 and BUNDLED in specs:
         import hybridcheck.targets.bundled  # noqa: F401 (once, before the fork)
 
-    progress, turns = Progress(show_first_failure), Turns()
+    turns = Turns()
 
-    def share(index: int) -> Report:
-        if num_jobs > 1 and options.device == "cuda":
-            take_a_gpu(index)
-        with invoke(specs, options, False, index > 0, sides, progress) as job:
-            work(replace(job, selection=replace(job.selection, job=index, num_jobs=num_jobs, turns=turns)))
+    def play(job: Invocation) -> Report:
+        work(replace(job, selection=replace(job.selection, turns=turns)))
         return job.report
 
     with importing_once(specs, options, sides):
-        report, *others = in_processes(share, num_jobs)
+        report, *others = in_jobs(specs, options, num_jobs, play, sides, shares_gpus=options.device == "cuda")
     for other in others:
         report.absorb(other)
     if others:  # whichever job played them
         report.results.sort(key=lambda result: (result.is_from_search, str(result.file)))
         report.skipped.sort()
     return report
+
+
+def in_jobs(
+    specs: list[TargetSpec],
+    options: RunOptions,
+    num_jobs: int,
+    play: Callable[[Invocation], T],
+    sides: Sides | None,
+    shares_gpus: bool = False,
+) -> list[T]:
+    """Each job opens its own targets. Only the first shows its progress."""
+    progress = Progress(show_first_failure)
+
+    def share(index: int) -> T:
+        if num_jobs > 1 and shares_gpus:
+            take_a_gpu(index)
+        with invoke(specs, options, False, index > 0, sides, progress) as job:
+            return play(replace(job, selection=replace(job.selection, job=index, num_jobs=num_jobs)))
+
+    return in_processes(share, num_jobs)
 
 
 @contextmanager

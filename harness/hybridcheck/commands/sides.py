@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -128,26 +128,18 @@ def against_base(spec: TargetSpec, request: Request) -> Iterator[Sides]:
         scratch = guard.folder.resolve()
         snapshot, base = repository.Snapshot(top, commit, scratch / "git"), scratch / "base"
         paths = [path for path in snapshot.changed_files() if ".hybridcheck" not in Path(path).parts]
-        untracked = frozenset(repository.untracked_files(top))
-        scope = replace(_scope(spec, top, settings_of(top, places)), untracked=untracked)
-        scope = with_connector(scope, home, request.overrides)
-        if spec.kind.engine and (driver := driver_folder(spec)).is_relative_to(top):
-            scope = replace(scope, drivers=(str(driver.relative_to(top)),))
+        scope = _scope_in_repository(spec, top, places, home, request)
         is_set_up = any(Path(path).name == FILE_NAME or matches(path, scope.drivers) for path in paths)
         will_run = request.runs_anyway or any(scope.may_matter(path) or matches(path, scope.drivers) for path in paths)
         command = load_project(home).build
         if will_run or is_set_up:
             snapshot.unpack(base, borrows_builds=not command)
         files = repository.files_of(top)
-        settings = settings_of_both(base, top, places, files | {*paths}, request.known, untracked)
+        settings = settings_of_both(base, top, places, files | {*paths}, request.known, scope.untracked)
         folders = _import_folders(top, _child_options(spec, scope))
         scope = replace(scope, included=settings.scope, excluded=settings.exclude)
         scope = replace(scope, import_folders=tuple(str(each.relative_to(top)) for each in folders))
-        may_have_moved = any(path.endswith(".py") and not (top / path).exists() for path in paths)
-        if not (spec.kind.engine or may_have_moved):
-            _copy_new_adapter(spec, folders, top, base)
-        if base.exists() and (hooks := request.overrides.get("connector_hooks")):
-            _copy_to_base(str(hooks), folders, top, base)
+        _copy_what_the_base_lacks(spec, request, paths, folders, top, base)
         if command and base.exists():
             scope = replace(scope, root=scratch / "tree", is_built=True)
             native.copy_files(top, (path for path in files if ENVIRONMENTS.isdisjoint(Path(path).parts)), scope.root)
@@ -160,15 +152,35 @@ def against_base(spec: TargetSpec, request: Request) -> Iterator[Sides]:
         tree_options = _with_change(change, _child_options(spec, scope, request.traces))
         if command and scope.is_built and (change.needs_runs or request.runs_anyway):
             spec, tree_options = _moved(spec, top, scope.root), _in_copy(tree_options, folders, top, scope.root)
-            counts = any(mark.kind == "native" for marks in change.marks.values() for mark in marks)
             commands = {repository.moved(home, top, copy): command for copy in (scope.root, base)}
+            counts = any(mark.kind == "native" for marks in change.marks.values() for mark in marks)
             native.build(commands, request.python, counts, guard)
-            base_options, tree_options = (
-                msgspec.structs.replace(each, counts_native_lines=counts) for each in (base_options, tree_options)
-            )
+            base_options = msgspec.structs.replace(base_options, counts_native_lines=counts)
+            tree_options = msgspec.structs.replace(tree_options, counts_native_lines=counts)
         reach = Reach(scope, change, base_is_head=commit == repository.commit_of(top, "HEAD"))
         sides = Sides([old, spec], (base_options, tree_options), reach, None, settings.known, settings.cases)
         yield replace(sides, notes=settings.notes, doubts=settings.doubts)
+
+
+def _scope_in_repository(spec: TargetSpec, top: Path, places: list[str], home: Path, request: Request) -> Scope:
+    """By the working tree's settings alone, since the base may not need to be unpacked."""
+    untracked = frozenset(repository.untracked_files(top))
+    scope = replace(_scope(spec, top, settings_of(top, places)), untracked=untracked)
+    scope = with_connector(scope, home, request.overrides)
+    if spec.kind.engine and (driver := driver_folder(spec)).is_relative_to(top):
+        scope = replace(scope, drivers=(str(driver.relative_to(top)),))
+    return scope
+
+
+def _copy_what_the_base_lacks(
+    spec: TargetSpec, request: Request, changed: Sequence[str], folders: list[Path], top: Path, base: Path
+) -> None:
+    """An adapter, or a connector's hooks, that the change adds."""
+    may_have_moved = any(path.endswith(".py") and not (top / path).exists() for path in changed)
+    if not (spec.kind.engine or may_have_moved):
+        _copy_new_adapter(spec, folders, top, base)
+    if base.exists() and (hooks := request.overrides.get("connector_hooks")):
+        _copy_to_base(str(hooks), folders, top, base)
 
 
 def home_of(top: Path, folder: Path) -> Path:

@@ -50,7 +50,6 @@ class CannotStart(UsageError):
             self.frames.append((cause.filename or "", cause.lineno or 0))
         self.exception = type(cause).__name__
         self.summary = clip(f"{self.exception}: {cause}")
-        self.missing_module = cause.name if isinstance(cause, ModuleNotFoundError) else None
 
 
 class OnlyTheBaseStarts(UsageError):
