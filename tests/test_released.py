@@ -136,8 +136,15 @@ def test_a_known_file_that_was_shipped_opens_whole(path):
     assert holds(load_known(path), yaml.safe_load(path.read_text())["known"])
 
 
-def test_a_format_1_project_file_opens_whole():
-    assert holds(load_project(FORMAT_1), yaml.safe_load((FORMAT_1 / FILE_NAME).read_text()))
+def test_a_known_file_that_includes_another_opens_with_the_entries_of_both():
+    paths = FORMAT_1 / "connector/known.yaml", FORMAT_1 / "known.yaml"
+    stored = [entry for path in paths for entry in yaml.safe_load(path.read_text())["known"]]
+    assert holds(load_known(paths[0]), stored)
+
+
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_1 / "connector"], ids=["engine", "connector"])
+def test_a_format_1_project_file_opens_whole(folder):
+    assert holds(load_project(folder), yaml.safe_load((folder / FILE_NAME).read_text()))
 
 
 def test_a_format_1_server_golden_still_belongs_to_its_bundled_case():
