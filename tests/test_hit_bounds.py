@@ -189,7 +189,7 @@ def test_the_hybrid_example_is_short_and_passes_its_cases_and_a_search(cli, dept
     ("name", "signature"),
     [("NoLookup", "hit.lost.device"), ("NoFlush", "hit.flushed.device"), ("EveryZero", "crash.retains-type")],
 )
-def test_a_mutant_in_the_hybrid_example_is_found(cli, name, signature):
+def test_a_bug_in_the_hybrid_example_is_found(cli, name, signature):
     options = ["--seed", 1, "--schedules", 30, "--stop-at-first", "--json", "r.json"]
     assert (cli("fuzz", "--target", f"flawed:{name}", *options)[0], read_report()["signatures"]) == (1, [signature])
 

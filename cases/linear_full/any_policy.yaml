@@ -1,4 +1,4 @@
-# For every hybrid cache. There is room for everything, so each is owed whatever it says that it retains.
+# For every hybrid cache. There is room for everything, so each must hit whatever its `Retains` declares.
 format: 1
 family: linear_full
 config: {linear_att_hash_page_size: 4, linear_att_page_block_num: 4, chunked_prefill_size: 10, device_tokens: 1024}

@@ -120,7 +120,7 @@ class Worker:
         return not self.sequences and not self.tiers.transfers.in_flight
 
     def audit(self) -> None:
-        """Says nothing if requests have only computed since the last one. What they tainted stays so until the next."""
+        """Says nothing if requests have only computed since the last one. What they damaged stays so until the next."""
         self._note_changes()
         num_cached = self.cache.tree.num_tokens
         if not (self._is_audit_due or self._with_contents or num_cached != self._num_audited_tokens):

@@ -1,4 +1,4 @@
-"""Plants one-line mutants in the target's own code, in memory, and sees whether any run notices."""
+"""Mutates one line of the target's own code at a time, in memory, and sees whether any run catches it."""
 
 import pickle
 from collections.abc import Callable, Iterable, Sequence

@@ -125,7 +125,7 @@ class Blame:
 
 
 def _is_upstream(error: Exception, sources: Sequence[Path]) -> bool:
-    """The innermost frame that is ours or theirs decides."""
+    """The innermost frame that is ours or upstream's decides."""
     if isinstance(error, SyntaxError) and any(map(Path(error.filename or "").is_relative_to, sources)):
         return True
     for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):

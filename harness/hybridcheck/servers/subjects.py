@@ -185,7 +185,7 @@ class SingleServer(ServerSubject):
     def conclude(self, report: Report) -> None:
         report.notes += self.server.notes + self._notes
         if not report.examined["hits_owed"]:
-            report.gaps["hits_owed"] = "a server is owed hits only by `expect`, a golden or `compare`"
+            report.gaps["hits_owed"] = "only `expect`, a golden or `compare` requires hits of a server"
         if report.num_tokens and not report.examined["tokens"]:
             report.gaps["tokens"] = "there was no cold run or golden to compare them with"
         report.possible_paths.update(path for path in TIER_PATHS if report.paths[path])

@@ -19,7 +19,7 @@ AUXILIARY_POOLS = ("swa", "mamba")
 
 
 class HostPool:
-    """Stands in for SGLang's host pool. A page is whatever tensors a call has lent it, so the guards stay in place."""
+    """Stands in for SGLang's host pool. A page is whatever tensors a call has given it, so the guards stay in place."""
 
     def __init__(self, spec: StoreSpec) -> None:
         self.layout, self.page_size, self.dtype = spec.layout, spec.page_size, getattr(torch, spec.dtype)

@@ -1,6 +1,6 @@
 """Plants a change's marks in its files as they are imported, and notes which of them a run reaches.
 
-Nothing is written anywhere. Lines keep their numbers, and no frame of ours comes between two of theirs.
+Nothing is written anywhere. Lines keep their numbers, and no frame of ours comes between two of upstream's.
 """
 
 import ast
@@ -60,7 +60,7 @@ class Marks:
         return ast.fix_missing_locations(planted)
 
     def _test(self, if_true: int | None, if_false: int | None, value: T) -> T:
-        with suppress(Exception):  # their own code asks next, and the error is then theirs
+        with suppress(Exception):  # upstream's code asks next, and the error is then upstream's
             if (index := if_true if value else if_false) is not None:
                 self.reached.add(index)
         return value
