@@ -40,6 +40,10 @@ known:
     reason: 'chunk_of_nothing: A prefill chunk is cut back to no tokens at all.'
     families: [linear_full, linear_window_full]
     when: [{key: speculative_method, without: mtp}]
+  - signature: crash.ended.error.timed-out
+    reason: 'chunk_of_nothing: A prefill chunk is cut back to no tokens at all.'
+    families: [linear_full, linear_window_full]
+    when: [pd, {key: speculative_method, without: mtp}]
   - signature: crash.no-room-for-hit
     reason: 'no_room_for_hit: A request that would fit cold is never admitted with its partial hit.'
     when: [full-pool]
@@ -61,6 +65,9 @@ known:
   - signature: crash.ended.error.stopped-in-prefill
     reason: 'stopped_in_prefill: Mooncake sends nothing for a request whose first token is a stop token.'
     when: [pd, stops]
+  - signature: accounting.count.blocks-that-its-KV-events-announce
+    reason: 'cleared_after_stored: After a reset, KV events tell a router that the blocks of the next step are gone.'
+    when: [evictions, {key: kv_connector, without: null, value: SimpleCPUOffloadConnector}]
   - signature: hit.lost.host.whole-window
     reason: 'whole_window: The offloading connector asks for one more block of a window than the GPU has kept.'
     when: [host, reuse]

@@ -139,6 +139,9 @@ findings:
       - signature: hang.no-progress
         families: [linear_full, linear_window_full]
         when: [{key: speculative_method, without: mtp}]
+      - signature: crash.ended.error.timed-out
+        families: [linear_full, linear_window_full]
+        when: [pd, {key: speculative_method, without: mtp}]
   - name: no_room_for_hit
     summary: A request that would fit cold is never admitted with its partial hit.
     effect: hang
@@ -216,6 +219,17 @@ findings:
     signatures:
       - signature: crash.ended.error.stopped-in-prefill
         when: [pd, stops]
+  - name: cleared_after_stored
+    summary: After a reset, KV events tell a router that the blocks of the next step are gone.
+    effect: lost hit
+    needs: "`SimpleCPUOffloadConnector`, KV events, `reset_prefix_cache(reset_connector=True)`"
+    cause: >-
+      The connector's pool announces its reset as `AllBlocksCleared`, which names no medium. The scheduler publishes
+      that with the next step's events, after the GPU's `BlockStored`.
+    releases: ["0.34.0", "0.35.0", "0.36.0"]
+    signatures:
+      - signature: accounting.count.blocks-that-its-KV-events-announce
+        when: [evictions, {key: kv_connector, value: SimpleCPUOffloadConnector, without: null}]
   - name: whole_window
     summary: The offloading connector asks for one more block of a window than the GPU has kept.
     effect: lost hit

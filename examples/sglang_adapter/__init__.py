@@ -1,4 +1,4 @@
-"""The installed SGLang's radix cache, allocators, pools and HiCache, as adapters. docs/targets.md says how to run them.
+"""The installed SGLang's radix cache, allocators, pools and HiCache, as adapters. docs/sglang.md says how to run them.
 
 They call the cache directly, with no scheduler of SGLang's, and every copy ends before the next call.
 """

@@ -70,10 +70,10 @@ class OffByOne(Remembering):
 
 
 class OnlyBlocksOfEight(Remembering):
-    def __init__(self, vllm_config, role, kv_cache_config):
-        super().__init__(vllm_config, role, kv_cache_config)
+    def register_kv_caches(self, kv_caches):
         if self.size != 8:
             raise ValueError("it takes blocks of 8 tokens")
+        super().register_kv_caches(kv_caches)
 
 
 class Forgetting(Remembering):

@@ -88,6 +88,7 @@ def _start_connector(folder: Path, connector: KnownConnector, python: str | None
         python = ".venv-hybridcheck/bin/python"
         pip = f"  {python} -m pip install"
         lines.append(f"  python{connector.python} -m venv .venv-hybridcheck")
+        lines.append("  echo '*' > .venv-hybridcheck/.gitignore")
         lines += [f"{pip} -r {folder / REQUIREMENTS}", f"{pip} --no-deps -r {folder / NO_DEPS}"]
     lines.append(f"  {shlex.join(['hybridcheck', 'check', str(folder), '--python', python])}")
     return "\n".join([*lines, *_ci_steps(folder, source, has_labels=True)])

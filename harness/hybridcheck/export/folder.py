@@ -19,6 +19,7 @@ from hybridcheck.export.study import Study
 from hybridcheck.schedule.files import format_case
 from hybridcheck.subjects.records import Record
 from hybridcheck_reference.config import Config, Windowed
+from hybridcheck_reference.families import MLA
 
 LOOPBACK = "127.0.0.1"
 PORTS = {"main": 30000, "router": 30000, "prefill": 30001, "decode": 30002}
@@ -117,7 +118,7 @@ def _title(engine: str, finding: Finding, record: Record | None) -> str:
 def _model(config: Config) -> str:
     if config.family.is_compressed:
         return "DeepSeek-V4's architecture"
-    layers = ["MLA layers" if config.family.name == "mla" else "full-attention layers"]
+    layers = ["MLA layers" if config.family is MLA else "full-attention layers"]
     if config.recurrent:
         layers.append("linear-attention or Mamba layers")
     if isinstance(config, Windowed):

@@ -62,7 +62,9 @@ def story_lines(result: Result, replay: Replay) -> Iterator[str]:
     if result.replays:
         yield "  It is intermittent, like a race: it failed again in {} of {} replays.".format(*result.replays)
     yield f"  Signatures: {', '.join(finding.signature for finding in result.findings)}"
-    if record := record_for(lead_of(result).signature, result.case, records_for(replay.findings, result.case.config)):
+    lead = lead_of(result)
+    record = record_for(lead.signature, result.case, records_for(replay.findings, result.case.config))
+    if record and not any(step == lead.step for _, step in result.refuted):
         fixed = f", which was fixed in {record.fixed_in}" if record.fixed_in else ""
         yield f"  That is the signature of the known defect `{record.name}`{fixed}: {record.summary}"
         yield f"    See {' and '.join(filter(None, [f'docs/findings.md#{record.name}', record.public]))}"

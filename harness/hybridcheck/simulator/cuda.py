@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from enum import IntEnum
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,12 @@ class Card:
     total_memory, uuid = MEMORY_BYTES, "GPU-0"
 
 
+class Status(IntEnum):
+    """ctypes' callers compare it with 0, and torch's read its `value`."""
+
+    SUCCESS = 0
+
+
 class Runtime:
     """libcudart. All memory is alike here, so the calls that are modelled only have to succeed."""
 
@@ -41,15 +48,15 @@ class Runtime:
         def call(*arguments: object) -> int:
             if name not in self.MODELLED:
                 raise NotImplementedError(f"{name} is not simulated")
-            return 0
+            return Status.SUCCESS
 
         def device_pointer(result: Any, host: ctypes.c_void_p, flags: int) -> int:
             ctypes.cast(result, ctypes.POINTER(ctypes.c_void_p))[0] = host.value
-            return 0
+            return Status.SUCCESS
 
         def register(address: Any, size: Any, flags: object) -> int:
             on_page_locked(getattr(address, "value", address), getattr(size, "value", size))
-            return 0
+            return Status.SUCCESS
 
         if name == "cudaHostGetDevicePointer":
             return device_pointer

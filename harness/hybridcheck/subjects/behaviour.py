@@ -73,10 +73,10 @@ class Behaviour:
             case events.Emitted(request=request):
                 self._add("tokens", f"request {request}", *event.tokens)
             case events.Matched():
-                self._add("hits", who(event.request, event.worker), f"device resumes at {event.position}")
+                self._add("hits", who(event.request, event.worker), f"a device hit of {event.position}")
                 self.resumes[who(event.request, event.worker)].append(event.position)
             case events.Loaded():
-                self._add("hits", who(event.request, event.worker), f"host resumes at {event.position}")
+                self._add("hits", who(event.request, event.worker), f"a total hit of {event.position}")
                 self.resumes[who(event.request, event.worker)][-1:] = [event.position]
             case events.Finished():
                 self._add("endings", who(event.request, event.worker), event.reason)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
-from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown, get_kv_transfer_group
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from hybridcheck.session import (
@@ -158,6 +158,7 @@ class Engine(Node[Served]):
                 plain = type(config)() if is_refusal else config
             if plain == config:
                 raise
+            ensure_kv_transfer_shutdown()  # or the next worker would get the connector that has just refused
             self._start(Layout(plain))
             raise Undrivable(f"vLLM refuses this config: {cause_of(error, 'vllm')}", part="options") from None
 

@@ -83,6 +83,8 @@ class Copies(Probe[Engine]):
 
     def _on_scheduled(self) -> None:
         scheduler = self._steps.scheduler
+        for block in self._hazards.renewed:  # the target of a copy, for one, is in no request's table
+            self._places.pop(block, None)
         for tracked in self.node.requests.values():
             if tracked.upstream and self.node.is_held(tracked):
                 if _awaits_load(tracked) and tracked.upstream.request_id not in scheduler.finished_recving_kv_req_ids:
@@ -90,7 +92,7 @@ class Copies(Probe[Engine]):
                 blocks = self._steps.blocks_of(tracked)
                 for layer in self.node.layout.layers:
                     for column, block in enumerate(blocks[self._steps.groups[layer.name]], 1):
-                        if block in self._hazards.renewed or (block and block not in self._places):
+                        if block and block not in self._places:
                             self._places[block] = Place(tracked, layer, column * layer.block_tokens)
 
     def _blocks_of(self, transfer: Transfer, is_load: bool) -> list[int]:
@@ -110,7 +112,7 @@ class Copies(Probe[Engine]):
         if has_null:
             self._stored_nulls.update(self._content(layer, 0) for layer in self.node.layout.layers)
         for block, place in places.items():
-            self._stored.append((place, self._hazards.of([block]) if self._places[block] == place else REUSED))
+            self._stored.append((place, self._hazards.of([block]) if self._places.get(block) == place else REUSED))
 
     def _content(self, layer: Layer, block: int) -> bytes:
         return b"".join(array[block].tobytes() for array in self.node.memory.arrays[layer.name])
