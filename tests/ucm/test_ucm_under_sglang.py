@@ -8,7 +8,7 @@ import pytest
 from hybridcheck.schedule.connectors import UCM_BACKEND
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.targets import open_target
-from support import ROOT, check, read_report
+from support import ROOT, check, make_mla_case, read_report, submit
 
 PYTHON = os.environ.get("UCM_SGLANG_PYTHON", "")
 pytestmark = [pytest.mark.ucm_sglang, pytest.mark.skipif(not PYTHON, reason="run `make test-ucm`")]
@@ -35,3 +35,14 @@ def test_the_bundled_cases_restore_each_family_through_it(cli):
     known = ROOT / "examples/sglang_scheduler_known.yaml"
     status, output = cli("verify", "--target", "sglang", "--python", PYTHON, SET, "--known", known, "--json", "r.json")
     assert status == 0 and read_report()["paths"]["disk restore"] > 10, output
+
+
+def test_a_dump_through_cache_posix_that_the_schedule_fails_is_only_a_miss():
+    options = {"kv_connector_extra_config": {"ucm_connector_config": {"store_pipeline": "Cache|Posix"}}}
+    first = submit("a", 17, max_new_tokens=1, fail={"backup": 0})
+    steps = first, "drain", {"evict": "device"}, {"evict": "host"}, submit("b", 17)
+    storage = {"hicache_storage_backend": UCM_BACKEND, "hicache_storage_backend_extra_config": options}
+    with closing(open_target("sglang", PYTHON)) as target:
+        result = check(make_mla_case(*steps, page_size=4, host_pages=32, **storage), target=target)
+    assert (result.findings, result.missing_evidence, result.paths["disk restore"]) == ([], set(), 0)
+    assert "the schedule makes this dump fail" in str(result.handled)

@@ -216,6 +216,14 @@ def test_a_secondary_tier_restores_what_the_host_has_dropped(vllm):
 
 
 @shared
+def test_a_prefill_node_may_restore_what_the_decode_node_wrote_to_their_shared_files(vllm):
+    follow_up = {"submit": {"id": "b", "prompt": [["A", 22], {"output": "a"}], "max_new_tokens": 1}}
+    steps = submit("a", 22, max_new_tokens=3), "drain", follow_up
+    sizes = {"block_size": 2, "host_pages": 105, "prefix_cache_retention_interval": None}
+    assert signatures(make("linear_full", *steps, secondary_tier="fs", **sizes), mode="pd", target=vllm) == []
+
+
+@shared
 def test_it_tells_how_many_blocks_are_in_use_and_preempts_in_a_pool_of_one_fewer(vllm):
     steps = submit("a", 7), submit("b", 7, "B")
     peak = max(each.amount for each in events_of(sound_run(make("full", *steps), vllm), InUse))

@@ -1,7 +1,7 @@
 """What is done once for all engines, and all that a driver imports beside the simulator. See docs/drivers.md."""
 
 from hybridcheck.core.errors import TargetFault, Undrivable, UsageError
-from hybridcheck.execution.blame import Blame, Stopped
+from hybridcheck.execution.blame import Blame, LibraryError, Stopped
 from hybridcheck.execution.damage import Damage
 from hybridcheck.execution.declarations import declarations
 from hybridcheck.execution.order import Order
@@ -23,9 +23,47 @@ from hybridcheck.session.witness import Components, Row, State, Witness, Words, 
 from hybridcheck_reference import events
 
 __all__ = [
-    "Blame", "Capabilities", "Components", "Connector", "Damage", "Deployment", "Driver", "Feature", "Node", "Order",
-    "Plan", "Probe", "Row", "State", "Stopped", "Subscriber", "TargetFault", "Tracked", "Tree", "Undrivable",
-    "UsageError", "Witness", "Words", "Wrapper", "after", "before", "cause_of", "current_node", "current_rank",
-    "declarations", "events", "model_folder", "module_of", "one_hot_logits", "prepare_connector", "replace_everywhere",
-    "scratch_folder", "spelling", "stride_of", "variations_of", "with_folder", "wrap",
+    "Blame",
+    "Capabilities",
+    "Components",
+    "Connector",
+    "Damage",
+    "Deployment",
+    "Driver",
+    "Feature",
+    "LibraryError",
+    "Node",
+    "Order",
+    "Plan",
+    "Probe",
+    "Row",
+    "State",
+    "Stopped",
+    "Subscriber",
+    "TargetFault",
+    "Tracked",
+    "Tree",
+    "Undrivable",
+    "UsageError",
+    "Witness",
+    "Words",
+    "Wrapper",
+    "after",
+    "before",
+    "cause_of",
+    "current_node",
+    "current_rank",
+    "declarations",
+    "events",
+    "model_folder",
+    "module_of",
+    "one_hot_logits",
+    "prepare_connector",
+    "replace_everywhere",
+    "scratch_folder",
+    "spelling",
+    "stride_of",
+    "variations_of",
+    "with_folder",
+    "wrap",
 ]  # fmt: skip

@@ -105,8 +105,12 @@ class VllmConfig(Config, frozen=True, kw_only=True):
         return FULL_NAMES.get(self.kv_connector, self.kv_connector)
 
     @property
+    def has_offload_files(self) -> bool:
+        return bool(self.secondary_tier) or "secondary_tiers" in self.kv_connector_extra_config
+
+    @property
     def may_share_tiers(self) -> bool:
-        return self.kv_connector is not None
+        return self.kv_connector is not None or self.has_offload_files
 
 
 class VllmMambaConfig(VllmConfig, frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ from select import select
 from typing import Any
 from unittest import mock
 
-from hybridcheck.session import Connector, TargetFault, events
+from hybridcheck.session import Connector, LibraryError, TargetFault, events
 from hybridcheck.simulator import ucm_stores
 from hybridcheck.simulator.ucm_stores import CACHE_POSIX
 
@@ -15,6 +15,10 @@ from ..files import POOL_NAMES, all_files
 
 POLL_SECONDS, MAX_POLLS = 0.001, 30_000
 _FAILED = object()
+
+
+class StoreError(LibraryError, RuntimeError):
+    pass
 
 
 def before_start(connector: Connector) -> None:
@@ -64,7 +68,7 @@ def _dump_through(dump: Callable[..., Any], folder: Path, ids: list[bytes], *oth
 
 def _wait(wait: Callable[[Any], None], task: object) -> None:
     if task is _FAILED:
-        raise RuntimeError("the schedule makes this dump fail")
+        raise StoreError("store", "the schedule makes this dump fail")
     wait(task)
 
 

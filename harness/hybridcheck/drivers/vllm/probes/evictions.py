@@ -24,8 +24,7 @@ class Evictions(Probe[Engine]):
         """Returns whether nothing can be left there."""
         scheduler, connector = self.node.core.scheduler, self.node.connector
         if not connector:
-            has_files = self.config.secondary_tier or "secondary_tiers" in self.config.kv_connector_extra_config
-            return bool(scheduler.reset_connector_cache()) and not has_files
+            return bool(scheduler.reset_connector_cache()) and not self.config.has_offload_files
         own = scheduler.connector if self.role == "main" else scheduler.connector._connectors[-1]
         # One that has no reset answers None, which the scheduler would take for success.
         return own.reset_cache() is True and connector.is_emptied_by_reset
