@@ -31,6 +31,9 @@ known:
   - signature: state.draft-kv.after-handoff
     reason: 'unloaded_page: A decode step does not wait for another request''s load.'
     when: [pd, host, concurrency]
+  - signature: state.resumed.kv.retraction
+    reason: 'unloaded_page: A decode step does not wait for another request''s load.'
+    when: [pd, host, concurrency, {any: [full-pool, pauses]}]
   - signature: state.dropped-adapter
     reason: 'dropped_adapter: A retracted request is prefilled again without its LoRA adapter.'
     when: [pd, lora]

@@ -92,6 +92,8 @@ findings:
         when: [pd, host, concurrency]
       - signature: state.draft-kv.after-handoff
         when: [pd, host, concurrency]
+      - signature: state.resumed.kv.retraction
+        when: [pd, host, concurrency, {any: [full-pool, pauses]}]
   - name: dropped_adapter
     summary: A retracted request is prefilled again without its LoRA adapter.
     effect: wrong tokens
