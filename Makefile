@@ -104,7 +104,7 @@ format: $(READY)
 $(READY): pyproject.toml constraints.txt
 	@echo 'Building .venv. It has torch, so the first time takes a few minutes.'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,lightllm]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,lightllm]'
 	touch $@
 
 # SGLang's own pins ask for CUDA builds, which its cache classes do not need.

@@ -1,6 +1,5 @@
 import json
 import re
-from dataclasses import replace as replace_fields
 from pathlib import Path
 from random import Random
 
@@ -192,7 +191,7 @@ def test_taking_a_condition_away_leaves_a_valid_case_that_does_not_have_it(name)
     remove, random = CONDITIONS[name].remove, Random(0)
     generator = FamilyGenerator("linear_full" if name == "kv-pages" else "linear_window_full", FEATURES | {"paged-kv"})
     recipes = (
-        replace_fields(small_recipe(random), drafts=tuple(random.randbytes(TEMPLATE_BYTES) for _ in range(8)))
+        replace(small_recipe(random), templates=tuple(random.randbytes(TEMPLATE_BYTES) for _ in range(8)))
         for _ in range(60)
     )
     plain = [remove(case) for case in map(generator.build, recipes) if remove(case) != case]

@@ -88,7 +88,8 @@ def _schedule(result: Result, marked: set[int]) -> Iterator[str]:
     sizes = ""
     if result.run:
         config = result.run.plan.config
-        sizes = f" ({config.geometry}, {config.device_tokens} device tokens, {config.host_pages} host pages)"
+        pools = f"{config.device_tokens} device tokens, {config.host_pages} host pages"
+        sizes = f" (family {case.family}, {config.geometry}, {pools})"
     yield f"  Schedule{shrunk}{sizes}"
     if case.config:
         yield f"         {format_step({'config': case.config})}"

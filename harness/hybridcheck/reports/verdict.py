@@ -76,7 +76,8 @@ def _failure(report: Report, replay: Replay, allows_change: bool, is_verbose: bo
     shown = {finding.signature for finding in groups[0][0].findings}
     others = [group for group in groups[1:] if group.lead.signature not in shown]
     for group in others[: None if is_verbose else OTHERS_SHOWN]:
-        yield f"Also, in {counted(len(group), 'run')} such as {group[0].name} ({group[0].mode}): {group.lead.message}"
+        more = f" and {counted(len(group) - 1, 'other run')}" if len(group) > 1 else ""
+        yield f"Another failure, in the case {group[0].name} ({group[0].mode} mode){more}: {group.lead.message}"
     if not allows_change and all(signature.startswith("differs.") for signature in report.signatures):
         yield "Your tree behaves differently from the base, but breaks no rule. If you mean to change what"
         yield "is cached or when, run `check` with --allow-change."

@@ -25,7 +25,8 @@ class Tree:
             raise UsageError(f"{sys.executable} has no {self.package}; name an interpreter that has it with --python")
         self.folder = Path(next(iter(spec.submodule_search_locations))).resolve()
         self.version = released_version(self.folder)
-        self.title = " ".join(filter(None, [engine, self.version, folder and f"at {folder}"]))
+        place = "in this checkout" if str(folder) == "." else folder and f"at {folder}"
+        self.title = " ".join(filter(None, [engine, self.version, place]))
 
     def files_with(self, text: str) -> list[Path]:
         return [path for path, source in self._sources.items() if text in source]

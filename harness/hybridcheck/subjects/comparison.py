@@ -126,7 +126,8 @@ def _difference(a: Behaviour, b: Behaviour, names: Names, step: int, aspect: str
     if isinstance(shown[0], bytes) and isinstance(shown[1], bytes):
         message, details = _bytes_differ(subject, shown[0], shown[1], labels)
     else:
-        message = f"{aspect} differ for {subject}: {names[0]} has {_brief(shown[0])}"
+        verb = "differs" if aspect == PEAK_MEMORY else "differ"
+        message = f"{aspect} {verb} for {subject}: {names[0]} has {_brief(shown[0])}"
         message += f" where {names[1]} has {_brief(shown[1])}"
         window = slice(max(0, index - ITEMS_SHOWN), index + ITEMS_SHOWN + 1)
         rows = [", ".join(map(_brief, side[window])) or "nothing" for side in sides]

@@ -184,10 +184,8 @@ class Steps(Probe[Engine]):
             column = max(0, row.start + 1 - layer.window) // layer.block_tokens
             block, held = row.tables[layer.name][column], row.tracked.blocks[self.groups[layer.name]]
             if block and held[column] != block:
-                message = (
-                    f"request {row.tracked.name} attends from {row.start} to block {block}, which it no longer holds"
-                )
-                raise TargetFault("freed-block-read", message)
+                reader = f"request {row.tracked.name}, at position {row.start},"
+                raise TargetFault("freed-block-read", f"{reader} reads block ID {block}, which it has already freed")
 
 
 PROBE = Steps
