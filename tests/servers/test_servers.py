@@ -8,6 +8,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import doubles
+import msgspec
 import pytest
 import torch
 
@@ -345,4 +346,5 @@ def test_a_bench_takes_a_url_and_a_server_says_what_it_cannot_show(serve, run):
 def test_any_mutation_of_an_opener_has_a_request():
     generator = ServerGenerator(Facts("model", 4096), (), frozenset())
     opener = generator.openers()[0]
-    assert all(generator.build(replace(opener, config=bytes([first]) * 48)).submits() for first in range(256))
+    recipes = (msgspec.structs.replace(opener, config=bytes([first]) * 48) for first in range(256))
+    assert all(generator.build(recipe).submits() for recipe in recipes)
