@@ -33,6 +33,7 @@ FINDINGS = {each.name: each.signatures[0].signature for each in record_file("vll
 CONTROLS = {
     "awaited_twice": {"mooncake_mode": "push"},
     "chunk_of_nothing": {"speculative_method": "mtp"},
+    "cleared_after_stored": {"kv_connector": None},
     "crossed_admission": {"device_tokens": 256},
     "failed_load_at_head": {"kv_load_failure_policy": "fail"},
     "half_saved_block": {"max_num_batched_tokens": 8},
