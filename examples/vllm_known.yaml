@@ -67,7 +67,7 @@ known:
     when: [pd, stops]
   - signature: accounting.count.blocks-that-its-KV-events-announce
     reason: 'cleared_after_stored: After a reset, KV events tell a router that the blocks of the next step are gone.'
-    when: [evictions, {key: kv_connector, without: null, value: SimpleCPUOffloadConnector}]
+    when: [host, evictions]
   - signature: hit.lost.host.whole-window
     reason: 'whole_window: The offloading connector asks for one more block of a window than the GPU has kept.'
     when: [host, reuse]

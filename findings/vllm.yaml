@@ -229,7 +229,7 @@ findings:
     releases: ["0.34.0", "0.35.0", "0.36.0"]
     signatures:
       - signature: accounting.count.blocks-that-its-KV-events-announce
-        when: [evictions, {key: kv_connector, value: SimpleCPUOffloadConnector, without: null}]
+        when: [host, evictions]
   - name: whole_window
     summary: The offloading connector asks for one more block of a window than the GPU has kept.
     effect: lost hit

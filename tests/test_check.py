@@ -354,6 +354,14 @@ def test_a_defect_that_has_only_moved_off_its_edge_is_not_fixed(check, test, is_
     assert (status, "FIXED crash.AssertionError" in output) == (0, is_fixed), output
 
 
+def test_in_a_statement_of_several_lines_the_suspect_is_the_line_that_was_edited(check):
+    edit("block.ref_count -= 1", "block.ref_count -= (\n                1\n            )")
+    commit_all(Path(), "Wrap a line")
+    edit("                1\n", "                int('one')\n")
+    assert check(*SHORT)[0] == 1
+    assert read_report("../r.json")["suspects"][0]["text"] == "int('one')"
+
+
 def test_a_crash_leads_its_report_once_and_its_page_too(check):
     edit("import hashlib", "import hashlib\nimport json")
     edit(SLOT, REWRITTEN)

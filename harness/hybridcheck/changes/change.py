@@ -91,6 +91,14 @@ class Change:
         changed = {path for path in self.paths if self.scope.holds(path, found)}
         return found | {path for path, imported in self._stale_users.items() if not changed.isdisjoint(imported)}
 
+    def edited_line(self, need: Need) -> int:
+        """The first line of the need's statement that the other side does not have."""
+        before, after = self.texts[need.path]
+        others = {line.strip() for line in (before if need.side == "tree" else after).split("\n")}
+        ends = (each.position[2] for each in need.proofs if (each.path, each.position[0]) == (need.path, need.line))
+        numbers = range(need.line, max(ends, default=need.line) + 1)
+        return next((each for each in numbers if self.line(need.side, need.path, each) not in others), need.line)
+
     def line(self, side: Side, path: str, number: int) -> str:
         before, after = self.texts[path]
         lines = (after if side == "tree" else before).split("\n")

@@ -132,4 +132,6 @@ class Limits:
         else:
             limit = max((min(end, self.history.shared(name, other)) for other, end in self._ever.items()), default=0)
             message = f"{start}, but only {limit} of its tokens were ever computed"
+            if len({request.namespace for request in self.history.requests.values()}) > 1:
+                message += " in its namespace (cache salt)"
             yield Finding("hit", f"hit.undue.{tier}", message, step, harm=harm_to(name, position - limit))

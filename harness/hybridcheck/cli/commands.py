@@ -73,7 +73,7 @@ def check(
         str | None, Option(help="What to test. Default: hybridcheck.yaml's target, or the engine there.")
     ] = None,
     base: Annotated[
-        str | None, Option(metavar="REV", help="What you merge into. Default: upstream's main branch, or origin's.")
+        str | None, Option(metavar="REV", help="What you merge into. Default: upstream's main, origin's or yours.")
     ] = None,
     min_changed: Annotated[
         float,

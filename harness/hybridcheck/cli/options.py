@@ -141,8 +141,8 @@ class SearchOptions:
             min=1, help=f"How many to generate for each family. Default: {DEFAULT_SCHEDULES}; for check, 100 in all."
         ),
     ] = None
-    budget: Annotated[str | None, Option(help="Search for this long instead, such as 60s, 5m or 2h.")] = None
-    failures: Annotated[Path, Option(help="Failing cases are saved here, and run first next time.")] = FAILURES
+    budget: Annotated[str | None, Option(help="Search for this long, such as 60s, 5m or 2h, and no longer.")] = None
+    failures: Annotated[Path, Option(help="Failing schedules are saved here, and run again next time.")] = FAILURES
     stop_at_first: Annotated[bool, Option("--stop-at-first", help="End the search at its first new failure.")] = False
     guide: Annotated[bool, Option(help="Guide the search by branch coverage of the target's code.")] = True
 

@@ -158,8 +158,9 @@ class Reach:
             taken = [(need.side, proof) for proof in need.proofs if (need.side, proof) in marks]
             depth = self._depth(need, depths) if depths else 0
             if depth or (taken and need.is_required and not need.is_import):
-                text = change.line(need.side, need.path, need.line)
-                suspect = Suspect(need.path, need.line, need.side == "base", text)
+                number = change.edited_line(need)
+                text = change.line(need.side, need.path, number)
+                suspect = Suspect(need.path, number, need.side == "base", text)
                 failed = max((self.failures[each] for each in taken), default=0)
                 passed = min((self.passes[each] for each in taken), default=0)
                 is_header = text.startswith(("def ", "async def ", "class "))
