@@ -1,13 +1,14 @@
 """The store `ucm`: UCM's `Posix` or `Cache|Posix` pipeline, with block ids from its own SGLang connector."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -19,6 +20,7 @@ from hybridcheck_reference.store import Promises, Shard, StoreSpec
 
 OURS = ("storage_backends", "device_id", "tensor_size", "tensor_size_list", "shard_size", "block_size")
 OURS_FOR_CACHE = ("unique_id", "share_buffer_enable", "cache_buffer_capacity_gb")
+MAX_IDLE_AIO = 4  # each takes a sixteenth of the whole machine's default quota
 HOST_BUFFER = "cache_use_host_buffer"
 # A variant of ours, which turns host buffers off. The two paths must lay a shard's tensors out in the same order.
 DEVICE_PATH = "device_path"
@@ -38,8 +40,13 @@ _sglang = import_module("ucm.integration.sglang.ucm_connector")
 
 
 class Ucm:
+    _closed: ClassVar[deque[object]] = deque()
+
     def __init__(self, spec: StoreSpec) -> None:
         config = {**DEFAULTS, **spec.options, "storage_backends": [spec.folder], "device_id": 0}
+        self._uses_aio = config.get("posix_io_engine") == "aio"
+        if self._uses_aio and "timeout_ms" not in spec.options:
+            del config["timeout_ms"]  # without UCM's own, a run can hang
         if config.pop(DEVICE_PATH, False):
             config[HOST_BUFFER] = False
         self._has_cache, self._uses_host_buffer = _has_cache(config), config.get(HOST_BUFFER)
@@ -107,7 +114,16 @@ class Ucm:
             ucm_stores.cuda_runtime().watch_copies(before_copy)
 
     def close(self) -> None:
+        """Destroying an `aio` instance takes seconds, so it idles until its process ends."""
+        if self._uses_aio:
+            self._closed.append(self._store)
+            if len(self._closed) > 2 * MAX_IDLE_AIO:
+                self._closed.popleft()
         del self._store
+
+    @classmethod
+    def wants_new_process(cls) -> bool:
+        return len(cls._closed) >= MAX_IDLE_AIO
 
     def _ids(self, keys: Sequence[bytes]) -> list[bytes]:
         return list(self._connector._encode_keys(self._connector._get_physical_keys([key.hex() for key in keys])))
