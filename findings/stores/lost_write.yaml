@@ -2,3 +2,4 @@
 format: 1
 steps:
   - dump: {blocks: [a], disk: is gone}
+  - load: {blocks: [a]}

@@ -1,4 +1,4 @@
-# serialisation.stalled: the first load is held as it opens its file.
+# serialisation.stalled: the first load is held in its copy.
 format: 1
 steps:
-  - hold: {held: load, at: file, other: load}
+  - hold: {held: load, at: copy, other: load}

@@ -39,6 +39,9 @@ def hold(player: Player, held: str, at: str, other: str) -> None:
                 return
             second = threads.submit(call, "other", other)
             is_stalled = _stalls(second)
+            if not is_stalled and at == "file" and first.done():  # Linux ends a lease after 45 s, so nothing was shown
+                player.outcome.not_promised.add("serialisation")
+                return
         first.result(), second.result()
     player.model.count("serialisation")
     if is_stalled:
