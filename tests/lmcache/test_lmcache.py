@@ -5,14 +5,16 @@ import shutil
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from engines import checkout_of, rewrite, unexcused
+from hybridcheck import Case
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.records import record_file
 from hybridcheck.targets import open_target
 from hybridcheck.targets.child_options import ChildOptions
-from support import ROOT, check, commit_all, read_report, signatures
+from support import ROOT, check, commit_all, read_report, signatures, submit
 
 PYTHON = os.environ.get("LMCACHE_PYTHON", "")
 pytestmark = [pytest.mark.lmcache, pytest.mark.skipif(not PYTHON, reason="run `make test-lmcache`")]
@@ -41,6 +43,16 @@ def test_each_finding_shows_under_its_own_signature_and_a_hybrid_restores_withou
         for mode in ("normal", "pd"):
             result = check(finding("null_block", **HOOKS, **SEPARATE, max_num_batched_tokens=8), mode=mode, target=vllm)
             assert not result.findings and result.paths["host restore"]
+
+
+def test_sizes_that_it_refuses_as_it_registers_its_caches_are_no_crash():
+    options = SEPARATE["kv_connector_extra_config"] | {"lmcache.mp.mp_transfer_mode": "engine_driven"}
+    sizes = {"compress_ratios": [4, 16], "block_size": 16, "sliding_window": 8, "blocks_per_chunk": 2}
+    connector = {"kv_connector": "LMCacheMPConnector", "kv_connector_extra_config": options, "host_pages": 8} | HOOKS
+    case = {"format": 1, "family": "deepseek_v4", "policy": "vllm", "config": sizes | connector}
+    with open_vllm() as vllm:
+        result = check(msgspec.convert(case | {"steps": [submit("a", 1)]}, Case), target=vllm)
+    assert (result.findings, result.missing_evidence) == ([], {"options"})
 
 
 def test_in_its_repository_init_sets_up_a_check_that_names_a_wrong_slot_mapping(cli, tmp_path):
