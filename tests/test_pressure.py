@@ -87,6 +87,21 @@ def test_what_is_evicted_under_write_back_must_be_on_the_host():
     assert (lost(kv, state), lost(state), lost(kv)) == ([], ["kv"], ["linear_att_state.kv-on-host"])
 
 
+SHARING = make_full_case(submit("a", 20), submit("b", 20), submit("c", 20, "C"))
+
+
+@pytest.mark.parametrize(("owner", "num_lost"), [("b", 0), ("c", 1)])
+def test_a_copy_on_the_host_counts_under_the_name_of_any_request_that_shares_the_page(owner, num_lost):
+    eviction = WroteBack("main", [Entry("device", "a", 4, 8)], [Entry("host", owner, 4, 8)])
+    assert len(check_write_back(with_events(eviction, case=SHARING)).findings) == num_lost
+
+
+@pytest.mark.parametrize(("later", "route"), [("b", "retraction"), ("c", "hit")])
+def test_wrong_draft_kv_that_another_request_left_in_the_cache_counts_towards_that_finding(later, route):
+    events = DraftKV("main", "a", [0] * 8, 0, "retraction"), DraftKV("main", later, [0] * 8, 0, "hit")
+    assert check_draft_kv(with_events(*events, case=SHARING)).findings[-1].signature == f"state.draft-kv.{route}"
+
+
 def test_a_draft_models_kv_is_held_to_the_tokens_that_it_looks_ahead_to():
     prompt = play(CASE).plan.requests["a"].prompt.tolist()
 

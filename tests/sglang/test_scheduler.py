@@ -177,6 +177,14 @@ def test_damaged_rows_that_the_tree_gives_a_running_request_are_no_second_defect
 
 
 @shared
+def test_a_hit_is_not_required_where_the_host_and_storage_each_hold_too_little_of_it(sglang):
+    steps = submit("a", 18), "drain", *COLD_TIERS, submit("b", 6), "drain", {"evict": "device"}, submit("c", 18)
+    case = make("full", *steps, **TIERS | {"page_size": 4, "prefetch_threshold": 13})
+    assert signatures(case, target=sglang) == []
+    assert events_of(play(case, target=sglang), Finished)[-1].hits == Hits()
+
+
+@shared
 def test_a_defect_in_one_conversation_hides_none_in_another(sglang):
     first, second = finding("unsent_window"), make("window_full", submit("c", 180, "C"), "drain", submit("d", 135, "C"))
     both = msgspec.structs.replace(first, steps=(*first.steps, "drain", *second.steps))

@@ -3,13 +3,14 @@
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run, who
 from hybridcheck.checks.state import DAMAGE_SERVED
+from hybridcheck.checks.taints import Taints, more_of
 from hybridcheck.core.findings import Finding, harm_to
 from hybridcheck_reference.config import TORN
 from hybridcheck_reference.events import Damaged, DraftKV
 
 
 def check_draft_kv(run: Run) -> Checked:
-    checked = Checked()
+    checked, taints = Checked(), Taints(run)
     for step, event in run.decisions:
         if not isinstance(event, DraftKV):
             continue
@@ -27,9 +28,9 @@ def check_draft_kv(run: Run) -> Checked:
             is_damaged = any(isinstance(earlier, Damaged) and when <= step for when, earlier in run.decisions)
             if is_damaged and all(event.tokens[position] == TORN for position in wrong):
                 signature = DAMAGE_SERVED
-            elif all(
-                event.tokens[position] == -expected[position] for position in wrong
-            ):  # a later rank stores negations
-                signature = "state.draft-kv.other-rank"
-            checked.findings.append(Finding("state", signature, message, step, details, harm_to(event.request)))
+            elif all(event.tokens[position] == -expected[position] for position in wrong):
+                signature = "state.draft-kv.other-rank"  # since a later rank stores negations
+            finding = taints.cause(event.request, wrong[0] + 1) or Finding("state", signature, message, step, details)
+            taints.add(event.request, wrong[0], finding)
+            checked.findings.append(more_of(finding, harm_to(event.request)))
     return checked

@@ -84,11 +84,14 @@ class RequiredHits:
         self._with_required_hit: set[str] = set()
         self._kept: dict[str, tuple[str, int]] = {}  # by open session: its last turn, and the point that it must hit
         self._closed = {""}
+        self._maybe_on_device, self._maybe_on_host = set[str](), set[str]()  # requests, since each was last emptied
 
     def follow(self, step: int, event: Event) -> Iterator[Finding]:
         match event:
             case events.Arrived(request=name):
                 self._count(name)
+                self._maybe_on_device.add(name)
+                self._maybe_on_host.add(name)
             case events.Matched(request=name, position=position):
                 self._count(name)
                 self._admissions.setdefault(name, []).append(position)
@@ -183,12 +186,17 @@ class RequiredHits:
         self._last_flush = step
         if ledger := self._ledgers.get(tier):
             ledger.left.clear()
+        is_emptied = step in self.history.idle_steps and not self._kept
+        if tier == "host" and is_emptied and self.history.is_done_in(step, "evict"):
+            self._maybe_on_host = {*self._maybe_on_device}
         if tier != "device":
             self._copies_all = False
             return
         self._shown.clear()
         self._flushed_under |= self._admissions.keys()
-        if ledger and step in self.history.idle_steps and not self._kept:
+        if is_emptied:
+            self._maybe_on_device.clear()
+        if ledger and is_emptied:
             ledger.num_tokens = ledger.num_points = 0
 
     def _is_passed(self, ledger: Ledger, name: str) -> bool:
@@ -241,6 +249,13 @@ class RequiredHits:
                     return point, f"request {other}, with the same prompt, cached that prefix"
         return 0, ""
 
+    def _skipped_on_host(self, name: str, position: int) -> int:
+        """How many more tokens the host may hold, as too few to load. Storage is asked only for those after them."""
+        if not (host := self._ledgers.get("host")):
+            return 0
+        shared = max((self.history.shared(name, other) for other in self._maybe_on_host - {name}), default=0)
+        return max(0, min(shared - position, host.retains.min_tokens - 1))
+
     def _check_hit(
         self, tier: Tier, name: str, position: int, required: int, reason: str, step: int
     ) -> Iterator[Finding]:
@@ -248,7 +263,8 @@ class RequiredHits:
             return
         self.checked.examined["hits_owed"] += name not in self._with_required_hit
         self._with_required_hit.add(name)
-        if required - position >= max(1, least):
+        skipped = self._skipped_on_host(name, position) if tier == "storage" else 0
+        if required - position - skipped >= max(1, least):
             message = f"the {tier} tier resumes {who(name, self.role)} at {position}, but should resume at {required}"
             details = (f"{reason[0].upper()}{reason[1:]}.", *self._ledgers[tier].describe())
             yield Finding("hit", f"hit.lost.{tier}", message, step, details, harm_to(name, required - position))
