@@ -185,6 +185,17 @@ def test_a_hit_is_not_required_where_the_host_and_storage_each_hold_too_little_o
 
 
 @shared
+def test_a_decode_node_with_a_window_may_replace_the_state_that_it_has_just_hit(sglang):
+    turn = {"prompt": [["A", 36], {"output": "a"}, ["B", 1]], "max_new_tokens": 7}
+    steps = submit("a", 36, max_new_tokens=6), "drain", {"submit": {"id": "b", **turn}}, "drain"
+    config = {"page_size": 2, "sliding_window": 2, "mamba_track_interval": 8, "mamba_chunk_size": 8}
+    case = make("linear_window_full", *steps, {"submit": {"id": "c", **turn}}, **config, device_tokens=1024)
+    assert signatures(case, mode="pd", target=sglang) == []
+    ended = [each for each in events_of(play(case, mode="pd", target=sglang), Finished) if each.worker == "decode"]
+    assert [each.hits.device for each in ended] == [0, 40, 0]
+
+
+@shared
 def test_a_defect_in_one_conversation_hides_none_in_another(sglang):
     first, second = finding("unsent_window"), make("window_full", submit("c", 180, "C"), "drain", submit("d", 135, "C"))
     both = msgspec.structs.replace(first, steps=(*first.steps, "drain", *second.steps))

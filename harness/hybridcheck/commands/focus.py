@@ -31,7 +31,7 @@ class Focus:
     family: str
     mode: Mode
     goal: Goal
-    recipes: tuple[Recipe, ...]  # that have reached it
+    visits: tuple[Visit, ...]  # that have reached it
 
 
 def focuses_of(reach: Reach) -> list[Focus]:
@@ -52,7 +52,7 @@ def focuses_of(reach: Reach) -> list[Focus]:
 def search_near(subject: Subject, focus: Focus, search: Search, selection: Selection, report: Report) -> None:
     """A mutation that reaches the goal too is mutated in its turn."""
     assert report.reach and search.num_schedules
-    random, recipes, visits = Random(search.seed), [*focus.recipes], report.reach.visits
+    random, near, visits = Random(search.seed), [*focus.visits], report.reach.visits
     with report.until_stopped():
         space = Schedules(subject, focus.family, search, replace(selection, mode=focus.mode), report)
         space.deadline_seconds = search.budget_seconds
@@ -60,13 +60,20 @@ def search_near(subject: Subject, focus: Focus, search: Search, selection: Selec
         for _ in range(TRIES_PER_SCHEDULE * search.num_schedules):
             if space.is_over():
                 break
-            num_visits, (parent, other) = len(visits), random.choices(recipes, k=2)
-            recipe = mutate(random, parent, other, CONFIG_CHANCE)
-            if random.random() < SLOW_CHANCE:
-                recipe = slowed(recipe)
-            loop.run(recipe)
-            if any(not focus.goal.isdisjoint(visit.marks) for visit in visits[num_visits:]):
-                recipes.append(recipe)
+            num_visits = len(visits)
+            loop.run(_variation(near, random))
+            near += [each for each in visits[num_visits:] if each.recipe and not focus.goal.isdisjoint(each.marks)][:1]
+
+
+def _variation(visits: list[Visit], random: Random) -> Recipe:
+    is_slow = random.random() < SLOW_CHANCE
+    if is_slow:  # which changes most where there are most copies
+        most = max(len(visit.case.settings().tiers) for visit in visits)
+        visits = [visit for visit in visits if len(visit.case.settings().tiers) == most]
+    parent, other = random.choices([visit.recipe for visit in visits if visit.recipe], k=2)
+    if is_slow:
+        return slowed(mutate(random, parent, other))
+    return mutate(random, parent, other, CONFIG_CHANCE)
 
 
 def _goal_for(need: Need, change: Change, reached: set[tuple[Side, Mark]]) -> Goal:
@@ -82,9 +89,8 @@ def _goal_for(need: Need, change: Change, reached: set[tuple[Side, Mark]]) -> Go
 
 def _focuses(goal: Goal, visits: list[Visit]) -> Iterator[Focus]:
     """First where most runs have reached it."""
-    groups: dict[tuple[str, Mode], list[Recipe]] = {}
+    groups: dict[tuple[str, Mode], list[Visit]] = {}
     for visit in visits:
-        assert visit.recipe
-        groups.setdefault((visit.case.family, visit.mode), []).append(visit.recipe)
-    for (family, mode), recipes in sorted(groups.items(), key=lambda group: -len(group[1])):
-        yield Focus(family, mode, goal, tuple(recipes))
+        groups.setdefault((visit.case.family, visit.mode), []).append(visit)
+    for (family, mode), own in sorted(groups.items(), key=lambda group: -len(group[1])):
+        yield Focus(family, mode, goal, tuple(own))

@@ -18,7 +18,7 @@ def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Event]:
     declared = list[Event]()
     for each in declarations(config, role):
         if config.recurrent and config.windowed and role == "decode":
-            each = Retains(role, each.tier)
+            each = Retains(role, each.tier, one_per_path=True)
         elif config.recurrent and config.windowed and each.decode_every_tokens:
             each = _states(
                 replace(each, at_prompt_end=False, at_output_end=True, decode_every_tokens=None, one_per_path=True),
