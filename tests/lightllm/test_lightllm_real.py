@@ -1,5 +1,7 @@
 """LightLLM's own server, layers and kernels."""
 
+from pathlib import Path
+
 import pytest
 from checkouts import CURRENT, edit, rename
 
@@ -50,6 +52,14 @@ def test_it_gives_the_goldens_tokens(unpack, cli, commit, modes):
 def test_ranks_and_drafts_change_no_token(unpack, cli, setting, mode):
     status, output = cli("verify", "--target", f"lightllm:{unpack()}", "--model=real", "--set", setting, "--mode", mode)
     assert (status, "35 token IDs" in output) == (0, True), output
+
+
+def test_a_pool_smaller_than_the_default_batch_is_no_crash(unpack, cli):
+    steps = "steps: [{submit: {id: a, prompt: [[A, 21]], max_new_tokens: 3}}]"
+    Path("case.yaml").write_text(f"format: 1\nfamily: linear_full\nconfig: {{device_tokens: 512}}\n{steps}\n")
+    target = f"lightllm:{unpack(CURRENT)}"
+    status, output = cli("verify", "case.yaml", "--target", target, "--model", "real", "--mode", "normal")
+    assert (status, "3 token IDs" in output) == (0, True), output
 
 
 def test_a_kernel_that_needs_the_interpreter_can_call_tritons_own_functions(unpack, cli, monkeypatch):

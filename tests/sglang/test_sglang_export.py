@@ -12,6 +12,7 @@ PYTHON = os.environ.get("SGLANG_PYTHON", "")
 pytestmark = [pytest.mark.sglang, pytest.mark.skipif(not PYTHON, reason="run `make test-sglang`")]
 
 
+@pytest.mark.soak
 def test_the_script_fails_on_sglangs_own_pd_pair_and_passes_with_the_fix(cli, tmp_path, monkeypatch):
     case, folder = ROOT / "findings/sglang_scheduler/retraction.yaml", tmp_path / "out"
     status, output = cli("export", case, "--target", "sglang", "--python", PYTHON, "--output", folder)

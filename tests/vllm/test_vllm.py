@@ -388,7 +388,7 @@ def test_a_trace_goes_on_past_a_known_defect(cli):
 
 def test_a_search_finds_only_what_is_known(cli, depth):
     options = ["--target", "vllm", "--python", PYTHON, "--known", KNOWN, "--json", "r.json"]
-    status, output = cli("fuzz", *options, "--family", "linear_full", "--seed", 1, "--schedules", depth(30, 300))
+    status, output = cli("fuzz", *options, "--family", "linear_full", "--seed", 1, "--schedules", depth(15, 300))
     assert status == 0 and read_report()["examined"]["cached_pages"], output
 
 

@@ -45,6 +45,7 @@ def test_a_probe_that_no_longer_fits_is_named_and_is_mended_in_the_same_commit(c
     assert status == 0, output
 
 
+@pytest.mark.soak
 def test_there_is_no_search_for_a_change_that_no_run_can_load(check, package, monkeypatch):
     monkeypatch.setattr("hybridcheck.cli.judging.bundled_for", lambda *_: [ONE_CASE[1]])
     (package / "v1/core/copy.cu").write_text("int copy;\n")
@@ -100,6 +101,7 @@ def test_a_line_behind_an_option_that_no_schedule_sets_is_searched_with_that_opt
     assert (status, "engine_options: {watermark: 0.25}" in output) == (1, True), output
 
 
+@pytest.mark.soak
 def test_code_that_only_defines_the_options_has_not_run_because_we_read_them(check, package, monkeypatch):
     monkeypatch.setattr("hybridcheck.cli.judging.bundled_for", lambda *_: [ONE_CASE[1]])
     line = "    cls_docs = get_attr_docs(cls) if NEEDS_HELP else {}\n"

@@ -39,6 +39,7 @@ def roles(config: LinearFullConfig, mode: Mode, device: str, model: Model) -> li
 
 
 def _sizes(config: LinearFullConfig) -> Flags:
+    batch_tokens = min(config.prefill_batch_tokens, config.device_tokens - 1)  # it refuses a batch as large as its pool
     return {
         "host": "{host}",
         "port": "{port}",
@@ -48,8 +49,8 @@ def _sizes(config: LinearFullConfig) -> Flags:
         "disable_shm_warning": True,
         "max_total_token_num": config.device_tokens,
         "max_req_total_len": longest_request(config),
-        "chunked_prefill_size": config.chunked_prefill_size,
-        "batch_max_tokens": config.prefill_batch_tokens,
+        "chunked_prefill_size": min(config.chunked_prefill_size, batch_tokens),
+        "batch_max_tokens": batch_tokens,
         "running_max_req_size": most_requests(config),
         "page_size": config.page_size if config.page_size > 1 else None,
         "linear_att_hash_page_size": config.linear_att_hash_page_size,
