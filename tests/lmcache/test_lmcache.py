@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from engines import checkout_of, rewrite, unexcused
-from hybridcheck import Case
+from hybridcheck import Case, load_case
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.records import record_file
 from hybridcheck.targets import open_target
@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.lmcache, pytest.mark.skipif(not PYTHON, reason="run `m
 HERE = Path(__file__).parent
 HOOKS = {"connector_hooks": "missing_field"}
 FINDINGS = {each.name: each.signatures[0].signature for each in record_file("lmcache").findings}
+FOLLOW_ONS = {"late_store": "moved_draft_state.yaml", "null_block": "dropped_step.yaml"}
 SEPARATE = {"kv_connector_extra_config": {"lmcache.mp.autostart.server_args": "--separate-object-groups"}}
 
 
@@ -40,6 +41,8 @@ def test_each_finding_shows_under_its_own_signature_and_a_hybrid_restores_withou
         for name in ("late_store", "null_block", "other_adapter", "aborted_load"):
             assert signatures(finding(name, **HOOKS), target=vllm) == [FINDINGS[name]]
             assert unexcused(finding(name, **HOOKS), vllm, ROOT / "examples/lmcache_known.yaml") == []
+        for name, file in FOLLOW_ONS.items():
+            assert signatures(load_case(HERE / file), target=vllm) == [FINDINGS[name]]
         for mode in ("normal", "pd"):
             result = check(finding("null_block", **HOOKS, **SEPARATE, max_num_batched_tokens=8), mode=mode, target=vllm)
             assert not result.findings and result.paths["host restore"]

@@ -1,5 +1,7 @@
 """What each kind of wait does and does not promise about a copy."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -30,6 +32,18 @@ def test_a_copy_lands_no_sooner_than_the_schedule_says(world):
         world.tick()
         seen.append((event.query(), bool(target.any())))
     assert seen == [(False, False)] * 3 + [(True, True)]
+
+
+def test_an_event_that_outlives_its_work_does_not_keep_what_that_used():
+    def read():
+        return tuple
+
+    event, kept = streams.Event(), weakref.ref(read)
+    event.last = [streams.Work((), read, True, 1)]
+    del read
+    assert kept()
+    event.synchronize()
+    assert not kept()
 
 
 def test_a_source_that_is_reused_with_no_wait_corrupts_the_copy(finish):

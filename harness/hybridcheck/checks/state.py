@@ -91,10 +91,15 @@ def _is_undone(run: Run, written: Cells) -> bool:
         return False
     is_paused = False
     for step, event in _after(run, written):
-        if isinstance(event, Paused | Cells) and (event.worker, event.request) == (written.worker, written.request):
-            if isinstance(event, Cells):
-                return bool(is_paused and event.route and event.end < written.end and wrong_cells(run, step, event))
+        if not isinstance(event, Paused | Cells) or (event.worker, event.request) != (written.worker, written.request):
+            continue
+        if isinstance(event, Paused):
             is_paused = True
+        elif is_paused and event.route and event.end < written.end:  # each rank and group may be shown apart
+            if wrong_cells(run, step, event):
+                return True
+        elif is_paused or event.end != written.end:
+            return False
     return False
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hybridcheck.core.errors import TargetFault
-from hybridcheck.simulator.patching import patch
+from hybridcheck.simulator.patching import do_nothing, patch
 from hybridcheck.simulator.placeholders import Anything
 from hybridcheck.simulator.world import Task, world
 
@@ -55,6 +55,12 @@ class Member:
 
 def install() -> None:
     patch(torch.distributed, init_process_group=Anything, **_calls())
+
+
+def share_one_group() -> None:
+    """For a process in which torch knows of one rank. Each group of gloo's own would keep a thread polling."""
+    patch(torch.distributed, new_group=lambda *arguments, **keywords: torch.distributed.group.WORLD)
+    patch(torch.distributed, destroy_process_group=do_nothing)
 
 
 def install_for_members() -> None:

@@ -46,8 +46,14 @@ class Work:
         if not self.is_done:
             for each in self.before:
                 each.finish()
-            self.is_done, self.before = True, ()
-            (self._write or self._read())()
+            write, read = self._write, self._read
+            self.forget()
+            (write or read())()
+
+    def forget(self) -> None:
+        """An engine may keep an event from one run to the next, which must not keep that run's memory."""
+        self.is_done, self.before, self.written = True, (), []
+        self._read, self._write = lambda: tuple, None
 
     def order_on_device(self) -> None:
         """What the device does next must see this one's effects there."""
@@ -84,7 +90,7 @@ class _Device:
     def _forget(self) -> None:
         """An engine may keep a stream from one run to the next."""
         for work in self.pending:
-            work.is_done = True
+            work.forget()
 
 
 class _Devices(dict[object, _Device]):

@@ -36,6 +36,7 @@ def install() -> None:
 
     replace_everywhere(init_parallel_runtime, passed_on, is_wrapped=True)
     patch(torch.distributed, all_reduce=do_nothing, barrier=do_nothing)  # of one rank
+    collectives.share_one_group()
     collectives.install_for_members()
 
 

@@ -10,6 +10,7 @@ import torch
 
 from hybridcheck.session import Tree
 from hybridcheck.simulator import (
+    collectives,
     cuda,
     event_loop,
     http,
@@ -47,6 +48,7 @@ def install(tree: Tree) -> None:
         library.install()
     shared_memory.install_files()
     stdlib.install_threads()
+    collectives.share_one_group()
     import_engine()
     import_module(f"{__package__}.ranks").install()
     with suppress(ImportError):  # now, or each fork would take a second over it

@@ -21,6 +21,7 @@ def before_start(connector: Connector) -> None:
     lmcache_device.install()
     from lmcache.v1.multiprocess.modules import lmcache_driven_transfer as transfer
     from lmcache.v1.multiprocess.transport.zmq_impl.mq import ClientPollingLoop
+    from lmcache.v1.periodic_thread import PeriodicThreadRegistry
 
     options, port = connector.options, PORTS[connector.role]
     options.pop("lmcache.mp.server_urls", None)
@@ -30,6 +31,7 @@ def before_start(connector: Connector) -> None:
     connector.is_emptied_by_reset = False  # which leaves what a request has locked
     # A run that has crashed would leave the next one a loop whose thread is gone.
     connector.at_end.callback(setattr, ClientPollingLoop, "_instance", None)
+    connector.at_end.callback(setattr, PeriodicThreadRegistry, "_instance", None)  # which would keep each run's server
     create = _refusing(transfer.create_cache_context)
     connector.at_end.enter_context(mock.patch.object(transfer, "create_cache_context", create))
     flags = [*_sizes(connector.config), *shlex.split(options.get(SERVER_ARGS, ""))]

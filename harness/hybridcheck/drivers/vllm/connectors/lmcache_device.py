@@ -58,6 +58,8 @@ def _import_package() -> None:
         tensor_from_ptr=_tensor_at,
         alloc_pinned_ptr=_allocate_pinned,
     )
+    metrics = import_module("opentelemetry.metrics")
+    metrics.set_meter_provider(metrics.NoOpMeterProvider())  # or its gauges would keep each run's server
     # vLLM, told the same, would look for a real card.
     patch(torch.cuda, is_available=lambda: sys._getframe(1).f_globals["__name__"].startswith("lmcache"))
     with mock.patch.object(torch.version, "cuda", "13.0"):

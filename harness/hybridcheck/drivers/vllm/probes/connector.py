@@ -92,7 +92,9 @@ class Copies(Probe[Engine]):
                 blocks = self._steps.blocks_of(tracked)
                 for layer in self.node.layout.layers:
                     for column, block in enumerate(blocks[self._steps.groups[layer.name]], 1):
-                        if block and block not in self._places:
+                        old = self._places.get(block)
+                        # vLLM moves a request's unused draft states to later columns.
+                        if block and (old is None or (old.tracked is tracked and old.layer is layer)):
                             self._places[block] = Place(tracked, layer, column * layer.block_tokens)
 
     def _blocks_of(self, transfer: Transfer, is_load: bool) -> list[int]:
