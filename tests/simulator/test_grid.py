@@ -1,5 +1,7 @@
 """A grid that is run at once gives what Triton's interpreter does. The engines' own kernels are in their tests."""
 
+import weakref
+
 import pytest
 import torch
 import triton
@@ -132,6 +134,13 @@ def test_a_kernel_that_needs_more_is_undone_and_interpreted():
     values, out = buffers()
     grid.run_kernel(unknown_operation, (ROWS,), (values, out), {"WIDTH": WIDTH})
     assert out[0].tolist() == [5, 1, 1, 1, 1, 1, 0, 0]
+
+
+def test_a_kernel_that_counts_as_running_keeps_its_arguments():
+    values, out = buffers()
+    written, kept = grid.run_kernel(reductions, (ROWS,), (values, out), {"WIDTH": WIDTH}), weakref.ref(out)
+    del out
+    assert kept() is not None and written()
 
 
 def test_a_store_past_an_argument_is_a_finding():

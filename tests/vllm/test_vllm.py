@@ -270,6 +270,16 @@ def test_a_pause_preempts_and_a_run_replays_exactly(vllm):
     assert len({repr(run.events) for run in runs}) == 1
 
 
+def test_the_first_run_of_a_process_frees_requests_in_the_same_order_as_later_ones():
+    """Requests whose sends end together are freed in the order of a set of their IDs, and evicted in that order."""
+    together = [submit(name, 17, name, max_new_tokens=1, delay={"pd": [3]}) for name in "abcdef"]
+    later = [step for name in "ghij" for step in ("drain", submit(name, 17, name, max_new_tokens=1))]
+    case = make("full", *together, *later, num_gpu_blocks_override=20, enable_kv_cache_events=True)
+    with closing(open_target("vllm", PYTHON)) as fresh:
+        first, second = (events_of(play(case, mode="pd", target=fresh), Announced) for _ in range(2))
+    assert first == second and any(each.removed for each in first)
+
+
 ANNOUNCING = make(
     "full", submit("a", 17), "drain", submit("b", 17, "B"), num_gpu_blocks_override=4, enable_kv_cache_events=True
 )

@@ -13,6 +13,7 @@ from hybridcheck.session.misfits import DRIVER
 from hybridcheck.session.node import Node
 from hybridcheck.session.planted import Planter
 from hybridcheck.session.witness import Row
+from hybridcheck.simulator.stdlib import restart_uuids
 from hybridcheck.simulator.transfers import Transfer
 from hybridcheck.simulator.world import world
 from hybridcheck_reference.events import Audit, Link, Request, Tier
@@ -42,6 +43,7 @@ class Deployment(EventQueue, Generic[N]):
 
     def submit(self, request: Request) -> None:
         self.by_number[self.numbers[request.id]] = request
+        restart_uuids(self.numbers[request.id])  # an engine may put one in the request's ID, and keep those in a set
         self._planter.before_request(self.nodes)
         self.route(request)
 

@@ -341,6 +341,11 @@ def _now() -> float:
     return FIRST_SECOND + world.now_seconds
 
 
+def restart_uuids(series: int) -> None:
+    """From here on they do not depend on how many were made before. A process's first run makes more as it starts."""
+    world.shared(_Uuids).numbers = itertools.count(series << 32)
+
+
 def _uuid() -> uuid.UUID:
     number: int = next(world.shared(_Uuids).numbers)
     return uuid.UUID(bytes=md5(number.to_bytes(8)).digest(), version=4)

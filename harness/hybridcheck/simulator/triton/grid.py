@@ -48,8 +48,9 @@ _interpreted: set[CodeType] = set()  # kernels that use something that `Language
 class _Stores:
     """Few launches are ever asked what they wrote."""
 
-    def __init__(self, overwritten: list[tuple[Array, Array]]) -> None:
+    def __init__(self, overwritten: list[tuple[Array, Array]], arguments: object) -> None:
         self._overwritten = overwritten
+        self._arguments = arguments  # or a new tensor could get their addresses, and seem to race with the kernel
         self._spans: list[tuple[int, int]] | None = None
 
     def spans(self) -> list[tuple[int, int]]:
@@ -74,7 +75,7 @@ def run_kernel(kernel: Any, grid: Any, arguments: tuple[Any, ...], keywords: dic
         try:
             language.overwritten = []
             run_at_once(kernel, grid, arguments, keywords)
-            return _Stores(language.overwritten).spans
+            return _Stores(language.overwritten, (arguments, keywords)).spans
         except TargetFault:
             raise
         except Exception:  # if the kernel itself is at fault, the interpreter says so
