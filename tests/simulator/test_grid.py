@@ -97,6 +97,13 @@ def unknown_operation(p_in, p_out, WIDTH: tl.constexpr):
     tl.atomic_max(p_out, tl.program_id(0) + 1)
 
 
+@triton.jit
+def long_rows(p_in, p_out, skipped_bytes, length, WIDTH: tl.constexpr):
+    p_words = (p_in + skipped_bytes).to(tl.pointer_type(tl.int32))
+    places = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    tl.store(p_out + places, tl.load(p_words + places, places < length, other=-1))
+
+
 def buffers():
     values = torch.randint(-50, 50, (ROWS, WIDTH), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
     return values, torch.zeros_like(values)
@@ -122,6 +129,15 @@ def test_it_leaves_the_interpreters_bytes(kernel):
     grid.run_at_once(kernel, (ROWS,), ours, {"WIDTH": WIDTH})
     kernel[(ROWS,)](*upstream, WIDTH=WIDTH)
     assert ours[1].tolist() == upstream[1].tolist() and ours[1].any()
+
+
+@pytest.mark.parametrize(("skipped_bytes", "length"), [(0, 2048), (4, 1500), (1, 2048)])
+def test_long_rows_are_read_whole_in_part_and_from_an_odd_address(skipped_bytes, length):
+    data = torch.randint(256, (8200,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    out = torch.zeros(2048, dtype=torch.int32)
+    grid.run_at_once(long_rows, (2,), (data, out, skipped_bytes, length), {"WIDTH": 1024})
+    words = data[skipped_bytes:][: 4 * length].clone().view(torch.int32)
+    assert out.tolist() == words.tolist() + [-1] * (2048 - length)
 
 
 def test_and_and_or_act_on_each_lane_as_when_compiled_which_the_interpreter_gets_wrong():

@@ -23,6 +23,8 @@ PACKAGES = ("hybridcheck", "hybridcheck_engine", "hybridcheck_kernels", "hybridc
 START_SECONDS, EXIT_SECONDS = 300, 1  # as the watchdog counts them
 KILLS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)  # that come from outside, and not of a fault in the process
 LOG_LINES = 20
+# Or glibc returns each large temporary array to Linux, and a kernel over logits spends most of its time in page faults.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
 
 def folder_of(package: str) -> Path:
@@ -41,7 +43,7 @@ def environment_for(scratch: Path, imports: Sequence[str] = ()) -> dict[str, str
     own = {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "TMPDIR": str(scratch)}
     own["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", "0")  # engines free requests in the order of a set
     own["UCM_LOG_PATH"] = str(scratch)  # UCM opens its log as the interpreter starts
-    return {key: value for key, value in os.environ.items() if key != KEY_VARIABLE} | own
+    return KEEP_FREED_MEMORY | {key: value for key, value in os.environ.items() if key != KEY_VARIABLE} | own
 
 
 class ChildProcess:

@@ -26,6 +26,7 @@ from hybridcheck.simulator.triton.values import (
 )
 
 FEW_LANES = 16  # Python goes through these sooner than NumPy takes them in
+MANY_LANES = 512  # as in a row of logits, for which a quicker way is worth looking for
 FIRST_ADDRESS = 4096  # NumPy takes no array at address 0
 
 
@@ -62,16 +63,17 @@ class Language(Arithmetic):
         if isinstance(pointer, BlockPointer):
             other = np.nan if hints.get("padding_option") == "nan" else 0
             pointer, mask = pointer.lanes(hints.get("boundary_check", ()))
-        memory = _memory(pointer.element)
         if mask is None or mask is True:
-            return Value(memory[self._checked("reads", pointer, pointer.data)])
+            return Value(self._read(pointer, pointer.data))
+        if (flags := _flags(mask)).shape[1:] == pointer.data.shape[1:] and flags.size > MANY_LANES and flags.all():
+            return Value(self._read(pointer, pointer.data))
         if other is None or (type(other) is int and not other):
-            addresses, is_read = spread(pointer.data, _flags(mask))
+            addresses, is_read = spread(pointer.data, flags)
             loaded = np.zeros(addresses.shape, pointer.element)
         else:
-            addresses, is_read, others = spread(pointer.data, _flags(mask), array_of(other, pointer.element))
+            addresses, is_read, others = spread(pointer.data, flags, array_of(other, pointer.element))
             loaded = others.copy()
-        loaded[is_read] = memory[self._checked("reads", pointer, addresses[is_read])]
+        loaded[is_read] = self._read(pointer, addresses[is_read])
         return Value(loaded)
 
     def store(self, pointer: Pointer | BlockPointer, value: Any, mask: Any = None, **hints: Any) -> None:
@@ -104,6 +106,14 @@ class Language(Arithmetic):
         for trip in range(agreed(np.maximum(-((first - end) // stride), 0))):
             yield Value(first + trip * stride)
 
+    def _read(self, pointer: Pointer, addresses: Array) -> Array:
+        places, size = self._checked("reads", pointer, addresses), pointer.element.itemsize
+        if places.size > MANY_LANES and not np.bitwise_or.reduce(places, axis=None) % size:
+            places //= size  # NumPy gathers several times faster from an array that it knows to be aligned
+            return _memory(pointer.element, size).take(places)
+        values: Array = _memory(pointer.element)[places]
+        return values
+
     def _checked(self, verb: str, pointer: Pointer, addresses: Array) -> Array:
         if (bounds := pointer.bounds) and addresses.size:
             flat = addresses.ravel()
@@ -132,7 +142,7 @@ def _flags(mask: Any) -> Array:
 
 
 @cache
-def _memory(dtype: np.dtype[Any]) -> Array:
-    """All of the address space, with an element at each byte."""
-    interface = {"data": (FIRST_ADDRESS, False), "shape": (1 << 56,), "strides": (1,), "typestr": dtype.str}
+def _memory(dtype: np.dtype[Any], stride: int = 1) -> Array:
+    """All of the address space, with an element every `stride` bytes."""
+    interface = {"data": (FIRST_ADDRESS, False), "shape": (1 << 56,), "strides": (stride,), "typestr": dtype.str}
     return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))

@@ -95,7 +95,7 @@ class Pointer:
         addresses, counts = self.data, offset.data
         if addresses.ndim != counts.ndim:
             addresses, counts = aligned(addresses, counts)
-        return Pointer(addresses + counts.astype(INT64, copy=False) * self.element.itemsize, self.element, self.bounds)
+        return Pointer(addresses + np.multiply(counts, self.element.itemsize, dtype=INT64), self.element, self.bounds)
 
     __radd__ = __add__
 
