@@ -2,7 +2,7 @@
 
 import msgspec
 import pytest
-from scheduler_cases import KNOWN, MAMBA, MARKS, TIERS, finding, make, shared
+from scheduler_cases import KNOWN, MAMBA, MARKS, ONCE, TIERS, finding, make, shared
 
 from engines import unexcused
 from hybridcheck.subjects.records import record_file
@@ -51,6 +51,18 @@ def test_the_python_core_shows_a_window_that_write_back_loses(python_core):
     case = finding("late_window")
     assert signatures(case, target=python_core) == ["hit.not-written-back.swa.kv-on-host"]
     assert unexcused(case, python_core, KNOWN) == []
+
+
+@shared
+def test_drafts_after_an_output_that_wrong_state_has_changed_are_no_second_defect(sglang):
+    sizes = {"page_size": 8, "mamba_chunk_size": 8, "mamba_track_interval": 8, "max_mamba_cache_size": 32}
+    others = [submit(name, 9, **ONCE) for name in "cde"]
+    case = make(
+        "linear_full", submit("a", 9, **ONCE), {"step": 3}, submit("b", 9), *others,
+        {"until": {"id": "e", "tokens": 1}}, {"flush": "device"},
+        **TIERS | sizes | {"device_tokens": 75, "mtp_step": 3, "speculative_algorithm": "EAGLE"},
+    )  # fmt: skip
+    assert signatures(case, mode="pd", target=sglang) == ["state.resumed.conv.handoff-and-restore.behind"]
 
 
 @shared

@@ -27,8 +27,9 @@ def check_run(run: Run, capabilities: Capabilities) -> Checked:
         capabilities = capabilities.without_policy()
     wrong_cells = Taints(run)
     state = check_state(run, wrong_cells)
-    parts = [state, check_contents(run, wrong_cells), check_copies(run), check_coverage(run), check_draft_kv(run)]
-    parts += [check_tokens(run, state.tainted), check_accounting(run), check_limits(run), check_write_back(run)]
+    parts = [state, check_contents(run, wrong_cells), check_copies(run), check_coverage(run)]
+    parts += [check_draft_kv(run, state.tainted), check_tokens(run, state.tainted)]
+    parts += [check_accounting(run), check_limits(run), check_write_back(run)]
     if run.trace.misfits.keys().isdisjoint(capabilities.request_probes):  # these reason from what no event tells of
         parts += [
             Checked(paths=count_paths(run), unused_keys=unused_keys(run)),

@@ -1,5 +1,7 @@
 """A draft model's KV is cached beside the target's. If it is wrong the tokens stay right, and drafts are rejected."""
 
+from collections.abc import Collection
+
 from hybridcheck.checks.checked import Checked
 from hybridcheck.checks.run import Run, who
 from hybridcheck.checks.state import DAMAGE_SERVED
@@ -9,14 +11,14 @@ from hybridcheck_reference.config import TORN
 from hybridcheck_reference.events import Damaged, DraftKV
 
 
-def check_draft_kv(run: Run) -> Checked:
+def check_draft_kv(run: Run, tainted: Collection[str] = ()) -> Checked:
     checked, taints = Checked(), Taints(run)
     for step, event in run.decisions:
         if not isinstance(event, DraftKV):
             continue
-        expected = [*run.plan.requests[event.request].prompt, *run.outcomes[event.request].tokens][
-            event.lookahead_tokens :
-        ]
+        # Wrong state may have changed the output, of which a prefill node that computes it again samples the right one.
+        output = () if event.request in tainted else run.outcomes[event.request].tokens
+        expected = [*run.plan.requests[event.request].prompt, *output][event.lookahead_tokens :]
         # The client may not have been sent the last.
         shown = [position for position, token in enumerate(event.tokens[: len(expected)]) if token is not None]
         checked.examined["cells"] += len(shown)
