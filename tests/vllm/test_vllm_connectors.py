@@ -43,6 +43,14 @@ def test_one_of_vllms_own_restores_by_its_name_alone(vllm, connector, family):
     assert play(case, target=vllm).reused("b", "main") == Hits(0, 32)
 
 
+def test_an_eviction_leaves_the_hash_of_a_block_that_a_connector_is_still_storing(vllm):
+    both = [submit(name, 25, name, delay={"offload": [6]}) for name in "ab"]
+    steps = *both, {"until": {"id": "b", "tokens": 25}}, {"abort": "b"}, {"evict": "device"}
+    chunks = {"max_num_batched_tokens": 15, "long_prefill_token_threshold": 11}
+    case = make("SimpleCPUOffloadConnector", *steps, async_scheduling=True, **chunks)
+    assert signatures(case, target=vllm) == []
+
+
 def test_a_schedule_fails_a_load_of_the_mooncake_store_and_the_request_is_computed(vllm):
     case = make("MooncakeStoreConnector", *RESTORED[:3], submit("b", 33, fail={"load": 0}))
     assert signatures(case, target=vllm) == []

@@ -1,5 +1,7 @@
 """Empties a tier. vLLM's own reset is for an engine that holds no block."""
 
+from collections import Counter
+
 from hybridcheck.session import Probe, TargetFault, events
 
 from ..node import Engine
@@ -13,11 +15,11 @@ class Evictions(Probe[Engine]):
         if tier == "device" and not self.node.engine.reset_prefix_cache():
             if self.node.is_idle():
                 raise TargetFault("reset-refused", "no request is left, and the prefix cache cannot be reset")
-            pool, deferred = (
-                scheduler.kv_cache_manager.block_pool,
-                (each for _, own in scheduler.deferred_frees for each in own),
-            )
-            pool.evict_blocks({block.block_id for block in (*pool.free_block_queue.get_all_free_blocks(), *deferred)})
+            pool = scheduler.kv_cache_manager.block_pool
+            free = {block.block_id for block in pool.free_block_queue.get_all_free_blocks()}
+            deferred = Counter(block.block_id for _, own in scheduler.deferred_frees for block in own)
+            # vLLM never evicts a block that a connector still holds, and the connector may rely on its hash.
+            pool.evict_blocks(free | {each for each, count in deferred.items() if count == pool.blocks[each].ref_cnt})
         self.emit(events.Flushed(self.role, tier, tier != "host" or self._empty_host()))
 
     def _empty_host(self) -> bool:
