@@ -68,6 +68,12 @@ known:
   - signature: accounting.count.blocks-that-its-KV-events-announce
     reason: 'cleared_after_stored: After a reset, KV events tell a router that the blocks of the next step are gone.'
     when: [host, evictions]
+  - signature: state.unloaded-window
+    reason: 'unloaded_window: A window block that a load left out is cached, with whatever it held before.'
+    when: [host, {key: speculative_method, without: mtp}]
+  - signature: crash.endless-stores
+    reason: 'endless_stores: An engine with no request left keeps copying the same blocks to the host.'
+    when: [full-host]
   - signature: hit.lost.host.whole-window
     reason: 'whole_window: The offloading connector asks for one more block of a window than the GPU has kept.'
     when: [host, reuse]

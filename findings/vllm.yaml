@@ -230,6 +230,30 @@ findings:
     signatures:
       - signature: accounting.count.blocks-that-its-KV-events-announce
         when: [host, evictions]
+  - name: unloaded_window
+    summary: A window block that a load left out is cached, with whatever it held before.
+    effect: wrong tokens
+    needs: "`SimpleCPUOffloadConnector`, a sliding window, several draft modules"
+    cause: >-
+      A load is given blocks for the window and for `extra_retained_tokens` before it. The connector's lookup covers
+      only the window, so `update_state_after_alloc` skips the oldest block, which is then hashed like the rest.
+      vLLM has fixed [the same gap](https://github.com/vllm-project/vllm/issues/56701) in `OffloadingConnector`.
+    releases: ["0.34.0", "0.35.0", "0.36.0"]
+    signatures:
+      - signature: state.unloaded-window
+        when: [host, {key: speculative_method, without: mtp}]
+  - name: endless_stores
+    summary: An engine with no request left keeps copying the same blocks to the host.
+    effect: hang
+    needs: "`SimpleCPUOffloadConnector`, `lazy_offload`, a host pool smaller than about two batches"
+    cause: >-
+      `_prepare_lazy_store_specs` stores each of the next `_target_free` blocks that the host lacks, and evicts those of
+      its last store to make room. `has_pending_stores` is then never false, so the engine never rests. New requests are
+      still served.
+    releases: ["0.34.0", "0.35.0", "0.36.0"]
+    signatures:
+      - signature: crash.endless-stores
+        when: [full-host]
   - name: whole_window
     summary: The offloading connector asks for one more block of a window than the GPU has kept.
     effect: lost hit

@@ -4,6 +4,7 @@ Nothing is known of the connector. A copy belongs to the request that holds its 
 have asked for it.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,8 @@ from .steps import LOADED, Steps
 REUSED = "late-store"
 NULL = "null-block-stored"
 OTHER_ADAPTER = "other-adapter"
+UNLOADED = "unloaded-window"
+MAX_IDLE_STORES = 8  # steps that begin to store one block, since the last request ended
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,10 @@ class Copies(Probe[Engine]):
         self._scheduled: list[Served] = []
         self._other_hazard_of, self._steps.hazard_of = self._steps.hazard_of, self._hazard_of
         self._loading: set[Served] = set()
+        self._stored_in_step: set[int] = set()
+        self._idle_stores = Counter[int]()
         after(self._steps.scheduler, "schedule", self._on_scheduled)
+        after(self._steps.scheduler, "schedule", self._count_idle_stores)
         after(self._steps.scheduler, "_update_from_kv_xfer_finished", self._on_reports)
 
     def on_transfer(self, transfer: Transfer) -> bool:
@@ -55,6 +61,10 @@ class Copies(Probe[Engine]):
             return False
         is_load = transfer.kind == "to device"
         blocks = self._blocks_of(transfer, is_load)
+        if is_load:
+            self._hazards.mark([block for block in blocks if self._hazards.of([block]) == UNLOADED], "")
+        else:
+            self._stored_in_step.update(blocks)
         places = {block: self._places[block] for block in blocks if block in self._places}
         owners = [*dict.fromkeys(place.tracked for place in places.values())] or self._likely_owners(is_load)
         if not owners:
@@ -89,6 +99,7 @@ class Copies(Probe[Engine]):
             if tracked.upstream and self.node.is_held(tracked):
                 if _awaits_load(tracked) and tracked.upstream.request_id not in scheduler.finished_recving_kv_req_ids:
                     self._loading.add(tracked)
+                    self._mark_before_window(tracked)
                 blocks = self._steps.blocks_of(tracked)
                 for layer in self.node.layout.layers:
                     for column, block in enumerate(blocks[self._steps.groups[layer.name]], 1):
@@ -96,6 +107,23 @@ class Copies(Probe[Engine]):
                         # vLLM moves a request's unused draft states to later columns.
                         if block and (old is None or (old.tracked is tracked and old.layer is layer)):
                             self._places[block] = Place(tracked, layer, column * layer.block_tokens)
+
+    def _mark_before_window(self, tracked: Served) -> None:
+        """vLLM may give a load more blocks than its window needs, and it hashes them all once the load has ended."""
+        for layer in self.node.layout.layers:
+            if layer.window:
+                num_before = max(0, tracked.upstream.num_computed_tokens + 1 - layer.window) // layer.block_tokens
+                blocks = self._steps.blocks_of(tracked)[self._steps.groups[layer.name]][:num_before]
+                self._hazards.mark(self._hazards.renewed.intersection(blocks), UNLOADED)
+
+    def _count_idle_stores(self) -> None:
+        """This hang has a signature of its own, so that accepting it hides no other."""
+        self._idle_stores.update(self._stored_in_step)
+        self._stored_in_step.clear()
+        if self._steps.scheduler.requests:
+            self._idle_stores.clear()
+        if max(self._idle_stores.values(), default=0) > MAX_IDLE_STORES:
+            raise TargetFault("endless-stores", "no request is left, and the connector stores one block over and over")
 
     def _blocks_of(self, transfer: Transfer, is_load: bool) -> list[int]:
         blocks = set[int]()
