@@ -73,7 +73,7 @@ known:
     when: [host, {key: speculative_method, without: mtp}]
   - signature: crash.endless-stores
     reason: 'endless_stores: An engine with no request left keeps copying the same blocks to the host.'
-    when: [full-host]
+    when: [host]
   - signature: hit.lost.host.whole-window
     reason: 'whole_window: The offloading connector asks for one more block of a window than the GPU has kept.'
     when: [host, reuse]

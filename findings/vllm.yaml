@@ -253,7 +253,7 @@ findings:
     releases: ["0.34.0", "0.35.0", "0.36.0"]
     signatures:
       - signature: crash.endless-stores
-        when: [full-host]
+        when: [host]
   - name: whole_window
     summary: The offloading connector asks for one more block of a window than the GPU has kept.
     effect: lost hit
