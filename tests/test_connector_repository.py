@@ -49,6 +49,7 @@ def test_a_native_change_that_ran_passes_and_nothing_is_built_in_the_users_tree(
     rewrite(Path("csrc/slots.c"), "block * size + offset", "offset + size * block")
     status, output = check()
     assert status == 0 and "1 of 1 changed line ran" in output, output
+    assert "Building your tree and the base: cc $CFLAGS" in output
     assert Path("libslots.so").read_text() == "the user's own build" and not [*Path().rglob("*.gc*")]
 
 

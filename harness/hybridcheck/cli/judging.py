@@ -24,7 +24,7 @@ from hybridcheck.cli.options import (
     as_in_project,
     parse_settings,
 )
-from hybridcheck.cli.progress import show_first_failure
+from hybridcheck.cli.progress import announce, show_first_failure
 from hybridcheck.cli.running import Invocation, finish, importing_once, in_jobs, invoke, replay_of
 from hybridcheck.commands.check import Share, Work
 from hybridcheck.commands.focus import focuses_of
@@ -86,7 +86,7 @@ def check(
     running = replace(options, no_policy=options.no_policy or own.allow_change)
     request = Request(own.path, own.base, options.known, bool(own.cases), bool(own.lcov or own.mutants))
     request = replace(request, overrides=parse_settings(options.settings), python=options.python or sys.executable)
-    with against_base(spec, request) as sides:
+    with against_base(spec, request, announce) as sides:
         sides.reach.least_percent, sides.reach.keeps_visits = None if own.cases else own.min_changed, True
         sides = replace(sides, purpose="new policy" if own.allow_change else "refactor")
         change = sides.reach.change

@@ -61,8 +61,12 @@ def showing(progress: Progress | None = None, is_quiet: bool = False) -> Iterato
 
 
 def show_first_failure(message: str) -> None:
+    announce(f"First failure: {message}")
+
+
+def announce(message: str) -> None:
     """Any job may call this, so it first clears the bar that job 0 draws."""
     console = _Console(stderr=True)
     with suppress(OSError), console:
         console.control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
-        console.out(printable([f"First failure: {message}"]), highlight=False)
+        console.out(printable([message]), highlight=False)

@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -119,7 +119,7 @@ class Request:
 
 
 @contextmanager
-def against_base(spec: TargetSpec, request: Request) -> Iterator[Sides]:
+def against_base(spec: TargetSpec, request: Request, announce: Callable[[str], None]) -> Iterator[Sides]:
     top = repository.top_of(request.folder).resolve()
     commit = repository.merge_base(top, request.revision)
     places = [*dict.fromkeys([".", *(str(each.relative_to(top)) for each in _folders_in(top, request.folder, spec))])]
@@ -154,6 +154,7 @@ def against_base(spec: TargetSpec, request: Request) -> Iterator[Sides]:
             spec, tree_options = _moved(spec, top, scope.root), _in_copy(tree_options, folders, top, scope.root)
             commands = {repository.moved(home, top, copy): command for copy in (scope.root, base)}
             counts = any(mark.kind == "native" for marks in change.marks.values() for mark in marks)
+            announce(f"Building your tree and the base: {command}")
             native.build(commands, request.python, counts, guard)
             base_options = msgspec.structs.replace(base_options, counts_native_lines=counts)
             tree_options = msgspec.structs.replace(tree_options, counts_native_lines=counts)
