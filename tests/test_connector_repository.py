@@ -76,7 +76,7 @@ def test_a_native_change_is_never_passed_unbuilt(check):
 def test_a_build_that_fails_shows_its_output(check):
     rewrite(Path("csrc/slots.c"), "return -1;", "return absent;")
     status, output = check()
-    assert status == 2 and "in your tree" in output and "absent" in output, output
+    assert status == 2 and "in your tree; its last lines were:\n" in output and "absent" in output, output
 
 
 def test_a_change_cannot_alter_its_own_set_up_unseen(check):

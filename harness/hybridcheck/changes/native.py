@@ -49,8 +49,8 @@ def build(commands: Mapping[Path, str], python: str, has_coverage: bool, guard: 
     for folder, (process, log) in processes.items():
         if status := process.wait():
             side = "the base" if folder.is_relative_to(guard.folder.resolve() / "base") else "your tree"
-            output_lines = "\n".join(last_lines(log, LOG_LINES))
-            raise UsageError(f"`build` ended with {ending(status)} in {side}; its last lines were:\n{output_lines}")
+            message = f"`build` ended with {ending(status)} in {side}; its last lines were:"
+            raise UsageError(message, details=last_lines(log, LOG_LINES))
 
 
 def lines_run(root: Path) -> set[Mark]:
