@@ -2,11 +2,13 @@
 
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from engines import rewrite
+from hybridcheck.cli.options import RunOptions, as_here
 from hybridcheck.schedule.files import bundled_cases, load_cases
 from hybridcheck.targets.project import load_project
 from support import EXAMPLE, commit_all, read_report
@@ -93,6 +95,17 @@ def test_verify_takes_its_target_and_settings_from_the_file_unless_another_targe
     assert status == 2 and "no-such" in output
     assert cli("verify", case, "--target", "bundled", "--model", "witness", "--json", "r.json")[0] == 0
     assert not read_report()["findings"]
+
+
+def test_commands_other_than_check_run_the_clones_connector_and_no_installed_copy(tmp_path, monkeypatch):
+    for folder in ("src", "installed"):
+        (tmp_path / folder / "mine").mkdir(parents=True)
+        (tmp_path / folder / "mine/__init__.py").write_text(f"print({folder!r})")
+    (tmp_path / "hybridcheck.yaml").write_text("{format: 1, target: vllm, set: {kv_connector: 'mine.kv:Mine'}}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "installed"))
+    monkeypatch.chdir(tmp_path)
+    as_here(None, RunOptions())
+    assert subprocess.check_output([sys.executable, "-c", "import mine"], text=True) == "src\n"
 
 
 @pytest.mark.parametrize(

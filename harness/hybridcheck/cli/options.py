@@ -214,9 +214,12 @@ def as_here(
     target: str | None, options: RunOptions, search: SearchOptions | None = None
 ) -> tuple[str, RunOptions, SearchOptions]:
     """For a command that is run in the folder of a hybridcheck.yaml, or in one that has none."""
+    from hybridcheck.commands.connector_repository import import_from
     from hybridcheck.targets.project import load_project
 
-    target, options, search = as_in_project(load_project(Path()), target, options, search or SearchOptions())
+    target, options, search = as_in_project(project := load_project(Path()), target, options, search or SearchOptions())
+    if target == project.target:
+        import_from(Path(), project.overrides or {})
     return target or "bundled", options, search
 
 

@@ -20,12 +20,23 @@ def connector_in(folder: Path) -> KnownConnector | None:
     return next((each for each in own if (folder / each.package / "integration" / each.policy).is_dir()), None)
 
 
-def with_connector(scope: Scope, home: Path, overrides: Mapping[str, Any]) -> Scope:
-    """If the connector that `overrides` name is a package in `home`, that is to `check` as an engine's would be."""
+def package_in(home: Path, overrides: Mapping[str, Any]) -> Path | None:
+    """That of the connector which `overrides` name."""
     known = known_connector(overrides)
     names = [known.package] if known else [str(overrides.get(key) or "").rpartition(":")[0] for key in NAME_KEYS]
     packages = (home / folder / name.partition(".")[0] for name in names if name for folder in PACKAGE_FOLDERS)
-    if scope.package or not (package := next(filter(Path.is_dir, packages), None)):
+    return next(filter(Path.is_dir, packages), None)
+
+
+def import_from(home: Path, overrides: Mapping[str, Any]) -> None:
+    """Or a child would run an installed copy of the connector, which UCM's wheel imports as the interpreter starts."""
+    if package := package_in(home.resolve(), overrides):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(package.parent), os.environ.get("PYTHONPATH")]))
+
+
+def with_connector(scope: Scope, home: Path, overrides: Mapping[str, Any]) -> Scope:
+    """If the connector that `overrides` name is a package in `home`, that is to `check` as an engine's would be."""
+    if scope.package or not (package := package_in(home, overrides)):
         return scope
 
     def from_top(path: Path) -> str:

@@ -46,7 +46,8 @@ def explained(finding: Finding, error: BaseException, config: Any, tree: Tree) -
         if top not in (package, tree.package):
             raise UsageError(f"{package} needs `{error.name}`; install that for {sys.executable}")
         if any(source.joinpath(*inner).with_suffix(".pyi").exists() for source in sources_of(config, tree)):
-            raise UsageError(f"{error.name} is native code; build it in place, or name a `build` in hybridcheck.yaml")
+            fix = "build it in place, or for `check` name a `build` in hybridcheck.yaml"
+            raise UsageError(f"{error.name} is native code; {fix}")
     if not (lacking := _lacking(error, tree.package)):
         return finding
     name, use = lacking
