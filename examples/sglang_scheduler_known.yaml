@@ -92,6 +92,9 @@ known:
     reason: 'draft_of_first_rank: Every rank drafts from the first rank''s share of the draft KV. Tokens stay right.'
     families: [mla, deepseek_v4]
     when: [storage, drafts]
+  - signature: hit.lost.storage.unbacked-anchor
+    reason: 'unbacked_anchor: Storage is not asked if the last page of a hit on the device has no copy on the host.'
+    when: [storage, {key: hicache_write_policy, without: write_through, value: write_back}]
   - signature: hit.not-written-back.swa.kv-on-host
     reason: 'late_window: A window that a node gained after its backup is evicted with no copy.'
     when: [host]

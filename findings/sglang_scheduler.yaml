@@ -240,6 +240,17 @@ findings:
       - signature: state.draft-kv.other-rank
         families: [mla, deepseek_v4]
         when: [storage, drafts]
+  - name: unbacked_anchor
+    summary: Storage is not asked if the last page of a hit on the device has no copy on the host.
+    effect: lost hit
+    needs: "`write_back`, a storage backend"
+    cause: >-
+      `_prefetch_kvcache` takes a node with no backup for a sure miss, which holds only for write-through. Under
+      `write_back`, any part of a stored prefix that a shorter request has computed again is such a node.
+    releases: ["0.5.22", "0.5.23", "1.0.1"]
+    signatures:
+      - signature: hit.lost.storage.unbacked-anchor
+        when: [storage, {key: hicache_write_policy, value: write_back, without: write_through}]
   - name: late_window
     summary: A window that a node gained after its backup is evicted with no copy.
     effect: lost hit

@@ -89,6 +89,7 @@ class Retains(Event, frozen=True):
     variant: str = ""  # of its policy. It ends the signature of a departure that loses a hit, as a route does a cell's
     unkeyed_tokens: int = 0  # the last that were computed, which leave no point
     keeps_shared_points: bool = True  # if not, a request leaves no point that another has also computed
+    extends_device_hits: bool = True  # if not, it need serve only a request of which the device has nothing
 
 
 class Intends(Event, frozen=True):

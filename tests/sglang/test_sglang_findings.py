@@ -66,6 +66,18 @@ def test_drafts_after_an_output_that_wrong_state_has_changed_are_no_second_defec
 
 
 @shared
+def test_pages_that_a_busy_host_had_no_room_for_may_outlast_an_eviction(sglang):
+    case = make(
+        "linear_full", submit("a", 48, stop_at=2), submit("b", 48, "B", **ONCE), submit("c", 49, "C", 3), "drain",
+        {"evict": "device"}, submit("d", 36, "C"), chunked_prefill_size=13, device_tokens=104, host_pages=4,
+        hicache_write_policy="write_back", hicache_storage_backend="file", hybrid_cache_checkpoints_level=3,
+        enable_unified_memory=True,
+    )  # fmt: skip
+    assert signatures(case, target=sglang) == []
+    assert events_of(play(case, target=sglang), Finished)[-1].hits.device
+
+
+@shared
 def test_damaged_rows_that_the_tree_gives_a_running_request_are_no_second_defect(sglang):
     parts = [["s0", 16], ["r1", 1], ["s2", 13], ["r2", 4], ["s3", 7]]
     first, *later = (

@@ -129,15 +129,15 @@ class RequiredHits:
                 if self.history.is_done_in(step, "close_session") or not self._has_room("device"):
                     self._closed.add(session)
                     self._kept.pop(session, None)
-            case events.Flushed(tier=tier):
-                self._flush(tier, step)
+            case events.Flushed(tier=tier, is_complete=is_complete):
+                self._flush(tier, step, is_complete)
             case (
                 events.Damaged()
                 | events.Lost()
                 | events.Moved(link="offload" | "backup" | "prefetch" | "load", ok=False)
             ):
                 for tier in self.history.tiers[1:]:
-                    self._flush(tier, step)
+                    self._flush(tier, step, is_complete=True)
 
     def _has_room(self, tier: Tier) -> bool:
         return tier in self._ledgers and self._ledgers[tier].has_room
@@ -182,11 +182,11 @@ class RequiredHits:
                 points.append(pinned)
         self._kept[session] = name, max(points)
 
-    def _flush(self, tier: Tier, step: int) -> None:
+    def _flush(self, tier: Tier, step: int, is_complete: bool) -> None:
         self._last_flush = step
         if ledger := self._ledgers.get(tier):
             ledger.left.clear()
-        is_emptied = step in self.history.idle_steps and not self._kept
+        is_emptied = is_complete and step in self.history.idle_steps and not self._kept
         if tier == "host" and is_emptied and self.history.is_done_in(step, "evict"):
             self._maybe_on_host = {*self._maybe_on_device}
         if tier != "device":
@@ -241,6 +241,8 @@ class RequiredHits:
         is_slow = request.delay or "load" in request.fail  # a cache may give up waiting for its copies
         is_slow = is_slow or (self._last_load > drained and not ledger.retains.shares_loads)
         if is_slow or self._last_flush >= arrived:
+            return 0, ""
+        if self._admissions[name][0] and not ledger.retains.extends_device_hits:
             return 0, ""
         for other, points in ledger.left.items():
             is_same = history.length(other) == length and history.shares(name, other, length)

@@ -52,6 +52,9 @@ def retention(config: Any, role: Role, options: dict[str, Any]) -> list[Event]:
             if each.tier == "host":
                 declared.append(Intends(role, each, "late-window"))
             each = replace(each, keeps_shared_points=False)
+        if each.tier == "storage" and config.hicache_write_policy == "write_back":
+            declared.append(Intends(role, each, "unbacked-anchor"))
+            each = replace(each, extends_device_hits=False)
         declared.append(each)
     return declared
 

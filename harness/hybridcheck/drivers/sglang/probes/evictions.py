@@ -25,7 +25,12 @@ class Evictions(Probe[Server]):
             self._tree.evict_host(EVERYTHING)
         elif self.node.has_host:
             self._tree.clear_storage_backend()
-        self.emit(events.Flushed(self.role, tier, tier != "storage" or self._is_cleared))
+        self.emit(events.Flushed(self.role, tier, self._is_emptied(tier)))
+
+    def _is_emptied(self, tier: events.Tier) -> bool:
+        if tier == "device" and self.node.has_host and self.config.hicache_write_policy == "write_back":
+            return not self._tree.full_evictable_size()  # a page stays if the host has no room for it
+        return tier != "storage" or self._is_cleared
 
     def _on_cleared(self, result: object) -> None:
         """SGLang takes any answer for success, even None from a backend that has no `clear` of its own."""
