@@ -113,7 +113,27 @@ known:
   - signature: state.cached.conv
     reason: 'uncut_state: A recurrent state from the middle of a block is cached as the state at its end.'
     families: [linear_window_full]
-    when: [{key: window_block_size, without: null}]
+    when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
+    fixed_in: 0.35.0
+  - signature: state.resumed.conv.hit
+    reason: 'uncut_state: A recurrent state from the middle of a block is cached as the state at its end.'
+    families: [linear_window_full]
+    when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
+    fixed_in: 0.35.0
+  - signature: state.resumed.conv.hit.behind
+    reason: 'uncut_state: A recurrent state from the middle of a block is cached as the state at its end.'
+    families: [linear_window_full]
+    when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
+    fixed_in: 0.35.0
+  - signature: state.resumed.conv.hit-with-drafts.behind
+    reason: 'uncut_state: A recurrent state from the middle of a block is cached as the state at its end.'
+    families: [linear_window_full]
+    when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
+    fixed_in: 0.35.0
+  - signature: state.resumed.conv.host-load.behind
+    reason: 'uncut_state: A recurrent state from the middle of a block is cached as the state at its end.'
+    families: [linear_window_full]
+    when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
     fixed_in: 0.35.0
   - signature: state.resumed.kv.handoff
     reason: 'pull_after_lease: A decode node pulls blocks that prefill has given to another request.'
@@ -124,6 +144,10 @@ known:
     when: [pd, slow-transfers]
     fixed_in: 0.35.0
   - signature: state.resumed.conv.handoff
+    reason: 'pull_after_lease: A decode node pulls blocks that prefill has given to another request.'
+    when: [pd, slow-transfers]
+    fixed_in: 0.35.0
+  - signature: state.cached.c4
     reason: 'pull_after_lease: A decode node pulls blocks that prefill has given to another request.'
     when: [pd, slow-transfers]
     fixed_in: 0.35.0

@@ -56,6 +56,20 @@ findings:
         when: [{any: [aborts, failed-transfers]}]
       - signature: crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf
         when: [host, {any: [aborts, failed-transfers]}]
+      # vLLM's `stopped_in_prefill` and `chunk_of_nothing` each fail a load too.
+      - signature: crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf
+        when: [pd, host, {key: pd_connector, without: nixl}, {any: [stops, {key: speculative_method, without: mtp}]}]
+  - name: short_table
+    summary: A load of a whole prompt fails if a group's blocks hold one token each.
+    effect: lost hit
+    needs: Blocks of one token, a prompt of whole chunks
+    cause: >-
+      vLLM is told to load all but the last token, and allocates no block for that one. The server wants blocks for
+      whole chunks, and skips the load. In a full pool, vLLM's `failed_load_at_head` then hangs the engine.
+    releases: ["0.5.7.post1"]
+    signatures:
+      - signature: crash.blocked-loads
+        when: [full-pool, {any: [{key: prefix_match_unit, without: null}, {key: window_block_size, value: 1, without: null}]}]
   - name: missing_field
     summary: The connector reads a field that vLLM 0.34 no longer has.
     effect: crash

@@ -36,7 +36,8 @@ findings:
     needs: "PD, `kv_buffer_device: cpu`, a prefill chunk that ends inside a block"
     cause: >-
       `_build_save_meta` copies a block to NIXL's host buffer in the step that allocates it, and not again when a later
-      chunk fills it.
+      chunk fills it. Of a window it copies the last blocks, so one that is allocated for drafts can displace one that is
+      sent.
     releases: ["0.34.0", "0.35.0", "0.36.0"]
     signatures:
       - signature: state.half-saved-block
@@ -370,7 +371,19 @@ findings:
     signatures:
       - signature: state.cached.conv
         families: [linear_window_full]
-        when: [{key: window_block_size, without: null}]
+        when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
+      - signature: state.resumed.conv.hit
+        families: [linear_window_full]
+        when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
+      - signature: state.resumed.conv.hit.behind
+        families: [linear_window_full]
+        when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
+      - signature: state.resumed.conv.hit-with-drafts.behind
+        families: [linear_window_full]
+        when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
+      - signature: state.resumed.conv.host-load.behind
+        families: [linear_window_full]
+        when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
   - name: pull_after_lease
     summary: A decode node pulls blocks that prefill has given to another request.
     effect: wrong tokens
@@ -384,4 +397,6 @@ findings:
       - signature: state.resumed.window.handoff
         when: [pd, slow-transfers]
       - signature: state.resumed.conv.handoff
+        when: [pd, slow-transfers]
+      - signature: state.cached.c4
         when: [pd, slow-transfers]

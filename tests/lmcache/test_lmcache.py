@@ -38,11 +38,15 @@ def test_each_finding_shows_under_its_own_signature_and_a_hybrid_restores_withou
     with open_vllm() as vllm:
         # First, since the hooks supply the field for good.
         assert signatures(finding("missing_field"), target=vllm) == [FINDINGS["missing_field"]]
-        for name in ("late_store", "null_block", "other_adapter", "aborted_load"):
+        for name in ("late_store", "null_block", "other_adapter", "aborted_load", "short_table"):
             assert signatures(finding(name, **HOOKS), target=vllm) == [FINDINGS[name]]
             assert unexcused(finding(name, **HOOKS), vllm, ROOT / "examples/lmcache_known.yaml") == []
         for name, file in FOLLOW_ONS.items():
             assert signatures(load_case(HERE / file), target=vllm) == [FINDINGS[name]]
+        for file in sorted(HERE.glob("known_*.yaml")):
+            case = load_case(file)
+            assert signatures(case, mode=case.modes[0], target=vllm)
+            assert unexcused(case, vllm, ROOT / "examples/lmcache_known.yaml") == [], file.name
         for mode in ("normal", "pd"):
             result = check(finding("null_block", **HOOKS, **SEPARATE, max_num_batched_tokens=8), mode=mode, target=vllm)
             assert not result.findings and result.paths["host restore"]

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from hybridcheck.session import Probe, TargetFault, before, events
+from hybridcheck.session import Probe, TargetFault, after, before, events
 from hybridcheck.simulator.transfers import Transfer
 from hybridcheck.simulator.world import world
 
@@ -35,6 +35,8 @@ class Handoffs(Probe[Engine]):
         self._failed: set[Served] = set()  # on any rank, whatever the others have received
         self.unsaved: set[int] = set()  # blocks that have been written since they were copied to NIXL's host buffer
         before(self.node.worker, "execute_model", self._on_step)
+        if self.role == "prefill" and self.config.kv_buffer_device == "cpu":  # a load may write a new block
+            after(self._steps.scheduler, "schedule", lambda: self.unsaved.update(self.node.needed(Hazards).renewed))
 
     def after_forward(self, rows: Sequence[BatchRow]) -> None:
         if self.role == "prefill" and self.config.kv_buffer_device == "cpu":

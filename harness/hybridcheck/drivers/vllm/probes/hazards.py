@@ -66,7 +66,8 @@ class Hazards(Probe[Engine]):
         is_short = len(row.tracked.request.prompt) < self.config.lookahead_tokens
         if layer.is_recurrent and is_short and row.tracked.arrived == row.start + 1:
             return UNCUT
-        return self.of(row.tracked.blocks[self._steps.groups[layer.name]])
+        first_read = max(0, row.start + 1 - layer.window) // layer.block_tokens if layer.window else 0
+        return self.of(row.tracked.blocks[self._steps.groups[layer.name]][first_read:])
 
     def _renew(self, result: list[Any]) -> None:
         self.mark(blocks := [block.block_id for block in result], "")
@@ -89,14 +90,16 @@ class Hazards(Probe[Engine]):
             return TargetFault("own-reservation", "every block is free, and a request waits for its own reservation")
         if is_empty and num_hit_tokens % size:
             return TargetFault("no-room-for-hit", "every block is free, and that is too few to copy a partial hit")
-        is_at_rest = not (self._steps.scheduler.running or world.is_busy or self.role == "prefill")
+        scheduler = self._steps.scheduler
+        awaits_decode = self.role == "prefill" and any(each.is_finished() for each in scheduler.requests.values())
+        is_at_rest = not (scheduler.running or world.is_busy or awaits_decode)
         if is_at_rest and request.num_computed_tokens % size:
             return TargetFault(
                 "unreserved-copy", "nothing runs, and a loaded request has no room to copy its last block"
             )
         if is_at_rest and request.num_computed_tokens and self.config.windowed:
             return TargetFault("unreserved-window", "nothing runs, and a loaded request has no room for its window")
-        if is_at_rest and not request.num_computed_tokens and self._steps.scheduler.finished_recving_kv_req_ids:
+        if is_at_rest and not request.num_computed_tokens and scheduler.finished_recving_kv_req_ids:
             return TargetFault("blocked-loads", "nothing runs, and ended loads wait behind a request that has no room")
         return None
 
