@@ -121,7 +121,7 @@ def test_progress_counts_only_findings_that_fail(cli, monkeypatch):
     shown = []
     monkeypatch.setattr("hybridcheck.cli.running.showing", lambda *_: nullcontext(shown.append))
     cli("compare", "flawed:Miscounts", "flawed:Miscounts", ONE, "--schedules", 2)
-    assert shown[-1] == "3 schedules, 0 findings"
+    assert shown[-1] == "schedules: 3, findings: 0"
 
 
 @pytest.mark.parametrize(

@@ -57,9 +57,9 @@ def test_it_can_be_limited_to_one_case(verify, monkeypatch):
 
 
 def test_an_entry_that_no_longer_fires_is_reported(verify):
-    status, output = verify(AFTER_PAUSE)
+    status, output = verify(AFTER_PAUSE, AFTER_PAUSE | {"when": ["pauses"]}, AFTER_PAUSE | {"signature": "hit.old"})
     assert status == 0
-    assert "\nNOT SEEN hit.reported.device.after-pause " in output
+    assert "\nNOT SEEN hit.reported.device.after-pause, hit.old (" in output
 
 
 def test_an_entry_needs_a_reason(verify):

@@ -106,3 +106,11 @@ def test_a_search_draws_again_the_sizes_that_a_connector_refuses(cli, monkeypatc
         "fuzz", *options, "--seed", 1, "--schedules", 2, "--set", "kv_connector=own_connector:OnlyBlocksOfEight"
     )
     assert read_report()["stats"]["schedules"] == 2 and "options" not in read_report()["not_checked"], output
+
+
+def test_a_search_of_the_file_tier_is_inconclusive_if_nothing_is_restored(cli):
+    options = ["--target", "vllm", "--python", PYTHON, "--family", "full", "--mode", "normal"]
+    no_hits = "--set", "secondary_tier=fs", "--set", "block_size=4096"
+    status, output = cli("fuzz", *options, *no_hits, "--seed", 1, "--schedules", 1)
+    assert (status, "no request was restored through the connector" in output) == (3, True), output
+    assert "Restored through the connector in 0 of 1 generated schedules." in output

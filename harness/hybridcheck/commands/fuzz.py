@@ -91,8 +91,6 @@ def replay_failures(
 
 
 def _restores_through_connector(result: Result) -> bool:
-    if not connector_of(result.case.config):
-        return False
     path = "disk restore" if result.case.settings().has_storage else "host restore"
     return bool(result.paths[path] or result.paths[f"decode-side {path}"])
 
@@ -184,15 +182,17 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         self._num_run += 1
         report.num_schedules += 1
         self.selection.progress.advance()
-        self.selection.on_progress(f"{report.num_schedules} schedules, {len(report.signatures)} findings")
-        report.num_with_connector += bool(connector_of(self.selection.overrides))
+        self.selection.on_progress(f"schedules: {report.num_schedules}, findings: {len(report.signatures)}")
+        overrides = self.selection.overrides
+        names_connector = bool(connector_of(overrides) or overrides.get("secondary_tier"))
+        report.num_with_connector += names_connector
         has_restored = False
         for judged in results:
-            if not has_restored and _restores_through_connector(judged):
+            if names_connector and not has_restored and _restores_through_connector(judged):
                 has_restored = True
                 report.num_restoring += 1
             judged.recipe = recipe
-            excuse_known(self.subject, judged, report.known, self.selection.overrides)
+            excuse_known(self.subject, judged, report.known, overrides)
             report.count(result := self.subject.screen(judged))
             report.doubts += result.doubts[: max(0, MAX_DOUBTS - len(report.doubts))]
             if result.findings:

@@ -36,7 +36,8 @@ def render_text(report: Report, replay: Replay, files_shown: int | None = FILES_
 
 def detail_lines(report: Report) -> Iterator[str]:
     yield from _excused(report)
-    yield from (f"NOT SEEN {entry.signature} is listed as known, but did not fire." for entry in report.silent_entries)
+    if unseen := dict.fromkeys(entry.signature for entry in report.silent_entries):
+        yield from _wrapped(f"NOT SEEN {', '.join(unseen)} (listed as known, but did not occur).")
     yield from (f"HANDLED by the target, in {place}: {message}" for place, message in report.handled.items())
     if report.outcomes:
         yield f"Against cold runs: {', '.join(f'{name} {count}' for name, count in report.outcomes.most_common())}."
