@@ -109,7 +109,7 @@ def test_the_bundled_cases_and_a_search_raise_no_false_alarm(cli, outside_code, 
     options = ["--target", f"sglang_adapter:{name}", "--python", PYTHON, "--known", ROOT / "examples/sglang_known.yaml"]
     status, output = cli("verify", *options)
     assert status == 0, output
-    status, output = cli("fuzz", "--seed", 0, "--schedules", depth(15, 60), *options, "--json", "r.json")
+    status, output = cli("fuzz", "--seed", 0, "--schedules", depth(30, 60), *options, "--json", "r.json")
     assert (status, read_report()["examined"]["hits_owed"] > 0) == (0, True), output
 
 
