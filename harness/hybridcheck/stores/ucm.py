@@ -20,7 +20,8 @@ from hybridcheck_reference.store import Promises, Shard, StoreSpec
 
 OURS = ("storage_backends", "device_id", "tensor_size", "tensor_size_list", "shard_size", "block_size")
 OURS_FOR_CACHE = ("unique_id", "share_buffer_enable", "cache_buffer_capacity_gb")
-MAX_IDLE_AIO = 4  # each takes a sixteenth of the whole machine's default quota
+# Each `aio` instance takes a sixteenth of the whole machine's default quota. No generated case starts more than 12.
+MAX_IDLE_AIO, IDLE_AIO_OF_SPENT_PROCESS = 15, 4
 HOST_BUFFER = "cache_use_host_buffer"
 # A variant of ours, which turns host buffers off. The two paths must lay a shard's tensors out in the same order.
 DEVICE_PATH = "device_path"
@@ -114,16 +115,16 @@ class Ucm:
             ucm_stores.cuda_runtime().watch_copies(before_copy)
 
     def close(self) -> None:
-        """Destroying an `aio` instance takes seconds, so it idles until its process ends."""
+        """An `aio` instance idles until its process ends. Destroying one takes seconds, and can hang a later case."""
         if self._uses_aio:
             self._closed.append(self._store)
-            if len(self._closed) > 2 * MAX_IDLE_AIO:
+            if len(self._closed) > MAX_IDLE_AIO:
                 self._closed.popleft()
         del self._store
 
     @classmethod
     def wants_new_process(cls) -> bool:
-        return len(cls._closed) >= MAX_IDLE_AIO
+        return len(cls._closed) >= IDLE_AIO_OF_SPENT_PROCESS
 
     def _ids(self, keys: Sequence[bytes]) -> list[bytes]:
         return list(self._connector._encode_keys(self._connector._get_physical_keys([key.hex() for key in keys])))
