@@ -59,6 +59,11 @@ findings:
       # vLLM's `stopped_in_prefill` and `chunk_of_nothing` each fail a load too.
       - signature: crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf
         when: [pd, host, {key: pd_connector, without: nixl}, {any: [stops, {key: speculative_method, without: mtp}]}]
+      # So does `short_table`.
+      - signature: crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf
+        when:
+          - {key: kv_load_failure_policy, value: fail, without: recompute}
+          - {any: [{key: prefix_match_unit, without: null}, {key: window_block_size, value: 1, without: null}]}
   - name: short_table
     summary: A load of a whole prompt fails if a group's blocks hold one token each.
     effect: lost hit
