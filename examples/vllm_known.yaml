@@ -147,6 +147,10 @@ known:
     reason: 'pull_after_lease: A decode node pulls blocks that prefill has given to another request.'
     when: [pd, slow-transfers]
     fixed_in: 0.35.0
+  - signature: state.resumed.c4.handoff
+    reason: 'pull_after_lease: A decode node pulls blocks that prefill has given to another request.'
+    when: [pd, slow-transfers]
+    fixed_in: 0.35.0
   - signature: state.cached.c4
     reason: 'pull_after_lease: A decode node pulls blocks that prefill has given to another request.'
     when: [pd, slow-transfers]

@@ -398,5 +398,7 @@ findings:
         when: [pd, slow-transfers]
       - signature: state.resumed.conv.handoff
         when: [pd, slow-transfers]
+      - signature: state.resumed.c4.handoff
+        when: [pd, slow-transfers]
       - signature: state.cached.c4
         when: [pd, slow-transfers]
