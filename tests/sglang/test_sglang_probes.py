@@ -28,6 +28,18 @@ def test_the_host_is_counted_once_all_is_evicted(sglang, family, length):
     assert tallies and all(tally.recorded == tally.counted > 0 for tally in tallies)
 
 
+@shared
+@pytest.mark.parametrize("delay", range(5, 11))
+def test_the_slots_of_a_prefetch_that_outlasts_its_request_are_no_leak(sglang, delay):
+    """The flush has the request prefetch again, and the policy lets it go on without the result."""
+    slow = submit("b", 33, delay={"prefetch": [delay]}, max_new_tokens=2)
+    flushed = slow, {"until": {"id": "b", "tokens": 33}}, {"flush": "device"}, "drain"
+    config = TIERS | {"hicache_storage_prefetch_policy": "best_effort", "chunked_prefill_size": 8}
+    run = play(make("full", submit("a", 35), "drain", *flushed, *COLD_TIERS, **config), target=sglang)
+    tallies = [tally for audit in events_of(run, Audit) for tally in audit.tallies if "host" in tally.name]
+    assert tallies and all(tally.recorded == tally.counted for tally in tallies)
+
+
 ANNOUNCING = make(
     "full", submit("a", 17), submit("b", 17, lora="x"), "drain", {"evict": "device"}, submit("c", 9, "C"),
     page_size=8, enable_kv_cache_events=True,

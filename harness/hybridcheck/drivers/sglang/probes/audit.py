@@ -50,6 +50,14 @@ class Auditor(Probe[Server]):
             states = taken("state") - tree.mamba_evictable_size()
             self.node.note_use("max_mamba_cache_size", states, least=STATE_SLOTS_PER_REQUEST)
 
+    def is_idle(self) -> bool:
+        """SGLang calls itself idle while the host slots of an abandoned prefetch are still queued to be freed."""
+        if not (self.node.has_host and self._tree.enable_storage):
+            return True
+        controller = self._tree.cache_controller
+        releases = [controller.host_mem_release_queue, *controller.extra_host_mem_release_queues.values()]
+        return all(queue.empty() for queue in [controller.ack_prefetch_queue, *releases])
+
     def _count_host_slots(self, tier: str) -> None:
         """The tree lists no host slots. So they are counted once an idle node has evicted all: none may be held."""
         if tier == "host" and self.node.deployment.is_idle() and not len(self._tree.all_values_flatten()):
