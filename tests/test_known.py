@@ -114,6 +114,23 @@ def test_one_of_several_entries_with_a_signature_is_enough(verify, monkeypatch):
     assert verify(AFTER_PAUSE | {"when": ["aborts"]}, AFTER_PAUSE | {"when": ["pauses"]})[0] == 0
 
 
+@pytest.mark.parametrize(("has_new_cause", "status"), [(False, 0), (True, 1)])
+def test_two_known_causes_in_one_run_are_excused_but_hide_no_third(verify, monkeypatch, has_new_cause, status):
+    def match(original, worker, sequence):
+        has_cause = worker.config.mtp_step or worker.config.linear_att_page_block_num == 4 or has_new_cause
+        if has_cause and len(sequence.request.prompt) == 39:
+            raise TargetFault("one-symptom", "of several defects")
+        original(worker, sequence)
+
+    wrap(monkeypatch, Worker, "_match", match)
+    case = make_case(submit("b", 5), "drain", submit("a", 39), mtp_step=1, linear_att_page_block_num=4)
+    Path("paused.yaml").write_text(format_case(case))
+    needs = ["drafts", {"key": "linear_att_page_block_num", "without": 2}]
+    entries = [{"signature": "crash.one-symptom", "reason": "tracked upstream", "when": [need]} for need in needs]
+    assert [verify(entry)[0] for entry in entries] == [1, 1]
+    assert verify(*entries)[0] == status
+
+
 def test_a_replay_that_ends_in_another_crash_is_no_evidence(verify, monkeypatch):
     def match(original, worker, sequence):
         if worker.config.linear_att_page_block_num == 2:

@@ -1,6 +1,6 @@
 """Whether a finding is the known defect with its signature: it must go away with each thing that the defect needs."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +11,8 @@ from hybridcheck.subjects.base import Subject
 from hybridcheck.subjects.experiments import CannotReplay, EndedEarly, Experiments, Play, Variant
 from hybridcheck.subjects.known import Known
 from hybridcheck.subjects.results import Result
+
+Replays = list[tuple[Variant, Result]]
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ def excuse_known(
     `name` and `file`. Where a replay gives no evidence the finding is set aside, and the result is inconclusive.
     """
     experiments, findings = Experiments(subject, result, set_keys, play), list[Finding]()
-    replays: list[tuple[Variant, Result]] = []  # entries often share a condition
+    replays: Replays = []  # entries often share a condition
     ruled: dict[Known, Ruling] = {}  # one defect often gives several findings
     applicable = [entry for entry in known if entry.applies_to(subject.capabilities.release)]
     for finding in result.findings:
@@ -46,6 +48,8 @@ def excuse_known(
                     break
         if excuses := [ruling for ruling in rulings if ruling.outcome != "new"]:
             _set_aside(result, finding, excuses[-1])
+        elif joint := _rule_together(experiments, [ruling.entry for ruling in rulings], finding, replays):
+            _set_aside(result, finding, joint)
         else:
             result.refuted.update((ruling.entry, finding.step) for ruling in rulings)
             reasons = [f"This is not the known defect with that signature, {ruling.why}." for ruling in rulings]
@@ -59,7 +63,21 @@ def _set_aside(result: Result, finding: Finding, ruling: Ruling) -> None:
         result.lack_evidence("known_defects", f"{finding.signature} may be the known defect or a new one, {ruling.why}")
 
 
-def _rule(experiments: Experiments, entry: Known, finding: Finding, replays: list[tuple[Variant, Result]]) -> Ruling:
+def _rule_together(
+    experiments: Experiments, entries: Sequence[Known], finding: Finding, replays: Replays
+) -> Ruling | None:
+    """A run can have several known causes of one symptom, and a replay without one of them then shows the next."""
+    for entry in entries:
+        ruling = _rule(experiments, entry, finding, replays, [other for other in entries if other != entry])
+        if ruling.outcome == "known":
+            return ruling
+    return None
+
+
+def _rule(
+    experiments: Experiments, entry: Known, finding: Finding, replays: Replays, others: Sequence[Known] = ()
+) -> Ruling:
+    """What persists in a replay counts against the entry, unless the `others` explain it."""
     if entry.families and experiments.failure.case.family not in entry.families:
         return Ruling(entry, "new", f"which is only in {' and '.join(entry.families)}")
     variants, doubts, met_another_defect = {}, [], False
@@ -72,7 +90,8 @@ def _rule(experiments: Experiments, entry: Known, finding: Finding, replays: lis
             doubts.append(f"since it could not be replayed without `{need}`: {reason}")
     for need, variant in variants.items():
         try:
-            if _persists(experiments, finding, variant, replays):
+            replay = _replay_showing(experiments, finding, variant, replays)
+            if replay and not _rule_together(experiments.of(replay), others, finding, replays):
                 return Ruling(entry, "new", f"which needs `{need}`: this one persists without that")
         except CannotReplay as reason:
             doubts.append(f"since it could not be replayed without `{need}`: {reason}")
@@ -80,16 +99,14 @@ def _rule(experiments: Experiments, entry: Known, finding: Finding, replays: lis
     return Ruling(entry, "unconfirmed", doubts[0], met_another_defect) if doubts else Ruling(entry, "known")
 
 
-def _persists(
-    experiments: Experiments, finding: Finding, variant: Variant, replays: list[tuple[Variant, Result]]
-) -> bool:
-    """Raises CannotReplay if the replay had no chance to show it."""
+def _replay_showing(experiments: Experiments, finding: Finding, variant: Variant, replays: Replays) -> Result | None:
+    """None if the finding has gone. Raises CannotReplay if the replay had no chance to show it."""
     if rests_on_the_case(finding):
         raise CannotReplay("the case's `expect` and its golden hold only for the unchanged case")
     if not (replay := next((result for each, result in replays if each == variant), None)):
         replays.append((variant, replay := experiments.run(variant)))
     if any(each.signature == finding.signature for each in replay.shown):
-        return True
+        return replay
     if replay.is_cut_short:
         ending = next((each.signature for each in replay.shown if each.kind in ("crash", "hang")), "a crash or a hang")
         raise EndedEarly(f"that run ended early, in {ending}")
@@ -97,4 +114,4 @@ def _persists(
         raise CannotReplay(f"that run was inconclusive: {replay.not_checked[min(missing)]}")
     if replay.doubts and not experiments.failure.doubts:
         raise CannotReplay(f"that run was inconclusive: {replay.doubts[0]}")
-    return False
+    return None

@@ -80,6 +80,9 @@ class Experiments:
             raise CannotReplay(f"the target refuses it: {error}") from None
         return result
 
+    def of(self, failure: Result) -> "Experiments":
+        return Experiments(self.subject, failure, self.set_keys, self.play)
+
     def narrowed_to(self, finding: Finding) -> "Experiments":
         """For a simpler case that has that very finding, and so less chance to meet another defect."""
         if self.play:  # the case is too large to be run again and again
@@ -92,7 +95,7 @@ class Experiments:
                 result = self.run(Variant(case, best.mode))
                 if any((each.signature, each.message) == (finding.signature, finding.message) for each in result.shown):
                     best, candidates = result, self.subject.simpler(case)
-        return Experiments(self.subject, best, self.set_keys)
+        return self.of(best)
 
     def _fixed_keys_changed(self, case: Case) -> list[str]:
         """A connector may go with all of its tier, since it is then not run at all."""
