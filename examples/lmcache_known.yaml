@@ -14,15 +14,8 @@ known:
   - signature: crash.freed-while-loading
     reason: 'aborted_load: A request that ends while it loads is reported as sent, which frees its blocks under the load.'
     when: [{any: [aborts, failed-transfers]}]
-  - signature: 'crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf'
+  - signature: crash.sent-after-freed
     reason: 'aborted_load: A request that ends while it loads is reported as sent, which frees its blocks under the load.'
-    when: [host, {any: [aborts, failed-transfers]}]
-  - signature: 'crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf'
-    reason: 'aborted_load: A request that ends while it loads is reported as sent, which frees its blocks under the load.'
-    when: [pd, host, {key: pd_connector, without: nixl}, {any: [stops, {key: speculative_method, without: mtp}]}]
-  - signature: 'crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf'
-    reason: 'aborted_load: A request that ends while it loads is reported as sent, which frees its blocks under the load.'
-    when: [{key: kv_load_failure_policy, without: recompute, value: fail}, {any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null, value: 1}]}]
   - signature: crash.blocked-loads
     reason: 'short_table: A load of a whole prompt fails if a group''s blocks hold one token each.'
     when: [full-pool, {any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null, value: 1}]}]

@@ -27,6 +27,15 @@ known:
   - signature: 'crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf'
     reason: 'awaited_twice: The prefill engine dies if a request ends while it loads from the host.'
     when: [pd, host, {key: mooncake_mode, without: push, value: layerwise}]
+  - signature: crash.freed-while-loading
+    reason: 'awaited_twice: The prefill engine dies if a request ends while it loads from the host.'
+    when: [pd, host, {key: mooncake_mode, without: push, value: layerwise}]
+  - signature: crash.sent-after-freed
+    reason: 'awaited_twice: The prefill engine dies if a request ends while it loads from the host.'
+    when: [pd, host, {key: mooncake_mode, without: push, value: layerwise}]
+  - signature: crash.empty-pull
+    reason: 'empty_pull: A pull of no blocks fails the others of its message, and their writes land in blocks that have been freed.'
+    when: [pd, {key: mooncake_mode, without: push, value: layerwise}]
   - signature: 'crash.RuntimeError.mooncake_connector.py:_build_layerwise_meta.ee14'
     reason: 'layerwise_preemption: The prefill engine dies if it preempts a request.'
     when: [pd, {key: mooncake_mode, without: push, value: layerwise}]

@@ -47,23 +47,14 @@ findings:
     needs: An abort or a failure during a load, LMCache's own or a PD connector's
     cause: >-
       `request_finished` always asks to keep the blocks, and `get_finished` then reports the request as sent at once.
-      The load overwrites blocks that another request may have, and its own report fails `assert req_id in
-      self.requests`.
+      The load overwrites blocks that another request may have, and whichever report comes second fails `assert req_id
+      in self.requests`.
     releases: ["0.5.7.post1"]
     public: https://github.com/LMCache/LMCache/pull/4939
     signatures:
       - signature: crash.freed-while-loading
         when: [{any: [aborts, failed-transfers]}]
-      - signature: crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf
-        when: [host, {any: [aborts, failed-transfers]}]
-      # vLLM's `stopped_in_prefill` and `chunk_of_nothing` each fail a load too.
-      - signature: crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf
-        when: [pd, host, {key: pd_connector, without: nixl}, {any: [stops, {key: speculative_method, without: mtp}]}]
-      # So does `short_table`.
-      - signature: crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf
-        when:
-          - {key: kv_load_failure_policy, value: fail, without: recompute}
-          - {any: [{key: prefix_match_unit, without: null}, {key: window_block_size, value: 1, without: null}]}
+      - signature: crash.sent-after-freed
   - name: short_table
     summary: A load of a whole prompt fails if a group's blocks hold one token each.
     effect: lost hit

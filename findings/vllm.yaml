@@ -100,6 +100,24 @@ findings:
     signatures:
       - signature: crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf
         when: [pd, host, {key: mooncake_mode, value: layerwise, without: push}]
+      # Beside a connector that a case names, each order of the two reports has a signature.
+      - signature: crash.freed-while-loading
+        when: [pd, host, {key: mooncake_mode, value: layerwise, without: push}]
+      - signature: crash.sent-after-freed
+        when: [pd, host, {key: mooncake_mode, value: layerwise, without: push}]
+  - name: empty_pull
+    summary: A pull of no blocks fails the others of its message, and their writes land in blocks that have been freed.
+    effect: wrong tokens
+    needs: Mooncake's layerwise mode, and a request that the decode node has cached or loads from elsewhere
+    cause: >-
+      Such a request's pull has an empty list of groups, and `_check_layerwise_coverage` raises `IndexError` on its
+      answer. The receiver then fails every pull of that message, and prefill is not told. Under the policy `fail` those
+      requests end with an error. Under `recompute` they run on while the writes arrive.
+    fix: Skip the check for a pull that has no `local_block_ids`.
+    releases: ["0.36.0"]
+    signatures:
+      - signature: crash.empty-pull
+        when: [pd, {key: mooncake_mode, value: layerwise, without: push}]
   - name: layerwise_preemption
     summary: The prefill engine dies if it preempts a request.
     effect: crash

@@ -31,7 +31,7 @@ def test_a_defect_that_was_fixed_excuses_only_an_older_release(release, applies)
 
 
 def test_a_connectors_record_goes_before_the_engines_with_the_same_signature():
-    signature = "crash.AssertionError.scheduler.py:_update_from_kv_xfer_finished.8aaf"
+    signature = "crash.freed-while-loading"
     files = load_cases([ROOT / "findings/lmcache/aborted_load.yaml", ROOT / "findings/vllm/awaited_twice.yaml"])
     for file in files:
         assert record_for(signature, file.case, records_for("vllm", file.case.config)).name == file.name

@@ -35,6 +35,7 @@ CONTROLS = {
     "chunk_of_nothing": {"speculative_method": "mtp"},
     "cleared_after_stored": {"kv_connector": None},
     "crossed_admission": {"device_tokens": 256},
+    "empty_pull": {"mooncake_mode": "push"},
     "endless_stores": {"host_pages": 64},
     "failed_load_at_head": {"kv_load_failure_policy": "fail"},
     "half_saved_block": {"max_num_batched_tokens": 8},

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from hybridcheck.session import Probe, TargetFault, after, events
+from hybridcheck.session import Probe, TargetFault, Wrapper, after, events, wrap
 from hybridcheck.simulator.transfers import Transfer
 
 from ..layout import Layer
@@ -50,11 +50,13 @@ class Copies(Probe[Engine]):
         self._scheduled: list[Served] = []
         self._other_hazard_of, self._steps.hazard_of = self._steps.hazard_of, self._hazard_of
         self._loading: set[Served] = set()
+        self._ended_loading: set[str] = set()  # requests that had ended when their load did
         self._stored_in_step: set[int] = set()
         self._idle_stores = Counter[int]()
         after(self._steps.scheduler, "schedule", self._on_scheduled)
         after(self._steps.scheduler, "schedule", self._count_idle_stores)
         after(self._steps.scheduler, "_update_from_kv_xfer_finished", self._on_reports)
+        wrap(self._steps.scheduler, "_update_from_kv_xfer_finished", self._name_second_report)
 
     def on_transfer(self, transfer: Transfer) -> bool:
         if transfer.kind == "network":
@@ -90,6 +92,19 @@ class Copies(Probe[Engine]):
                     f"request {tracked.name} is reported as sent, which frees its blocks, before its load has ended"
                 )
                 raise TargetFault("freed-while-loading", message)
+
+    def _name_second_report(self, kv_connector_output: Any) -> Wrapper:
+        """This crash has a signature of its own, so that accepting it hides no other report of an unknown request."""
+        requests, loaded = self._steps.scheduler.requests, kv_connector_output.finished_recving or ()
+        self._ended_loading |= {each for each in loaded if each in requests and requests[each].is_finished()}
+        try:
+            return (yield)
+        except GeneratorExit:  # the call raised
+            if sent := self._ended_loading.intersection(kv_connector_output.finished_sending or ()):
+                name = self._steps.of(min(sent)).name
+                message = f"request {name} is reported as sent after the end of its load has freed it"
+                raise TargetFault("sent-after-freed", message) from None
+            raise
 
     def _on_scheduled(self) -> None:
         scheduler = self._steps.scheduler

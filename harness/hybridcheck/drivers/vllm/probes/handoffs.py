@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from itertools import product
 from typing import Any
 
-from hybridcheck.session import Probe, TargetFault, after, before, events
+from hybridcheck.session import Probe, TargetFault, Wrapper, after, before, events, wrap
 from hybridcheck.simulator.transfers import Transfer
 from hybridcheck.simulator.world import world
 
@@ -16,6 +17,7 @@ from ..requests import Served, number_of
 from .hazards import Hazards
 from .steps import Steps
 
+MOONCAKE = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector"
 UNSAVED = "half-saved-block"
 MAX_WAIT_SECONDS = 600  # which is longer than any of NIXL's timeouts
 
@@ -37,6 +39,10 @@ class Handoffs(Probe[Engine]):
         before(self.node.worker, "execute_model", self._on_step)
         if self.role == "prefill" and self.config.kv_buffer_device == "cpu":  # a load may write a new block
             after(self._steps.scheduler, "schedule", lambda: self.unsaved.update(self.node.needed(Hazards).renewed))
+        if self.role == "decode" and (self.config.pd_connector, self.config.mooncake_mode) == ("mooncake", "layerwise"):
+            self._dropped: list[Served] = []  # whose pulls shared a message with an empty one, whose answer raised
+            wrap(import_module(MOONCAKE).MooncakeConnectorWorker, "process_pulling_result", self._read_answer)
+            before(self._steps.scheduler, "update_from_output", self._check_dropped)
 
     def after_forward(self, rows: Sequence[BatchRow]) -> None:
         if self.role == "prefill" and self.config.kv_buffer_device == "cpu":
@@ -86,6 +92,21 @@ class Handoffs(Probe[Engine]):
             if tracked.is_handed_over and is_waiting and waited > MAX_WAIT_SECONDS:
                 message = f"request {tracked.name} waits for ever for a write that the prefill node has given up"
                 raise TargetFault("write-never-comes", message)
+
+    def _read_answer(self, response: Any, pull_metas: dict[str, Any]) -> Wrapper:
+        answered = [pull_metas[each] for each in response.ok_reqs or () if each in pull_metas]
+        try:
+            return (yield)
+        except GeneratorExit:  # the call raised, so Mooncake fails every pull of that message
+            if not all(pull.local_block_ids for pull in answered):
+                self._dropped += [self._steps.of(pull.d_req_id) for pull in pull_metas.values() if pull.local_block_ids]
+            raise
+
+    def _check_dropped(self) -> None:
+        """What the pull's writes then overwrite would show under many signatures."""
+        if self._dropped:
+            message = f"request {self._dropped[0].name}'s pull is given up, since the answer to an empty pull raised"
+            raise TargetFault("empty-pull", message)
 
     def _on_step(self, scheduler_output: Any) -> None:
         prefill, size = self.node.deployment.nodes[0], self.config.block_size
