@@ -83,6 +83,10 @@ known:
   - signature: crash.endless-stores
     reason: 'endless_stores: An engine with no request left keeps copying the same blocks to the host.'
     when: [host]
+  - signature: 'crash.AssertionError.manager.py:_process_store_completion.a9e5'
+    reason: 'moved_while_stored: The engine dies if a recurrent state''s hash moves to another block while that state is stored.'
+    families: [linear_full, linear_window_full]
+    when: [host, {any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
   - signature: hit.lost.host.whole-window
     reason: 'whole_window: The offloading connector asks for one more block of a window than the GPU has kept.'
     when: [host, reuse]

@@ -273,6 +273,19 @@ findings:
     signatures:
       - signature: crash.endless-stores
         when: [host]
+  - name: moved_while_stored
+    summary: The engine dies if a recurrent state's hash moves to another block while that state is stored.
+    effect: crash
+    needs: "`SimpleCPUOffloadConnector`, recurrent layers, partial hits, a chunk that ends inside a block"
+    cause: >-
+      The connector stores the state at the chunk's end, and reads the block's hash only when the store has ended. The
+      request's next chunk has by then given that hash to a copy, in `move_block_hashes`, so `_process_store_completion`
+      fails an assertion.
+    releases: ["0.36.0"]
+    signatures:
+      - signature: crash.AssertionError.manager.py:_process_store_completion.a9e5
+        families: [linear_full, linear_window_full]
+        when: [host, {any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
   - name: whole_window
     summary: The offloading connector asks for one more block of a window than the GPU has kept.
     effect: lost hit

@@ -42,6 +42,7 @@ CONTROLS = {
     "keyed_and_never_run": {"num_gpu_blocks_override": 12},
     "layerwise_failure": {"mooncake_mode": "push"},
     "layerwise_preemption": {"mooncake_mode": "push"},
+    "moved_while_stored": {"kv_connector": None},
     "no_room_for_hit": {"num_gpu_blocks_override": 10},
     "padded_first_token": {"num_speculative_tokens": 0},
     "pool_without_drafts": {"num_gpu_blocks_override": 4},
@@ -89,6 +90,16 @@ def test_each_finding_shows_with_a_signature_that_can_be_accepted_and_goes_with_
     assert signatures(finding(name), mode=mode, target=vllm) == [signature]
     assert unexcused(finding(name), vllm, KNOWN) == []
     assert signatures(finding(name, **control), mode=mode, target=vllm) == []
+
+
+@shared
+def test_endless_stores_keep_their_signature_while_a_request_waits_for_its_lease_to_end(vllm):
+    prompts = [submit("a", 8, "A", 1), *(submit(name, 5, "B", 1) for name in "bcd")]
+    unread = {"submit": {"id": "e", "prompt": [["B", 1]], "max_new_tokens": 17, "fail": {"pd": 0}}}
+    sizes = {"block_size": 4, "sliding_window": 11, "window_block_size": 2, "device_tokens": 66, "blocks_per_chunk": 2}
+    lazy = {"kv_connector": "SimpleCPUOffloadConnector", "kv_connector_extra_config": {"lazy_offload": True}}
+    case = make("linear_window_full", *prompts, unread, host_pages=2, **sizes, **lazy)
+    assert signatures(case, mode="pd", target=vllm) == ["crash.endless-stores"]
 
 
 @shared

@@ -24,7 +24,7 @@ REUSED = "late-store"
 NULL = "null-block-stored"
 OTHER_ADAPTER = "other-adapter"
 UNLOADED = "unloaded-window"
-MAX_IDLE_STORES = 8  # steps that begin to store one block, since the last request ended
+MAX_IDLE_STORES = 8  # steps that begin to store one block, since tokens were last scheduled
 
 
 @dataclass(frozen=True)
@@ -131,14 +131,14 @@ class Copies(Probe[Engine]):
                 blocks = self._steps.blocks_of(tracked)[self._steps.groups[layer.name]][:num_before]
                 self._hazards.mark(self._hazards.renewed.intersection(blocks), UNLOADED)
 
-    def _count_idle_stores(self) -> None:
+    def _count_idle_stores(self, result: Any) -> None:
         """This hang has a signature of its own, so that accepting it hides no other."""
         self._idle_stores.update(self._stored_in_step)
         self._stored_in_step.clear()
-        if self._steps.scheduler.requests:
+        if result.total_num_scheduled_tokens:
             self._idle_stores.clear()
         if max(self._idle_stores.values(), default=0) > MAX_IDLE_STORES:
-            raise TargetFault("endless-stores", "no request is left, and the connector stores one block over and over")
+            raise TargetFault("endless-stores", "nothing runs, and the connector stores one block over and over")
 
     def _blocks_of(self, transfer: Transfer, is_load: bool) -> list[int]:
         blocks = set[int]()
