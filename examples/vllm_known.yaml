@@ -87,6 +87,9 @@ known:
     reason: 'moved_while_stored: The engine dies if a recurrent state''s hash moves to another block while that state is stored.'
     families: [linear_full, linear_window_full]
     when: [host, {any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
+  - signature: crash.pinned-window
+    reason: 'pinned_window: A request that fits the pool alone is preempted for ever by its own stores.'
+    when: [host, full-pool]
   - signature: hit.lost.host.whole-window
     reason: 'whole_window: The offloading connector asks for one more block of a window than the GPU has kept.'
     when: [host, reuse]

@@ -286,6 +286,17 @@ findings:
       - signature: crash.AssertionError.manager.py:_process_store_completion.a9e5
         families: [linear_full, linear_window_full]
         when: [host, {any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
+  - name: pinned_window
+    summary: A request that fits the pool alone is preempted for ever by its own stores.
+    effect: hang
+    needs: "`MooncakeStoreConnector`, a sliding window, chunked prefill, a pool that just holds the request"
+    cause: >-
+      Each store keeps every block of the request's table until it has ended, so those that leave the window are not
+      free for the next chunk. The request is preempted, starts again, and stores the same chunk again.
+    releases: ["0.36.0"]
+    signatures:
+      - signature: crash.pinned-window
+        when: [host, full-pool]
   - name: whole_window
     summary: The offloading connector asks for one more block of a window than the GPU has kept.
     effect: lost hit

@@ -45,6 +45,7 @@ CONTROLS = {
     "moved_while_stored": {"kv_connector": None},
     "no_room_for_hit": {"num_gpu_blocks_override": 10},
     "padded_first_token": {"num_speculative_tokens": 0},
+    "pinned_window": {"kv_connector": None},
     "pool_without_drafts": {"num_gpu_blocks_override": 4},
     "short_window_hit": {"window_block_size": 4},
     "stopped_in_prefill": {"pd_connector": "nixl"},

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from hybridcheck.session import Probe, TargetFault, Wrapper, after, events, wrap
+from hybridcheck.session import Probe, TargetFault, Wrapper, after, before, events, wrap
 from hybridcheck.simulator.transfers import Transfer
 
 from ..layout import Layer
@@ -25,6 +25,7 @@ NULL = "null-block-stored"
 OTHER_ADAPTER = "other-adapter"
 UNLOADED = "unloaded-window"
 MAX_IDLE_STORES = 8  # steps that begin to store one block, since tokens were last scheduled
+MAX_LONE_PREEMPTIONS = 50  # of one request at one position
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Copies(Probe[Engine]):
         self._ended_loading: set[str] = set()  # requests that had ended when their load did
         self._stored_in_step: set[int] = set()
         self._idle_stores = Counter[int]()
+        self._lone_preemptions = Counter[tuple[str, int]]()
+        before(self._steps.scheduler, "_preempt_request", self._count_lone_preemptions)
         after(self._steps.scheduler, "schedule", self._on_scheduled)
         after(self._steps.scheduler, "schedule", self._count_idle_stores)
         after(self._steps.scheduler, "_update_from_kv_xfer_finished", self._on_reports)
@@ -139,6 +142,17 @@ class Copies(Probe[Engine]):
             self._idle_stores.clear()
         if max(self._idle_stores.values(), default=0) > MAX_IDLE_STORES:
             raise TargetFault("endless-stores", "nothing runs, and the connector stores one block over and over")
+
+    def _count_lone_preemptions(self, request: Any) -> None:
+        """This hang has a signature of its own too. A block that has left the table should have been freed."""
+        scheduler, tracked = self._steps.scheduler, self._steps.of(request.request_id)
+        pool, own = scheduler.kv_cache_manager.block_pool, set[int]().union(*self._steps.blocks_of(tracked))
+        left = [block for block, place in self._places.items() if place.tracked is tracked and block not in own]
+        if not scheduler.running and any(pool.blocks[block].ref_cnt for block in left):
+            self._lone_preemptions[key := (request.request_id, request.num_computed_tokens)] += 1
+            if self._lone_preemptions[key] > MAX_LONE_PREEMPTIONS:
+                message = f"request {tracked.name} is preempted over and over, while the connector keeps its old blocks"
+                raise TargetFault("pinned-window", message)
 
     def _blocks_of(self, transfer: Transfer, is_load: bool) -> list[int]:
         blocks = set[int]()
