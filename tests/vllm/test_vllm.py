@@ -94,16 +94,6 @@ def test_each_finding_shows_with_a_signature_that_can_be_accepted_and_goes_with_
 
 
 @shared
-def test_endless_stores_keep_their_signature_while_a_request_waits_for_its_lease_to_end(vllm):
-    prompts = [submit("a", 8, "A", 1), *(submit(name, 5, "B", 1) for name in "bcd")]
-    unread = {"submit": {"id": "e", "prompt": [["B", 1]], "max_new_tokens": 17, "fail": {"pd": 0}}}
-    sizes = {"block_size": 4, "sliding_window": 11, "window_block_size": 2, "device_tokens": 66, "blocks_per_chunk": 2}
-    lazy = {"kv_connector": "SimpleCPUOffloadConnector", "kv_connector_extra_config": {"lazy_offload": True}}
-    case = make("linear_window_full", *prompts, unread, host_pages=2, **sizes, **lazy)
-    assert signatures(case, mode="pd", target=vllm) == ["crash.endless-stores"]
-
-
-@shared
 def test_a_prefill_node_need_hit_no_block_whose_key_lacks_the_lookahead_of_its_draft_modules(vllm):
     turn = {"submit": {"id": "b", "prompt": [["A", 6], {"output": "a"}], "max_new_tokens": 1}}
     drafts = {"num_speculative_tokens": 2, "speculative_method": "multi_module_mtp"}

@@ -114,3 +114,12 @@ def test_a_search_of_the_file_tier_is_inconclusive_if_nothing_is_restored(cli):
     status, output = cli("fuzz", *options, *no_hits, "--seed", 1, "--schedules", 1)
     assert (status, "no request was restored through the connector" in output) == (3, True), output
     assert "Restored through the connector in 0 of 1 generated schedules." in output
+
+
+def test_endless_stores_keep_their_signature_while_a_request_waits_for_its_lease_to_end(vllm):
+    prompts = [submit("a", 8, "A", 1), *(submit(name, 5, "B", 1) for name in "bcd")]
+    unread = {"submit": {"id": "e", "prompt": [["B", 1]], "max_new_tokens": 17, "fail": {"pd": 0}}}
+    sizes = {"block_size": 4, "sliding_window": 11, "window_block_size": 2, "device_tokens": 66, "blocks_per_chunk": 2}
+    lazy = {"kv_connector_extra_config": {"lazy_offload": True}, "host_pages": 2}
+    case = make("SimpleCPUOffloadConnector", *prompts, unread, family="linear_window_full", **sizes, **lazy)
+    assert signatures(case, mode="pd", target=vllm) == ["crash.endless-stores"]

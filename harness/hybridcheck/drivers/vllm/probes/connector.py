@@ -105,7 +105,7 @@ class Copies(Probe[Engine]):
         except GeneratorExit:  # the call raised
             if sent := self._ended_loading.intersection(kv_connector_output.finished_sending or ()):
                 name = self._steps.of(min(sent)).name
-                message = f"request {name} is reported as sent after the end of its load has freed it"
+                message = f"request {name} is in finished_sending, but finished_recving has already freed it"
                 raise TargetFault("sent-after-freed", message) from None
             raise
 
@@ -144,14 +144,17 @@ class Copies(Probe[Engine]):
             raise TargetFault("endless-stores", "nothing runs, and the connector stores one block over and over")
 
     def _count_lone_preemptions(self, request: Any) -> None:
-        """This hang has a signature of its own too. A block that has left the table should have been freed."""
+        """Names the hang of a request that runs alone, and lacks room because a store pins blocks that it has left."""
         scheduler, tracked = self._steps.scheduler, self._steps.of(request.request_id)
+        if scheduler.running:
+            return
         pool, own = scheduler.kv_cache_manager.block_pool, set[int]().union(*self._steps.blocks_of(tracked))
         left = [block for block, place in self._places.items() if place.tracked is tracked and block not in own]
-        if not scheduler.running and any(pool.blocks[block].ref_cnt for block in left):
-            self._lone_preemptions[key := (request.request_id, request.num_computed_tokens)] += 1
+        if any(pool.blocks[block].ref_cnt for block in left):
+            key = request.request_id, request.num_computed_tokens
+            self._lone_preemptions[key] += 1
             if self._lone_preemptions[key] > MAX_LONE_PREEMPTIONS:
-                message = f"request {tracked.name} is preempted over and over, while the connector keeps its old blocks"
+                message = f"request {tracked.name} is preempted over and over, while the connector pins its old blocks"
                 raise TargetFault("pinned-window", message)
 
     def _blocks_of(self, transfer: Transfer, is_load: bool) -> list[int]:

@@ -105,7 +105,7 @@ class Handoffs(Probe[Engine]):
     def _check_dropped(self) -> None:
         """What the pull's writes then overwrite would show under many signatures."""
         if self._dropped:
-            message = f"request {self._dropped[0].name}'s pull is given up, since the answer to an empty pull raised"
+            message = f"the pull of request {self._dropped[0].name} fails, since it was sent with a pull of no blocks"
             raise TargetFault("empty-pull", message)
 
     def _on_step(self, scheduler_output: Any) -> None:
