@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from hybridcheck.session import after, before, wrap
+from hybridcheck.session.hooks import HookErrors
 from hybridcheck.simulator.world import Process
 
 
@@ -51,3 +52,28 @@ def test_one_on_a_class_hears_only_its_own_node_and_ends_with_the_run(world, poo
         pool.take(2)
     world.end()
     assert (seen, type(pool).take) == ([(pool, 1)], method)
+
+
+def test_a_wrapper_may_handle_what_the_call_raises(pool):
+    def take_none():
+        try:
+            return (yield)
+        except TypeError:
+            return []
+
+    wrap(pool, "take", take_none)
+    assert (pool.take(1), pool.take("one")) == ([0], [])
+
+
+@pytest.mark.parametrize("kind", [KeyError, StopIteration])
+def test_an_error_that_it_lets_through_is_still_the_engines(world, kind):
+    def fail():
+        raise kind
+
+    def watch():
+        return (yield)
+
+    wrap(engine := SimpleNamespace(fail=fail), "fail", watch)
+    with pytest.raises(kind) as raised:
+        engine.fail()
+    assert ([entry.name for entry in raised.traceback[1:]], world.shared(HookErrors)) == (["passed_on", "fail"], [])

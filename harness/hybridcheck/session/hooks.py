@@ -47,7 +47,7 @@ def after(owner: Any, name: str, hook: Callable[..., object]) -> None:
 
 
 def wrap(owner: Any, name: str, hook: Callable[..., Wrapper]) -> None:
-    """As with pytest's wrappers, `result = yield` makes the call. One that returns before that takes its place."""
+    """As in pytest, `result = yield` makes the call, and raises what that does. An earlier return skips the call."""
     _install(owner, name, hook, hook)
 
 
@@ -81,7 +81,14 @@ def _install(owner: Any, name: str, wrapper: Callable[..., Wrapper], hook: Calla
         if is_over:
             return result
         try:
-            return _advance(steps, method(*arguments, **keywords))[1]
+            result = method(*arguments, **keywords)
+        except Exception as error:
+            is_handled, result = _throw(steps, error)
+            if is_handled:
+                return result
+            raise
+        else:
+            return _advance(steps, result)[1]
         finally:
             steps.close()
 
@@ -99,6 +106,22 @@ def _advance(steps: Wrapper, value: object) -> tuple[bool, Any]:
     except Exception as error:
         world.shared(HookErrors).append(error)
         raise
+    return False, None
+
+
+def _throw(steps: Wrapper, error: Exception) -> tuple[bool, Any]:
+    """An error that the hook lets through is left without the hook's frame, so that it is still the engine's."""
+    trace = error.__traceback__
+    try:
+        steps.throw(error)
+    except StopIteration as stop:
+        return True, stop.value
+    except Exception as raised:
+        # Python turns a StopIteration that leaves a generator into a RuntimeError.
+        if raised is not error and not (isinstance(error, StopIteration) and raised.__cause__ is error):
+            world.shared(HookErrors).append(raised)
+            raise
+    error.__traceback__ = trace
     return False, None
 
 

@@ -102,7 +102,7 @@ class Copies(Probe[Engine]):
         self._ended_loading |= {each for each in loaded if each in requests and requests[each].is_finished()}
         try:
             return (yield)
-        except GeneratorExit:  # the call raised
+        except AssertionError:
             if sent := self._ended_loading.intersection(kv_connector_output.finished_sending or ()):
                 name = self._steps.of(min(sent)).name
                 message = f"request {name} is in finished_sending, but finished_recving has already freed it"

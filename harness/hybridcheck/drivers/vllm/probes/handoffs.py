@@ -97,7 +97,7 @@ class Handoffs(Probe[Engine]):
         answered = [pull_metas[each] for each in response.ok_reqs or () if each in pull_metas]
         try:
             return (yield)
-        except GeneratorExit:  # the call raised, so Mooncake fails every pull of that message
+        except Exception:  # Mooncake then fails every pull of that message
             if not all(pull.local_block_ids for pull in answered):
                 self._dropped += [self._steps.of(pull.d_req_id) for pull in pull_metas.values() if pull.local_block_ids]
             raise
