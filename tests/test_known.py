@@ -158,7 +158,23 @@ def test_unless_a_simpler_case_has_the_finding_without_that_crash(verify, monkey
     assert "may be the known defect" not in output
 
 
-def test_nor_is_one_that_cannot_run(verify, monkeypatch):
+def test_or_the_finding_lasts_without_a_condition_that_the_crash_needs(verify, monkeypatch):
+    def match(original, worker, sequence):
+        if not worker.config.mtp_step and sequence.request.lora:
+            raise TargetFault("elsewhere", "another defect")
+        original(worker, sequence)
+        if worker.config.mtp_step:
+            raise TargetFault("with-drafts", "the known defect")
+
+    wrap(monkeypatch, Worker, "_match", match)
+    monkeypatch.setattr("hybridcheck.subjects.experiments.MAX_SIMPLER_CASES", 0)  # as if a long case had used them up
+    Path("paused.yaml").write_text(format_case(make_case(submit("a", 39, lora="x"), mtp_step=1)))
+    entry = {"signature": "crash.with-drafts", "reason": "tracked upstream", "when": ["drafts"]}
+    assert "EXCUSED crash.with-drafts" in (output := verify(entry)[1])
+    assert "may be the known defect" not in output
+
+
+def test_a_replay_that_cannot_run_is_no_evidence(verify, monkeypatch):
     count_resumes_as_hits(monkeypatch)
     status, output = verify(AFTER_PAUSE | {"when": [{"key": "device_tokens", "without": 8}]})
     assert (status, "the case would be invalid" in " ".join(output.split())) == (3, True), output

@@ -46,12 +46,13 @@ def excuse_known(
                 rulings.append(ruled[entry])
                 if rulings[-1].outcome == "known":
                     break
+        entries = [ruling.entry for ruling in rulings]
         if excuses := [ruling for ruling in rulings if ruling.outcome != "new"]:
             _set_aside(result, finding, excuses[-1])
-        elif joint := _rule_together(experiments, [ruling.entry for ruling in rulings], finding, replays):
+        elif len(entries) > 1 and (joint := _rule_together(experiments, entries, finding, replays)):
             _set_aside(result, finding, joint)
         else:
-            result.refuted.update((ruling.entry, finding.step) for ruling in rulings)
+            result.refuted.update((entry, finding.step) for entry in entries)
             reasons = [f"This is not the known defect with that signature, {ruling.why}." for ruling in rulings]
             findings.append(replace(finding, details=(*finding.details, *dict.fromkeys(reasons))))
     result.findings = findings

@@ -87,15 +87,18 @@ class Experiments:
         """For a simpler case that has that very finding, and so less chance to meet another defect."""
         if self.play:  # the case is too large to be run again and again
             return self
-        best, candidates = self.failure, self.subject.simpler(without_expectations(self.failure.case))
+        best, candidates = self, self.subject.simpler(without_expectations(self.failure.case))
         for _ in range(MAX_SIMPLER_CASES):
             if not (case := next(candidates, None)):
                 break
             with suppress(CannotReplay):
-                result = self.run(Variant(case, best.mode))
-                if any((each.signature, each.message) == (finding.signature, finding.message) for each in result.shown):
-                    best, candidates = result, self.subject.simpler(case)
-        return self.of(best)
+                if _shows(result := self.run(Variant(case, self.failure.mode)), finding):
+                    best, candidates = self.of(result), self.subject.simpler(case)
+        for condition in (PD, *self.subject.conditions):  # another defect may need one that this finding does not
+            with suppress(CannotReplay):
+                if (variant := best.without(condition)) and _shows(result := self.run(variant), finding):
+                    best = self.of(result)
+        return best
 
     def _fixed_keys_changed(self, case: Case) -> list[str]:
         """A connector may go with all of its tier, since it is then not run at all."""
@@ -127,6 +130,10 @@ class Experiments:
         if value == need.without or need.value not in (UNSET, value):
             return case
         return replace(own, config=own.config | {str(need.key): need.without})
+
+
+def _shows(result: Result, finding: Finding) -> bool:
+    return any((each.signature, each.message) == (finding.signature, finding.message) for each in result.shown)
 
 
 def _differing(one: Case, other: Case) -> set[str]:
