@@ -174,6 +174,15 @@ def test_or_the_finding_lasts_without_a_condition_that_the_crash_needs(verify, m
     assert "may be the known defect" not in output
 
 
+def test_a_known_crash_that_leaves_no_token_to_examine_is_named(verify, monkeypatch):
+    def match(original, worker, sequence):
+        raise TargetFault("at-once", "the known defect")
+
+    wrap(monkeypatch, Worker, "_match", match)
+    status, output = verify({"signature": "crash.at-once", "reason": "tracked upstream"})
+    assert (status, "crash.at-once always came first" in " ".join(output.split())) == (3, True), output
+
+
 def test_a_replay_that_cannot_run_is_no_evidence(verify, monkeypatch):
     count_resumes_as_hits(monkeypatch)
     status, output = verify(AFTER_PAUSE | {"when": [{"key": "device_tokens", "without": 8}]})

@@ -109,8 +109,7 @@ def _replay_showing(experiments: Experiments, finding: Finding, variant: Variant
     if any(each.signature == finding.signature for each in replay.shown):
         return replay
     if replay.is_cut_short:
-        ending = next((each.signature for each in replay.shown if each.kind in ("crash", "hang")), "a crash or a hang")
-        raise EndedEarly(f"that run ended early, in {ending}")
+        raise EndedEarly(f"that run ended early, in {replay.ending}")
     if missing := replay.missing_evidence - experiments.failure.missing_evidence:
         raise CannotReplay(f"that run was inconclusive: {replay.not_checked[min(missing)]}")
     if replay.doubts and not experiments.failure.doubts:

@@ -88,6 +88,11 @@ class Result(Checked):
         return "rest_of_run" in self.not_checked
 
     @property
+    def ending(self) -> str:
+        """What cut it short."""
+        return next((each.signature for each in self.shown if each.kind in ("crash", "hang")), "a crash or a hang")
+
+    @property
     def shown(self) -> list[Finding]:
         """Its findings, with the excused ones, such as those that both of two compared targets have."""
         return [*self.findings, *(finding for finding, _ in self.excused)]
@@ -140,7 +145,7 @@ class Report:
     gaps: dict[str, str] = field(default_factory=dict)  # what the checks say that they left out
     missing_evidence: set[str] = field(default_factory=set)
     tokens_by_mode: Counter[Mode] = field(default_factory=Counter)
-    cut_short_modes: set[Mode] = field(default_factory=set)
+    endings: set[tuple[Mode, str]] = field(default_factory=set)  # the signature of what cut each run short
     paths: Counter[str] = field(default_factory=Counter)
     outcomes: Counter[str] = field(default_factory=Counter)
     matches: Counter[str] = field(default_factory=Counter)
@@ -187,7 +192,7 @@ class Report:
         self.gaps = (result.not_checked if not result.findings or result.missing_evidence else {}) | self.gaps
         self.tokens_by_mode[result.mode] += result.examined["tokens"]
         if result.is_cut_short:
-            self.cut_short_modes.update([result.mode])
+            self.endings.add((result.mode, result.ending))
         self.num_failed += bool(result.findings)
         self.num_cut_short += result.is_cut_short and not result.findings
         self.num_passed += not (result.findings or result.doubts or result.missing_evidence or result.is_cut_short)
@@ -280,11 +285,12 @@ class Report:
 
     @property
     def barren_modes(self) -> list[Mode]:
-        return sorted(mode for mode in self.cut_short_modes if not self.tokens_by_mode[mode])
+        return sorted({mode for mode, _ in self.endings if not self.tokens_by_mode[mode]})
 
     def _nothing_examined(self) -> Iterator[str]:
         if barren := self.barren_modes:
-            yield f"no token was examined in {' or '.join(barren)} mode: a crash or a hang always came first"
+            endings = " or ".join(sorted({ending for mode, ending in self.endings if mode in barren}))
+            yield f"no token was examined in {' or '.join(barren)} mode: {endings} always came first"
         elif self.needs_tokens and not self.examined["tokens"]:
             yield f"no token was examined: {self.not_checked['tokens']}"
         elif self.required_paths and not self.examined["hits_owed"] and "hits_owed" not in self.gaps:
