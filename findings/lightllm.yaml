@@ -1,5 +1,6 @@
 format: 1
 title: LightLLM
+policy: lightllm
 introduction: >-
   These were seen in LightLLM's own router and backends, [on a CPU](lightllm.md). It has no releases, so commits are
   given, and a defect that has no fix was open at `87881ae7`. Replay one with `hybridcheck verify

@@ -1,5 +1,6 @@
 format: 1
 title: LMCache
+policy: vllm
 introduction: >-
   These were seen in LMCache's multi-process connector and its server, [under vLLM 0.34.0 on a
   CPU](connectors.md#lmcache), with the field of `missing_field` supplied. Replay one with `hybridcheck verify

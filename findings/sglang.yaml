@@ -1,5 +1,6 @@
 format: 1
 title: SGLang's radix tree alone
+policy: sglang
 introduction: >-
   These were seen with both tree cores, [under hybridcheck's own scheduler](sglang.md#the-tree-alone).
 findings:

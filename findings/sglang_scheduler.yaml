@@ -1,5 +1,6 @@
 format: 1
 title: SGLang
+policy: sglang
 introduction: >-
   These were seen in SGLang's own scheduler, [on a CPU](sglang.md). Replay one with `hybridcheck verify
   findings/sglang_scheduler/NAME.yaml --target sglang --python EXE`.

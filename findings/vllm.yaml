@@ -1,5 +1,6 @@
 format: 1
 title: vLLM
+policy: vllm
 introduction: >-
   These were seen in vLLM's own scheduler, GPU runner and connectors, [on a CPU](vllm.md). Replay one with `hybridcheck
   verify findings/vllm/NAME.yaml --target vllm --python EXE`.

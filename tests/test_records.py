@@ -7,8 +7,8 @@ import pytest
 
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.known import load_known
-from hybridcheck.subjects.records import record_file, record_for, records_for
-from support import ROOT
+from hybridcheck.subjects.records import record_file, records_for
+from support import ROOT, make_case, submit
 
 PROJECTS = sorted(path.name for path in (ROOT / "findings").iterdir() if path.is_dir())
 
@@ -34,7 +34,19 @@ def test_a_connectors_record_goes_before_the_engines_with_the_same_signature():
     signature = "crash.freed-while-loading"
     files = load_cases([ROOT / "findings/lmcache/aborted_load.yaml", ROOT / "findings/vllm/awaited_twice.yaml"])
     for file in files:
-        assert record_for(signature, file.case, records_for("vllm", file.case.config)).name == file.name
+        assert next(records_for("vllm", signature, file.case, "pd")).name == file.name
+
+
+@pytest.mark.parametrize("project", ["vllm", "lmcache", "sglang", "sglang_scheduler", "lightllm"])
+def test_each_recorded_case_links_to_its_own_record(project):
+    records = {record.name: record for record in record_file(project).findings}
+    for file in load_cases([ROOT / "findings" / project]):
+        record = records[file.name]
+        assert record in records_for(project, record.signatures[0].signature, file.case, file.case.modes[-1])
+
+
+def test_a_failure_without_what_a_defect_needs_is_not_linked_to_it():
+    assert list(records_for("vllm", "hang.no-progress", make_case(submit("a", 9)), "normal")) == []
 
 
 def test_a_known_file_that_includes_itself_is_read_once(tmp_path):

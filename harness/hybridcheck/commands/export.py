@@ -14,7 +14,7 @@ from hybridcheck.export.study import Study
 from hybridcheck.schedule.case import under_policy, without_expectations
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.subjects.base import Selection, Subject
-from hybridcheck.subjects.records import record_for, records_for
+from hybridcheck.subjects.records import records_for
 from hybridcheck.subjects.results import Result
 from hybridcheck.targets.spec import TargetSpec
 
@@ -37,7 +37,8 @@ def export(
     study.run(selection.on_progress)
     plan = Oracle(study.case, "witness").plan(study.result.mode)
     options = subject.targets[0].server_options(plan, needs_small_pools(study, engine))
-    record = record_for(study.signature, study.case, records_for(spec.kind.findings, study.case.config))
+    records = {each.name: each for each in records_for(spec.kind.findings, study.signature, study.case, plan.mode)}
+    record = records.get(path.stem) or next(iter(records.values()), None)  # a record's own case has its name
     files = files_of(study, engine, options, subject.capabilities, record)
     if study.needs_exact_step or study.unforceable:
         selection.on_progress("trying it on the scheduler alone")

@@ -22,7 +22,7 @@ from hybridcheck.subjects.base import Subject
 from hybridcheck.subjects.base_runs import BaseRuns
 from hybridcheck.subjects.comparison import Comparison
 from hybridcheck.subjects.golden import Unfinished
-from hybridcheck.subjects.records import records_for
+from hybridcheck.subjects.records import record_files
 from hybridcheck.subjects.review import Purpose, Review, ShippedDefects, Survey
 from hybridcheck.subjects.single import SingleTarget
 from hybridcheck.subjects.tentative import TentativeReview
@@ -137,7 +137,8 @@ def _try_new_shapes(specs: Sequence[TargetSpec], targets: list[Target], setup: S
 def _shipped_defects(spec: TargetSpec, overrides: Mapping[str, Any] = {}) -> ShippedDefects:
     if not (name := spec.kind.findings):
         return ShippedDefects()
-    known = [entry for record in records_for(name, overrides) for entry in record.entries()]
+    records = [record for file in record_files(name, overrides) for record in file.findings]
+    known = [entry for record in records for entry in record.entries()]
     cases = load_cases([known_defects() / name])
     if (connector := known_connector(overrides)) and connector.findings:
         cases += load_cases([known_defects() / connector.findings], overrides)

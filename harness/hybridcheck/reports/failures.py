@@ -7,7 +7,7 @@ from hybridcheck.reports.causes import Group, lead_of, suspects_of
 from hybridcheck.reports.changes import clipped, place_of
 from hybridcheck.reports.output import Replay, command_line
 from hybridcheck.schedule.files import format_case, format_step
-from hybridcheck.subjects.records import record_for, records_for
+from hybridcheck.subjects.records import records_for
 from hybridcheck.subjects.results import LooseFinding, Report, Result
 
 STEPS_SHOWN, NAMES_SHOWN, SUSPECTS_SHOWN = 14, 8, 4
@@ -63,11 +63,11 @@ def story_lines(result: Result, replay: Replay) -> Iterator[str]:
         yield "  It is intermittent, like a race: it failed again in {} of {} replays.".format(*result.replays)
     yield f"  Signatures: {', '.join(finding.signature for finding in result.findings)}"
     lead = lead_of(result)
-    record = record_for(lead.signature, result.case, records_for(replay.findings, result.case.config))
-    if record and not any(step == lead.step for _, step in result.refuted):
-        fixed = f", which was fixed in {record.fixed_in}" if record.fixed_in else ""
-        yield f"  That is the signature of the known defect `{record.name}`{fixed}: {record.summary}"
-        yield f"    See {' and '.join(filter(None, [f'docs/findings.md#{record.name}', record.public]))}"
+    if not any(step == lead.step for _, step in result.refuted):
+        for record in records_for(replay.findings, lead.signature, result.case, result.mode):
+            fixed = f", which was fixed in {record.fixed_in}" if record.fixed_in else ""
+            yield f"  That is the signature of the known defect `{record.name}`{fixed}: {record.summary}"
+            yield f"    See {' and '.join(filter(None, [f'docs/findings.md#{record.name}', record.public]))}"
     if result.file:
         words = [*replay.words, *(() if result.is_from_search else replay.settings), *replay.before_file]
         model = [] if "--model" in words else ["--model", result.model]  # a checkpoint is among the options

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
-from msgspec import UNSET
 from msgspec.structs import replace
 
 from hybridcheck.core.documents import Invalid
@@ -126,8 +125,7 @@ class Experiments:
         if SERVER.name in self.subject.capabilities.families:
             raise CannotReplay("a live server's options cannot be changed")
         own = under_policy(case, self.subject.capabilities.policies.get(case.family))
-        value = msgspec.to_builtins(own.settings()).get(need.key, need.without)
-        if value == need.without or need.value not in (UNSET, value):
+        if not need.is_set_in(own):
             return case
         return replace(own, config=own.config | {str(need.key): need.without})
 

@@ -11,7 +11,7 @@ from hybridcheck.core.documents import load_file
 from hybridcheck.core.errors import suggest
 from hybridcheck.core.findings import Finding
 from hybridcheck.core.releases import precedes
-from hybridcheck.schedule.case import Strict
+from hybridcheck.schedule.case import Case, Strict
 from hybridcheck.schedule.variants import CONDITIONS, PD
 from hybridcheck_reference.config import CONFIGS
 from hybridcheck_reference.families import FAMILIES
@@ -39,6 +39,11 @@ class Need(Strict, frozen=True, kw_only=True):
         else:
             forms = "{key: K, without: V}, {key: K, value: V, without: another} or {any: [...]}"
             raise ValueError(f"this is no condition; write a name, {forms}")
+
+    def is_set_in(self, case: Case) -> bool:
+        """Whether `key` has a value that gives the condition."""
+        value = msgspec.to_builtins(case.settings()).get(self.key, self.without)
+        return value != self.without and self.value in (UNSET, value)
 
     def __str__(self) -> str:
         if self.any:

@@ -1,14 +1,17 @@
 """What is known of each defect in outside code. There is a file of records beside each folder of cases in findings/."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, Literal
 
 from hybridcheck.core.documents import load_file
-from hybridcheck.schedule.case import Case, Strict
+from hybridcheck.schedule.case import Case, Mode, Strict, under_policy
 from hybridcheck.schedule.connectors import known_connector
 from hybridcheck.schedule.files import known_defects
+from hybridcheck.schedule.variants import CONDITIONS, PD
+from hybridcheck.subjects.experiments import INVALID
 from hybridcheck.subjects.known import Known, Need, Text
+from hybridcheck_reference.config import policies_of
 
 FORMAT = 1
 Effect = Literal["wrong tokens", "crash", "hang", "failed request", "lost hit", "wrong report", "slower", "wrong bytes"]
@@ -20,6 +23,9 @@ class Signature(Strict, frozen=True, kw_only=True):
     signature: Text
     families: tuple[str, ...] = ()
     when: tuple[str | Need, ...] = ()
+
+    def is_possible_in(self, case: Case, mode: Mode) -> bool:
+        return case.family in (self.families or [case.family]) and all(_has(case, mode, need) for need in self.when)
 
 
 class Record(Strict, frozen=True, kw_only=True):
@@ -46,6 +52,7 @@ class Record(Strict, frozen=True, kw_only=True):
 class RecordFile(Strict, frozen=True, kw_only=True):
     format: int
     title: Text
+    policy: str | None = None  # whose config keys the conditions name
     introduction: Text
     findings: tuple[Record, ...]
 
@@ -55,19 +62,29 @@ def record_file(name: str) -> RecordFile:
     return load_file(known_defects() / f"{name}.yaml", RecordFile, FORMAT)
 
 
-def records_for(name: str, config: Mapping[str, Any]) -> list[Record]:
-    """Those of the connector that the config names, if any, and then those of the engine."""
+def record_files(name: str, config: Mapping[str, Any]) -> list[RecordFile]:
+    """That of the connector that the config names, if any, and then that of the engine."""
     connector = known_connector(config)
-    names = filter(None, [connector and connector.findings, name])
-    return [record for each in names for record in record_file(each).findings]
+    return [record_file(each) for each in (connector and connector.findings, name) if each]
 
 
-def record_for(signature: str, case: Case, records: Iterable[Record]) -> Record | None:
-    """The first that could be this failure, by its signature and family. Only replays could tell for sure."""
-    for record in records:
-        if any(
-            each.signature == signature and case.family in (each.families or [case.family])
-            for each in record.signatures
-        ):
-            return record
-    return None
+def records_for(name: str, signature: str, case: Case, mode: Mode) -> Iterator[Record]:
+    """Those that could be this failure, since the run has what they need. Only replays could tell for sure."""
+    for file in record_files(name, case.config):
+        own = under_policy(case, file.policy) if file.policy in policies_of(case.family) else case
+        for record in file.findings:
+            if any(each.signature == signature and each.is_possible_in(own, mode) for each in record.signatures):
+                yield record
+
+
+def _has(case: Case, mode: Mode, need: str | Need) -> bool:
+    if need == PD:
+        return mode == "pd"
+    if isinstance(need, str):
+        try:
+            return CONDITIONS[need].remove(case) != case
+        except INVALID:  # the case cannot do without it
+            return True
+    if need.key:
+        return need.is_set_in(case)
+    return any(_has(case, mode, each) for each in need.any)
