@@ -1,15 +1,14 @@
 """`check` and `driver`, in a checkout of vLLM."""
 
-import os
 from pathlib import Path
 
 import pytest
+from vllm_cases import MARKS, PYTHON
 
 from engines import checkout_of, rewrite
 from support import ROOT, read_report
 
-PYTHON = os.environ.get("VLLM_PYTHON", "")
-pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not PYTHON, reason="run `make test-vllm`")]
+pytestmark = MARKS
 ONE_CASE = ["--case", ROOT / "cases/linear_full/any_policy.yaml", "--mode", "normal"]
 
 

@@ -1,11 +1,11 @@
 """vLLM's own connectors by name, and one that a user has written."""
 
-import os
 from contextlib import closing
 from pathlib import Path
 
 import msgspec
 import pytest
+from vllm_cases import MARKS, PYTHON
 
 from hybridcheck.core.errors import UsageError
 from hybridcheck.schedule.case import Case
@@ -14,12 +14,7 @@ from hybridcheck.targets.child_options import ChildOptions
 from hybridcheck_reference.events import Hits, Moved
 from support import check, events_of, play, read_report, signatures, submit
 
-PYTHON = os.environ.get("VLLM_PYTHON", "")
-pytestmark = [
-    pytest.mark.vllm,
-    pytest.mark.skipif(not PYTHON, reason="run `make test-vllm`"),
-    pytest.mark.xdist_group("connectors"),
-]
+pytestmark = [*MARKS, pytest.mark.xdist_group("connectors")]
 HERE = str(Path(__file__).parent)
 RESTORED = [submit("a", 33), "drain", {"evict": "device"}, submit("b", 33)]
 

@@ -1,16 +1,15 @@
 """`export`, for vLLM."""
 
-import os
 import subprocess
 
 import pytest
+from vllm_cases import MARKS, PYTHON
 
 from engines import checkout_of, parsed_flags, rewrite
 from exports import reproduce, server_flags
 from support import ROOT
 
-PYTHON = os.environ.get("VLLM_PYTHON", "")
-pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not PYTHON, reason="run `make test-vllm`")]
+pytestmark = MARKS
 
 
 @pytest.fixture

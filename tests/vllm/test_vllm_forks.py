@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from vllm_cases import MARKS, PYTHON
 
 from hybridcheck.changes.mutations import Mutation
 from hybridcheck.checks.oracle import Oracle
@@ -19,12 +20,7 @@ from hybridcheck.targets.spec import parse_target
 from hybridcheck.targets.templates import sharing
 from support import bundled_case
 
-PYTHON = os.environ.get("VLLM_PYTHON", "")
-pytestmark = [
-    pytest.mark.vllm,
-    pytest.mark.skipif(not PYTHON, reason="run `make test-vllm`"),
-    pytest.mark.xdist_group("forks"),
-]
+pytestmark = [*MARKS, pytest.mark.xdist_group("forks")]
 
 
 @pytest.fixture(scope="module")
