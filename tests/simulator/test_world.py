@@ -27,6 +27,14 @@ def test_threads_take_turns_in_a_fixed_order_and_a_sleeper_wakes_only_when_told_
     assert log == ["page"]
 
 
+def test_a_caller_that_polls_without_returning_reaches_its_deadline(world):
+    world.sleep(0.05)
+    assert world.now_seconds == 0
+    for _ in range(100_000):
+        world.sleep(0.05)
+    assert world.now_seconds > 5
+
+
 def test_a_threads_error_reaches_the_caller_and_the_end_unwinds_the_others(world):
     unwound = []
 

@@ -89,6 +89,7 @@ class World:
         self.task = self.main = Task()  # which stands for the caller, and is never started
         self.main.process, self.main.is_event_loop = Process(dict(os.environ)), True
         self.step, self.now_seconds = 0, 0.0
+        self._num_idle_sleeps = 0  # of the caller, in this step
         self.polled: dict[Process, None] = {}
         self.at_end = ExitStack()
         self._caller, self._is_ending = getcurrent(), False
@@ -130,6 +131,7 @@ class World:
         """Begins the next step."""
         self.step += 1
         self.now_seconds += seconds
+        self._num_idle_sleeps = 0
         if self.task is self.main:
             self.wake(self._until_next_step)
         for task in [each for each in self._timed if each.deadline is not None and each.deadline <= self.now_seconds]:
@@ -208,6 +210,11 @@ class World:
                 self.tick(seconds)
             else:
                 self.give_way()
+        else:  # the session's steps keep the clock, unless it polls until a deadline without returning
+            self._num_idle_sleeps += 1
+            if self._num_idle_sleeps > POLLS_PER_STEP:
+                self.wake(task.process.pollers)
+                self.tick(seconds)
 
     def sleep_for_steps(self, num_steps: int) -> None:
         """For a call that blocks until its transfer has ended."""
@@ -237,7 +244,7 @@ class World:
             self.polled,
         ):
             each.clear()
-        self._is_ending, self.step, self.now_seconds = False, 0, 0.0
+        self._is_ending, self.step, self.now_seconds, self._num_idle_sleeps = False, 0, 0.0, 0
 
     def _wait_here(self, is_due: Callable[[], object], timeout: float | None) -> None:
         if not is_due():
