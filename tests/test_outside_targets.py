@@ -103,7 +103,8 @@ def test_a_process_that_stops_answering_is_a_hang_and_is_ended(monkeypatch):
             return message
 
         monkeypatch.setattr(target._child, "receive", give_up_at_the_flush)
-        assert [finding.signature for finding in check(PLAIN, target=target).findings] == ["hang.silent"]
+        [finding] = check(PLAIN, target=target).findings
+        assert (finding.signature, "Stack (most recent call first):" in finding.details) == ("hang.silent", True)
         with pytest.raises(ProcessLookupError):
             os.kill(process_id, 0)
 

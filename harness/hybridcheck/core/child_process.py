@@ -22,7 +22,10 @@ from hybridcheck.core.watchdog import wait_for
 PACKAGES = ("hybridcheck", "hybridcheck_engine", "hybridcheck_kernels", "hybridcheck_reference")
 START_SECONDS, EXIT_SECONDS = 300, 1  # as the watchdog counts them
 KILLS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)  # that come from outside, and not of a fault in the process
-LOG_LINES = 20
+LOG_LINES, STACK_LINES = 20, 6
+DUMP_LINES = 200  # faulthandler prints at most 100 frames
+STACK_SIGNAL = signal.SIGRTMAX  # which no engine uses
+STACK_TITLE = "Stack (most recent call first):"  # as faulthandler prints it
 # Or glibc returns each large temporary array to Linux, and a kernel over logits spends most of its time in page faults.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
@@ -170,6 +173,16 @@ class ChildProcess:
             _has_ended(process, EXIT_SECONDS)  # one that is idle closes its target and leaves
             self._guard.kill(process)
 
+    def stop_hung(self) -> tuple[str, ...]:
+        """Returns its last output, which ends with where it was."""
+        assert self._process
+        output = self.last_output()
+        with suppress(ProcessLookupError):
+            os.kill(self._process.pid, STACK_SIGNAL)
+        self.stop()
+        _, title, stack = "\n".join(last_lines(self._log, DUMP_LINES)).rpartition(STACK_TITLE)
+        return (*output, *(title + stack).splitlines()[: 1 + STACK_LINES]) if title else output
+
     def interrupt(self) -> None:
         """Wakes another thread that waits in `receive`."""
         if process := self._process:
@@ -198,6 +211,7 @@ def _has_ended(process: Process | Fork, timeout_seconds: float) -> bool:
 def run_as_child(serve: Callable[[Pipe, str], int | None]) -> NoReturn:
     """Leaves at once, since outside code's threads and exit hooks may take long, and would hide how it ended."""
     faulthandler.enable(all_threads=False)
+    faulthandler.register(STACK_SIGNAL, all_threads=False)
     pipe = Pipe(int(sys.argv[1]))
     try:
         status: object = serve(pipe, sys.argv[2])

@@ -133,9 +133,8 @@ class Child(Target):
             message = f"the target has spun or slept for {self._patience_seconds:.0f} s without an answer"
             if self._has_hung:
                 message += f", and once before for {SILENCE_SECONDS} s"
-            self._child.stop()
             self._has_hung = True
-            return Finding("hang", SILENT, message, step, self._child.last_output())
+            return Finding("hang", SILENT, message, step, self._child.stop_hung())
         ending, output = self._child.cause_of_death(), self._child.last_output()
         signature = f"crash.{ending}".replace(" ", "-")
         return Finding("crash", signature, f"the target's process ended with {ending}", step, output)
