@@ -71,6 +71,9 @@ known:
   - signature: crash.ended.error.timed-out
     reason: 'crossed_admission: Each node fills its pool with requests that the other has no room for.'
     when: [pd, full-pool, concurrency]
+  - signature: crash.blocked-loads
+    reason: 'crossed_admission: Each node fills its pool with requests that the other has no room for.'
+    when: [pd, full-pool, concurrency, {key: pd_connector, without: nixl}]
   - signature: crash.ended.error.stopped-in-prefill
     reason: 'stopped_in_prefill: Mooncake sends nothing for a request whose first token is a stop token.'
     when: [pd, stops]

@@ -222,11 +222,13 @@ findings:
     needs: Mooncake, both pools full
     cause: >-
       Its proxy sends a request to both nodes at once, and they may admit in different orders. The requests time out
-      after 480 s.
+      after 480 s. If they are to be computed again, `failed_load_at_head` can then hang the decode node.
     releases: ["0.35.0", "0.36.0"]
     signatures:
       - signature: crash.ended.error.timed-out
         when: [pd, full-pool, concurrency]
+      - signature: crash.blocked-loads
+        when: [pd, full-pool, concurrency, {key: pd_connector, without: nixl}]
   - name: stopped_in_prefill
     summary: Mooncake sends nothing for a request whose first token is a stop token.
     effect: failed request
