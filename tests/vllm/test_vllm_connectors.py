@@ -118,3 +118,11 @@ def test_endless_stores_keep_their_signature_while_a_request_waits_for_its_lease
     lazy = {"kv_connector_extra_config": {"lazy_offload": True}, "host_pages": 2}
     case = make("SimpleCPUOffloadConnector", *prompts, unread, family="linear_window_full", **sizes, **lazy)
     assert signatures(case, mode="pd", target=vllm) == ["crash.endless-stores"]
+
+
+def test_a_pinned_window_keeps_its_signature_when_each_try_takes_many_chunks(vllm):
+    sizes = {"compress_ratios": [4, 16], "block_size": 16, "sliding_window": 24, "window_block_size": 8}
+    sizes |= {"max_num_batched_tokens": 7, "host_pages": 4, "device_tokens": 330, "num_gpu_blocks_override": 26}
+    steps = [submit("a", 161, "A", 1)]
+    case = make("MooncakeStoreConnector", *steps, family="deepseek_v4", offload_prompt_only=False, **sizes)
+    assert signatures(case, target=vllm) == ["crash.pinned-window"]

@@ -4,7 +4,7 @@ Nothing is known of the connector. A copy belongs to the request that holds its 
 have asked for it.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,7 @@ from typing import Any
 
 from hybridcheck.session import Probe, TargetFault, Wrapper, after, before, events, wrap
 from hybridcheck.simulator.transfers import Transfer
+from hybridcheck.simulator.world import world
 
 from ..layout import Layer
 from ..memory import BatchRow
@@ -25,7 +26,8 @@ NULL = "null-block-stored"
 OTHER_ADAPTER = "other-adapter"
 UNLOADED = "unloaded-window"
 MAX_IDLE_STORES = 8  # steps that begin to store one block, since tokens were last scheduled
-MAX_LONE_PREEMPTIONS = 50  # of one request at one position
+# Of one request at one position. The steps are fewer than those after which any hang is reported.
+MAX_LONE_PREEMPTIONS, MAX_LONE_STEPS = 3, 128
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Copies(Probe[Engine]):
         self._ended_loading: set[str] = set()  # requests that had ended when their load did
         self._stored_in_step: set[int] = set()
         self._idle_stores = Counter[int]()
-        self._lone_preemptions = Counter[tuple[str, int]]()
+        self._lone_preemptions = defaultdict[tuple[str, int], list[int]](list)  # the step of each
         before(self._steps.scheduler, "_preempt_request", self._count_lone_preemptions)
         after(self._steps.scheduler, "schedule", self._on_scheduled)
         after(self._steps.scheduler, "schedule", self._count_idle_stores)
@@ -151,9 +153,9 @@ class Copies(Probe[Engine]):
         pool, own = scheduler.kv_cache_manager.block_pool, set[int]().union(*self._steps.blocks_of(tracked))
         left = [block for block, place in self._places.items() if place.tracked is tracked and block not in own]
         if any(pool.blocks[block].ref_cnt for block in left):
-            key = request.request_id, request.num_computed_tokens
-            self._lone_preemptions[key] += 1
-            if self._lone_preemptions[key] > MAX_LONE_PREEMPTIONS:
+            steps = self._lone_preemptions[request.request_id, request.num_computed_tokens]
+            steps.append(world.step)
+            if len(steps) > MAX_LONE_PREEMPTIONS and world.step - steps[0] > MAX_LONE_STEPS:
                 message = f"request {tracked.name} is preempted over and over, while the connector pins its old blocks"
                 raise TargetFault("pinned-window", message)
 
