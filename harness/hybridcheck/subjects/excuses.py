@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hybridcheck.core.findings import Finding, rests_on_the_case
 from hybridcheck.subjects.base import Subject
-from hybridcheck.subjects.experiments import CannotReplay, EndedEarly, Experiments, Play, Variant
+from hybridcheck.subjects.experiments import CannotReplay, Experiments, Obstructed, Play, Variant
 from hybridcheck.subjects.known import Known
 from hybridcheck.subjects.results import Result
 
@@ -20,7 +20,7 @@ class Ruling:
     entry: Known
     outcome: Literal["known", "unconfirmed", "new"]
     why: str = ""
-    met_another_defect: bool = False
+    was_obstructed: bool = False
 
 
 def excuse_known(
@@ -41,7 +41,7 @@ def excuse_known(
             if result.meets(entry, finding) and (entry, finding.step) not in result.refuted:
                 if entry not in ruled:
                     ruled[entry] = _rule(experiments, entry, finding, replays)
-                    if ruled[entry].met_another_defect:
+                    if ruled[entry].was_obstructed:
                         ruled[entry] = _rule(experiments.narrowed_to(finding), entry, finding, replays)
                 rulings.append(ruled[entry])
                 if rulings[-1].outcome == "known":
@@ -81,7 +81,7 @@ def _rule(
     """What persists in a replay counts against the entry, unless the `others` explain it."""
     if entry.families and experiments.failure.case.family not in entry.families:
         return Ruling(entry, "new", f"which is only in {' and '.join(entry.families)}")
-    variants, doubts, met_another_defect = {}, [], False
+    variants, doubts, was_obstructed = {}, [], False
     for need in entry.when:
         try:
             if not (variant := experiments.without(need)):
@@ -96,8 +96,8 @@ def _rule(
                 return Ruling(entry, "new", f"which needs `{need}`: this one persists without that")
         except CannotReplay as reason:
             doubts.append(f"since it could not be replayed without `{need}`: {reason}")
-            met_another_defect |= isinstance(reason, EndedEarly)
-    return Ruling(entry, "unconfirmed", doubts[0], met_another_defect) if doubts else Ruling(entry, "known")
+            was_obstructed |= isinstance(reason, Obstructed)
+    return Ruling(entry, "unconfirmed", doubts[0], was_obstructed) if doubts else Ruling(entry, "known")
 
 
 def _replay_showing(experiments: Experiments, finding: Finding, variant: Variant, replays: Replays) -> Result | None:
@@ -109,9 +109,10 @@ def _replay_showing(experiments: Experiments, finding: Finding, variant: Variant
     if any(each.signature == finding.signature for each in replay.shown):
         return replay
     if replay.is_cut_short:
-        raise EndedEarly(f"that run ended early, in {replay.ending}")
+        raise Obstructed(f"that run ended early, in {replay.ending}")
     if missing := replay.missing_evidence - experiments.failure.missing_evidence:
-        raise CannotReplay(f"that run was inconclusive: {replay.not_checked[min(missing)]}")
+        kind = Obstructed if "options" in missing else CannotReplay
+        raise kind(f"that run was inconclusive: {replay.not_checked[min(missing)]}")
     if replay.doubts and not experiments.failure.doubts:
         raise CannotReplay(f"that run was inconclusive: {replay.doubts[0]}")
     return None

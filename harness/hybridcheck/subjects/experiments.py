@@ -28,8 +28,8 @@ class CannotReplay(Exception):
     """The message says why."""
 
 
-class EndedEarly(CannotReplay):
-    """The replay met another crash, or a hang."""
+class Obstructed(CannotReplay):
+    """The replay met another crash or a hang, or its options were refused. A simpler case may get past that."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Experiments:
         return Experiments(self.subject, failure, self.set_keys, self.play)
 
     def narrowed_to(self, finding: Finding) -> "Experiments":
-        """For a simpler case that has that very finding, and so less chance to meet another defect."""
+        """For a simpler case that has that very finding, and so less that could obstruct a replay."""
         if self.play:  # the case is too large to be run again and again
             return self
         best, candidates = self, self.subject.simpler(without_expectations(self.failure.case))
@@ -96,6 +96,12 @@ class Experiments:
         for condition in (PD, *self.subject.conditions):  # another defect may need one that this finding does not
             with suppress(CannotReplay):
                 if (variant := best.without(condition)) and _shows(result := self.run(variant), finding):
+                    best = self.of(result)
+        for key in best.failure.case.config:  # a size may be refused once another has changed
+            case = without_expectations(best.failure.case)
+            case = replace(case, config={other: value for other, value in case.config.items() if other != key})
+            with suppress(CannotReplay):
+                if _shows(result := self.run(Variant(case, best.failure.mode)), finding):
                     best = self.of(result)
         return best
 
