@@ -1,6 +1,6 @@
 """A failing run once more, with something taken away."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -28,8 +28,12 @@ class CannotReplay(Exception):
     """The message says why."""
 
 
-class Obstructed(CannotReplay):
-    """The replay met another crash or a hang, or its options were refused. A simpler case may get past that."""
+class EndedEarly(CannotReplay):
+    """The replay met another crash, or a hang."""
+
+
+class Refused(CannotReplay):
+    """The engine has no such combination of options."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class Experiments:
         return Experiments(self.subject, failure, self.set_keys, self.play)
 
     def narrowed_to(self, finding: Finding) -> "Experiments":
-        """For a simpler case that has that very finding, and so less that could obstruct a replay."""
+        """For a simpler case that has that very finding, and so less chance to meet another defect."""
         if self.play:  # the case is too large to be run again and again
             return self
         best, candidates = self, self.subject.simpler(without_expectations(self.failure.case))
@@ -97,13 +101,22 @@ class Experiments:
             with suppress(CannotReplay):
                 if (variant := best.without(condition)) and _shows(result := self.run(variant), finding):
                     best = self.of(result)
-        for key in best.failure.case.config:  # a size may be refused once another has changed
-            case = without_expectations(best.failure.case)
-            case = replace(case, config={other: value for other, value in case.config.items() if other != key})
-            with suppress(CannotReplay):
-                if _shows(result := self.run(Variant(case, best.failure.mode)), finding):
-                    best = self.of(result)
         return best
+
+    def with_fewer_keys(self, finding: Finding) -> Iterator["Experiments"]:
+        """Each has that very finding, and one more config key at its default than the last."""
+        if self.play:
+            return
+        case = without_expectations(self.failure.case)
+        for key in self.failure.case.config:
+            plainer = replace(case, config={other: value for other, value in case.config.items() if other != key})
+            try:
+                result = self.run(Variant(plainer, self.failure.mode))
+            except CannotReplay:
+                continue
+            if _shows(result, finding):
+                case = plainer
+                yield self.of(result)
 
     def _fixed_keys_changed(self, case: Case) -> list[str]:
         """A connector may go with all of its tier, since it is then not run at all."""
