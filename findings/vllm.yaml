@@ -414,21 +414,7 @@ findings:
     releases: ["0.34.0"]
     fixed_in: "0.35.0"
     signatures:
-      - signature: state.cached.conv
-        families: [linear_window_full]
-        when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
-      - signature: state.resumed.conv.hit
-        families: [linear_window_full]
-        when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
-      - signature: state.resumed.conv.hit.behind
-        families: [linear_window_full]
-        when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
-      - signature: state.resumed.conv.hit-with-drafts.behind
-        families: [linear_window_full]
-        when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
-      - signature: state.resumed.conv.host-load.behind
-        families: [linear_window_full]
-        when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
+      - signature: state.uncut-state
   - name: pull_after_lease
     summary: A decode node pulls blocks that prefill has given to another request.
     effect: wrong tokens

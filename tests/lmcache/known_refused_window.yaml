@@ -1,4 +1,4 @@
-# vLLM's uncut_state. Without window_block_size, LMCache refuses this window, so the excuse needs a simpler case.
+# vLLM's uncut_state. Without window_block_size, LMCache refuses this window, so the excuse must need no replay.
 format: 1
 family: linear_window_full
 policy: vllm

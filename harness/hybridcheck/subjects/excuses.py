@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hybridcheck.core.findings import Finding, rests_on_the_case
 from hybridcheck.subjects.base import Subject
-from hybridcheck.subjects.experiments import CannotReplay, EndedEarly, Experiments, Play, Refused, Variant
+from hybridcheck.subjects.experiments import CannotReplay, EndedEarly, Experiments, Play, Variant
 from hybridcheck.subjects.known import Known
 from hybridcheck.subjects.results import Result
 
@@ -20,7 +20,7 @@ class Ruling:
     entry: Known
     outcome: Literal["known", "unconfirmed", "new"]
     why: str = ""
-    obstacles: tuple[type[CannotReplay], ...] = ()
+    met_another_defect: bool = False
 
 
 def excuse_known(
@@ -40,7 +40,9 @@ def excuse_known(
         for entry in applicable:
             if result.meets(entry, finding) and (entry, finding.step) not in result.refuted:
                 if entry not in ruled:
-                    ruled[entry] = _rule_past_obstacles(experiments, entry, finding, replays)
+                    ruled[entry] = _rule(experiments, entry, finding, replays)
+                    if ruled[entry].met_another_defect:
+                        ruled[entry] = _rule(experiments.narrowed_to(finding), entry, finding, replays)
                 rulings.append(ruled[entry])
                 if rulings[-1].outcome == "known":
                     break
@@ -62,18 +64,6 @@ def _set_aside(result: Result, finding: Finding, ruling: Ruling) -> None:
         result.lack_evidence("known_defects", f"{finding.signature} may be the known defect or a new one, {ruling.why}")
 
 
-def _rule_past_obstacles(experiments: Experiments, entry: Known, finding: Finding, replays: Replays) -> Ruling:
-    """A simpler case may not meet the other defect, or have the size that is refused once a condition has gone."""
-    ruling = _rule(experiments, entry, finding, replays)
-    if EndedEarly in ruling.obstacles:
-        experiments = experiments.narrowed_to(finding)
-        ruling = _rule(experiments, entry, finding, replays)
-    plainer = experiments.with_fewer_keys(finding)
-    while Refused in ruling.obstacles and (other := next(plainer, None)):
-        ruling = _rule(other, entry, finding, replays)
-    return ruling
-
-
 def _rule_together(
     experiments: Experiments, entries: Sequence[Known], finding: Finding, replays: Replays
 ) -> Ruling | None:
@@ -91,7 +81,7 @@ def _rule(
     """What persists in a replay counts against the entry, unless the `others` explain it."""
     if entry.families and experiments.failure.case.family not in entry.families:
         return Ruling(entry, "new", f"which is only in {' and '.join(entry.families)}")
-    variants, doubts, obstacles = {}, [], []
+    variants, doubts, met_another_defect = {}, [], False
     for need in entry.when:
         try:
             if not (variant := experiments.without(need)):
@@ -106,8 +96,8 @@ def _rule(
                 return Ruling(entry, "new", f"which needs `{need}`: this one persists without that")
         except CannotReplay as reason:
             doubts.append(f"since it could not be replayed without `{need}`: {reason}")
-            obstacles.append(type(reason))
-    return Ruling(entry, "unconfirmed", doubts[0], tuple(obstacles)) if doubts else Ruling(entry, "known")
+            met_another_defect |= isinstance(reason, EndedEarly)
+    return Ruling(entry, "unconfirmed", doubts[0], met_another_defect) if doubts else Ruling(entry, "known")
 
 
 def _replay_showing(experiments: Experiments, finding: Finding, variant: Variant, replays: Replays) -> Result | None:
@@ -121,8 +111,7 @@ def _replay_showing(experiments: Experiments, finding: Finding, variant: Variant
     if replay.is_cut_short:
         raise EndedEarly(f"that run ended early, in {replay.ending}")
     if missing := replay.missing_evidence - experiments.failure.missing_evidence:
-        kind = Refused if "options" in missing else CannotReplay
-        raise kind(f"that run was inconclusive: {replay.not_checked[min(missing)]}")
+        raise CannotReplay(f"that run was inconclusive: {replay.not_checked[min(missing)]}")
     if replay.doubts and not experiments.failure.doubts:
         raise CannotReplay(f"that run was inconclusive: {replay.doubts[0]}")
     return None

@@ -1,6 +1,6 @@
 """A failing run once more, with something taken away."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -30,10 +30,6 @@ class CannotReplay(Exception):
 
 class EndedEarly(CannotReplay):
     """The replay met another crash, or a hang."""
-
-
-class Refused(CannotReplay):
-    """The engine has no such combination of options."""
 
 
 @dataclass(frozen=True)
@@ -102,21 +98,6 @@ class Experiments:
                 if (variant := best.without(condition)) and _shows(result := self.run(variant), finding):
                     best = self.of(result)
         return best
-
-    def with_fewer_keys(self, finding: Finding) -> Iterator["Experiments"]:
-        """Each has that very finding, and one more config key at its default than the last."""
-        if self.play:
-            return
-        case = without_expectations(self.failure.case)
-        for key in self.failure.case.config:
-            plainer = replace(case, config={other: value for other, value in case.config.items() if other != key})
-            try:
-                result = self.run(Variant(plainer, self.failure.mode))
-            except CannotReplay:
-                continue
-            if _shows(result, finding):
-                case = plainer
-                yield self.of(result)
 
     def _fixed_keys_changed(self, case: Case) -> list[str]:
         """A connector may go with all of its tier, since it is then not run at all."""

@@ -4,7 +4,7 @@ A hazard is no finding. It names one, if a cell of that block then is wrong, so 
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hybridcheck.session import Probe, TargetFault, Wrapper, after, before, wrap
@@ -20,7 +20,8 @@ CHAINED = "copy-of-a-copy"
 UNSCHEDULED = "keyed-and-never-run"
 OVERWRITING = "checkpoint-over-live-state"
 STEPPED_BACK = "window-of-repeated-token"
-UNCUT = "uncut-short-prompt"
+UNCUT_PROMPT = "uncut-short-prompt"
+UNCUT_STATE = "uncut-state"
 PADDED = "padded-first-token"
 MAX_REFUSALS = 50  # in a row, of a request's blocks while nothing could make room
 
@@ -52,6 +53,17 @@ class Hazards(Probe[Engine]):
             else:
                 self._blocks.pop(block, None)
 
+    def before_forward(self, rows: Sequence[BatchRow]) -> None:
+        """A chunk that is cut by shorter blocks than a state's can begin inside that block, and run past its end."""
+        shortest = min(layer.block_tokens for layer in self.node.layout.layers)
+        for row in rows:
+            for layer, plan in zip(self.node.layout.recurrent, row.states, strict=True):
+                column, offset = divmod(row.start, layer.block_tokens)
+                num_left = layer.block_tokens - offset
+                is_past_end = len(row.inputs) - row.num_candidates >= num_left and num_left not in plan.keeps
+                if offset and is_past_end and shortest < layer.block_tokens:
+                    self.mark([row.tracked.blocks[self._steps.groups[layer.name]][column]], UNCUT_STATE)
+
     def _of_row(self, row: BatchRow, layer: Layer | None) -> str:
         if not layer:
             live = len(row.inputs) - row.num_candidates + 1  # a state that has taken in fewer is a checkpoint
@@ -65,7 +77,7 @@ class Hazards(Probe[Engine]):
                 return STEPPED_BACK
         is_short = len(row.tracked.request.prompt) < self.config.lookahead_tokens
         if layer.is_recurrent and is_short and row.tracked.arrived == row.start + 1:
-            return UNCUT
+            return UNCUT_PROMPT
         first_read = max(0, row.start + 1 - layer.window) // layer.block_tokens if layer.window else 0
         return self.of(row.tracked.blocks[self._steps.groups[layer.name]][first_read:])
 
