@@ -210,7 +210,7 @@ class World:
                 self.tick(seconds)
             else:
                 self.give_way()
-        else:  # the session's steps keep the clock, unless it polls until a deadline without returning
+        else:  # the session's steps move the clock, but none comes while this code polls until a deadline
             self._num_idle_sleeps += 1
             if self._num_idle_sleeps > POLLS_PER_STEP:
                 self.wake(task.process.pollers)
