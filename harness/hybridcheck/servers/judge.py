@@ -1,5 +1,6 @@
 """Holds each request of a run to a cold run of its prompt, and its hit to what can be expected."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
 from operator import eq
@@ -87,7 +88,7 @@ class Judge:
         self.result.paths["hit against a cold run"] += reply.cached > 0  # the reference has no cache at all
         if expected == reply.tokens:
             return "identical"
-        index = sum(takewhile(bool, map(eq, expected, reply.tokens)))
+        index = _common_length(expected, reply.tokens)
         message = f"request {name} diverges from the reference at output token {index}"
         details = (
             *side_by_side("reference", expected, reply.tokens, index),
@@ -152,6 +153,8 @@ class Judge:
     def _shared(self, own: Exchange, is_sure: bool) -> int:
         """The longest prefix in common with what another request computed: surely before it, or possibly."""
         longest = 0
+        if not is_sure and not self.server.api.has_salt:  # a filler is random, and may begin as this prompt does
+            longest = max((_common_length(own.ask.prompt, filler) for filler in self.player.fillers), default=0)
         for other in self.player.exchanges.values():
             if is_sure:
                 is_before = other.step < own.step and other.reply.is_complete and not own.is_concurrent
@@ -159,7 +162,7 @@ class Judge:
                 is_before = other.step < own.step or own.is_concurrent
             if other is not own and other.namespace == own.namespace and is_before:
                 output = self.server.alphabet.output_of(other.reply)
-                common = sum(takewhile(bool, map(eq, own.ask.prompt, (*other.ask.prompt, *output))))
+                common = _common_length(own.ask.prompt, (*other.ask.prompt, *output))
                 num_unseen = other.ask.num_tokens if other.was_cut and not is_sure else 0  # decoded after we hung up
                 longest = max(longest, common + num_unseen)
         return longest
@@ -202,3 +205,7 @@ class Judge:
         paths["abort"] += exchange.was_cut
         for path, tier in TIER_PATHS.items():
             paths[path] += getattr(reply.tiers, tier, 0) > 0
+
+
+def _common_length(one: Iterable[object], other: Iterable[object]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))

@@ -39,6 +39,7 @@ class Player:
         self.server, self.case = server, case
         self.exchanges: dict[str, Exchange] = {}
         self.errors: list[tuple[int, ServerError]] = []  # of steps other than requests
+        self.fillers: list[Prompt] = []  # sent to evict
         self._nonce, self._salt = f"{requests_hash(case)} {attempt}", secrets.token_hex(8)
         self._tasks: dict[str, asyncio.Task[Reply]] = {}
         self._slot_files: dict[str, int] = {}
@@ -157,7 +158,8 @@ class Player:
             return
         size = min(FILLER_PROMPT_TOKENS, facts.context_tokens - 8) if facts.filler_tokens else 64
         for _ in range((facts.filler_tokens or 0) * 5 // 4 // size + 1):
-            fillers = (server.ask(Ask(server.unrelated(size), 1, self._salt)) for _ in range(facts.num_slots or 1))
-            for reply in await asyncio.gather(*fillers):
+            prompts = [server.unrelated(size) for _ in range(facts.num_slots or 1)]
+            self.fillers += prompts
+            for reply in await asyncio.gather(*(server.ask(Ask(prompt, 1, self._salt)) for prompt in prompts)):
                 if reply.error:
                     raise reply.error
