@@ -116,6 +116,25 @@ def test_hits_are_read_by_tier_after_filler_has_pushed_a_prompt_to_the_host(serv
     assert (status, report["runs"][0]["requests"][2]["hits"]["host"]) == (0, 288), output
 
 
+@pytest.mark.parametrize(("is_filler", "found"), [(True, []), (False, ["hit.undue"])])
+def test_a_hit_on_a_filler_is_due_and_one_on_an_unknown_prompt_is_not(serve, run, monkeypatch, is_filler, found):
+    server, start = serve(doubles.LightLLMWithoutHost), tuple(range(100, 356))
+    steps = [submit("a", 40), "drain", submit("b", 1, prompt=[{"tokens": [*start, 7, 8]}])]
+
+    def another_client(job):
+        if len(job.prompt) == 40:
+            server.finish(server.start([*start, 9], 1))
+
+    monkeypatch.setattr(Server, "is_isolated", True)
+    if is_filler:
+        wrap(monkeypatch, Server, "unrelated", lambda original, own, count: (start + original(own, count))[:count])
+        steps.insert(2, {"evict": "device"})
+    else:
+        server.mishap = another_client
+    _, output, report = run("verify", "case.yaml", "--target", server.url, steps=steps)
+    assert (report["signatures"], report["paths"]["cache hit"]) == (found, 1), output
+
+
 def test_a_tier_is_flushed_only_when_that_is_allowed(serve, run):
     server, steps = serve(doubles.Vllm), [*REPEAT, {"evict": "host"}, submit("c", 300, expect={"device": 0, "host": 0})]
     status, output, _ = run("verify", "case.yaml", "--target", server.url, steps=steps)
