@@ -5,8 +5,9 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from vllm_cases import MARKS, PYTHON
+from vllm_cases import KNOWN, MARKS, PYTHON
 
+from engines import unexcused
 from hybridcheck.core.errors import UsageError
 from hybridcheck.schedule.case import Case
 from hybridcheck.targets import open_target
@@ -126,3 +127,16 @@ def test_a_pinned_window_keeps_its_signature_when_each_try_takes_many_chunks(vll
     steps = [submit("a", 161, "A", 1)]
     case = make("MooncakeStoreConnector", *steps, family="deepseek_v4", offload_prompt_only=False, **sizes)
     assert signatures(case, target=vllm) == ["crash.pinned-window"]
+
+
+def test_loads_that_time_out_after_a_crossed_admission_are_excused_as_that(vllm):
+    edited = [["A", 7], ["X", 1], ["A", 34], ["B", 13]]
+    steps = [submit("a", 77, "A", 1), "drain", submit("b", 1, "A", 1, prompt=edited, delay={"offload": [6]})]
+    steps += [submit("c", 10, "C", 1), submit("d", 1, "D", 1), {"step": 4}]
+    steps.append(submit("e", 1, "D", 1, prompt=[["D", 1], ["E", 18]], priority=-1))
+    sizes = {"block_size": 6, "sliding_window": 9, "window_block_size": 3, "max_num_batched_tokens": 12}
+    case = make(
+        "MooncakeStoreConnector", *steps, family="window_full", pd_connector="mooncake", device_tokens=83, **sizes
+    )
+    assert "crash.blocked-loads" in signatures(case, mode="pd", target=vllm)
+    assert unexcused(msgspec.structs.replace(case, modes=("pd",)), vllm, KNOWN) == []
