@@ -7,6 +7,9 @@ known:
   - signature: state.resumed.conv.hit.mixed-chunks.ahead
     reason: 'mixed_chunk: A Mamba snapshot is cached under an earlier position than its own.'
     when: [{key: enable_mixed_chunk, without: false}, concurrency]
+  - signature: state.resumed.conv.hit.mixed-chunks
+    reason: 'mixed_chunk: A Mamba snapshot is cached under an earlier position than its own.'
+    when: [{key: enable_mixed_chunk, without: false}, concurrency, {key: chunked_prefill_size, without: 8192}]
   - signature: state.first-boundary
     reason: 'first_boundary: Two Mamba snapshots in a row go to one slot while a request decodes.'
     when: [overlap]

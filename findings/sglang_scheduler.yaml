@@ -28,6 +28,9 @@ findings:
     signatures:
       - signature: state.resumed.conv.hit.mixed-chunks.ahead
         when: [{key: enable_mixed_chunk, without: false}, concurrency]
+      # Where the prompts differ before the snapshot's own position. `dropped_snapshot` needs no prompt to be cut.
+      - signature: state.resumed.conv.hit.mixed-chunks
+        when: [{key: enable_mixed_chunk, without: false}, concurrency, {key: chunked_prefill_size, without: 8192}]
   - name: first_boundary
     summary: Two Mamba snapshots in a row go to one slot while a request decodes.
     effect: wrong tokens

@@ -47,6 +47,15 @@ def test_a_finding_goes_with_its_trigger(sglang, name, control):
 
 
 @shared
+def test_a_snapshot_from_beyond_the_shared_prefix_is_the_known_mixed_chunk(sglang):
+    steps = submit("x", 20, "X", 8), {"step": 3}, submit("a", 1100, **ONCE), "drain"
+    diverging = submit("b", 1, prompt=[["A", 1030], ["B", 9]])
+    case = make("linear_full", *steps, diverging, **finding("mixed_chunk").config)
+    assert signatures(case, target=sglang) == ["state.resumed.conv.hit.mixed-chunks"]
+    assert unexcused(case, sglang, KNOWN) == []
+
+
+@shared
 def test_the_python_core_shows_a_window_that_write_back_loses(python_core):
     case = finding("late_window")
     assert signatures(case, target=python_core) == ["hit.not-written-back.swa.kv-on-host"]
