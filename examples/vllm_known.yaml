@@ -132,11 +132,6 @@ known:
   - signature: state.uncut-state
     reason: 'uncut_state: A recurrent state from the middle of a block is cached as the state at its end.'
     fixed_in: 0.35.0
-  - signature: state.resumed.conv.host-load.behind
-    reason: 'uncut_state: A recurrent state from the middle of a block is cached as the state at its end.'
-    families: [linear_window_full]
-    when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
-    fixed_in: 0.35.0
   - signature: state.resumed.kv.handoff
     reason: 'pull_after_lease: A decode node pulls blocks that prefill has given to another request.'
     when: [pd, slow-transfers]

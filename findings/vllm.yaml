@@ -415,10 +415,6 @@ findings:
     fixed_in: "0.35.0"
     signatures:
       - signature: state.uncut-state
-      # OffloadingConnector plans its store before the forward pass in which the probe marks the block.
-      - signature: state.resumed.conv.host-load.behind
-        families: [linear_window_full]
-        when: [{any: [{key: prefix_match_unit, without: null}, {key: window_block_size, without: null}]}]
   - name: pull_after_lease
     summary: A decode node pulls blocks that prefill has given to another request.
     effect: wrong tokens

@@ -185,12 +185,13 @@ class Schedules(CaseReplayer, Space[Recipe, Case, Result]):
         self.selection.on_progress(f"schedules: {report.num_schedules}, findings: {len(report.signatures)}")
         overrides = self.selection.overrides
         names_connector = bool(connector_of(overrides) or overrides.get("secondary_tier"))
-        report.num_with_connector += names_connector
+        if names_connector:
+            report.num_with_connector[self.family] += 1
         has_restored = False
         for judged in results:
             if names_connector and not has_restored and _restores_through_connector(judged):
                 has_restored = True
-                report.num_restoring += 1
+                report.num_restoring[self.family] += 1
             judged.recipe = recipe
             excuse_known(self.subject, judged, report.known, overrides)
             report.count(result := self.subject.screen(judged))

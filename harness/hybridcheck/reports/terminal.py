@@ -54,7 +54,7 @@ def detail_lines(report: Report) -> Iterator[str]:
     taken = ", ".join(f"{path} {count}" for path, count in report.path_counts.items() if count)
     yield from _wrapped(f"Exercised: {taken or 'nothing'}.")
     if report.num_with_connector:
-        share = f"{report.num_restoring} of {report.num_with_connector}"
+        share = f"{report.num_restoring.total()} of {report.num_with_connector.total()}"
         yield f"Restored through the connector in {share} generated schedules."
     if missed := [path for path, count in report.path_counts.items() if not count]:
         yield from _wrapped(f"Never ran: {', '.join(missed)}.")

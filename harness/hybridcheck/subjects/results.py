@@ -162,8 +162,8 @@ class Report:
     error: UsageError | AdapterFault | None = None  # what ended the work early
     num_schedules: int = 0
     num_cases: int = 0  # the written ones among those
-    num_restoring: int = 0  # the generated ones in which a request was restored through a connector
-    num_with_connector: int = 0
+    num_with_connector: Counter[str] = field(default_factory=Counter)  # the generated ones, by family
+    num_restoring: Counter[str] = field(default_factory=Counter)  # those in which it restored a request
     num_passed: int = 0
     num_failed: int = 0
     num_cut_short: int = 0  # by a crash or a hang that was excused
@@ -265,8 +265,12 @@ class Report:
         missed = [path for path in self.required_paths if self.path_counts.get(path) == 0]
         if missed and not self.has_findings:
             doubts.append(f"the search never reached {', '.join(missed)}; try more schedules")
-        if self.num_with_connector and not (self.num_restoring or self.has_findings):
-            doubts.append("no request was restored through the connector; try more schedules, or check its options")
+        unrestored = sorted(family for family in self.num_with_connector if not self.num_restoring[family])
+        if unrestored and not self.has_findings:
+            doubts.append(
+                f"no request was restored through the connector in {', '.join(unrestored)}; "
+                "try more schedules, or check its options"
+            )
         # A probe that does not fit comes first, since the other gaps follow from it.
         misfits = {what for what in self.missing_evidence if what.startswith(PROBE_GAP)}
         doubts[:0] = [self.gaps[what] for what in sorted(misfits)]

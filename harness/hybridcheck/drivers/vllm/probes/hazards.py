@@ -54,7 +54,10 @@ class Hazards(Probe[Engine]):
                 self._blocks.pop(block, None)
 
     def before_forward(self, rows: Sequence[BatchRow]) -> None:
-        """A chunk that is cut by shorter blocks than a state's can begin inside that block, and run past its end."""
+        """A chunk that is cut by shorter blocks than a state's can begin inside that block, and run past its end.
+
+        The block is then cached with the state from where that chunk began.
+        """
         shortest = min(layer.block_tokens for layer in self.node.layout.layers)
         for row in rows:
             for layer, plan in zip(self.node.layout.recurrent, row.states, strict=True):

@@ -47,7 +47,7 @@ class Host(Probe[Engine]):
         after(self._steps.scheduler, "schedule", self._on_scheduled)
         before(self.node.worker, "execute_model", self._on_step)
         after(self._steps.scheduler, "reset_connector_cache", self._on_reset)
-        wrap(CPUOffloadingWorker, "submit_store", self._submit)
+        wrap(CPUOffloadingWorker, "submit_store", self._submit_store)
         wrap(CPUOffloadingWorker, "submit_load", self._submit_load)
 
     def on_transfer(self, transfer: Transfer) -> bool:
@@ -96,6 +96,13 @@ class Host(Probe[Engine]):
             return (yield)
         finally:
             self._job_id = None
+
+    def _submit_store(self, job_id: int) -> Wrapper:
+        """A store is planned before the forward pass that fills its blocks, and that pass may have marked one."""
+        job, hazards = self._jobs[job_id], self._chunk_hazards
+        for chunk in job.dst_spec.block_ids:
+            hazards[chunk] = hazards[chunk] or self._hazards.of(job.src_spec.block_ids)
+        return (yield from self._submit(job_id))
 
     def _submit_load(self, job_id: int) -> Wrapper:
         with streams.kernels_as_copies("to device"):
