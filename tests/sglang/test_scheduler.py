@@ -229,6 +229,12 @@ def test_two_ranks_restore_from_disk(sglang, mode):
     assert any(each.hits.storage for each in events_of(play(TWO_RANKS, mode=mode, target=sglang), Finished))
 
 
+def test_two_ranks_in_pd_can_be_the_first_run_of_a_process():
+    with closing(open_target("sglang", PYTHON)) as target:
+        result = check(make("full", submit("a", 9), tp=2), mode="pd", target=target)
+    assert result.examined["tokens"] and not (result.findings or result.missing_evidence)
+
+
 @shared
 def test_ranks_that_share_a_file_are_found(changed):
     with changed("mem_cache/hicache_storage.py", "_{storage_config.tp_rank}_{storage_config.tp_size}", "") as mutant:

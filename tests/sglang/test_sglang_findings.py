@@ -56,6 +56,13 @@ def test_a_snapshot_from_beyond_the_shared_prefix_is_the_known_mixed_chunk(sglan
 
 
 @shared
+def test_a_flipped_bit_is_known_as_one_on_each_rank(sglang):
+    case = finding("flipped_bit")
+    case = msgspec.structs.replace(case, config=case.config | {"tp": 2})
+    assert signatures(case, target=sglang) == [FINDINGS["flipped_bit"]]
+
+
+@shared
 def test_the_python_core_shows_a_window_that_write_back_loses(python_core):
     case = finding("late_window")
     assert signatures(case, target=python_core) == ["hit.not-written-back.swa.kv-on-host"]

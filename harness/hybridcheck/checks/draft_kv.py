@@ -30,8 +30,8 @@ def check_draft_kv(run: Run, tainted: Collection[str] = ()) -> Checked:
             is_damaged = any(isinstance(earlier, Damaged) and when <= step for when, earlier in run.decisions)
             if is_damaged and all(event.tokens[position] == TORN for position in wrong):
                 signature = DAMAGE_SERVED
-            elif all(event.tokens[position] == -expected[position] for position in wrong):
-                signature = "state.draft-kv.other-rank"  # since a later rank stores negations
+            elif all(event.tokens[position] == ~expected[position] for position in wrong):
+                signature = "state.draft-kv.other-rank"  # since a later rank inverts its words
             finding = taints.cause(event.request, wrong[0] + 1) or Finding("state", signature, message, step, details)
             taints.add(event.request, wrong[0], finding)
             checked.findings.append(more_of(finding, harm_to(event.request)))

@@ -10,6 +10,7 @@ import torch
 from hybridcheck.session import after, current_node, replace_everywhere
 from hybridcheck.simulator import collectives
 from hybridcheck.simulator.patching import do_nothing, patch
+from hybridcheck.simulator.stdlib import Lock
 from hybridcheck.simulator.world import world
 
 OF_ALL_RANKS = ("world_group", "tp_group", "attn_tp_group", "moe_tp_group")
@@ -21,13 +22,15 @@ def install() -> None:
     from sglang.srt.runtime_context import get_parallel
 
     groups: dict[str, Any] = {}
+    building = Lock()  # two ranks start side by side, and the first may wait as it builds
 
     def passed_on(**options: Any) -> None:
-        if not groups:
-            alone: AbstractContextManager[Any] = nullcontext(options["server_args"])
-            with current_node().as_one_rank() if world.process.member else alone as args:
-                init_parallel_runtime(**options | {"server_args": args})
-                groups.update(get_parallel()._stamp)
+        with building:
+            if not groups:
+                alone: AbstractContextManager[Any] = nullcontext(options["server_args"])
+                with current_node().as_one_rank() if world.process.member else alone as args:
+                    init_parallel_runtime(**options | {"server_args": args})
+                    groups.update(get_parallel()._stamp)
         get_parallel()._stamp.update(_for_this_rank(groups) if world.process.member else groups)
         if world.process.member:  # a draft worker swaps the groups in this module, and may wait for a rank meanwhile
             world.process.own_globals(parallel_state)

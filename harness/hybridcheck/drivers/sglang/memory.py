@@ -28,7 +28,8 @@ class Paged:
     def __init__(self, buffers: Sequence[torch.Tensor], shape: tuple[int, int], has_heads: bool = True) -> None:
         """`shape` is the layers and the words of a token."""
         # Each rank has all the words. Where ranks share out heads, no copy may take another's for its own.
-        self._sign = -1 if has_heads and current_rank() else 1
+        # So a later rank inverts its words, which leaves a flipped bit as one flipped bit.
+        self._mask = ~0 if has_heads and current_rank() else 0
         self.words = [buffer.flatten(1).view(torch.int32).numpy() for buffer in buffers]
         self.shape, self._share = shape, shape[0] * shape[1] // len(buffers)
         self._num_repeats = self.words[0].shape[1] // self._share
@@ -38,18 +39,18 @@ class Paged:
             len(slots), len(self.words), self._num_repeats, self._share
         )
         rows = np.where(
-            (repeats == repeats[:, :, :1]).all((1, 2, 3))[:, None, None], repeats[:, :, 0] * self._sign, TORN
+            (repeats == repeats[:, :, :1]).all((1, 2, 3))[:, None, None], repeats[:, :, 0] ^ self._mask, TORN
         )
         return rows.reshape(-1, *self.shape).swapaxes(0, 1)
 
     def write(self, slots: Slots, rows: Words) -> None:
         shares = rows.swapaxes(0, 1).reshape(len(slots), len(self.words), -1)
         for index, each in enumerate(self.words):
-            each[slots] = np.tile(shares[:, index] * self._sign, self._num_repeats)
+            each[slots] = np.tile(shares[:, index] ^ self._mask, self._num_repeats)
 
     def fill(self, slots: Slots | slice, filler: int) -> None:
         for each in self.words:
-            each[slots] = filler * self._sign
+            each[slots] = filler ^ self._mask
 
 
 def plain_pool(pool: Any, shape: tuple[int, int]) -> Paged:
