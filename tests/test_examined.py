@@ -11,6 +11,8 @@ from msgspec.structs import replace
 
 from hybridcheck import Bench, events, load_case
 from hybridcheck.schedule.files import load_cases
+from hybridcheck.subjects.results import Report
+from hybridcheck.targets import open_target
 from support import INPUTS, ROOT, check, make_case, make_v4_case, read_report, submit
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -76,6 +78,15 @@ def test_no_token_is_no_pass_for_a_command_and_may_be_for_one_test_among_many(ru
 def test_nothing_in_an_audit_is_dropped_or_overlooked(run, name, signature):
     status, _, report = run("verify", ONE, "--target", f"flawed:{name}")
     assert (status, report["signatures"]) == (1, [signature])
+
+
+def test_a_connector_must_have_restored_a_request_in_each_family():
+    report = Report(open_target("bundled").capabilities, needs_tokens=False)
+    report.num_with_connector.update(full=9, mla=9)
+    report.num_restoring.update(full=9)
+    assert report.verdict == "inconclusive" and "through the connector in mla;" in report.all_doubts[0]
+    report.num_restoring.update(mla=1)
+    assert report.verdict == "pass"
 
 
 def test_an_owner_that_only_shares_a_requests_name_is_no_request():

@@ -52,6 +52,11 @@ def test_each_finding_shows_under_its_own_signature_and_a_hybrid_restores_withou
             assert not result.findings and result.paths["host restore"]
 
 
+def test_the_older_vllm_that_it_needs_has_an_uncut_state_named_as_that_after_a_load():
+    with open_vllm() as vllm:
+        assert signatures(load_case(HERE / "uncut_state_on_host.yaml"), target=vllm) == ["state.uncut-state"]
+
+
 def test_sizes_that_it_refuses_as_it_registers_its_caches_are_no_crash():
     options = SEPARATE["kv_connector_extra_config"] | {"lmcache.mp.mp_transfer_mode": "engine_driven"}
     sizes = {"compress_ratios": [4, 16], "block_size": 16, "sliding_window": 8, "blocks_per_chunk": 2}
