@@ -6,6 +6,7 @@ import pytest
 from vllm_cases import MARKS, PYTHON
 
 from engines import checkout_of, rewrite
+from hybridcheck.schedule.connectors import connectors_in
 from support import ROOT, read_report
 
 pytestmark = MARKS
@@ -98,6 +99,20 @@ def test_a_line_behind_an_option_that_no_schedule_sets_is_searched_with_that_opt
     rewrite(package / "v1/core/kv_cache_manager.py", line, line + mutation)
     status, output = check("--mode", "normal", "--family", "full", "--schedules", 4)
     assert (status, "engine_options: {watermark: 0.25}" in output) == (1, True), output
+
+
+def test_a_change_to_one_of_its_own_connectors_is_searched_through_that_connector(check, package, monkeypatch):
+    monkeypatch.setattr("hybridcheck.cli.judging.bundled_for", lambda *_: [ONE_CASE[1]])
+    rewrite(package / "v1/simple_kv_offload/manager.py", "if request.skip_reading_external_kv:", "if 1 // 0:")
+    status, output = check("--mode", "normal", "--family", "full", "--schedules", 2)
+    assert (status, "also searched through it" in output, "ZeroDivisionError" in output) == (1, True, True), output
+
+
+def test_each_of_its_own_connectors_is_known_by_its_files():
+    home = Path(PYTHON).parents[1]
+    paths = [str(path) for path in home.glob("lib/*/site-packages/vllm/**/*.py")]
+    assert [each.name for each in connectors_in(paths)] == ["SimpleCPUOffloadConnector", "MooncakeStoreConnector"]
+    assert not connectors_in([path for path in paths if "/v1/core/" in path or "/mooncake/" in path])
 
 
 @pytest.mark.soak

@@ -42,7 +42,7 @@ from hybridcheck.core.progress import Progress
 from hybridcheck.execution.target import Capabilities
 from hybridcheck.reports.changes import annotations, render_lcov
 from hybridcheck.reports.runs import check_output
-from hybridcheck.schedule.connectors import known_connector
+from hybridcheck.schedule.connectors import connectors_in, known_connector
 from hybridcheck.schedule.files import load_cases
 from hybridcheck.schedule.fixed import connector_of
 from hybridcheck.subjects.base_runs import BaseRuns, digest_of_code
@@ -160,7 +160,7 @@ def _judge(sides: Sides, own: CheckOptions, search: Search, options: RunOptions,
             return _play_real(sides, own.cases, options)
         report = _play_witness(sides, own, search, for_witness, jobs)
         is_unfit = bool(report.missing_evidence)
-        for add_runs in (_add_focused_search, _add_variations):
+        for add_runs in (_add_focused_search, _add_connectors, _add_variations):
             if not (is_unfit or report.has_findings or report.is_interrupted or own.cases):
                 add_runs(report, sides, search, for_witness, jobs)
         assert report.reach
@@ -204,6 +204,23 @@ def _add_focused_search(report: Report, sides: Sides, search: Search, options: R
     if focuses := focuses_of(report.reach):
         rest = replace(_with_rest_of_budget(search, report), replays=False)
         report.absorb(_play(sides, Work([], [], rest, focuses), options, min(jobs, len(focuses))))
+
+
+def _add_connectors(report: Report, sides: Sides, search: Search, options: RunOptions, jobs: int) -> None:
+    """For a change to one of the engine's own connectors, which no schedule uses unless it is named."""
+    assert report.reach and report.reach.change
+    if options.settings or not sides.specs[-1].kind.engine:  # what the user has set may rule a connector out
+        return
+    for connector in connectors_in({need.path for need in report.reach.change.needs}):
+        named = replace(options, settings=[f"{connector.key}={connector.name}"])
+        rest = replace(_with_rest_of_budget(search, report), replays=False)
+        own = _play(sides, Work([], [], rest), named, jobs)
+        if not (own.has_findings or own.is_interrupted):
+            _add_focused_search(own, sides, rest, named, jobs)
+        report.absorb(own)
+        report.notes.append(f"{connector.name} has changed, so your tree was also searched through it.")
+        if report.has_findings or report.is_interrupted:
+            return
 
 
 def _add_variations(report: Report, sides: Sides, search: Search, options: RunOptions, jobs: int) -> None:

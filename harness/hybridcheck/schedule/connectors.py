@@ -1,6 +1,6 @@
 """The connectors that run by their names alone, and the options that a search draws for each."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ class KnownConnector:
     name: str
     variants: tuple[dict[str, Any], ...] = ({},)  # of its options, each as often as it should be drawn
     package: str = ""  # of one that has a repository of its own
+    sources: tuple[str, ...] = ()  # of one that is part of its engine: what the paths of its own files contain
     findings: str = ""  # the folder of cases that show its known defects
     # The rest is for `init`.
     build_file: str = ""  # which its repository has, and an unpacked wheel does not
@@ -54,8 +55,18 @@ KNOWN_CONNECTORS = (
         build="NO_GPU_EXT=1 python setup.py build_ext --inplace",
         engine_release="0.34.0",
     ),
-    KnownConnector("kv_connector", "SimpleCPUOffloadConnector", ({}, {}, {"lazy_offload": True})),
-    KnownConnector("kv_connector", "MooncakeStoreConnector", ({}, {}, {"lookup_async": True})),
+    KnownConnector(
+        "kv_connector",
+        "SimpleCPUOffloadConnector",
+        ({}, {}, {"lazy_offload": True}),
+        sources=("vllm/v1/simple_kv_offload/", "kv_connector/v1/simple_cpu_offload_connector.py"),
+    ),
+    KnownConnector(
+        "kv_connector",
+        "MooncakeStoreConnector",
+        ({}, {}, {"lookup_async": True}),
+        sources=("kv_connector/v1/mooncake_store/", "kv_connector/v1/mooncake/store/"),
+    ),
     KnownConnector(
         "hicache_storage_backend",
         UCM_BACKEND,
@@ -76,6 +87,11 @@ def known_connector(config: Mapping[str, Any]) -> KnownConnector | None:
         if str(named.get(each.key)).rpartition(":")[2] == each.name.rpartition(":")[2]:
             return each
     return None
+
+
+def connectors_in(paths: Collection[str]) -> list[KnownConnector]:
+    """Those of an engine's own connectors to which any of these files belong."""
+    return [each for each in KNOWN_CONNECTORS if any(part in path for part in each.sources for path in paths)]
 
 
 def drawn_options(overrides: Mapping[str, Any], byte: int) -> dict[str, Any]:
