@@ -16,7 +16,9 @@ from hybridcheck.schedule.features import DRIVER_FEATURES, FEATURES
 from hybridcheck.schedule.files import format_case, load_cases
 from hybridcheck.schedule.fixed import connector_of
 from hybridcheck.schedule.generate import FamilyGenerator
-from hybridcheck.schedule.generate.recipe import small_recipe
+from hybridcheck.schedule.generate.choices import Choices
+from hybridcheck.schedule.generate.configs import draw_config
+from hybridcheck.schedule.generate.recipe import CONFIG_BYTES, small_recipe
 from hybridcheck.schedule.validation import is_valid
 from hybridcheck.stores.strategies import generate, simpler
 from hybridcheck.subjects.base import Selection
@@ -133,12 +135,22 @@ def test_a_store_keeps_its_options_while_its_case_is_shrunk():
 
 
 def drawn(family, policy, overrides, count=12):
-    features = ALL - {"sglang-options"} if family == "linear_window_full" else ALL  # SGLang's scheduler lacks it
-    generator, random = FamilyGenerator(family, features, overrides, policy), Random(0)
+    generator, random = FamilyGenerator(family, ALL, overrides, policy), Random(0)
     return [generator.build(small_recipe(random)) for _ in range(count)]
 
 
-@pytest.mark.parametrize(("family", "policy"), [key for key in CONFIGS if key[0] != "server"])
+KINDS = [key for key in CONFIGS if key[0] != "server"]
+
+
+@pytest.mark.parametrize(("family", "policy"), KINDS)
+def test_every_config_that_is_drawn_is_valid(family, policy, depth):
+    """One that is not would end a search with an error, and some keys meet only once in hundreds of draws."""
+    kind, random = CONFIGS[family, policy], Random(0)
+    for _ in range(depth(2000, 50_000)):
+        convert(kind.spelled(draw_config(Choices(random.randbytes(CONFIG_BYTES)), kind, ALL)), kind)
+
+
+@pytest.mark.parametrize(("family", "policy"), KINDS)
 def test_no_key_that_the_generator_draws_conflicts_with_the_rest_when_it_is_set(family, policy, depth):
     settings = {key: value for case in drawn(family, policy, {}, 60) for key, value in case.config.items()}
     for key in settings.keys() - {"device_tokens", "max_req_total_len", "max_model_len", "window_tokens"}:

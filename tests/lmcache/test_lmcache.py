@@ -50,10 +50,7 @@ def test_each_finding_shows_under_its_own_signature_and_a_hybrid_restores_withou
         for mode in ("normal", "pd"):
             result = check(finding("null_block", **HOOKS, **SEPARATE, max_num_batched_tokens=8), mode=mode, target=vllm)
             assert not result.findings and result.paths["host restore"]
-
-
-def test_the_older_vllm_that_it_needs_has_an_uncut_state_named_as_that_after_a_load():
-    with open_vllm() as vllm:
+        # A defect of the older vLLM that LMCache needs, which no other suite has installed.
         assert signatures(load_case(HERE / "uncut_state_on_host.yaml"), target=vllm) == ["state.uncut-state"]
 
 

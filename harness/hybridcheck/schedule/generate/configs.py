@@ -82,7 +82,9 @@ def draw_config(choices: Choices, kind: type[Config], features: frozenset[Featur
         config.pop("hicache_io_backend", None)
         if kind.recurrent and kind.windowed:  # whose chunks then end on the grid of checkpoints
             grid = max(config["mamba_chunk_size"], config["page_size"])
-            config["chunked_prefill_size"] = max(config["chunked_prefill_size"], grid)
+            config |= {
+                key: max(config[key], grid) for key in ("chunked_prefill_size", "batch_max_tokens") if key in config
+            }
     elif "host-layouts" in features and host_pages and not kind.recurrent:  # whose host pool is always page-first
         layouts = [{}, {}, {"hicache_mem_layout": "layer_first"}]
         if not (kind is MlaConfig or kind.family.is_compressed or "hicache_io_backend" in config):
