@@ -104,3 +104,12 @@ def test_the_simulated_nixl_answers_as_the_real_one_does():
     commands = [PYTHON, script], [sys.executable, script, "fake"]
     real, fake = (subprocess.check_output(each, text=True, timeout=300).splitlines() for each in commands)
     assert fake == real and "read: (('DONE', 64), [b'read']" in real[5]
+
+
+@shared
+def test_free_blocks_that_wait_for_room_on_the_host_are_not_poisoned(vllm):
+    """vLLM stores the last of a's blocks only once b has woken it, long after they lost their hashes."""
+    steps = submit("a", 43, delay={"offload": [3], "pd": [3]}), "drain", {"evict": "device"}, submit("b", 22), "drain"
+    sizes = {"block_size": 4, "sliding_window": 4, "window_block_size": 2, "num_mamba_groups": 2}
+    case = make("linear_window_full", *steps, submit("c", 43), **sizes, host_pages=2, secondary_tier="fs")
+    assert sound_run(case, vllm, "pd").reused("c", "prefill").host

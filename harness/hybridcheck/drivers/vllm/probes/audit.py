@@ -21,7 +21,8 @@ class Auditor(Probe[Engine]):
     needs = ("steps", "hazards")
 
     def attach(self) -> None:
-        self._scheduler, self._groups = self.node.core.scheduler, self.node.needed(Steps).groups
+        self._steps = self.node.needed(Steps)
+        self._scheduler, self._groups = self._steps.scheduler, self._steps.groups
         manager = self._scheduler.kv_cache_manager
         self._pool, self._managers = manager.block_pool, manager.coordinator.single_type_managers
         self._were_unkeyed = {*_ids(self._pool.blocks)}
@@ -57,7 +58,7 @@ class Auditor(Probe[Engine]):
             keys = len(pool.cached_block_hash_to_block)
             tallies.insert(0, Tally("blocks that its KV events announce", self._router.num_device_blocks, keys))
         if is_exact:  # or stale bytes could pass for restored ones
-            unkeyed = {each.block_id for each in free if each.block_hash is None}
+            unkeyed = {each.block_id for each in free if each.block_hash is None} - self._steps.offered_blocks()
             for memory in node.memories:
                 memory.fill([*unkeyed - self._were_unkeyed], FREED)
             self._were_unkeyed = unkeyed

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import OffloadingConnectorScheduler
 from vllm.v1.kv_offload.cpu.gpu_worker import CPUOffloadingWorker
 
 from hybridcheck.session import Probe, Wrapper, after, before, events, wrap
@@ -47,6 +48,7 @@ class Host(Probe[Engine]):
         after(self._steps.scheduler, "schedule", self._on_scheduled)
         before(self.node.worker, "execute_model", self._on_step)
         after(self._steps.scheduler, "reset_connector_cache", self._on_reset)
+        before(OffloadingConnectorScheduler, "request_finished", self._on_finished)
         wrap(CPUOffloadingWorker, "submit_store", self._submit_store)
         wrap(CPUOffloadingWorker, "submit_load", self._submit_load)
 
@@ -69,6 +71,15 @@ class Host(Probe[Engine]):
 
     def _on_scheduled(self) -> None:
         self._renewed = self._hazards.renewed
+
+    def _on_finished(self, instance: Any) -> None:
+        """If the host is full, a finished request's free blocks stay on offer until they are stored or reused."""
+        self._steps.offered_blocks = lambda: {
+            block
+            for status in instance._req_status.values()
+            for group in status.group_states
+            for block in group.block_ids
+        }
 
     def _on_reset(self, result: bool) -> None:
         if result:

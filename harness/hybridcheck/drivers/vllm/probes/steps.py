@@ -23,6 +23,7 @@ class Steps(Probe[Engine]):
         groups = self.scheduler.kv_cache_config.kv_cache_groups
         self.groups = {name: index for index, group in enumerate(groups) for name in group.layer_names}
         self.hazard_of: Callable[[BatchRow, Layer | None], str] = lambda row, layer: ""  # with None, of what it writes
+        self.offered_blocks: Callable[[], set[int]] = set  # that a connector may yet store, although they may be free
         self._matched: dict[Served, int] = {}  # in the step that is being scheduled or run
         self._rows: dict[Served, BatchRow] = {}
         node.is_held = lambda tracked: tracked.upstream.request_id in self.scheduler.requests
