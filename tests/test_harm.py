@@ -112,6 +112,21 @@ def test_wrong_state_that_is_handed_down_is_one_finding():
     assert harms(checked) == {"state.resumed.ssm.load": {"request a2": 1, "request a3": 1}}
 
 
+def test_wrong_state_is_handed_down_from_the_first_wrong_row_of_any_component():
+    """The state that c resumes from lies beyond what d shares with it, and is shown before the KV."""
+    routes = {"c": "load", "d": "hit"}
+
+    def edit(event):
+        if isinstance(event, events.Cells) and event.origin == "resumed" and event.request in routes:
+            wrong = {name: event.components[name] ^ 6 for name in ("ssm", "kv")}
+            return [replace(event, components=wrong, route=routes[event.request])]
+        return [event]
+
+    fork = submit("d", 0, prompt=[["A", 17], ["B", 5]])
+    case = make_case(submit("a", 17), "drain", submit("b", 38), "drain", submit("c", 38), "drain", fork)
+    assert harms(edited(case, edit)) == {"state.resumed.ssm.load": {"request c": 1, "request d": 1}}
+
+
 @pytest.mark.parametrize("route", ["load", ""])
 def test_a_wrong_cell_hides_none_in_a_conversation_that_only_begins_alike(route):
     found = harms(edited(TALKS, tainting({"a2": route, "b2": "hit"})))

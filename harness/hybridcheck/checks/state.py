@@ -29,7 +29,7 @@ LATE_CELLS = "some were written after the last token that reached the client"
 
 @dataclass(frozen=True)
 class WrongCells:
-    """The first component of an event that is not as the reference has it."""
+    """A component of an event that is not as the reference has it."""
 
     step: int
     event: Cells
@@ -72,7 +72,8 @@ def check_state(run: Run, taints: Taints | None = None) -> Checked:
             if event.route or event.hazard or finding.signature == DAMAGE_SERVED:
                 named.add(finding.signature)
         harmed.add(event.request)
-        taints.add(event.request, wrong.position, finding)
+        # A window shows only its last rows, so another component may be wrong from an earlier position on.
+        taints.add(event.request, min(each.position for each in _wrong_components(run, step, event)), finding)
         checked.findings.append(more_of(finding, harm_to(event.request)))
         # Its wrong tokens follow. To accept them too as known would be to accept every wrong token.
         if finding.signature in named:
@@ -142,9 +143,13 @@ def first_wrong_cells(run: Run) -> WrongCells | None:
 
 
 def wrong_cells(run: Run, step: int, event: Cells) -> WrongCells | None:
+    return next(_wrong_components(run, step, event), None)
+
+
+def _wrong_components(run: Run, step: int, event: Cells) -> Iterator[WrongCells]:
     model, reference = run.oracle.model, run.reference(event.request)
     if event.end > reference.num_tokens:  # after a crash, the tokens behind the last cells may never have come
-        return None
+        return
     for component, words in event.components.items():
         if component == "logits":
             expected = model.logits(reference.final[event.end - len(words) : event.end])
@@ -153,8 +158,7 @@ def wrong_cells(run: Run, step: int, event: Cells) -> WrongCells | None:
         values, bound = model.decode(component, words), model.bounds.get(component)
         is_wrong = values != expected if bound is None else ~(np.abs(values - expected) <= bound)  # NaN is wrong too
         if is_wrong.any():
-            return WrongCells(step, event, component, is_wrong, expected, reference)
-    return None
+            yield WrongCells(step, event, component, is_wrong, expected, reference)
 
 
 def check_copies(run: Run) -> Checked:
