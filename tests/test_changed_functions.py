@@ -4,6 +4,7 @@ import ast
 from pathlib import Path
 
 from hybridcheck.changes.needs import terms_of
+from hybridcheck.commands.focus import NUM_FOCUSES
 from support import commit_all, read_report
 from test_check import REWRITTEN, SHORT, SLOT, check, edit  # noqa: F401 (a fixture)
 
@@ -84,4 +85,4 @@ def test_a_rare_branch_gets_more_schedules_and_a_common_one_does_not(check):  # 
     edit(SLOT, REWRITTEN)
     planned = num_schedules()
     edit(REWRITTEN, "        if self.block_size == 4 and offset == 3:\n            offset = 3\n" + REWRITTEN)
-    assert num_schedules() == num_schedules("--jobs", 2) == planned + 72
+    assert num_schedules() == num_schedules("--jobs", 2) == planned + NUM_FOCUSES * 2

@@ -24,6 +24,7 @@ def check(cli, tmp_path, monkeypatch):
     shutil.copytree(EXAMPLE, repository := tmp_path / "my cache", ignore=shutil.ignore_patterns("__pycache__"))
     monkeypatch.chdir(repository)
     commit_all(repository, "start")
+    monkeypatch.setattr("hybridcheck.commands.check.FOCUS_SCHEDULES", 2)  # or those would take most of the time
     return lambda *arguments: cli("check", *TARGET, *arguments)
 
 
@@ -201,6 +202,7 @@ def test_a_pass_is_short_and_a_default_check_plays_a_hundred_schedules(check):
 @pytest.mark.parametrize("new", [HASH, "repr((hashes[-1] if len(hashes) < 9 else 0, tokens"], ids=["sound", "faulty"])
 def test_the_number_of_jobs_changes_neither_the_verdict_nor_the_work(check, monkeypatch, new):
     monkeypatch.setattr("hybridcheck.commands.check.PART_SCHEDULES", 4)
+    monkeypatch.setattr("hybridcheck.search.shrink.MAX_STEPS_TRIED", 100)
     edit(HASH, new), edit(SLOT, REWRITTEN)
 
     def outcome(jobs):
