@@ -1,10 +1,13 @@
 """SGLang's known defects, and what they do and do not excuse."""
 
+from pathlib import Path
+
 import msgspec
 import pytest
 from scheduler_cases import KNOWN, MAMBA, MARKS, ONCE, TIERS, finding, make, shared
 
 from engines import unexcused
+from hybridcheck import load_case
 from hybridcheck.subjects.records import record_file
 from hybridcheck_reference.events import Finished, Hits
 from support import COLD_TIERS, check, events_of, play, signatures, submit
@@ -53,6 +56,12 @@ def test_a_snapshot_from_beyond_the_shared_prefix_is_the_known_mixed_chunk(sglan
     case = make("linear_full", *steps, diverging, **finding("mixed_chunk").config)
     assert signatures(case, target=sglang) == ["state.resumed.conv.hit.mixed-chunks"]
     assert unexcused(case, sglang, KNOWN) == []
+
+
+@shared
+def test_draft_kv_that_a_retraction_lost_is_known_as_that_where_an_abort_has_put_it_in_the_tree(sglang):
+    case = load_case(Path(__file__).with_name("aborted_after_retraction.yaml"))
+    assert signatures(case, mode="pd", target=sglang) == [FINDINGS["lost_draft_kv"]]
 
 
 @shared

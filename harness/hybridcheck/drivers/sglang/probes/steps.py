@@ -22,6 +22,8 @@ class Steps(Probe[Server]):
         before(self.node.scheduler, "_add_request_to_queue", self._on_queued)
         after(self.node.scheduler, "run_batch", self._on_batch)
         after(Req, "reset_for_retract", self._on_retracted)
+        if self.role == "decode" and self.node.drafter:
+            after(Req, "update_finish_state", self._on_updated)
 
     def before_forward(self, rows: Sequence[BatchRow]) -> None:
         by_row = {row_of(tracked): tracked for tracked in self.node.requests.values()}
@@ -48,8 +50,11 @@ class Steps(Probe[Server]):
         self.emit(events.Cells(self.role, tracked.name, "resumed", end, cells, route))
         if state:
             self.emit(events.Cells(self.role, tracked.name, "resumed", end, state, route, hazard))
+        self._show_draft_kv(tracked, row.row, end, route)
+
+    def _show_draft_kv(self, tracked: Served, row: int, end: int, route: str) -> None:
         if drafter := self.node.drafter:
-            tokens = drafter.read(self.node.memory.table[row.row, :end])
+            tokens = drafter.read(self.node.memory.table[row, :end])
             if self.config.recurrent and drafter.lookahead_tokens:
                 # With states SGLang chooses not to key a page by the token after it, so its last KV may be another's.
                 page = self.config.page_size
@@ -92,6 +97,13 @@ class Steps(Probe[Server]):
         tracked = self.node.of(instance.rid)
         tracked.reached, tracked.route, tracked.was_retracted, tracked.last_decode = None, "retraction", True, None
         self.emit(events.Paused(self.role, tracked.name))
+
+    def _on_updated(self, instance: Any) -> None:
+        """An aborted request that is back from a retraction ends with no step, and its pages go to the tree."""
+        tracked = self.node.of(instance.rid)
+        is_back = tracked.route == "retraction" and tracked.reached is None
+        if is_back and instance.finished() and (row := row_of(tracked)) is not None:
+            self._show_draft_kv(tracked, row, instance.kv.kv_committed_len, tracked.route)
 
 
 def row_of(tracked: Served) -> int | None:
