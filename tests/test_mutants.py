@@ -9,6 +9,7 @@ from hybridcheck.core.errors import AdapterFault, CannotStart, MachineFault, Usa
 from hybridcheck.execution.trace import Trace
 from hybridcheck.schedule.files import with_config
 from hybridcheck.subjects.reach import Visit
+from hybridcheck.subjects.review import Survey
 from hybridcheck.targets import open_target
 from hybridcheck_engine.worker import Worker
 from support import bundled_case, make_case, submit
@@ -77,3 +78,11 @@ def test_a_fault_of_the_machine_is_no_result():
 def test_no_mutant_runs_beside_a_connector():
     case = with_config(make_case(submit("a", 9)), {"kv_connector": "mine:Connector"})
     assert "connector" in planted(raising(AssertionError("it ran")), case).inconclusive
+
+
+@pytest.mark.parametrize(("part", "missing"), [("options", set()), ("mode", {"mode"})])
+def test_a_case_that_the_engine_refuses_leaves_the_survey_conclusive(part, missing):
+    target = open_target("bundled")
+    target.run = lambda plan: Trace(undriven=(part, "why"))
+    [result] = Survey(target, False).check(make_case(submit("a", 9)), "witness", ("normal",))
+    assert result.missing_evidence == missing

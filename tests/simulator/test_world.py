@@ -1,11 +1,13 @@
 """Threads that take turns, and the time in which they live."""
 
+import asyncio
 import gc
 import weakref
 
 import pytest
 
 from hybridcheck.core.errors import TargetFault
+from hybridcheck.simulator.event_loop import ThreadLoop
 from hybridcheck.simulator.stdlib import Event
 from hybridcheck.simulator.world import Process
 
@@ -79,3 +81,18 @@ def test_a_thread_that_outlives_its_run_keeps_no_engine_alive(world):
     world.end()
     gc.collect()
     assert task.dead and engine() is None
+
+
+def test_a_call_that_is_queued_as_the_run_ends_leaves_no_task_to_a_later_run(world):
+    loop, unwound = ThreadLoop(), []
+
+    async def pull():
+        try:
+            await loop.create_future()
+        finally:
+            unwound.append(loop.is_closed())
+
+    world.spawn(loop.run_forever), world.settle()
+    asyncio.run_coroutine_threadsafe(pull(), loop)
+    world.end()
+    assert unwound == [False]

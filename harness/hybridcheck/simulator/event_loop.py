@@ -8,6 +8,8 @@ from hybridcheck.simulator.patching import do_nothing, patch
 from hybridcheck.simulator.stdlib import Event
 from hybridcheck.simulator.world import world
 
+MAX_CANCELLATIONS = 10
+
 
 class SteppedLoop(asyncio.SelectorEventLoop):
     """It runs only when it is told to."""
@@ -83,11 +85,13 @@ class ThreadLoop(asyncio.BaseEventLoop):
         if self.is_closed():
             return
         self.set_exception_handler(do_nothing)
-        for task in asyncio.all_tasks(self):
-            task.cancel()
-        while self._ready:
-            self.stop()
-            self.run_forever()
+        # A call that was still queued starts its task only now, so one round of cancelling is not enough.
+        for _ in range(MAX_CANCELLATIONS):
+            for task in asyncio.all_tasks(self):
+                task.cancel()
+            while self._ready:
+                self.stop()
+                self.run_forever()
         self.close()
 
 

@@ -228,6 +228,8 @@ class Survey(SingleTarget):
         result = super().judge(case, run)
         result.excused += [(finding, PRE_EXISTING) for finding in result.findings]
         result.findings, result.run = [], None
+        if result.is_refused:  # the engine has no such set-up, so the case does not apply
+            result.missing_evidence.discard("options")
         return result
 
 
