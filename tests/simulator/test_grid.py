@@ -152,6 +152,12 @@ def test_a_kernel_that_needs_more_is_undone_and_interpreted():
     assert out[0].tolist() == [5, 1, 1, 1, 1, 1, 0, 0]
 
 
+def test_a_width_that_triton_refuses_is_refused_in_its_words(monkeypatch):
+    monkeypatch.setattr(grid, "_interpreted", set())
+    with pytest.raises(Exception, match="arange's range must be a power of 2"):
+        grid.run_kernel(reductions, (ROWS,), buffers(), {"WIDTH": WIDTH - 1})
+
+
 def test_a_kernel_that_counts_as_running_keeps_its_arguments():
     values, out = buffers()
     written, kept = grid.run_kernel(reductions, (ROWS,), (values, out), {"WIDTH": WIDTH}), weakref.ref(out)

@@ -49,6 +49,8 @@ class Arithmetic:
     @staticmethod
     @lru_cache(256)
     def arange(start: int, end: int) -> Value:
+        if int(end - start).bit_count() != 1:  # Triton would not compile it
+            raise ValueError(f"{end - start} lanes are not a power of 2")
         return Value(np.arange(start, end, dtype=INT32)[None])
 
     @staticmethod
