@@ -4,7 +4,7 @@ import ast
 from pathlib import Path
 
 from hybridcheck.changes.needs import terms_of
-from hybridcheck.commands.focus import NUM_FOCUSES
+from hybridcheck.commands.focus import FOCUS_SCHEDULES
 from support import commit_all, read_report
 from test_check import REWRITTEN, SHORT, SLOT, check, edit  # noqa: F401 (a fixture)
 
@@ -77,7 +77,9 @@ def test_a_sum_in_the_message_of_an_assertion_is_no_term():
     assert [each.id for each in terms_of(ast.parse("assert used + more <= size").body[0])] == ["used", "more"]
 
 
-def test_a_rare_branch_gets_more_schedules_and_a_common_one_does_not(check):  # noqa: F811
+def test_a_rare_branch_gets_more_schedules_and_a_common_one_does_not(check, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("hybridcheck.commands.check.FOCUS_SCHEDULES", FOCUS_SCHEDULES)  # which `check` has lowered
+
     def num_schedules(*options):
         check(*SHORT, "--mutants", 0, *options)
         return read_report("../r.json")["stats"]["schedules"]
@@ -85,4 +87,4 @@ def test_a_rare_branch_gets_more_schedules_and_a_common_one_does_not(check):  # 
     edit(SLOT, REWRITTEN)
     planned = num_schedules()
     edit(REWRITTEN, "        if self.block_size == 4 and offset == 3:\n            offset = 3\n" + REWRITTEN)
-    assert num_schedules() == num_schedules("--jobs", 2) == planned + NUM_FOCUSES * 2
+    assert num_schedules() == num_schedules("--jobs", 2) == planned + 72
