@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from hybridcheck import Retains, events, load_case
 from hybridcheck.schedule.case import under_policy
 from hybridcheck_engine.coordinator import Coordinator
+from hybridcheck_engine.kinds.tracked import Tracked
 from hybridcheck_engine.tiers.host_pool import HostPool
 from hybridcheck_engine.tiers.storage import Storage
 from hybridcheck_engine.tree import PageTree
@@ -20,6 +21,7 @@ from support import (
     make_full_case,
     make_mla_case,
     make_v4_case,
+    make_window_case,
     read_report,
     submit,
     wrap,
@@ -60,6 +62,26 @@ def test_a_decode_worker_has_required_hits_too(monkeypatch):
     wrap(monkeypatch, Coordinator, "match_for_handoff", lambda match, cache, s: cache.flush() or match(cache, s))
     [finding] = check(case, mode="pd", uses_policy=False).findings
     assert finding.message == "the device tier resumes request b on the decode worker at 0, but should resume at 36"
+
+
+@pytest.mark.parametrize(
+    ("overlaps", "more", "is_required"), [(True, [], False), (True, [["B", 1]], True), (False, [], True)]
+)
+def test_a_step_in_flight_may_move_the_last_decode_point(overlaps, more, is_required, monkeypatch):
+    """Request a stops at 14. With one more step its checkpoint is at 15 and not at 12, too late for 15 tokens."""
+    case = make_window_case(
+        submit("a", 10, max_new_tokens=9, stop_at=5),
+        "drain",
+        submit("b", 0, prompt=[["A", 10], {"output": "a"}, *more]),
+        family="linear_window_full",
+        page_size=1,
+        mamba_track_interval=3,
+        max_mamba_cache_size=64,
+        overlap_schedule=overlaps,
+    )
+    assert bounded(case) == ([], 1)
+    monkeypatch.setattr(Tracked, "after_decode", never)
+    assert bounded(case) == (["hit.lost.device"] if is_required else [], 1)
 
 
 def test_no_cache_need_keep_the_page_with_a_prompts_last_token():

@@ -208,6 +208,13 @@ class RequiredHits:
         others = (other for other, end in self._furthest.items() if other != name and end >= point + beyond)
         return any(self.history.shares(name, other, point) for other in others)
 
+    def _may_have_moved_past(self, limit: int, name: str, point: int) -> bool:
+        """A step in flight as the request stopped may have put the next decode point in this one's place."""
+        interval = self._ledgers["device"].retains.decode_every_tokens
+        if not interval or point <= self.history.length(name):
+            return False
+        return limit < point + interval <= min(self._furthest[name], self.history.num_computed(name) + 1)
+
     def _required_on_device(self, name: str) -> tuple[int, str]:
         history, ledger = self.history, self._ledgers["device"]
         hits = [(0, "")]
@@ -223,9 +230,10 @@ class RequiredHits:
         for other, points in ledger.left.items():
             if points and history.shares(name, other, points[0]) and not self._is_passed(ledger, other):
                 limit = min(history.shared(name, other), history.length(name) - 1) - ledger.retains.margin_tokens
-                hits += [
-                    (point, f"request {other} cached that prefix") for point in points[: bisect(points, limit)][-1:]
-                ]
+                usable = points[: bisect(points, limit)]
+                if usable and self._may_have_moved_past(limit, other, usable[-1]):
+                    usable.pop()
+                hits += [(point, f"request {other} cached that prefix") for point in usable[-1:]]
         for other, position in self._shown.items():
             if history.length(other) <= history.length(name) and history.shares(name, other, history.length(other)):
                 hits.append(
