@@ -64,16 +64,16 @@ def check_state(run: Run, taints: Taints | None = None) -> Checked:
             checked.not_checked["late_cells"] = LATE_CELLS
             continue
         checked.examined["cells"] += sum(words.shape[0] * words.shape[1] for words in event.components.values())
-        if not (wrong := wrong_cells(run, step, event)) or _is_undone(run, event):
+        if not (wrong := [*_wrong_components(run, step, event)]) or _is_undone(run, event):
             continue
         finding = taints.cause(event.request, event.end)
         if not finding or event.origin == "written":  # all that it began from was right
-            finding = _finding(run, wrong)
+            finding = _finding(run, wrong[0])
             if event.route or event.hazard or finding.signature == DAMAGE_SERVED:
                 named.add(finding.signature)
         harmed.add(event.request)
         # A window shows only its last rows, so another component may be wrong from an earlier position on.
-        taints.add(event.request, min(each.position for each in _wrong_components(run, step, event)), finding)
+        taints.add(event.request, min(each.position for each in wrong), finding)
         checked.findings.append(more_of(finding, harm_to(event.request)))
         # Its wrong tokens follow. To accept them too as known would be to accept every wrong token.
         if finding.signature in named:

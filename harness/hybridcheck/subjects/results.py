@@ -100,6 +100,11 @@ class Result(Checked):
     def meets(self, entry: Known, finding: Finding) -> bool:
         return entry.covers(finding, self.name, self.file)
 
+    def excuse_refusal(self) -> None:
+        """If the engine has no such set-up, the case does not apply."""
+        if self.is_refused:
+            self.missing_evidence.discard("options")
+
 
 @dataclass(frozen=True)
 class LooseFinding:

@@ -87,8 +87,7 @@ class Review(Comparison):
         before = self.a.judge(case, old)
         if new.trace.undriven:
             after.is_refused &= before.is_refused
-            if after.is_refused:
-                after.missing_evidence.discard("options")  # the engine has no such set-up, so the case does not apply
+            after.excuse_refusal()
             return after
         if old.trace.undriven or (old.trace.misfits and not new.trace.misfits):
             return self._without_base(after)
@@ -228,8 +227,7 @@ class Survey(SingleTarget):
         result = super().judge(case, run)
         result.excused += [(finding, PRE_EXISTING) for finding in result.findings]
         result.findings, result.run = [], None
-        if result.is_refused:  # the engine has no such set-up, so the case does not apply
-            result.missing_evidence.discard("options")
+        result.excuse_refusal()
         return result
 
 
